@@ -1,0 +1,1 @@
+"""Recipes as text and as checked values. Nothing here imports JAX."""

@@ -1,0 +1,119 @@
+"""`--set KEY=VALUE`, and the paths in a recipe, which depend on where they were written."""
+
+import copy
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from trainer.config.errors import InputError
+
+Overrides = Mapping[str, Any] | Iterable[str]
+
+_ALTERNATIVES = {
+    ("run", "steps"): "epochs",
+    ("run", "epochs"): "steps",
+    ("data", "holdout"): "eval_path",
+    ("data", "eval_path"): "holdout",
+}
+_PATHS = {("data", "path"), ("data", "eval_path"), ("warm_start", "path")}
+# These also take names, such as "bytes" or a model on the Hub.
+_PATHS_IF_PRESENT = {("data", "tokenizer"), ("model", "pretrained")}
+_IMPORT_KEYS = ("kind", "env", "logger")
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value, or failing that the text itself. Lists may hold bare words too."""
+    text = text.strip()
+    try:
+        return tomli.loads(f"value = {text}")["value"]
+    except tomli.TOMLDecodeError:
+        pass
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[+-]?(\d+\.|\.\d+)([eE][+-]?\d+)?", text):
+        return float(text)
+    if re.fullmatch(r"\[[^\[\]]*\]", text):
+        return [parse_value(item) for item in text[1:-1].split(",")]
+    return text
+
+
+def parse_overrides(overrides: Overrides | None) -> dict[str, Any]:
+    """Dotted keys and their values, from a mapping or from `KEY=VALUE` strings."""
+    if isinstance(overrides, Mapping):
+        return {k: os.fspath(v) if isinstance(v, Path) else v for k, v in overrides.items()}
+    parsed: dict[str, Any] = {}
+    for item in [overrides] if isinstance(overrides, str) else overrides or ():
+        key, equals, value = item.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {item}: expected KEY=VALUE, such as --set run.steps=100.")
+        parsed.pop(key.strip(), None)  # The last mention decides the order too.
+        parsed[key.strip()] = parse_value(value)
+    return parsed
+
+
+def apply_overrides(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `raw` with the overrides in it. Their paths are relative to the current folder."""
+    raw = copy.deepcopy(raw)
+    for key, value in overrides.items():
+        location = tuple(re.sub(r"\[(\d+)\]", r".\1", key).split("."))
+        parent: Any = raw
+        for part in location[:-1]:
+            slot = _slot(parent, part, key)
+            if isinstance(parent, dict) and part == "schedule" and isinstance(parent.get(part), str):
+                parent[part] = {"kind": parent[part]}
+            parent = parent.setdefault(slot, {}) if isinstance(parent, dict) else parent[slot]
+        parent[_slot(parent, location[-1], key)] = anchor_paths(value, Path.cwd(), location)
+        if location in _ALTERNATIVES:
+            parent.pop(_ALTERNATIVES[location], None)
+    return raw
+
+
+def anchor_paths(value: Any, folder: Path, location: tuple[str, ...] = ()) -> Any:
+    """`value` with each path in it made absolute, taking relative ones from `folder`."""
+    if isinstance(value, dict):
+        return {key: anchor_paths(item, folder, (*location, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [anchor_paths(item, folder, location) for item in value]
+    if not isinstance(value, str):
+        return value
+    file, colon, name = value.rpartition(":")
+    if colon and file.endswith(".py") and location[-1] in _IMPORT_KEYS:
+        return f"{_absolute(file, folder)}:{name}"
+    if location in _PATHS and "://" not in value:
+        return _absolute(value, folder)
+    if location in _PATHS_IF_PRESENT and os.path.exists(_absolute(value, folder)):
+        return value if value in ("characters", "bytes") else _absolute(value, folder)
+    return value
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A recipe's values under the dotted keys that `--set` takes."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            value = {str(index): item for index, item in enumerate(value)}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _absolute(path: str, folder: Path) -> str:
+    return os.path.abspath(folder / os.path.expanduser(path))
+
+
+def _slot(parent: Any, part: str, key: str) -> Any:
+    if isinstance(parent, dict):
+        return part
+    if not isinstance(parent, list):
+        raise InputError(f"--set {key}: {parent!r} is a value, not a table with a key {part!r}.")
+    if not part.isdecimal() or int(part) >= len(parent):
+        raise InputError(
+            f"--set {key}: {part!r} is not a position in a list of {len(parent)}; they count from 0."
+        )
+    return int(part)

@@ -1,0 +1,216 @@
+"""What a recipe may say. docs/recipe.md describes every key, and a test holds the two in step."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION_PART = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(_SECONDS, key=len, reverse=True))})\s*"
+
+
+def seconds(duration: str) -> float:
+    """The length of a duration such as "90s", "10min" or "1h30min"."""
+    parts = re.findall(_DURATION_PART, duration)
+    total = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", duration) or total <= 0:
+        raise ValueError('must be a time such as "90s", "10min" or "1h30min"')
+    return total
+
+
+def whole(value: Any) -> Any:
+    """TOML reads 1e4 as a float; where an integer is wanted, it is one."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _duration(text: str) -> str:
+    seconds(text)
+    return text
+
+
+def _period(value: Any) -> Any:
+    if isinstance(value, str):
+        return _duration(value)
+    if type(whole(value)) is not int or value < 1:
+        raise ValueError('must be a number of steps, at least 1, or a time such as "10min"')
+    return whole(value)
+
+
+def _regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"must be a regular expression ({error})") from None
+    return pattern
+
+
+def _ordered(bounds: list[float]) -> list[float]:
+    if len(bounds) != 2 or not bounds[0] < bounds[1]:
+        raise ValueError("must be [low, high] with low below high")
+    return bounds
+
+
+def _named(value: Any) -> Any:
+    return {"kind": value} if isinstance(value, str) else value
+
+
+# Steps are counted in 32 bits on the device.
+Count = Annotated[int, BeforeValidator(whole), Field(ge=1, lt=2**31)]
+Natural = Annotated[int, BeforeValidator(whole), Field(ge=0, lt=2**31)]
+Seed = Annotated[int, BeforeValidator(whole), Field(ge=0, lt=2**32)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Regex = Annotated[str, AfterValidator(_regex)]
+Duration = Annotated[str, AfterValidator(_duration)]
+Bounds = Annotated[list[float], AfterValidator(_ordered)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
+
+
+class Component(Table):
+    """A table whose `kind` picks a component; keys that are not fields are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.model_extra if self.model_extra is not None else {}
+
+
+class Run(Table):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Count = 64
+    microbatches: Count = 1
+    seed: Seed = 0
+    precision: Literal["float32", "bfloat16"] = "float32"
+    on_nonfinite: Literal["stop", "skip"] = "stop"
+    max_time: Duration | None = None
+
+
+class Data(Component):
+    kind: str | None = None
+    holdout: BelowOne | None = None
+    eval_path: str | None = None
+    split: Literal["random", "order", "group"] | None = None
+    split_seed: Seed = 0
+    shuffle: bool = True
+
+
+class Model(Component):
+    kind: str
+
+
+class Task(Component):
+    kind: str | None = None
+
+
+class Schedule(Table):
+    kind: Literal["constant", "linear", "cosine", "warmup_stable_decay", "inverse_sqrt"] = (
+        "constant"
+    )
+    warmup_steps: Natural = 0
+    final_fraction: Fraction = 0.0
+    steps: Count | None = None
+    decay_steps: Count | None = None
+
+
+class Rule(Component):
+    """The keys that [optimizer] and its groups have in common."""
+
+    learning_rate: NonNegative | None = None
+    schedule: Annotated[Schedule, BeforeValidator(_named)] | None = None
+    clip_value: Positive | None = None
+    bounds: Bounds | None = None
+
+
+class Group(Rule):
+    match: Regex
+    kind: str | None = None
+
+
+class Optimizer(Rule):
+    kind: str = "adamw"
+    clip_norm: Positive | None = None
+    groups: list[Group] = []
+
+
+class Target(Table):
+    kind: Literal["ema", "periodic"]
+    decay: Fraction | None = None
+    every: Count | None = None
+    warmup: bool | None = None
+    exclude: list[Regex] = []
+
+
+class Params(Table):
+    freeze: list[Regex] = []
+    exclude: list[Regex] = []
+
+
+class WarmStart(Table):
+    path: str
+    include: list[Regex] = []
+    exclude: list[Regex] = []
+    weights: str | None = None
+
+
+class Eval(Table):
+    every: Count | None = None
+    weights: str = "model"
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    patience: Count | None = None
+    batch_size: Count | None = None
+
+
+class Checkpoint(Table):
+    every: Annotated[int | str, BeforeValidator(_period)] = "10min"
+    keep: Count = 3
+    keep_every: Count | None = None
+
+
+class Log(Table):
+    every: Count = 50
+    tensorboard: bool = False
+    logger: str | None = None
+
+
+class Devices(Table):
+    platform: Literal["cpu", "gpu", "tpu"] | None = None
+    count: Count | None = None
+    sharding: Literal["data", "fsdp"] = "data"
+    deterministic: bool = False
+    timeout: Duration = "2min"
+
+
+class Recipe(Table):
+    run: Run = Field(default_factory=Run)
+    data: Data | None = None
+    model: Model
+    task: Task = Field(default_factory=Task)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    targets: dict[str, Target] = {}
+    params: Params = Field(default_factory=Params)
+    warm_start: WarmStart | None = None
+    eval: Eval = Field(default_factory=Eval)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    log: Log = Field(default_factory=Log)
+    devices: Devices = Field(default_factory=Devices)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The recipe as TOML values, each table's `kind` first."""
+        return _kind_first(self.model_dump(exclude_none=True))
+
+
+def _kind_first(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_kind_first(item) for item in value]
+    if isinstance(value, dict):
+        keys = sorted(value, key=lambda key: key not in ("match", "kind"))
+        return {key: _kind_first(value[key]) for key in keys}
+    return value

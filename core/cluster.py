@@ -1,0 +1,144 @@
+"""Several processes that train one run. With one process, everything here is a plain call."""
+
+import ipaddress
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import distributed
+
+from trainer.config.errors import InputError, RunError, TrainerError
+
+_exchanges = itertools.count()
+
+
+@dataclass(frozen=True)
+class Membership:
+    """This process's place in a cluster, as given on the command line."""
+
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [value is not None for value in vars(self).values()]
+        if any(given) and not all(given):
+            raise InputError("--coordinator, --processes and --process-id must be given together.")
+        if self.coordinator is None or self.processes is None or self.process_id is None:
+            return
+        host, _, port = self.coordinator.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            raise InputError(f"--coordinator {self.coordinator}: expected HOST:PORT.")
+        if not 0 <= self.process_id < self.processes:
+            raise InputError(
+                f"--process-id {self.process_id}: must be from 0 to one less than "
+                f"--processes {self.processes}."
+            )
+
+
+def join(membership: Membership, timeout: float) -> None:
+    """Connect to the other processes, if the arguments or SLURM's `srun` say that there are any."""
+    under_srun = "SLURM_STEP_NODELIST" in os.environ
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", os.environ.get("SLURM_NTASKS", "1"))
+    processes = membership.processes or (int(tasks) if under_srun else 1)
+    if processes == 1 or jax.distributed.is_initialized():
+        return
+    # JAX's preemption service would take SIGTERM away from our own handler.
+    jax.config.update("jax_enable_preemption_service", False)
+    address = membership.coordinator
+    jax.distributed.initialize(
+        address,
+        processes,
+        membership.process_id,
+        cluster_detection_method="deactivate" if address else "slurm",
+        # Left alone, JAX listens on every interface even for a cluster on one machine.
+        coordinator_bind_address=address if address and _is_loopback(address) else None,
+        heartbeat_timeout_seconds=max(int(timeout), 1),
+        shutdown_timeout_seconds=max(int(timeout), 1),
+    )
+
+
+def is_leader() -> bool:
+    """Whether this process is the one that writes the run folder and the logs."""
+    return distributed.global_state.process_id == 0
+
+
+def is_alone() -> bool:
+    return distributed.global_state.num_processes in (None, 1)
+
+
+def gather(value: Any, timeout: float) -> list[Any]:
+    """Every process's JSON value, in order. All must call this in the same sequence.
+
+    It goes through the coordinator rather than the devices, so it can time out.
+    """
+    if is_alone():
+        return [value]
+    client, number = distributed.global_state.client, next(_exchanges)
+    assert client is not None
+    with peers_may_fail():
+        client.key_value_set(f"trainer/{number}/{jax.process_index()}", json.dumps(value))
+        values = [
+            client.blocking_key_value_get(f"trainer/{number}/{index}", int(timeout * 1000))
+            for index in range(jax.process_count())
+        ]
+        if number:  # All have now finished reading the exchange before this one.
+            client.key_value_delete(f"trainer/{number - 1}/{jax.process_index()}")
+    return [json.loads(value) for value in values]
+
+
+def greatest(values: list[float], timeout: float) -> list[float]:
+    """The maximum of each value over the processes."""
+    return values if is_alone() else np.max(gather(values, timeout), axis=0).tolist()
+
+
+def together(action: Callable[[], Any], timeout: float) -> list[Any]:
+    """Each process's JSON result of `action`. An expected error on any is raised on all."""
+    if is_alone():
+        return [action()]
+    try:
+        mine = {"result": action()}
+    except TrainerError as error:
+        mine = {"problems": error.problems, "input": isinstance(error, InputError)}
+    outcomes = gather(mine, timeout)
+    for outcome in outcomes:
+        if "problems" in outcome:
+            raise (InputError if outcome["input"] else RunError)(*outcome["problems"])
+    return [outcome["result"] for outcome in outcomes]
+
+
+def by_leader(action: Callable[[], Any]) -> Any:
+    """Once all processes are here, the leader alone does `action`, and all get its outcome."""
+    # Encoding data or checking large files may rightly take long; heartbeats catch a dead peer.
+    patience = 24 * 3600
+    gather(None, patience)
+    return together(action if is_leader() else lambda: None, patience)[0]
+
+
+@contextmanager
+def peers_may_fail() -> Iterator[None]:
+    """Turn the errors that a lost peer causes inside JAX into a short message."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        signs = ("gloo", "nccl", "deadline_exceeded", "unavailable", "coordinat")
+        if is_alone() or not any(sign in str(error).lower() for sign in signs):
+            raise
+        raise RunError(
+            f"Lost contact with another process ({str(error).splitlines()[0][:160]}). The "
+            "checkpoints are whole; start all processes again with run --resume."
+        ) from None
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""What each command does, as plain functions shared by the command line and Python."""

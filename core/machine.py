@@ -1,0 +1,88 @@
+"""Starting JAX on this machine: which devices, how many threads, which kernels."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+
+from trainer.config.errors import RecipeError
+from trainer.config.schema import Devices
+from trainer.core import notices
+
+_INSTALL = {"gpu": 'pip install "jax[cuda13]"', "tpu": 'pip install "jax[tpu]"'}
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+# XLA splits sums among its threads, so their number changes the last bits of a result.
+_THREADS = "PJRT_NPROC"
+
+
+def configure(settings: Devices, threads: int | None = None) -> int:
+    """Make the settings that JAX reads once, when it starts. Returns its number of CPU threads.
+
+    `threads` is the number that a run began with, if it is being continued.
+    """
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    current = int(os.environ.get(_THREADS) or os.environ.get("NPROC") or cores)
+    flags = os.environ.get("XLA_FLAGS", "")
+    wants_flag = settings.deterministic and _DETERMINISTIC not in flags
+    if not xla_bridge.backends_are_initialized():
+        os.environ[_THREADS] = str(threads or current)
+        if wants_flag:
+            os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+        if settings.platform == "cpu":
+            jax.config.update("jax_platforms", "cpu")
+        return threads or current
+    if threads not in (None, current) and jax.default_backend() == "cpu":
+        notices.warn(
+            f"This run began on {threads} CPU cores, but JAX has already started with {current}, "
+            f"so the last bits may differ from an unbroken run. Set {_THREADS}={threads} before "
+            "JAX starts, or resume from the command line."
+        )
+    if wants_flag and jax.default_backend() == "gpu":
+        notices.warn(
+            "devices.deterministic has no effect, because JAX has already started. "
+            f"Set XLA_FLAGS={_DETERMINISTIC} before it does."
+        )
+    return threads or current
+
+
+def find_devices(settings: Devices) -> list[Any]:
+    """The devices that the recipe asks for, over all processes."""
+    try:
+        devices = jax.devices(settings.platform)
+    except RuntimeError as error:
+        if settings.platform not in _INSTALL:
+            raise RecipeError(f"devices.platform: JAX could not start: {error}") from None
+        raise RecipeError(
+            f"devices.platform: JAX found no {settings.platform.upper()}. If this machine has one, "
+            f"run: {_INSTALL[settings.platform]}. Otherwise use --set devices.platform=cpu."
+        ) from None
+    chose_cpu = settings.platform or os.environ.get("JAX_PLATFORMS") == "cpu"
+    if devices[0].platform == "cpu" and not chose_cpu and has_gpu():
+        notices.warn(
+            "This machine has a GPU, but JAX cannot use it and will train on the CPU. "
+            f'Run: {_INSTALL["gpu"]}. To silence this, set devices.platform = "cpu".'
+        )
+    count = settings.count or len(devices)
+    if count > len(devices):
+        raise RecipeError(
+            f"devices.count: asks for {count}, but JAX has {describe(devices)}. Lower it; on a "
+            f"CPU, JAX_NUM_CPU_DEVICES={count} simulates that many."
+        )
+    if count < len(devices) and jax.process_count() > 1:
+        raise RecipeError(
+            f"devices.count: with several processes all {len(devices)} devices take part, not "
+            f"{count}. Remove the key, and hide devices with CUDA_VISIBLE_DEVICES."
+        )
+    return devices[:count]
+
+
+def has_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def describe(devices: list[Any]) -> str:
+    return f"{len(devices)} x {devices[0].device_kind}"

@@ -1,0 +1,118 @@
+"""Row-wise update rules for embedding tables, after PaddlePaddle's parameter server.
+
+A rule sees only the rows that a batch touched: their weights `w`, their summed gradient `g` and
+their state, which is one float32 array so that a row costs one trip to memory.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from trainer.config.schema import BelowOne, NonNegative, Positive
+
+
+PADDING = 2**31 - 1
+
+
+class Rows(NamedTuple):
+    """The gradient of some rows of a table. An id of the table's length or more is padding."""
+
+    ids: jax.Array
+    values: jax.Array
+
+
+class RowRule(NamedTuple):
+    """`init(features)` is a row's first state; `update(g, state, w)` gives a change and a state."""
+
+    init: Callable[[int], jax.Array]
+    update: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
+def sparse_sgd(learning_rate: float, weight_decay: NonNegative = 0.0) -> RowRule:
+    """`w -= lr * g`, with no state."""
+
+    def update(g: jax.Array, state: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return -learning_rate * (g + weight_decay * w), state
+
+    return RowRule(lambda features: jnp.zeros(0), update)
+
+
+def sparse_adagrad(
+    learning_rate: float, initial_g2sum: Positive = 3.0, weight_decay: NonNegative = 0.0
+) -> RowRule:
+    """`w -= lr * g * sqrt(G0 / (G0 + G))`, and after that `G += mean(g^2)`. The state is `[G]`."""
+
+    def update(g: jax.Array, state: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale = jnp.sqrt(initial_g2sum / (initial_g2sum + state))
+        change = -learning_rate * (g * scale + weight_decay * w)
+        return change, state + jnp.mean(g * g, axis=1, keepdims=True)
+
+    return RowRule(lambda features: jnp.zeros(1), update)
+
+
+def sparse_adam(
+    learning_rate: float,
+    b1: BelowOne = 0.9,
+    b2: BelowOne = 0.999,
+    eps: Positive = 1e-8,
+    weight_decay: NonNegative = 0.0,
+) -> RowRule:
+    """Adam in which each row counts its own updates. The state is `[m..., v..., p1, p2]`.
+
+    `w -= lr * sqrt(1 - p2) / (1 - p1) * m / (sqrt(v) + eps)`, then `p1 *= b1` and `p2 *= b2`.
+    """
+
+    def init(features: int) -> jax.Array:
+        return jnp.concatenate([jnp.zeros(2 * features), jnp.array([b1, b2])])
+
+    def update(g: jax.Array, state: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        features = g.shape[1]
+        m, v, p1, p2 = jnp.split(state, [features, 2 * features, 2 * features + 1], axis=1)
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g * g
+        direction = jnp.sqrt(1 - p2) / (1 - p1) * m / (jnp.sqrt(v) + eps)
+        state = jnp.concatenate([m, v, p1 * b1, p2 * b2], axis=1)
+        return -learning_rate * (direction + weight_decay * w), state
+
+    return RowRule(init, update)
+
+
+ROW_RULES = {rule.__name__: rule for rule in (sparse_sgd, sparse_adagrad, sparse_adam)}
+
+
+def merge_repeats(gradient: Rows, rows: int) -> Rows:
+    """The same gradient with each id once, in order of first use, and the padding after them."""
+    ids, values = gradient
+    first = _first_places(ids)
+    is_new = (first == jnp.arange(len(ids))) & (ids < rows)
+    places = jnp.where(ids < rows, (jnp.cumsum(is_new) - 1)[first], len(ids))
+    return Rows(
+        jnp.full_like(ids, PADDING).at[places].set(ids, mode="drop"),
+        jnp.zeros_like(values).at[places].add(values, mode="drop"),
+    )
+
+
+def _first_places(ids: jax.Array) -> jax.Array:
+    """For each id, the first place where it occurs.
+
+    Sorting would take longer than the update itself. Instead the ids are hashed into a small
+    scratch array, where the earliest place claims each slot. Ids that lost their slot to a
+    different id try again with another hash.
+    """
+    count = len(ids)
+    bits = max(4 * count, 2).bit_length()
+    places = jnp.arange(count)
+
+    def claim(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        first, multiplier = carry
+        slots = (ids.astype(jnp.uint32) * multiplier >> (32 - bits)).astype(jnp.int32)
+        waiting = first == count
+        claims = jnp.full(2**bits, count).at[slots].min(jnp.where(waiting, places, count))
+        winner = claims[slots]
+        first = jnp.where(waiting & (ids[winner] == ids), winner, first)
+        return first, multiplier * jnp.uint32(0x2C9277B5)
+
+    start = jnp.full(count, count), jnp.uint32(0x9E3779B1)
+    return jax.lax.while_loop(lambda carry: (carry[0] == count).any(), claim, start)[0]

@@ -1,0 +1,210 @@
+"""The training step, the same for every task: prepare, differentiate, update, advance targets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from trainer.core import embedding
+from trainer.core.gradients import Forward, differentiate
+from trainer.core.metrics import Tally, tally_loss
+from trainer.core.network import Network, Weights
+from trainer.core.optimizer.groups import Optimizer, gradient_norm
+from trainer.core.spec import Batch
+from trainer.core.state import State
+from trainer.core.targets import Target
+from trainer.core.task import Context, Task
+
+# The run's key is folded with one of these, and then with a step's or batch's number. They lie
+# far above the counters with which NNX folds the same key to draw the first weights.
+_INIT, _TRAIN, _EVALUATE = range(2**30, 2**30 + 3)
+
+
+class Reading(NamedTuple):
+    """What one step tells the host.
+
+    Attributes:
+        metrics: The batch's mean loss and metrics.
+        gauges: The learning rate and the norms. They are measured only on logged steps.
+        finite: False if the step was skipped or, where none may be, if it went wrong.
+        strays: For each embedding table, an id that lay outside it, or NO_STRAY.
+    """
+
+    metrics: dict[str, Any]
+    gauges: dict[str, Any]
+    finite: Any
+    strays: dict[str, Any]
+
+
+class Subject(NamedTuple):
+    """The `weights` to evaluate, with the parts of the state that a loss may read beside them."""
+
+    weights: Weights
+    model: Weights
+    targets: dict[str, Weights]
+    key: jax.Array
+    step: jax.Array
+
+
+class Scores(NamedTuple):
+    """The evaluation of one batch."""
+
+    tallies: dict[str, Tally]
+    kept: Batch
+    strays: dict[str, jax.Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Learner:
+    """The pure functions of a run, to be compiled.
+
+    Attributes:
+        spread: Lays a batch out over the devices.
+    """
+
+    network: Network
+    task: Task
+    optimizer: Optimizer
+    targets: Mapping[str, Target]
+    microbatches: int = 1
+    skip_nonfinite: bool = False
+    spread: Callable[[Batch], Batch] = lambda batch: batch
+
+    def init(self, seed: jax.Array, loaded: Weights) -> State:
+        """The state before the first update. `loaded` weights replace the random ones."""
+        key = jax.random.key(seed)
+        weights = self.network.initialize(key) | loaded
+        params = self.optimizer.bound(weights)
+        buffers = {name: array for name, array in weights.items() if name not in params}
+        return State(
+            step=jnp.int32(0),
+            key=jax.random.key_data(key),
+            params=params,
+            buffers=buffers,
+            optimizer=self.optimizer.init(params),
+            targets={name: t.init(params | buffers) for name, t in self.targets.items()},
+            carry=self.task.init(_key(jax.random.key_data(key), _INIT, 0)),
+        )
+
+    def step(self, state: State, feed: Batch, logged: jax.Array) -> tuple[State, Reading]:
+        """One update."""
+        prepare_key, loss_key = jax.random.split(_key(state.key, _TRAIN, state.step))
+
+        acting = self.network.bind(state.weights, prepare_key)
+        context = _context(self.network, state.weights, state.targets, prepare_key, state.step)
+        carry, batch = self.task.prepare(state.carry, feed, acting, context)
+
+        def objective(params: Weights, buffers: Weights, batch: Batch, key: jax.Array) -> Forward:
+            model_key, task_key = jax.random.split(key)
+            model = self.network.bind(params | buffers, model_key, training=True)
+            context = _context(self.network, state.weights, state.targets, task_key, state.step)
+            loss = self.task.loss(model, self.network.cast(batch), context)
+            changed = self.network.read(model, self.network.changing)
+            return Forward(*tally_loss(loss, _length(batch)), buffers | changed)
+
+        grads, (tally, metrics, buffers), strays = differentiate(
+            objective,
+            state.params,
+            state.buffers,
+            self.spread(batch),
+            loss_key,
+            tables=self.optimizer.tables,
+            microbatches=self.microbatches,
+        )
+
+        ok: Any = True
+        if self.skip_nonfinite:
+            ok = jnp.isfinite(tally.mean) & jnp.isfinite(gradient_norm(grads))
+            buffers |= {n: jnp.where(ok, buffers[n], state.buffers[n]) for n in self.network.changing}
+        params, optimizer, changes = self.optimizer.update(
+            grads, state.optimizer, state.params, state.step, tally.mean, ok
+        )
+
+        step = state.step + 1
+        targets = {
+            name: target.advance(state.targets[name], params | buffers, step, ok)
+            for name, target in self.targets.items()
+        }
+
+        def measure() -> dict[str, jax.Array]:
+            return {
+                "learning_rate": self.optimizer.rate(state.step),
+                "grad_norm": gradient_norm(grads),
+                "update_norm": optax.tree.norm(changes),
+                "weight_norm": _norm(params),
+            }
+
+        gauges = jax.lax.cond(logged, measure, lambda: optax.tree.zeros_like(jax.eval_shape(measure)))
+        finite = ok if self.skip_nonfinite else _looks_finite(tally.mean, changes)
+        means = {name: tally.mean for name, tally in metrics.items()}
+        state = State(step, state.key, params, buffers, optimizer, targets, carry)
+        return state, Reading(means, gauges, finite, strays)
+
+    def steps(
+        self, state: State, feeds: Batch, logged: jax.Array, count: jax.Array
+    ) -> tuple[State, Reading]:
+        """`count` updates on the first `count` feeds, and their readings stacked.
+
+        The count is a run-time value, so one compilation serves chunks of every length and gives
+        the same bits however a run is cut into them.
+        """
+        step = jax.jit(self.step)  # Finding its shapes and looping over it then share one trace.
+
+        def advance(index: Any, carry: tuple[State, Reading]) -> tuple[State, Reading]:
+            state, readings = carry
+            state, reading = step(state, *jax.tree.map(lambda a: a[index], (feeds, logged)))
+            return state, jax.tree.map(lambda rows, row: rows.at[index].set(row), readings, reading)
+
+        _, reading = jax.eval_shape(step, state, *jax.tree.map(lambda a: a[0], (feeds, logged)))
+        readings = jax.tree.map(lambda a: jnp.zeros(len(logged), a.dtype), reading)
+        return jax.lax.fori_loop(0, count, advance, (state, readings))
+
+    def subject(self, state: State, weights: str) -> Subject:
+        """What to evaluate: the model, or the target called `weights`."""
+        model = state.weights | self.optimizer.averaged(state.optimizer, state.params)
+        chosen = model if weights == "model" else model | state.targets[weights]
+        return Subject(chosen, model, state.targets, state.key, state.step)
+
+
+def score(network: Network, task: Task, subject: Subject, batch: Batch, index: jax.Array) -> Scores:
+    """Evaluate the held-out batch number `index`."""
+    model_key, task_key = jax.random.split(_key(subject.key, _EVALUATE, index))
+    context = _context(network, subject.model, subject.targets, task_key, subject.step)
+    with embedding.recording() as tape:
+        model = network.bind(subject.weights, model_key)
+        loss, kept = task.evaluate(model, network.cast(batch), context)
+    return Scores(tally_loss(loss, _length(batch))[1], kept, tape.strays)
+
+
+def _context(
+    network: Network, model: Weights, copies: Mapping[str, Weights], key: jax.Array, step: jax.Array
+) -> Context:
+    targets = {name: network.bind(model | copy, key) for name, copy in copies.items()}
+    return Context(targets, key, step)
+
+
+def _key(seed: jax.Array, purpose: int, number: jax.Array | int) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed), purpose), number)
+
+
+def _length(batch: Batch) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def _looks_finite(loss: jax.Array, changes: Weights) -> jax.Array:
+    """Whether the loss and the first few entries of each change are finite.
+
+    Reading every entry would slow each step. A bad gradient nearly always spreads to whole arrays;
+    one that does not shows in the next loss, and all the state is checked before it is saved.
+    """
+    samples = [change.reshape(-1)[:8] for change in changes.values()]
+    return jnp.isfinite(jnp.concatenate([loss[None], *samples])).all()
+
+
+def _norm(weights: Weights) -> jax.Array:
+    # As a dot product, because optax.tree.norm would first square a large table into a copy.
+    weights = optax.tree.cast(weights, jnp.float32)
+    return jnp.sqrt(optax.tree.vdot(weights, weights))

@@ -1,0 +1,98 @@
+"""Named arrays to and from disk. This is the only module that imports Orbax, and it does so late."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.core.storage.checkpoint import Checkpoint
+
+_FOLDER = "arrays"
+
+
+def describe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The shape and dtype with which each array is stored."""
+    shapes = {name: jax.eval_shape(_plain, a) if _is_key(a) else a for name, a in arrays.items()}
+    return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in shapes.items()}
+
+
+def preload() -> None:
+    """Import Orbax now, so that the first save does not wait for it."""
+    import orbax.checkpoint  # noqa: F401
+
+
+def start_writing(folder: Path, arrays: Mapping[str, jax.Array], timeout: float) -> Callable[[], None]:
+    """Copy the arrays off the devices and start to write them. Returns the wait for the end.
+
+    A failure to write is raised only by that wait.
+    """
+    import orbax.checkpoint as ocp
+
+    # Weights hardly compress, and trying takes longer than writing them.
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False)
+    options = ocp.options.AsyncOptions(timeout_secs=int(timeout))
+    checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
+    stored = {name: _plain(array) for name, array in arrays.items() if array.size}
+    checkpointer.save(folder.absolute() / _FOLDER, args=ocp.args.PyTreeSave(stored))
+    return checkpointer.close
+
+
+def restore(checkpoint: Checkpoint, like: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    """The arrays named in `like`, each on the devices that its sharding gives."""
+    import orbax.checkpoint as ocp
+
+    wanted = {n: ocp.ArrayRestoreArgs(sharding=a.sharding) for n, a in like.items() if a.size}
+    arrays = _read(checkpoint, wanted)
+    for name, array in like.items():
+        if not array.size:
+            arrays[name] = jnp.zeros(array.shape, array.dtype, device=array.sharding)
+        elif _is_key(array):
+            arrays[name] = jax.random.wrap_key_data(arrays[name])
+    return arrays
+
+
+def read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """The named arrays in host memory."""
+    import orbax.checkpoint as ocp
+
+    stored = {name: checkpoint.arrays[name] for name in names}
+    empty = {n: np.zeros(a["shape"], a["dtype"]) for n, a in stored.items() if 0 in a["shape"]}
+    wanted = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in stored if name not in empty}
+    return _read(checkpoint, wanted) | empty
+
+
+def digest(checkpoint: Checkpoint) -> str:
+    """A hash of the names, forms and values of all the arrays, whatever their layout on disk."""
+    total = hashlib.sha256()
+    for name, array in sorted(read(checkpoint, checkpoint.arrays).items()):
+        total.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
+        total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return total.hexdigest()
+
+
+def _read(checkpoint: Checkpoint, wanted: dict[str, Any]) -> dict[str, Any]:
+    import orbax.checkpoint as ocp
+
+    if not wanted:
+        return {}
+    request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
+    # The handler itself, as the checkpointer around it would wait for other processes to read too.
+    return dict(ocp.PyTreeCheckpointHandler().restore(_path(checkpoint), args=request))
+
+
+def _path(checkpoint: Checkpoint) -> Any:
+    from etils import epath
+
+    return epath.Path(checkpoint.folder.absolute() / _FOLDER)
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _plain(array: jax.Array) -> jax.Array:
+    return jax.random.key_data(array) if _is_key(array) else array

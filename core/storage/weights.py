@@ -1,0 +1,63 @@
+"""A model's weights on their own: out of a checkpoint, and to and from safetensors files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax.numpy  # noqa: F401  It teaches NumPy the name "bfloat16".
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from trainer.config.errors import InputError, RunError, listing, suggestion
+from trainer.core import files
+from trainer.core.storage import arrays
+from trainer.core.storage.checkpoint import Checkpoint
+
+HostWeights = dict[str, np.ndarray]
+
+
+def section(checkpoint: Checkpoint, prefix: str) -> HostWeights:
+    """The arrays stored under `prefix`, by the rest of their names."""
+    names = [name for name in checkpoint.arrays if name.startswith(f"{prefix}/")]
+    return {n.removeprefix(f"{prefix}/"): a for n, a in arrays.read(checkpoint, names).items()}
+
+
+def read_weights(checkpoint: Checkpoint, which: str, targets: list[str]) -> HostWeights:
+    """All the model's arrays as "model", one of the `targets`, or a safetensors file has them."""
+    model = section(checkpoint, "model") | section(checkpoint, "averaged")
+    if which == "model":
+        return model
+    if which in targets:
+        return model | section(checkpoint, f"targets/{which}")
+    if not which.endswith(".safetensors") and not Path(which).is_file():
+        raise InputError(
+            f"--weights {which}: not 'model', a target or a safetensors file. "
+            f"{suggestion(which, ['model', *targets])}"
+        )
+    loaded = read_safetensors(Path(which))
+    check_alike(model, loaded, str(checkpoint.folder), which)
+    return loaded
+
+
+def check_alike(a: HostWeights, b: HostWeights, a_source: str, b_source: str) -> None:
+    """Refuse two sets of weights that differ in names or shapes."""
+    shapes = {n: [w[n].shape if n in w else "absent" for w in (a, b)] for n in sorted({*a, *b})}
+    if unlike := [f"{name} is {x} against {y}" for name, (x, y) in shapes.items() if x != y]:
+        raise InputError(f"{a_source} and {b_source} differ in shapes: {listing(unlike, 6)}.")
+
+
+def read_safetensors(path: Path) -> HostWeights:
+    try:
+        return safetensors.numpy.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        cause = files.reason(error) if path.exists() else "no such file"
+        raise InputError(f"{path}: cannot be read as safetensors: {cause}.") from None
+
+
+def write_safetensors(path: Path, weights: Mapping[str, np.ndarray], **metadata: str) -> None:
+    contiguous = {name: np.array(array, order="C", copy=None) for name, array in weights.items()}
+    with files.replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(contiguous, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise RunError(f"Could not write {path}: {files.reason(error)}.") from None

@@ -1,0 +1,156 @@
+"""Saving checkpoints in the background: write aside, hash, sync, rename, and only then retire."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from trainer.config.errors import RunError
+from trainer.core import cluster, files, notices
+from trainer.core.stopping import in_background
+from trainer.core.storage import arrays
+from trainer.core.storage.checkpoint import FORMAT, MANIFEST, hash_files, manifest_text
+from trainer.core.storage.folder import RunFolder
+
+# A save may take the cluster's timeout plus the time to write at this many bytes a second.
+_SLOWEST_DISK = 10 * 2**20
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Keep the `last` so many checkpoints, the best, and those at multiples of `every`."""
+
+    last: int
+    every: int | None = None
+
+    def retires(self, steps: list[int], best: int | None) -> list[int]:
+        older = steps[: -self.last]
+        return [s for s in older if s != best and not (self.every and s % self.every == 0)]
+
+
+class CheckpointWriter:
+    """Saves one checkpoint at a time. With several processes, all make the same calls.
+
+    Args:
+        origin: What each manifest says about the devices and libraries that wrote it.
+        newest: The step of the checkpoint that the run continues from.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        retention: Retention,
+        origin: Mapping[str, Any],
+        newest: int | None = None,
+        timeout: float = 120,
+    ) -> None:
+        self._folder, self._retention, self._origin = folder, retention, origin
+        self._newest, self._timeout = newest, timeout
+        self._saving: Future[None] | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._saving and self._saving.done() and self._saving.exception())
+
+    def save(self, leaves: Mapping[str, jax.Array], journal: dict[str, Any]) -> None:
+        """Start a save. When this returns, the arrays may be donated to the next step."""
+        self.wait()
+        step = journal["step"]
+        if step == self._newest:
+            cluster.by_leader(lambda: self._amend(journal))
+            return
+        manifest = {"format": FORMAT, "step": step, **self._origin, "journal": journal}
+        manifest["arrays"] = arrays.describe(leaves)
+        staged = self._folder.staging / str(step)
+        # Only other processes can be waited for in vain; a slow disk alone is no reason to fail.
+        patience = 7 * 86400.0 if cluster.is_alone() else self._patience(leaves)
+        try:
+            staged.mkdir(parents=True, exist_ok=True)
+            written = arrays.start_writing(staged, leaves, patience)
+        except Exception as error:
+            raise self._failure(step, error) from None
+        self._saving = in_background(lambda: self._finish(written, staged, manifest))
+        self._newest, self._waiting_limit = step, patience
+
+    def wait(self) -> None:
+        """Wait for the save in progress. If it failed on any process, raise on all."""
+        saving, self._saving = self._saving, None
+        if saving:
+            cluster.together(saving.result, self._waiting_limit)
+
+    def settle(self) -> None:
+        """Give the save in progress its chance to finish, while another error is on its way up."""
+        if self._saving:
+            with suppress(RunError, TimeoutError):
+                self._saving.result(None if cluster.is_alone() else self._timeout)
+
+    def _patience(self, leaves: Mapping[str, jax.Array]) -> float:
+        return self._timeout + sum(array.nbytes for array in leaves.values()) / _SLOWEST_DISK
+
+    def _finish(self, written: Callable[[], None], staged: Path, manifest: dict[str, Any]) -> None:
+        try:
+            written()
+            if cluster.is_leader():
+                self._commit(staged, manifest | {"files": hash_files(staged)})
+        except Exception as error:
+            raise self._failure(manifest["step"], error) from None
+
+    def _commit(self, staged: Path, manifest: dict[str, Any]) -> None:
+        folder = self._folder
+        (staged / MANIFEST).write_text(manifest_text(manifest))
+        files.sync_tree(staged)
+        folder.checkpoints.mkdir(exist_ok=True)
+        staged.rename(folder.checkpoints / staged.name)
+        files.sync(folder.checkpoints)
+        facts = folder.read_facts()
+        if not facts.get("has_saved"):
+            files.write_json(folder.facts, facts | {"has_saved": True})
+        retire(folder, self._retention, manifest["journal"]["best_step"])
+
+    def _amend(self, journal: dict[str, Any]) -> None:
+        """Replace the journal of the newest checkpoint, whose arrays are still the current ones."""
+        checkpoint = self._folder.open(journal["step"])
+        text = manifest_text(checkpoint.manifest | {"journal": journal})
+        files.write_text(checkpoint.folder / MANIFEST, text, self._folder.staging)
+        retire(self._folder, self._retention, journal["best_step"])
+
+    def _failure(self, step: int, error: Exception) -> RunError:
+        if cluster.is_leader():
+            self._folder.clear_staging()
+        steps = self._folder.steps()
+        kept = f"The checkpoint at step {steps[-1]} is whole" if steps else "Nothing was saved yet"
+        return RunError(
+            f"Could not save step {step} in {self._folder.path}: {files.reason(error)}. {kept}. "
+            f"When that is mended, run: trainer resume {self._folder.path}"
+        )
+
+
+def retire(folder: RunFolder, retention: Retention, best: int | None) -> None:
+    """Remove the checkpoints no longer wanted. Each leaves by a rename, so none is ever partial."""
+    with files.writing(folder.checkpoints):
+        for step in retention.retires(folder.steps(), best):
+            folder.staging.mkdir(exist_ok=True)
+            (folder.checkpoints / str(step)).rename(folder.staging / f"retired-{step}")
+            files.sync(folder.checkpoints)
+            shutil.rmtree(folder.staging / f"retired-{step}")
+
+
+def check_room(folder: RunFolder, checkpoint_bytes: int, copies: int) -> None:
+    """Refuse a disk with no room for one checkpoint; warn of one that cannot hold `copies`."""
+    place = next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists())
+    free, size = shutil.disk_usage(place).free, notices.size_text(checkpoint_bytes)
+    if free < checkpoint_bytes:
+        raise RunError(
+            f"Too little room for {folder.path}: a checkpoint needs {size}, and "
+            f"{notices.size_text(free)} is free. Free some space, or choose a disk with --dir."
+        )
+    if free < checkpoint_bytes * (copies - len(folder.steps())):
+        notices.warn(
+            f"The disk may fill: this run holds up to {copies} checkpoints of {size}, and "
+            f"{notices.size_text(free)} is free. Free some space, or lower checkpoint.keep."
+        )

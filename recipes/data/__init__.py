@@ -1,0 +1,1 @@
+"""Data for the shipped recipes; README.md gives the credits."""
