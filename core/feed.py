@@ -9,7 +9,7 @@ import numpy as np
 from trainer.core.order import examples_at
 from trainer.core.sharding import Layout
 from trainer.core.source import Dataset
-from trainer.core.spec import Batch, batch_of
+from trainer.core.spec import Batch, DataSpec, batch_of
 
 _CHUNK_BYTES = 8 * 2**20
 _CHUNK_STEPS = 512
@@ -28,16 +28,19 @@ class Feed:
         self._source, self._seed, self._layout = data.train, seed, layout
         self.batch_size = batch_size
         self._ready: dict[tuple[int, int], Batch] = {}
-        batch = batch_of(data.fitted.spec, batch_size).values()
+        spec = DataSpec({}) if data.train is None else data.fitted.spec
+        batch = batch_of(spec, batch_size).values()
         batch_bytes = sum(array.size * array.dtype.itemsize for array in batch)
         self.capacity = min(max(_CHUNK_BYTES // max(batch_bytes, 1), 1), _CHUNK_STEPS)
         self.shapes = {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=layout.along(1, batch_size))
-            for name, array in batch_of(data.fitted.spec, self.capacity, batch_size).items()
+            for name, array in batch_of(spec, self.capacity, batch_size).items()
         }
 
     def take(self, step: int, count: int) -> Batch:
         """The feed of the `count` updates that follow `step` earlier ones."""
+        if self._source is None:
+            return {}
         if (step, count) in self._ready:
             return self._ready.pop((step, count))
         steps = np.arange(step, step + count)[:, None]

@@ -17,6 +17,10 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def sha256_text(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def sync(path: Path) -> None:
     """Make a file's content, or a folder's entries, survive a loss of power."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -45,12 +45,13 @@ class Dataset:
     """Data ready for training.
 
     Attributes:
+        train: None for a task that makes its own batches.
         epoch: The examples in an epoch, where that is not the length of `train`.
         fresh: What `trainer eval` scores, where it can avoid the examples that chose the best
             checkpoint.
     """
 
-    train: Source
+    train: Source | None
     heldout: Source | None
     fitted: Fitted
     epoch: int | None = None

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from trainer.core.metrics import Loss
+from trainer.core.source import Dataset, Fitted
 from trainer.core.spec import Batch
 
 
@@ -34,6 +35,13 @@ class Task:
 
     modes: Mapping[str, str] = {"loss": "min"}
     label: str | None = None
+
+    def dataset(self, batch_size: int) -> Dataset | None:
+        """The task's own data, if it takes none from the recipe."""
+        return None
+
+    def attach(self, fitted: Fitted) -> None:
+        """Learn the form of the data, and refuse data that does not suit."""
 
     def init(self, key: jax.Array) -> Any:
         """The state that the task carries from step to step."""

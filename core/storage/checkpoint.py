@@ -1,6 +1,5 @@
 """One checkpoint folder: its manifest, and whether its files are what the manifest says."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,4 +93,4 @@ def manifest_text(manifest: dict[str, Any]) -> str:
 
 
 def _seal(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+    return files.sha256_text(json.dumps(manifest))

@@ -1,0 +1,112 @@
+"""Users' files: finding them, telling whether they changed, and opening text in any usual form."""
+
+import codecs
+import glob
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from trainer.config.errors import InputError, nearest
+from trainer.core import files
+from trainer.core.data.cache import cached_json
+
+# Hashing a file larger than this is worth remembering.
+_LARGE = 64 * 2**20
+
+
+def expand(pattern: str) -> list[Path]:
+    """The file at `pattern`, or else the files that it matches as a glob, in order."""
+    path = Path(pattern).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, or several with a glob: {path}/*")
+    # The folders that exist are taken literally, whatever brackets their names hold.
+    root = next(parent for parent in path.parents if parent.is_dir())
+    matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    if found := [root / match for match in sorted(matches) if (root / match).is_file()]:
+        return found
+    close = nearest(path.name, (p.name for p in root.iterdir())) if root == path.parent else None
+    advice = f"Did you mean {close!r}?" if close else "Name another with --set data.path=FILE."
+    if "://" in pattern:
+        advice = "Download it first; data must be on a file system."
+    raise InputError(f"{pattern}: no such file. {advice}")
+
+
+def fingerprint(paths: list[Path]) -> str:
+    """The size and hash of the files' content, whatever their names."""
+    with reading(paths[0]):
+        size = sum(path.stat().st_size for path in paths)
+        digests = [_digest(path) for path in paths]
+    combined = digests[0] if len(paths) == 1 else files.sha256_text("".join(digests))
+    return f"{size:,} bytes with SHA-256 {combined[:32]}"
+
+
+def _digest(path: Path) -> str:
+    status = path.stat()
+    if status.st_size < _LARGE:
+        return files.sha256(path)
+    identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_ctime_ns]
+    return cached_json("hash", identity, lambda: files.sha256(path))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report a file that cannot be read in one line."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error) as error:
+        name = getattr(error, "filename", None) or path
+        raise InputError(f"{name}: cannot be read: {files.reason(error)}.") from None
+    except UnicodeError as error:
+        raise InputError(
+            f"{path}: cannot be decoded ({error}). Name its encoding with data.encoding."
+        ) from None
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[tuple[io.TextIOWrapper, BinaryIO]]:
+    """A file as text with plain line ends, and the file on disk, whose position shows progress.
+
+    Gzip is undone. Without `encoding`, the text is UTF-16 if it looks so, and otherwise UTF-8
+    with any byte that cannot be so read as Windows-1252.
+    """
+    with reading(path), path.open("rb") as raw:
+        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        start = stream.peek(256)[:256]
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise InputError(f"{path} is a spreadsheet or a zip archive. Save it as CSV or text.")
+        name = encoding or _guess_encoding(start)
+        errors = "strict" if encoding or name != "utf-8-sig" else "trainer-windows-1252"
+        name = "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+        yield io.TextIOWrapper(stream, name, errors), raw
+
+
+def known_encoding(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except LookupError:
+        raise ValueError('must be an encoding that Python knows, such as "cp1251"') from None
+    return name
+
+
+def _guess_encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if start[1::2].count(0) > len(start) / 4:
+        return "utf-16-le"
+    return "utf-16-be" if start[::2].count(0) > len(start) / 4 else "utf-8-sig"
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("trainer-windows-1252", _as_windows_1252)

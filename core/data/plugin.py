@@ -1,0 +1,124 @@
+"""A user's own data source, checked, split and shuffled like the built-in ones."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from trainer.config.errors import InputError, RecipeError
+from trainer.core.data.request import Request
+from trainer.core.data.sources import (
+    Subset,
+    check_classes,
+    check_example,
+    count_outputs,
+    example_of,
+    for_device,
+)
+from trainer.core.source import Arrays, Dataset, Fitted, Source
+from trainer.core.spec import DataSpec
+
+_LABEL_SAMPLE = 4096
+_PROBE = 8
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Calls a user's source one batch at a time, however the batches are grouped into chunks."""
+
+    source: Any
+    fitted: Fitted | None = None
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
+        if indices.ndim > 1:
+            batches = [self[row] for row in indices]
+            return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
+        batch, where = self.source[indices], type(self.source).__name__
+        if not isinstance(batch, Mapping) or not batch:
+            raise InputError(f"{where} must return a dict of arrays, not {type(batch).__name__}.")
+        arrays = {name: for_device(name, np.asarray(array)) for name, array in batch.items()}
+        for name, array in arrays.items():
+            if array.shape[:1] != indices.shape:
+                raise InputError(
+                    f"{where} was given {len(indices)} indices but returned {name!r} in shape "
+                    f"{array.shape}. Its first axis must have one entry for each index."
+                )
+        if self.fitted is None:
+            return arrays
+        spec = self.fitted.spec
+        found = {name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in arrays.items()}
+        check_example(found, spec.example, where)
+        if self.fitted.encoder.get("label") == "classes" and spec.outputs:
+            check_classes(arrays["y"], spec.outputs, f"{where} (which may set an `outputs` attribute)")
+        return {name: arrays[name].astype(a.dtype, copy=False) for name, a in spec.example.items()}
+
+
+class PluginData:
+    """Wraps `make`, which builds the user's source and may be given another `path`."""
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self._make = make
+
+    def open(self, request: Request) -> Dataset:
+        source = self._source()
+        fingerprint = _fingerprint(Checked(source))
+        request.check_unchanged(fingerprint)
+        fitted = request.fitted or _fit(source, request, fingerprint)
+        checked = Checked(source, fitted)
+        if request.eval_path:
+            return Dataset(checked, self.read(request.eval_path, fitted), fitted)
+        train, held = request.divide(len(source))
+        return Dataset(Subset(checked, train), Subset(checked, held) if len(held) else None, fitted)
+
+    def read(self, path: str, fitted: Fitted) -> Source:
+        return Checked(self._source(path=path), fitted)
+
+    def _source(self, **changes: str) -> Any:
+        source = self._make(**changes)
+        if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+            raise RecipeError(
+                f"data.kind: a data source needs __len__ and __getitem__, which "
+                f"{type(source).__name__} lacks."
+            )
+        if not len(source):
+            raise RecipeError(f"data.kind: {type(source).__name__} has no examples.")
+        return source
+
+
+def _fingerprint(source: Checked) -> dict[str, str]:
+    """The length and the last few examples; reading them all could take as long as training."""
+    last = np.arange(max(len(source) - _PROBE, 0), len(source))
+    probes = [source[last] for _ in range(2)]
+    hashes = {
+        hashlib.sha256(b"".join(probe[name].tobytes() for name in sorted(probe))).hexdigest()[:32]
+        for probe in probes
+    }
+    forms = (f"{name} {a.dtype}{list(a.shape[1:])}" for name, a in sorted(probes[0].items()))
+    return {
+        "examples": f"{len(source):,}",
+        "arrays": ", ".join(forms),
+        "last examples": f"SHA-256 {hashes.pop()}" if len(hashes) == 1 else "different at each read",
+        "fingerprint": str(getattr(source.source, "fingerprint", "not given")),
+    }
+
+
+def _fit(source: Any, request: Request, fingerprint: dict[str, str]) -> Fitted:
+    checked = Checked(source)
+    example = example_of(checked, len(source) - 1)
+    outputs = getattr(source, "outputs", None)
+    if outputs is None and "y" in example:
+        counts_classes = request.label == "classes" or (
+            request.label is None and example["y"].dtype.kind in "iub"
+        )
+        count = min(_LABEL_SAMPLE, len(source)) if counts_classes else 1
+        sample = np.linspace(len(source) - 1, 0, count).astype(np.int64)
+        labels = [checked[part]["y"] for part in np.array_split(sample, -(-count // 128))]
+        outputs = count_outputs(np.concatenate(labels), request.label, type(source).__name__)
+    spec = DataSpec(example, outputs and int(outputs), dict(getattr(source, "vocabularies", {})))
+    return Fitted(spec, fingerprint, {"label": request.label})

@@ -1,0 +1,88 @@
+"""Sources over arrays, and the checks and conversions that any user's arrays go through."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from trainer.config.errors import InputError
+from trainer.core.source import Arrays, Source
+
+MAX_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class ArraySource:
+    """Arrays of one length, in memory or mapped."""
+
+    arrays: Mapping[str, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
+        return {name: for_device(name, array[indices]) for name, array in self.arrays.items()}
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some of a source's examples."""
+
+    source: Source
+    rows: np.ndarray | range
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
+        rows = self.rows
+        return self.source[rows.start + indices if isinstance(rows, range) else rows[indices]]
+
+
+def for_device(name: str, array: np.ndarray) -> np.ndarray:
+    """The array in the 32 bits that JAX computes with. An integer never wraps on the way."""
+    if array.dtype.kind in "USOMm":
+        raise InputError(f"The data's {name!r} has dtype {array.dtype}; it must hold numbers.")
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False)
+    if narrow is not array and array.dtype.kind in "iu" and (narrow != array).any():
+        raise InputError(
+            f"The data's {name!r} holds {array[narrow != array][0]}, which does not fit in 32 bits."
+        )
+    return narrow
+
+
+def example_of(source: Source, index: int = 0) -> dict[str, jax.ShapeDtypeStruct]:
+    arrays = source[np.array([index])]
+    return {name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in arrays.items()}
+
+
+def check_example(found: Mapping[str, jax.ShapeDtypeStruct], expected: Mapping[str, jax.ShapeDtypeStruct], where: str) -> None:
+    """Refuse examples that lack one of the training data's arrays, or have it in another shape."""
+    for name, array in expected.items():
+        shape = found[name].shape if name in found else "missing"
+        if shape != array.shape:
+            raise InputError(
+                f"{where}: an example's {name!r} is {shape}, but in training it is {array.shape}."
+            )
+
+
+def count_outputs(labels: np.ndarray, kind: str | None, where: str) -> int:
+    """The number of classes in `labels`, or of values in each, by `kind` or else by their dtype."""
+    if kind == "values" or (kind is None and labels.dtype.kind not in "iub"):
+        return int(np.prod(labels.shape[1:]))
+    if kind is not None:
+        check_classes(labels, MAX_CLASSES, where)
+    return max(int(labels.max()) + 1, 2)
+
+
+def check_classes(labels: np.ndarray, classes: int, where: str) -> None:
+    """Refuse labels that are not 0 to `classes - 1`. Optax would take -1 as the last class."""
+    wrong = (labels < 0) | (labels >= classes)
+    if labels.dtype.kind == "f":
+        wrong |= labels != np.round(labels)
+    if wrong.any():
+        raise InputError(
+            f"{where}: 'y' holds {labels[wrong][0]}, but classes are whole numbers from 0 to "
+            f'{classes - 1}. To predict a quantity, use task.kind = "regression".'
+        )

@@ -1,0 +1,155 @@
+"""`table` data: fitted and encoded once into the cache, and mapped from there."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from trainer.config.errors import InputError, RecipeError, listing
+from trainer.core import notices
+from trainer.core.data import inputs
+from trainer.core.data.cache import cached_arrays, cached_json
+from trainer.core.data.request import Request
+from trainer.core.data.table import labels, survey
+from trainer.core.data.table.block import Block
+from trainer.core.data.table.census import no_column
+from trainer.core.data.table.encoder import Encoder
+from trainer.core.data.table.fitting import fit
+from trainer.core.data.table.options import TableOptions
+from trainer.core.data.table.reader import Rows, TableFiles
+from trainer.core.data.table.split import labelled_blocks
+from trainer.core.source import Arrays, Dataset, Fitted, Source
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Encoded rows as the model takes them."""
+
+    arrays: Arrays
+    encoder: Encoder
+
+    def __len__(self) -> int:
+        return len(self.arrays["x"])
+
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
+        return self.encoder.present({n: a.take(indices, axis=0) for n, a in self.arrays.items()})
+
+
+class TableData(TableOptions):
+    """A table of features and a label."""
+
+    def open(self, request: Request) -> Dataset:
+        if (request.split == "group") != (self.group is not None) and request.holdout:
+            raise RecipeError('data.group: split = "group" and a group column go together.')
+        if request.label and self.label_type not in (None, request.label):
+            raise RecipeError(f"data.label_type: the task needs {request.label!r}. Remove the key.")
+        paths = {"data.path": self.path, "data.eval_path": request.eval_path}
+        fingerprint = {key: inputs.fingerprint(inputs.expand(p)) for key, p in paths.items() if p}
+        request.check_unchanged(fingerprint)
+
+        def fit_table() -> dict[str, Any]:
+            table = TableFiles(self.path, self.hints())
+            table.describe_skipped()
+            return fit(table, self, request)
+
+        key = self._key(fingerprint["data.path"])
+        asked = asdict(replace(request, eval_path=None, shuffle=True, fitted=None))
+        stored = request.fitted.encoder if request.fitted else cached_json("fit", [key, asked], fit_table)
+        encoder = Encoder.from_json(stored["encoder"])
+        fitted = Fitted(encoder.spec, fingerprint, stored)
+
+        def encode() -> Iterator[Arrays]:
+            table = TableFiles(self.path, self.hints())
+            return self._encode(table, encoder, encoder.readings, stored["split"], request.split_seed)
+
+        arrays = cached_arrays("table", [key, stored, request.split_seed], encode)
+        _report_unlabelled(self.path, stored["unlabelled"])
+        train, heldout = (_part(arrays, part, encoder) for part in ("train", "held"))
+        if request.eval_path:
+            return Dataset(train, self.read(request.eval_path, fitted), fitted)
+        return Dataset(train, heldout if len(heldout) else None, fitted)
+
+    def read(self, path: str, fitted: Fitted) -> Source:
+        encoder = Encoder.from_json(fitted.encoder["encoder"])
+
+        def encode() -> Iterator[Arrays]:
+            table = self.files(path, encoder)
+            has_weight = encoder.weight in table.names
+            wanted = [*encoder.features, self.label, *([str(encoder.weight)] if has_weight else [])]
+            readings, rows = self._survey(table, encoder, wanted)
+            yield {"rows": np.array([rows])}
+            yield from self._encode(table, encoder, readings)
+
+        key = self._key(inputs.fingerprint(inputs.expand(path)))
+        arrays = cached_arrays("table", [key, fitted.encoder], encode)
+        if "train.x" not in arrays:
+            raise InputError(f"{path} has no row with a label in {self.label!r}.")
+        source = _part(arrays, "train", encoder)
+        _report_unlabelled(path, int(arrays["rows"][0]) - len(source))
+        return source
+
+    def files(self, path: str, encoder: Encoder) -> TableFiles:
+        """A file other than the training one, which may be saved in another form."""
+        hints = self.hints(encoder.features, encoder.columns)
+        return TableFiles(path, hints)
+
+    def unlabelled(
+        self, table: Rows, encoder: Encoder, unseen: Counter[str]
+    ) -> Iterator[tuple[Block, Arrays]]:
+        """Every row's features as the model takes them, with the block that they came from."""
+        readings, _ = self._survey(table, encoder, encoder.features)
+        for block in table.blocks("Predicting"):
+            yield block, encoder.present(encoder.encode(block, readings, self.absent, unseen))
+
+    def _key(self, fingerprint: str) -> dict[str, Any]:
+        return asdict(self) | {"path": fingerprint}
+
+    def _survey(self, table: Rows, encoder: Encoder, names: list[str]) -> tuple[dict[str, str], int]:
+        """How to read the `names` in another table, and its number of rows."""
+        if lacking := [name for name in names if name not in table.names]:
+            more = f" It also lacks {listing(map(repr, lacking[1:]))}." if lacking[1:] else ""
+            raise InputError(f"{no_column(table, lacking[0])} The model needs that column.{more}")
+        forced = self.decimal, self.date_order
+        surveys = [
+            survey.start(name, survey.TYPES[encoder.readings[name]], forced)
+            for name in names
+            if name in encoder.readings
+        ]
+        rows = 0
+        for block in table.blocks("Surveying"):
+            block, rows = labels.mapped(block, self), rows + block.length
+            for column in surveys:
+                column.add(block, self.absent)
+        return survey.settle(surveys, table.separator, encoder.readings), rows
+
+    def _encode(
+        self,
+        table: Rows,
+        encoder: Encoder,
+        readings: Mapping[str, str],
+        plan: Mapping[str, Any] | None = None,
+        seed: int = 0,
+    ) -> Iterator[Arrays]:
+        label = encoder.label
+        blocks = labelled_blocks(table, "Encoding", self, label, readings.get(label.name), plan, seed)
+        for block, values, held in blocks:
+            arrays = encoder.encode(block, readings, self.absent, Counter())
+            arrays["y"] = label.encode(values)
+            if encoder.weight in readings:
+                arrays["weight"] = encoder.weights(block, readings[encoder.weight], self.absent)
+            elif encoder.weight:
+                arrays["weight"] = np.ones(block.length, np.float32)
+            yield {f"train.{name}": array[~held] for name, array in arrays.items()}
+            yield {f"held.{name}": array[held] for name, array in arrays.items()}
+
+
+def _part(arrays: Arrays, part: str, encoder: Encoder) -> Encoded:
+    prefix = f"{part}."
+    return Encoded({n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}, encoder)
+
+
+def _report_unlabelled(path: str, count: int) -> None:
+    if count:
+        notices.say(f"{path}: left out {count:,} row(s) with no label.")

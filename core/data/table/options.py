@@ -1,0 +1,42 @@
+"""The keys of `table` data."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from trainer.config.schema import Count
+from trainer.core.data.inputs import known_encoding
+from trainer.core.data.table.cells import Missing
+from trainer.core.data.table.dialect import Hints
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """docs/tables.md explains each."""
+
+    path: str
+    label: str
+    label_type: Literal["classes", "values"] | None = None
+    label_map: dict[str, str | int | float | bool] = field(default_factory=dict)
+    weight: str | None = None
+    group: str | None = None
+    columns: list[str] | None = None
+    categorical: list[str] = field(default_factory=list)
+    hashed: dict[str, Count] = field(default_factory=dict)
+    drop: list[str] = field(default_factory=list)
+    missing: list[str | int | float] = field(default_factory=list)
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n\x{80}-\x{10FFFF}]$')] | None = None
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    encoding: Annotated[str | None, AfterValidator(known_encoding)] = None
+
+    @cached_property
+    def absent(self) -> Missing:
+        return Missing(self.missing)
+
+    def hints(self, expected: Collection[str] = (), columns: Sequence[str] | None = None) -> Hints:
+        names = {self.label, *self.categorical, *self.hashed, *self.drop, *expected}
+        return Hints(self.separator, self.encoding, self.columns or columns, names, self.label)

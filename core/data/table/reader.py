@@ -1,0 +1,202 @@
+"""A table in any format as a stream of blocks. The format comes from the content, not the name."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol, TextIO
+
+import pyarrow as pa
+import pyarrow.json
+
+from trainer.config.errors import InputError, listing
+from trainer.core import notices
+from trainer.core.data import inputs
+from trainer.core.data.table.block import Block, check_width, clean_name, from_values, make_block
+from trainer.core.data.table.delimited import read_delimited, read_lines
+from trainer.core.data.table.dialect import Dialect, Hints, sniff
+
+_PARQUET_CELLS = 2**19
+
+
+class Rows(Protocol):
+    """Something that can be read as blocks, any number of times."""
+
+    names: list[str]
+    separator: str | None
+    has_header: bool
+
+    def blocks(self, verb: str) -> Iterator[Block]: ...
+
+
+class TableFiles:
+    """One file, or those of a glob, which must have the same columns in any order."""
+
+    def __init__(self, pattern: str, hints: Hints) -> None:
+        self._pattern, self._hints = pattern, hints
+        self._forms: dict[Path, Dialect | str] = {}
+        self.paths = inputs.expand(pattern)
+        self.separator, self.has_header = None, True
+        self.names = self._examine(self.paths[0])
+        for path in self.paths[1:]:
+            if odd := set(self._examine(path)) ^ set(self.names):
+                raise InputError(
+                    f"{path} and {self.paths[0]} do not have the same columns: only one of them "
+                    f"has {listing(sorted(odd))}."
+                )
+
+    def __str__(self) -> str:
+        return self._pattern
+
+    def blocks(self, verb: str) -> Iterator[Block]:
+        total, before = sum(path.stat().st_size for path in self.paths), 0
+        with notices.progress(f"{verb} {Path(self._pattern).name}", total) as done:
+            for path in self.paths:
+                for block, position in self._read(path):
+                    done(before + position)
+                    if block.length:
+                        yield block.aligned(self.names)
+                before += path.stat().st_size
+
+    def describe_skipped(self) -> None:
+        """Say what was passed over in the first file."""
+        form = self._forms[self.paths[0]]
+        if isinstance(form, Dialect) and form.titles:
+            notices.say(f"{self.paths[0]}: passed over {form.titles} title row(s) above the table.")
+        if isinstance(form, Dialect) and (unnamed := form.names.count("")):
+            notices.say(f"{self.paths[0]}: left out {unnamed} column(s) with no name.")
+
+    def _examine(self, path: Path) -> list[str]:
+        with inputs.reading(path), path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
+        if is_parquet:
+            self._forms[path] = "parquet"
+            names = [clean_name(name) for name in _open_parquet(path).schema_arrow.names]
+            names = [name for name in names if name and not name.startswith("__index_level_")]
+        else:
+            with inputs.open_text(path, self._hints.encoding) as (text, _):
+                sample = read_lines(text, path)
+            if sample.lstrip().startswith("[") and sample.lstrip("[ \n\t").startswith("{"):
+                raise InputError(f"{path} is one JSON array. Write one object a line (JSON Lines).")
+            if sample.lstrip().startswith("{"):
+                self._forms[path] = "json"
+                names = list(_parse_json(sample, path, 1).columns)
+            else:
+                dialect = self._forms[path] = sniff(sample, path, self._hints)
+                self.separator, self.has_header = dialect.separator, dialect.has_header
+                names = [name for name in dialect.names if name]
+        check_width(len(names), path)
+        return names
+
+    def _read(self, path: Path) -> Iterator[tuple[Block, float]]:
+        """Each block of a file, and how many of the file's bytes have been read."""
+        form = self._forms[path]
+        if form == "parquet":
+            yield from _read_parquet(path)
+            return
+        with inputs.open_text(path, self._hints.encoding) as (text, raw):
+            blocks = read_delimited(text, path, form) if isinstance(form, Dialect) else _read_json(text, path)
+            for block in blocks:
+                yield block, raw.tell()
+
+
+class TableInMemory:
+    """Columns in a mapping, a list of dicts, a data frame or an Arrow table."""
+
+    separator, has_header = None, True
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, pa.Table):
+            columns = dict(zip(data.column_names, data.columns, strict=True))
+        elif isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+            columns = _from_records(data)
+        elif isinstance(data, Mapping) and all(isinstance(v, str) or not hasattr(v, "__len__") for v in data.values()):
+            columns = _from_records([data])
+        elif isinstance(data, Mapping) or hasattr(data, "columns"):
+            columns = {name: from_values(data[name]) for name in getattr(data, "columns", data)}
+        else:
+            raise InputError(
+                "This model takes a table: a path, a data frame, a dict of columns or a list of "
+                f"dicts, not {type(data).__name__}."
+            )
+        lengths = {len(column) for column in columns.values()}
+        if len(lengths) > 1:
+            raise InputError(f"The columns differ in length: {listing(sorted(lengths))}.")
+        named = {clean_name(name): column for name, column in columns.items()}
+        self.names = list(named)
+        self._block = make_block(named, max(lengths, default=0), lambda row: f"row {row + 1}")
+
+    def __str__(self) -> str:
+        return "The table"
+
+    def blocks(self, verb: str) -> Iterator[Block]:
+        if self._block.length:
+            yield self._block
+
+
+def _from_records(records: Any) -> dict[str, pa.Array]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: from_values(record.get(name) for record in records) for name in names}
+
+
+def _open_parquet(path: Path) -> Any:
+    import pyarrow.parquet
+
+    try:
+        return pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path}: cannot be read as Parquet: {error}") from None
+
+
+def _read_parquet(path: Path) -> Iterator[tuple[Block, float]]:
+    file, start = _open_parquet(path), 0
+    try:
+        for batch in file.iter_batches(max(_PARQUET_CELLS // len(file.schema_arrow), 1)):
+            columns = dict(zip(map(clean_name, batch.schema.names), batch.columns, strict=True))
+            block = make_block(columns, len(batch), lambda row, s=start: f"{path}, row {s + row + 1}")  # type: ignore[misc]
+            start += len(batch)
+            yield block, path.stat().st_size * start / file.metadata.num_rows
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path}: cannot be read as Parquet: {error}") from None
+
+
+def _read_json(text: TextIO, path: Path) -> Iterator[Block]:
+    line = 1
+    while piece := read_lines(text, path):
+        yield _parse_json(piece, path, line)
+        line += piece.count("\n")
+
+
+def _parse_json(piece: str, path: Path, line: int) -> Block:
+    def numbered() -> list[tuple[int, str]]:
+        return [(n, text) for n, text in enumerate(piece.split("\n"), line) if text.strip()]
+
+    try:
+        table = _json_by_arrow(piece.encode())
+        columns, length = dict(zip(table.column_names, table.columns, strict=True)), len(table)
+    except pa.ArrowException:
+        # Arrow refuses a column of mixed types, such as numbers with "NA" among them.
+        records = [_json_record(text, f"{path}, line {number}") for number, text in numbered()]
+        columns, length = _from_records(records), len(records)
+    named = {clean_name(name): column for name, column in columns.items()}
+    return make_block(named, length, lambda row: f"{path}, line {numbered()[row][0]}")
+
+
+def _json_by_arrow(content: bytes) -> pa.Table:
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    table = pyarrow.json.read_json(pa.BufferReader(content), options)
+    if not any(pa.types.is_timestamp(field.type) for field in table.schema):
+        return table
+    # Text that Arrow took for dates must stay as it was written.
+    fields = [(f.name, pa.string() if pa.types.is_timestamp(f.type) else f.type) for f in table.schema]
+    as_written = pyarrow.json.ParseOptions(explicit_schema=pa.schema(fields))
+    return pyarrow.json.read_json(pa.BufferReader(content), options, as_written)
+
+
+def _json_record(text: str, place: str) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place}: not JSON ({getattr(error, 'msg', 'too deep')}).") from None
+    if not isinstance(record, dict):
+        raise InputError(f"{place}: each line must hold one JSON object.")
+    return record

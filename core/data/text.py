@@ -1,0 +1,183 @@
+"""`text` data: tokenized once into the cache, and read as windows of tokens."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+from pydantic import AfterValidator
+
+from trainer.config.errors import InputError, RecipeError, listing
+from trainer.config.schema import Count
+from trainer.core import hub, notices
+from trainer.core.data import inputs
+from trainer.core.data.cache import cached_arrays, cached_json
+from trainer.core.data.request import Request
+from trainer.core.data.tokenizer import load_tokenizer
+from trainer.core.source import Arrays, Dataset, Fitted, Source
+from trainer.core.spec import DataSpec
+
+_PIECE = 2**20
+# Subword tokenizers start a new token at a lone space, so cutting there changes no token.
+_LAST_LONE_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Windows of `context` tokens `x`, one every `stride`, with the tokens `y` that follow them.
+
+    With `whole`, the last window may run past the end, and `weight` is 0 where it does.
+    """
+
+    tokens: np.ndarray
+    context: int
+    stride: int
+    whole: bool = False
+
+    def __len__(self) -> int:
+        starts = len(self.tokens) - (1 if self.whole else self.context)
+        return -(-starts // self.stride)
+
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
+        places = indices[..., None] * self.stride + np.arange(self.context + 1)
+        window = self.tokens.take(places, mode="clip").astype(np.int32)
+        arrays = {"x": window[..., :-1], "y": window[..., 1:]}
+        if self.whole:
+            arrays["weight"] = (places[..., 1:] < len(self.tokens)).astype(np.float32)
+        return arrays
+
+
+class TextData:
+    """Text files, or JSON Lines with a document in each line's `field`."""
+
+    def __init__(
+        self,
+        path: str,
+        tokenizer: str = "characters",
+        context: Count = 256,
+        field: str = "text",
+        encoding: Annotated[str | None, AfterValidator(inputs.known_encoding)] = None,
+    ) -> None:
+        self._path, self._tokenizer, self._context = path, tokenizer, context
+        self._field, self._encoding = field, encoding
+
+    def open(self, request: Request) -> Dataset:
+        if request.split != "order":
+            raise RecipeError('data.split: text holds out its last part, so this must be "order".')
+        paths = {"data.path": self._path, "data.eval_path": request.eval_path}
+        found = {key: inputs.expand(path) for key, path in paths.items() if path}
+        fingerprint = {key: inputs.fingerprint(files) for key, files in found.items()}
+        request.check_unchanged(fingerprint)
+        fitted = request.fitted or self._fit(found, fingerprint)
+        tokens, context = self._tokens(self._path, fitted), self._context
+        kept = int(len(tokens) * (1 - request.holdout))
+        if kept <= context or 0 < len(tokens) - kept < 2:
+            raise RecipeError(
+                f"data.context: {self._path} has {kept:,} tokens to train on and "
+                f"{len(tokens) - kept:,} to hold out, too few for windows of {context}."
+            )
+        heldout: Source | None = None
+        if request.eval_path:
+            heldout = self.read(request.eval_path, fitted)
+        elif kept < len(tokens):
+            heldout = Windows(tokens[kept:], context, context, whole=True)
+        train = Windows(tokens[:kept], context, stride=1 if request.shuffle else context)
+        return Dataset(train, heldout, fitted, epoch=(kept - 1) // context)
+
+    def read(self, path: str, fitted: Fitted) -> Source:
+        return Windows(self._tokens(path, fitted), self._context, self._context, whole=True)
+
+    def _fit(self, found: dict[str, list[Path]], fingerprint: dict[str, str]) -> Fitted:
+        encoder: dict[str, Any] = {}
+        if self._tokenizer == "characters":
+            key = [fingerprint, self._field, self._encoding]
+            paths = [path for files in found.values() for path in files]
+            encoder["alphabet"] = cached_json("alphabet", key, lambda: self._alphabet(paths))
+        elif self._tokenizer != "bytes":
+            file = Path(self._tokenizer)
+            if not file.is_file():
+                if file.suffix == ".json" or file.name in ("character", "char", "chars", "byte"):
+                    raise RecipeError(
+                        f'data.tokenizer: {self._tokenizer!r} is not "characters", "bytes" or an '
+                        "existing tokenizer.json."
+                    )
+                file = hub.fetch(self._tokenizer, "tokenizer.json", "data.tokenizer")
+            with inputs.reading(file):
+                encoder["definition"] = file.read_text("utf-8")
+        window = jax.ShapeDtypeStruct((self._context,), np.int32)
+        spec = DataSpec({"x": window, "y": window}, load_tokenizer(encoder).size)
+        return Fitted(spec, fingerprint, encoder)
+
+    def _alphabet(self, paths: list[Path]) -> str:
+        characters: set[str] = set()
+        for piece in self._pieces(paths, "Reading"):
+            characters.update("\n" if piece is None else piece)
+        if not characters:
+            raise InputError(f"{paths[0]} holds no text.")
+        return "".join(sorted(characters))
+
+    def _tokens(self, path: str, fitted: Fitted) -> np.ndarray:
+        paths = inputs.expand(path)
+
+        def encode() -> Iterator[Arrays]:
+            tokenizer = load_tokenizer(fitted.encoder)
+            dtype = np.uint16 if tokenizer.size <= 2**16 else np.uint32
+            yield {"tokens": np.zeros(0, dtype)}
+            for piece in self._pieces(paths, "Tokenizing"):
+                ids = [tokenizer.separator] if piece is None else tokenizer.encode(piece)
+                yield {"tokens": np.asarray(ids, dtype)}
+
+        key = [inputs.fingerprint(paths), fitted.encoder, self._field, self._encoding]
+        tokens = cached_arrays("text", [key, [_is_json_lines(p) for p in paths]], encode)["tokens"]
+        if len(tokens) < 2:
+            raise InputError(f"{path} holds fewer than two tokens, so there is nothing to predict.")
+        return tokens
+
+    def _pieces(self, paths: list[Path], verb: str) -> Iterator[str | None]:
+        """The text in pieces of bounded size, with None between documents."""
+        for number, path in enumerate(paths):
+            with (
+                inputs.open_text(path, self._encoding) as (text, raw),
+                notices.progress(f"{verb} {path.name}", path.stat().st_size) as done,
+            ):
+                if number:
+                    yield None
+                for piece in self._documents(text, path) if _is_json_lines(path) else _cut(text):
+                    yield piece
+                    done(raw.tell())
+
+    def _documents(self, text: Any, path: Path) -> Iterator[str | None]:
+        lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
+        for index, (number, line) in enumerate(lines):
+            try:
+                record = json.loads(line)
+            except ValueError as error:
+                raise InputError(f"{path}, line {number}: not JSON ({error}).") from None
+            if not isinstance(record, dict) or not isinstance(record.get(self._field), str):
+                keys = listing(record) if isinstance(record, dict) else "none"
+                raise InputError(
+                    f"{path}, line {number}: no text under {self._field!r}. Its keys are: {keys}. "
+                    "Name the right one with data.field."
+                )
+            if index:
+                yield None
+            yield record[self._field]
+
+
+def _is_json_lines(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+
+
+def _cut(text: Any) -> Iterator[str]:
+    rest = ""
+    while more := text.read(_PIECE):
+        rest += more
+        space = _LAST_LONE_SPACE.match(rest)
+        end = space.end() if space else len(rest)
+        yield rest[:end]
+        rest = rest[end:]
+    yield rest

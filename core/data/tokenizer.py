@@ -1,0 +1,87 @@
+"""Text to token ids and back: by characters, by bytes, or with a tokenizer.json."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from trainer.config.errors import InputError
+from trainer.core import notices
+
+
+class Tokenizer(Protocol):
+    """`separator` is the token between documents, which also starts an empty prompt."""
+
+    size: int
+    separator: int
+
+    def encode(self, text: str) -> np.ndarray: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class Characters:
+    """One token for each character of `alphabet`, which is sorted."""
+
+    def __init__(self, alphabet: str) -> None:
+        self._alphabet, self._points = alphabet, _code_points(alphabet)
+        self.size, self.separator = len(alphabet), max(alphabet.find("\n"), 0)
+
+    def encode(self, text: str) -> np.ndarray:
+        points = _code_points(text)
+        ids = np.searchsorted(self._points, points).clip(max=self.size - 1)
+        if (unknown := self._points[ids] != points).any():
+            raise InputError(
+                f"The character {text[unknown.argmax()]!r} is not among the {self.size} that this "
+                'model knows. Remove it, or train with tokenizer = "bytes".'
+            )
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self._alphabet[index] for index in ids)
+
+
+class Bytes:
+    """One token for each byte of UTF-8."""
+
+    size, separator = 256, ord("\n")
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(errors="replace"), np.uint8)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
+
+class Subwords:
+    """A Hugging Face tokenizer, from the content of its tokenizer.json."""
+
+    def __init__(self, definition: str) -> None:
+        tokenizers = notices.import_extra("tokenizers", "A tokenizer.json")
+        try:
+            editable = tokenizers.Tokenizer.from_str(definition)
+            editable.truncation = editable.padding = None
+            self._tokenizer = editable.compile()
+        except Exception as error:
+            raise InputError(f"data.tokenizer: not a tokenizer.json: {error}") from None
+        vocabulary = self._tokenizer.get_vocab()
+        self.size = max(vocabulary.values()) + 1
+        ends = [vocabulary[end] for end in ("<|endoftext|>", "</s>", "[SEP]") if end in vocabulary]
+        self.separator = int([*ends, *self.encode("\n"), 0][0])
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+
+def load_tokenizer(stored: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer that a run stored as its encoder."""
+    if "alphabet" in stored:
+        return Characters(stored["alphabet"])
+    return Subwords(stored["definition"]) if "definition" in stored else Bytes()
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)

@@ -1,0 +1,109 @@
+"""A multilayer perceptron for vectors and tables."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from trainer.config.errors import RecipeError
+from trainer.config.schema import BelowOne, Count, Natural
+from trainer.core.embedding import SparseEmbed
+from trainer.core.models.layers import Activation, Hidden, as_float, input_shape, output_count
+from trainer.core.spec import DataSpec
+
+# A categorical column with more values than this gets a table that is updated by rows.
+SPARSE_FROM = 1000
+
+
+class MLP(nnx.Module):
+    """Dense layers on the flattened `x`, joined by an embedding of each categorical column.
+
+    With `frequencies`, each input also enters as that many sines and cosines of learned
+    frequency, which lets the network draw the sharp thresholds that tables often have.
+    """
+
+    def __init__(
+        self,
+        hidden: Sequence[Count] = (128, 128),
+        activation: Activation = "relu",
+        dropout: BelowOne = 0.0,
+        batch_norm: bool = False,
+        embedding_dim: Count = 8,
+        frequencies: Natural = 0,
+        inputs: Count | None = None,
+        outputs: Count | None = None,
+        *,
+        spec: DataSpec | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        width = math.prod(input_shape(spec)) if spec else inputs
+        if width is None:
+            raise RecipeError("model.inputs: is required, as there is no [data] to give it.")
+        if inputs not in (None, width):
+            raise RecipeError(f"model.inputs: is {inputs}, but the data has {width}. Remove the key.")
+        sizes = list(spec.vocabularies.values()) if spec and "ids" in spec.example else []
+        self.periodic = Periodic(width, frequencies, rngs) if frequencies and width else None
+        self.categories = Categories(sizes, embedding_dim, rngs) if sizes else None
+        width += (self.periodic.width if self.periodic else 0) + len(sizes) * embedding_dim
+        self.hidden = Hidden([width, *hidden], activation, dropout, batch_norm, rngs)
+        self.output = nnx.Linear([width, *hidden][-1], output_count(outputs, spec), rngs=rngs)
+
+    def __call__(self, x: jax.Array, ids: jax.Array | None = None) -> jax.Array:
+        x = as_float(x).reshape(len(x), math.prod(x.shape[1:]))
+        parts = [x, self.periodic(x)] if self.periodic else [x]
+        if self.categories:
+            if ids is None:
+                raise TypeError("This data has categories: call model(batch['x'], batch['ids']).")
+            parts += self.categories(ids)
+        return self.output(self.hidden(jnp.concatenate(parts, axis=1)))
+
+
+class Categories(nnx.Module):
+    """Embeds categorical columns: the small ones in one dense table, the large in one sparse."""
+
+    def __init__(self, sizes: Sequence[int], features: int, rngs: nnx.Rngs) -> None:
+        self.sizes = tuple(sizes)
+        small = sum(size for size in sizes if size <= SPARSE_FROM)
+        large = sum(sizes) - small
+        start = nnx.initializers.normal(0.1)
+        self.small = nnx.Embed(small, features, embedding_init=start, rngs=rngs) if small else None
+        self.large = SparseEmbed(large, features, rngs=rngs) if large else None
+
+    def __call__(self, ids: jax.Array) -> list[jax.Array]:
+        sizes = np.array(self.sizes)
+        tables = (self.small, sizes <= SPARSE_FROM), (self.large, sizes > SPARSE_FROM)
+        return [
+            table(joint_ids(ids[:, np.flatnonzero(columns)], sizes[columns])).reshape(len(ids), -1)
+            for table, columns in tables
+            if table is not None
+        ]
+
+
+class Periodic(nnx.Module):
+    """For each input on its own: sines and cosines of it, mixed down to a few features."""
+
+    FEATURES = 4
+
+    def __init__(self, inputs: int, frequencies: int, rngs: nnx.Rngs) -> None:
+        self.width = inputs * self.FEATURES
+        self.frequency = nnx.Param(jax.random.normal(rngs.params(), (inputs, frequencies)) * 2)
+        shape = (inputs, 2 * frequencies, self.FEATURES)
+        self.kernel = nnx.Param(jax.random.normal(rngs.params(), shape) * 0.3 / math.sqrt(frequencies))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        angles = x[:, :, None] * self.frequency[...]
+        waves = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+        return jnp.einsum("bif,ifo->bio", waves, self.kernel[...]).reshape(len(x), -1)
+
+
+def joint_ids(ids: jax.Array, sizes: np.ndarray) -> jax.Array:
+    """Ids in one table that holds each column's rows after the last's.
+
+    An id beyond its own column is sent beyond the table, to be reported and not to land in the
+    next column's rows.
+    """
+    inside = (ids >= 0) & (ids < sizes)
+    return jnp.where(inside, ids + (np.cumsum(sizes) - sizes), int(sizes.sum()))
