@@ -63,7 +63,11 @@ def apply_overrides(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[s
         parent: Any = raw
         for part in location[:-1]:
             slot = _slot(parent, part, key)
-            if isinstance(parent, dict) and part == "schedule" and isinstance(parent.get(part), str):
+            if (
+                isinstance(parent, dict)
+                and part == "schedule"
+                and isinstance(parent.get(part), str)
+            ):
                 parent[part] = {"kind": parent[part]}
             parent = parent.setdefault(slot, {}) if isinstance(parent, dict) else parent[slot]
         parent[_slot(parent, location[-1], key)] = anchor_paths(value, Path.cwd(), location)

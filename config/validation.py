@@ -82,7 +82,9 @@ def wrong_value(error: Mapping[str, Any]) -> str:
     """One of pydantic's errors as a sentence that shows the value."""
     value = error["input"]
     rule = re.sub(r"^Value error, ", "", error["msg"]).replace("Input should", "must")
-    rule = rule.replace("a valid array", "a list").replace("a valid ", "a ").replace("a int", "an int")
+    rule = (
+        rule.replace("a valid array", "a list").replace("a valid ", "a ").replace("a int", "an int")
+    )
     if error["type"] in _TYPE_WORDS:
         rule = f"must be {_TYPE_WORDS[error['type']]}"
     advice = ""

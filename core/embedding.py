@@ -53,7 +53,9 @@ class SparseEmbed(nnx.Module):
         # Set by the runner: this table's parameter name, and whether the model is being trained.
         self.table_name, self.learning, self.dtype = "table", False, None
         self.table = nnx.Param(
-            jax.random.uniform(rngs.params(), (rows, features), jnp.float32, -init_range, init_range)
+            jax.random.uniform(
+                rngs.params(), (rows, features), jnp.float32, -init_range, init_range
+            )
         )
 
     def __call__(self, ids: ArrayLike) -> jax.Array:

@@ -33,7 +33,9 @@ class Feed:
         batch_bytes = sum(array.size * array.dtype.itemsize for array in batch)
         self.capacity = min(max(_CHUNK_BYTES // max(batch_bytes, 1), 1), _CHUNK_STEPS)
         self.shapes = {
-            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=layout.along(1, batch_size))
+            name: jax.ShapeDtypeStruct(
+                array.shape, array.dtype, sharding=layout.along(1, batch_size)
+            )
             for name, array in batch_of(spec, self.capacity, batch_size).items()
         }
 

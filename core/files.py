@@ -12,6 +12,11 @@ from typing import Any
 from trainer.config.errors import InputError, RunError
 
 
+def absolute(path: "str | os.PathLike[str]") -> Path:
+    """The path from the root, without `..`, and with its symbolic links left as they are."""
+    return Path(os.path.abspath(path))
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

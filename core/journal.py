@@ -41,7 +41,9 @@ class Journal:
     best_value: float | None = None
     stale: int = 0
 
-    def absorb(self, readings: Reading, logged: np.ndarray, extra: Mapping[str, float]) -> list[Record]:
+    def absorb(
+        self, readings: Reading, logged: np.ndarray, extra: Mapping[str, float]
+    ) -> list[Record]:
         """Account for the next `len(logged)` steps, and return the records of the logged ones."""
         records, start = [], 0
         for end in np.flatnonzero(logged) + 1:

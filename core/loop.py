@@ -1,7 +1,7 @@
 """The loop on the host: feed a chunk of steps, account for it, evaluate, save, and stop when told."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -58,13 +58,13 @@ class Loop:
     cause: float = 0
 
     def __post_init__(self) -> None:
-        self._saved = asdict(self.journal)
+        self._saved = _moment(asdict(self.journal))
         self._saved_at = time.monotonic()
         self._pace = 1  # The most steps for the next chunk.
         self._count = self._plan(self.journal.step)
         self._accounted = True  # Whether the journal and history describe the state.
 
-    def run(self) -> Iterator[Advanced]:
+    def run(self) -> Generator[Advanced, None, None]:
         """Train to the end, or until told to stop. Either way every finished step is saved."""
         try:
             yield from self._train()
@@ -76,10 +76,10 @@ class Loop:
         except (Exception, GeneratorExit):
             # A fault in the user's data source or logger need not cost the steps before it.
             if self._accounted and cluster.is_alone():
-                self._save()
+                self.save()
             self.checkpoints.settle()
             raise
-        self._save(always=self.cadence.stop_at == 0)
+        self.save(always=self.cadence.stop_at == 0)
         self.checkpoints.wait()
 
     def _train(self) -> Iterator[Advanced]:
@@ -104,7 +104,7 @@ class Loop:
             if cause:
                 raise Interrupted(cause)
             if overdue_anywhere or self.cadence.saves(journal.step):
-                self._save()
+                self.save()
 
     def _chunk(self) -> tuple[Advanced, float]:
         began, step, count = time.monotonic(), self.journal.step, self._count
@@ -157,12 +157,17 @@ class Loop:
         record = self.journal.judge(self.evaluate(self.state), self.goal)
         self.history.append([record])
         if self.journal.best_step == self.journal.step:
-            self._save()
+            self.save()
         return Advanced(self.journal.step, None, [record])
 
-    def _save(self, always: bool = False) -> None:
+    def save(self, always: bool = False) -> None:
+        """Start to save, if anything has happened since the last time."""
         journal = asdict(self.journal)
-        if always or journal["step"] != self._saved["step"] or self._saved["pending"] != journal["pending"]:
+        if always or _moment(journal) != self._saved:
             self.history.sync()
             self.checkpoints.save(snapshot(self.learner, self.state), journal)
-            self._saved, self._saved_at = journal, time.monotonic()
+            self._saved, self._saved_at = _moment(journal), time.monotonic()
+
+
+def _moment(journal: dict[str, Any]) -> tuple[int, bool]:
+    return journal["step"], journal["pending"] is None

@@ -78,7 +78,9 @@ def narrow(
         try:
             re.compile(pattern)
         except re.error as error:
-            raise InputError(f"--exclude '{pattern}': not a regular expression ({error}).") from None
+            raise InputError(
+                f"--exclude '{pattern}': not a regular expression ({error})."
+            ) from None
         if not any(p.matches(pattern) for p in parameters):
             notices.warn(f"The pattern {no_match(pattern, parameters)}")
         excluded[pattern] = [p for p in kept if p.matches(pattern)]

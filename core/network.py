@@ -69,7 +69,9 @@ class Network:
         self, weights: Mapping[str, jax.Array], key: jax.Array, *, training: bool = False
     ) -> Any:
         """The module with these weights, in its compute precision. `key` seeds its dropout."""
-        values = {self._paths[p.name]: self._for_compute(p, weights[p.name]) for p in self.parameters}
+        values = {
+            self._paths[p.name]: self._for_compute(p, weights[p.name]) for p in self.parameters
+        }
         flat = {}
         for index, (path, blank) in enumerate(self._template.items()):
             value = values[path] if path in values else _stream(blank, key, index)

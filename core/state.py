@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from trainer.core.network import Weights
 
@@ -52,3 +53,12 @@ def to_leaves(state: State) -> dict[str, Any]:
 
 def from_leaves(leaves: Mapping[str, Any], like: State) -> State:
     return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in to_leaves(like)])
+
+
+def definite(tree: Any) -> Any:
+    """The tree with arrays of fixed dtypes in place of Python numbers and weakly typed arrays.
+
+    Those promote differently from the same values read back from a checkpoint.
+    """
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda a: a.astype(a.dtype) if jax.typeof(a).weak_type else a, arrays)

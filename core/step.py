@@ -14,7 +14,7 @@ from trainer.core.metrics import Tally, tally_loss
 from trainer.core.network import Network, Weights
 from trainer.core.optimizer.groups import Optimizer, gradient_norm
 from trainer.core.spec import Batch
-from trainer.core.state import State
+from trainer.core.state import State, definite
 from trainer.core.targets import Target
 from trainer.core.task import Context, Task
 
@@ -79,7 +79,7 @@ class Learner:
         weights = self.network.initialize(key) | loaded
         params = self.optimizer.bound(weights)
         buffers = {name: array for name, array in weights.items() if name not in params}
-        return State(
+        state = State(
             step=jnp.int32(0),
             key=jax.random.key_data(key),
             params=params,
@@ -88,6 +88,7 @@ class Learner:
             targets={name: t.init(params | buffers) for name, t in self.targets.items()},
             carry=self.task.init(_key(jax.random.key_data(key), _INIT, 0)),
         )
+        return definite(state)
 
     def step(self, state: State, feed: Batch, logged: jax.Array) -> tuple[State, Reading]:
         """One update."""
@@ -118,7 +119,9 @@ class Learner:
         ok: Any = True
         if self.skip_nonfinite:
             ok = jnp.isfinite(tally.mean) & jnp.isfinite(gradient_norm(grads))
-            buffers |= {n: jnp.where(ok, buffers[n], state.buffers[n]) for n in self.network.changing}
+            buffers |= {
+                n: jnp.where(ok, buffers[n], state.buffers[n]) for n in self.network.changing
+            }
         params, optimizer, changes = self.optimizer.update(
             grads, state.optimizer, state.params, state.step, tally.mean, ok
         )
@@ -137,7 +140,9 @@ class Learner:
                 "weight_norm": _norm(params),
             }
 
-        gauges = jax.lax.cond(logged, measure, lambda: optax.tree.zeros_like(jax.eval_shape(measure)))
+        gauges = jax.lax.cond(
+            logged, measure, lambda: optax.tree.zeros_like(jax.eval_shape(measure))
+        )
         finite = ok if self.skip_nonfinite else _looks_finite(tally.mean, changes)
         means = {name: tally.mean for name, tally in metrics.items()}
         state = State(step, state.key, params, buffers, optimizer, targets, carry)

@@ -34,13 +34,13 @@ class Stop:
     def __init__(self, deadline: float | None = None, timeout: float = 120) -> None:
         self.timeout = timeout
         self._deadline = deadline
-        self._signal = 0
+        self.signal = 0
 
     @property
     def cause(self) -> float:
         """This process's reason to stop: a signal's number, OUT_OF_TIME, or 0 for none."""
         late = self._deadline is not None and time.monotonic() >= self._deadline
-        return self._signal or (OUT_OF_TIME if late else 0)
+        return self.signal or (OUT_OF_TIME if late else 0)
 
     def check(self) -> None:
         """Raise Interrupted, on every process, if any has a reason to stop."""
@@ -53,9 +53,9 @@ class Stop:
         """Take SIGINT and SIGTERM as requests to stop. A second Ctrl-C is KeyboardInterrupt."""
 
         def note(number: int, frame: FrameType | None) -> None:
-            if number == signal.SIGINT and self._signal:
+            if number == signal.SIGINT and self.signal:
                 raise KeyboardInterrupt
-            self._signal = self._signal or number
+            self.signal = self.signal or number
 
         # Python lets only the main thread handle signals.
         on_main = threading.current_thread() is threading.main_thread()

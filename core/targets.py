@@ -29,7 +29,9 @@ class Target:
 
     def init(self, weights: Mapping[str, jax.Array]) -> Weights:
         return {
-            name: weights[name].astype(jnp.float32) if self._averages(weights[name]) else weights[name]
+            name: weights[name].astype(jnp.float32)
+            if self._averages(weights[name])
+            else weights[name]
             for name in self.names
         }
 

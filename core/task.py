@@ -30,11 +30,13 @@ class Task:
 
     Attributes:
         modes: Whether "min" or "max" is best, for each metric that the task knows.
+        knows_its_metrics: False if it may report others than those in `modes`.
         label: What the data's label should be: "classes", "values", or None for its own choice.
     """
 
     modes: Mapping[str, str] = {"loss": "min"}
     label: str | None = None
+    knows_its_metrics = True
 
     def dataset(self, batch_size: int) -> Dataset | None:
         """The task's own data, if it takes none from the recipe."""

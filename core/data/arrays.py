@@ -55,7 +55,9 @@ class ArrayData:
             if ids.min() < 0 and request.label:
                 raise InputError(f"{self._path}: 'ids' holds {ids.min()}; categories count from 0.")
             vocabularies = {str(i): int(most) + 1 for i, most in enumerate(ids.max(axis=0))}
-        return Fitted(DataSpec(example, outputs, vocabularies), fingerprint, {"label": request.label})
+        return Fitted(
+            DataSpec(example, outputs, vocabularies), fingerprint, {"label": request.label}
+        )
 
 
 def load_arrays(path: str) -> Arrays:

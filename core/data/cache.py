@@ -26,7 +26,9 @@ def cached_json(kind: str, key: Any, compute: Callable[[], Any]) -> Any:
     return _entry(kind, key, lambda folder: {"value": compute(), "sizes": {}})[1]["value"]
 
 
-def cached_arrays(kind: str, key: Any, produce: Callable[[], Iterable[Mapping[str, np.ndarray]]]) -> Arrays:
+def cached_arrays(
+    kind: str, key: Any, produce: Callable[[], Iterable[Mapping[str, np.ndarray]]]
+) -> Arrays:
     """Read-only maps of the arrays whose consecutive pieces `produce` yields, if `key` is new."""
     folder, index = _entry(kind, key, lambda folder: _write_arrays(folder, produce()))
     return {

@@ -69,7 +69,9 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[tuple[io.TextIOWrapper, BinaryIO]]:
+def open_text(
+    path: Path, encoding: str | None = None
+) -> Iterator[tuple[io.TextIOWrapper, BinaryIO]]:
     """A file as text with plain line ends, and the file on disk, whose position shows progress.
 
     Gzip is undone. Without `encoding`, the text is UTF-16 if it looks so, and otherwise UTF-8

@@ -55,7 +55,9 @@ class Checked:
         found = {name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in arrays.items()}
         check_example(found, spec.example, where)
         if self.fitted.encoder.get("label") == "classes" and spec.outputs:
-            check_classes(arrays["y"], spec.outputs, f"{where} (which may set an `outputs` attribute)")
+            check_classes(
+                arrays["y"], spec.outputs, f"{where} (which may set an `outputs` attribute)"
+            )
         return {name: arrays[name].astype(a.dtype, copy=False) for name, a in spec.example.items()}
 
 
@@ -103,7 +105,9 @@ def _fingerprint(source: Checked) -> dict[str, str]:
     return {
         "examples": f"{len(source):,}",
         "arrays": ", ".join(forms),
-        "last examples": f"SHA-256 {hashes.pop()}" if len(hashes) == 1 else "different at each read",
+        "last examples": f"SHA-256 {hashes.pop()}"
+        if len(hashes) == 1
+        else "different at each read",
         "fingerprint": str(getattr(source.source, "fingerprint", "not given")),
     }
 

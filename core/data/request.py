@@ -35,10 +35,15 @@ class Request:
     def check_unchanged(self, fingerprint: Mapping[str, str]) -> None:
         """Refuse data that is not what the run began with."""
         before = self.fitted.fingerprint if self.fitted else fingerprint
-        if changes := [key for key in {**before, **fingerprint} if before.get(key) != fingerprint.get(key)]:
+        if changes := [
+            key for key in {**before, **fingerprint} if before.get(key) != fingerprint.get(key)
+        ]:
             raise InputError(
                 "The data has changed since this run began:",
-                *(f"  {key}: was {before.get(key)}, is now {fingerprint.get(key)}" for key in changes),
+                *(
+                    f"  {key}: was {before.get(key)}, is now {fingerprint.get(key)}"
+                    for key in changes
+                ),
                 "If the original has moved, point to it with --set data.path=FILE. To go on with "
                 "new data, start a new run with [warm_start].",
             )
@@ -48,7 +53,9 @@ class Request:
         if not self.holdout:
             return 0
         if count < 2:
-            raise RecipeError(f"data.holdout: {count} example is too few to split. Set holdout = 0.")
+            raise RecipeError(
+                f"data.holdout: {count} example is too few to split. Set holdout = 0."
+            )
         return min(max(round(self.holdout * count), 1), count - 1)
 
     def divide(self, count: int) -> tuple[np.ndarray | range, np.ndarray | range]:

@@ -57,7 +57,11 @@ def example_of(source: Source, index: int = 0) -> dict[str, jax.ShapeDtypeStruct
     return {name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in arrays.items()}
 
 
-def check_example(found: Mapping[str, jax.ShapeDtypeStruct], expected: Mapping[str, jax.ShapeDtypeStruct], where: str) -> None:
+def check_example(
+    found: Mapping[str, jax.ShapeDtypeStruct],
+    expected: Mapping[str, jax.ShapeDtypeStruct],
+    where: str,
+) -> None:
     """Refuse examples that lack one of the training data's arrays, or have it in another shape."""
     for name, array in expected.items():
         shape = found[name].shape if name in found else "missing"

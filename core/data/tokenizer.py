@@ -1,5 +1,6 @@
 """Text to token ids and back: by characters, by bytes, or with a tokenizer.json."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -15,6 +16,10 @@ class Tokenizer(Protocol):
     size: int
     separator: int
 
+    @property
+    def definition(self) -> str:
+        """The content of a tokenizer.json that gives the same ids."""
+
     def encode(self, text: str) -> np.ndarray: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -26,6 +31,10 @@ class Characters:
     def __init__(self, alphabet: str) -> None:
         self._alphabet, self._points = alphabet, _code_points(alphabet)
         self.size, self.separator = len(alphabet), max(alphabet.find("\n"), 0)
+
+    @property
+    def definition(self) -> str:
+        return _definition(self._alphabet, byte_fallback=False)
 
     def encode(self, text: str) -> np.ndarray:
         points = _code_points(text)
@@ -46,6 +55,10 @@ class Bytes:
 
     size, separator = 256, ord("\n")
 
+    @property
+    def definition(self) -> str:
+        return _definition([f"<0x{byte:02X}>" for byte in range(256)], byte_fallback=True)
+
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(errors="replace"), np.uint8)
 
@@ -57,6 +70,7 @@ class Subwords:
     """A Hugging Face tokenizer, from the content of its tokenizer.json."""
 
     def __init__(self, definition: str) -> None:
+        self.definition = definition
         tokenizers = notices.import_extra("tokenizers", "A tokenizer.json")
         try:
             editable = tokenizers.Tokenizer.from_str(definition)
@@ -81,6 +95,15 @@ def load_tokenizer(stored: Mapping[str, Any]) -> Tokenizer:
     if "alphabet" in stored:
         return Characters(stored["alphabet"])
     return Subwords(stored["definition"]) if "definition" in stored else Bytes()
+
+
+def _definition(tokens: Sequence[str], byte_fallback: bool) -> str:
+    """A byte-pair tokenizer with no pairs to merge."""
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": byte_fallback}
+    steps = [*([{"type": "ByteFallback"}] if byte_fallback else []), {"type": "Fuse"}]
+    decoder = {"type": "Sequence", "decoders": steps}
+    return json.dumps({"version": "1.0", "added_tokens": [], "model": model, "decoder": decoder})
 
 
 def _code_points(text: str) -> np.ndarray:

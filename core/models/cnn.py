@@ -46,7 +46,9 @@ class CNN(nnx.Module):
         self.norms = nnx.List([layers.batch_norm_layer(n, rngs) for n in channels if batch_norm])
         width = depths[-1] * math.prod(math.ceil(side / 2 ** len(channels)) for side in shape[:2])
         self.hidden = layers.Hidden([width, *hidden], activation, dropout, batch_norm, rngs)
-        self.output = nnx.Linear([width, *hidden][-1], layers.output_count(outputs, spec), rngs=rngs)
+        self.output = nnx.Linear(
+            [width, *hidden][-1], layers.output_count(outputs, spec), rngs=rngs
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = layers.as_float(x).reshape(*x.shape[:3], -1)

@@ -48,9 +48,13 @@ class DeepFM(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(scores))
         zeros = nnx.initializers.zeros
         self.linear = (
-            nnx.Linear(numbers, scores, use_bias=False, kernel_init=zeros, rngs=rngs) if numbers else None
+            nnx.Linear(numbers, scores, use_bias=False, kernel_init=zeros, rngs=rngs)
+            if numbers
+            else None
         )
-        self.mix = nnx.Linear(embedding_dim, scores, use_bias=False, rngs=rngs) if scores > 1 else None
+        self.mix = (
+            nnx.Linear(embedding_dim, scores, use_bias=False, rngs=rngs) if scores > 1 else None
+        )
         widths = [len(self.sizes) * embedding_dim + numbers, *hidden]
         self.hidden = layers.Hidden(widths, "relu", dropout, False, rngs)
         self.output = nnx.Linear(widths[-1], scores, use_bias=False, rngs=rngs) if hidden else None

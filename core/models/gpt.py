@@ -50,7 +50,10 @@ class GPT(nnx.Module):
         self.position_embedding = nnx.Embed(self.context, width, embedding_init=normal, rngs=rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
         self.blocks = nnx.List(
-            [Block(width, heads, layers, bias, dropout, gelu, norm_epsilon, rngs) for _ in range(layers)]
+            [
+                Block(width, heads, layers, bias, dropout, gelu, norm_epsilon, rngs)
+                for _ in range(layers)
+            ]
         )
         self.norm = nnx.LayerNorm(width, epsilon=norm_epsilon, use_bias=bias, rngs=rngs)
         self.remat = remat
@@ -92,7 +95,9 @@ class Block(nnx.Module):
 
         residual = _DEVIATION / math.sqrt(2 * layers)
         self.attention_norm = nnx.LayerNorm(width, epsilon=epsilon, use_bias=bias, rngs=rngs)
-        self.attention = nnx.Dict(qkv=linear(width, 3 * width), output=linear(width, width, residual))
+        self.attention = nnx.Dict(
+            qkv=linear(width, 3 * width), output=linear(width, width, residual)
+        )
         self.mlp_norm = nnx.LayerNorm(width, epsilon=epsilon, use_bias=bias, rngs=rngs)
         self.mlp = nnx.Dict(up=linear(width, 4 * width), down=linear(4 * width, width, residual))
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)

@@ -15,6 +15,7 @@ _KEYS = {
     "vocabulary": "vocab_size",
     "norm_epsilon": "layer_norm_epsilon",
 }
+FORM = (*_KEYS, "bias", "gelu")
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "exact"}
 # Settings that the model has no switch for, with the one value that it implements.
 _FIXED = {
@@ -87,7 +88,10 @@ def weights_to(ours: Mapping[str, np.ndarray], layers: int) -> dict[str, np.ndar
 
 
 def _names(layers: int) -> dict[str, str]:
-    names = {"token_embedding/embedding": "wte.weight", "position_embedding/embedding": "wpe.weight"}
+    names = {
+        "token_embedding/embedding": "wte.weight",
+        "position_embedding/embedding": "wpe.weight",
+    }
     parts = {f"blocks/{i}/{a}": f"h.{i}.{b}" for i in range(layers) for a, b in _BLOCK.items()}
     for ours, theirs in (parts | {"norm": "ln_f"}).items():
         names[f"{ours}/{'scale' if ours.endswith('norm') else 'kernel'}"] = f"{theirs}.weight"

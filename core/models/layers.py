@@ -18,7 +18,12 @@ class Hidden(nnx.Module):
     """Dense layers, each followed by optional BatchNorm, the activation and optional dropout."""
 
     def __init__(
-        self, widths: Sequence[int], activation: str, dropout: float, batch_norm: bool, rngs: nnx.Rngs
+        self,
+        widths: Sequence[int],
+        activation: str,
+        dropout: float,
+        batch_norm: bool,
+        rngs: nnx.Rngs,
     ) -> None:
         pairs = list(itertools.pairwise(widths))
         self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in pairs])
@@ -40,7 +45,9 @@ def batch_norm_layer(features: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
 
 def input_shape(spec: DataSpec) -> tuple[int, ...]:
     if "x" not in spec.example:
-        raise RecipeError(f"model.kind: it reads the array 'x', but the data has {listing(spec.example)}.")
+        raise RecipeError(
+            f"model.kind: it reads the array 'x', but the data has {listing(spec.example)}."
+        )
     return spec.example["x"].shape
 
 

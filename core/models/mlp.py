@@ -43,7 +43,9 @@ class MLP(nnx.Module):
         if width is None:
             raise RecipeError("model.inputs: is required, as there is no [data] to give it.")
         if inputs not in (None, width):
-            raise RecipeError(f"model.inputs: is {inputs}, but the data has {width}. Remove the key.")
+            raise RecipeError(
+                f"model.inputs: is {inputs}, but the data has {width}. Remove the key."
+            )
         sizes = list(spec.vocabularies.values()) if spec and "ids" in spec.example else []
         self.periodic = Periodic(width, frequencies, rngs) if frequencies and width else None
         self.categories = Categories(sizes, embedding_dim, rngs) if sizes else None
@@ -91,7 +93,9 @@ class Periodic(nnx.Module):
         self.width = inputs * self.FEATURES
         self.frequency = nnx.Param(jax.random.normal(rngs.params(), (inputs, frequencies)) * 2)
         shape = (inputs, 2 * frequencies, self.FEATURES)
-        self.kernel = nnx.Param(jax.random.normal(rngs.params(), shape) * 0.3 / math.sqrt(frequencies))
+        self.kernel = nnx.Param(
+            jax.random.normal(rngs.params(), shape) * 0.3 / math.sqrt(frequencies)
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         angles = x[:, :, None] * self.frequency[...]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from trainer.config.errors import RecipeError
 from trainer.core.network import Weights
 from trainer.core.optimizer.rows import PADDING, RowRule, Rows
 
@@ -31,12 +32,10 @@ class Group:
     """Parameters updated by one Optax optimizer.
 
     Attributes:
-        label: "main", or the group's position in the recipe.
         make: The rule at a given learning rate. It is called inside the step with that step's
             rate, so a schedule adds nothing to the state and can change on resuming.
     """
 
-    label: str
     kind: str
     names: tuple[str, ...]
     make: Callable[[Any], Any]
@@ -53,7 +52,9 @@ class Group:
         return jnp.clip(weight, *self.bounds) if self.bounds else weight
 
     def clip(self, gradient: jax.Array) -> jax.Array:
-        return jnp.clip(gradient, -self.clip_value, self.clip_value) if self.clip_value else gradient
+        return (
+            jnp.clip(gradient, -self.clip_value, self.clip_value) if self.clip_value else gradient
+        )
 
     def init(self, params: Weights) -> Any:
         exact = optax.tree.cast(params, jnp.float32)
@@ -62,12 +63,26 @@ class Group:
         return {"state": self.make(self.learning_rate).init(exact), "float32": twins}
 
     def update(
-        self, grads: Gradients, state: Any, params: Weights, step: jax.Array, loss: jax.Array, ok: Any
+        self,
+        grads: Gradients,
+        state: Any,
+        params: Weights,
+        step: jax.Array,
+        loss: jax.Array,
+        ok: Any,
     ) -> Update:
         exact = params | state["float32"]
         rule = optax.with_extra_args_support(self.make(self.rate(step)))
         grads = jax.tree.map(self.clip, grads)
-        changes, inner = rule.update(grads, state["state"], exact, value=loss)
+        try:
+            changes, inner = rule.update(grads, state["state"], exact, value=loss)
+        except TypeError as error:
+            if "required" not in str(error):
+                raise
+            raise RecipeError(
+                f"optimizer: {self.kind} cannot work here: it needs more than the gradients, the "
+                f"parameters and the loss's value ({error})."
+            ) from None
         moved = jax.tree.map(self.bound, optax.apply_updates(exact, changes))
         if self.bounds:
             changes = optax.tree.sub(moved, exact)
@@ -102,12 +117,20 @@ class RowGroup(Group):
         return {"rows": state}
 
     def update(
-        self, grads: Gradients, state: Any, params: Weights, step: jax.Array, loss: jax.Array, ok: Any
+        self,
+        grads: Gradients,
+        state: Any,
+        params: Weights,
+        step: jax.Array,
+        loss: jax.Array,
+        ok: Any,
     ) -> Update:
         rule = self.make(self.rate(step))
         result = Update({}, {"rows": {}}, {})
         for name, table in params.items():
-            table, rows, squares = self._apply(rule, grads[name], state["rows"].get(name), table, ok)
+            table, rows, squares = self._apply(
+                rule, grads[name], state["rows"].get(name), table, ok
+            )
             result.params[name], result.changes[name] = table, jnp.sqrt(squares)
             if rows is not None:
                 result.state["rows"][name] = rows
@@ -174,7 +197,13 @@ class Optimizer:
         return {key: group.init(_part(params, group)) for key, group in self.groups.items()}
 
     def update(
-        self, grads: Gradients, state: Any, params: Weights, step: jax.Array, loss: jax.Array, ok: Any
+        self,
+        grads: Gradients,
+        state: Any,
+        params: Weights,
+        step: jax.Array,
+        loss: jax.Array,
+        ok: Any,
     ) -> Update:
         """One update. Unless `ok`, weights and state stay as they were."""
         if self.clip_norm:
@@ -182,7 +211,9 @@ class Optimizer:
             grads = scale_gradients(factor, grads)
         result = Update({}, {}, {})
         for key, group in self.groups.items():
-            part = group.update(_part(grads, group), state[key], _part(params, group), step, loss, ok)
+            part = group.update(
+                _part(grads, group), state[key], _part(params, group), step, loss, ok
+            )
             result.params.update(part.params)
             result.state[key] = part.state
             result.changes.update(part.changes)

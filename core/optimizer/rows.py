@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from trainer.config.schema import BelowOne, NonNegative, Positive
 
-
 PADDING = 2**31 - 1
 
 

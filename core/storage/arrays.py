@@ -25,7 +25,9 @@ def preload() -> None:
     import orbax.checkpoint  # noqa: F401
 
 
-def start_writing(folder: Path, arrays: Mapping[str, jax.Array], timeout: float) -> Callable[[], None]:
+def start_writing(
+    folder: Path, arrays: Mapping[str, jax.Array], timeout: float
+) -> Callable[[], None]:
     """Copy the arrays off the devices and start to write them. Returns the wait for the end.
 
     A failure to write is raised only by that wait.
@@ -41,7 +43,9 @@ def start_writing(folder: Path, arrays: Mapping[str, jax.Array], timeout: float)
     return checkpointer.close
 
 
-def restore(checkpoint: Checkpoint, like: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+def restore(
+    checkpoint: Checkpoint, like: Mapping[str, jax.ShapeDtypeStruct]
+) -> dict[str, jax.Array]:
     """The arrays named in `like`, each on the devices that its sharding gives."""
     import orbax.checkpoint as ocp
 
@@ -61,7 +65,9 @@ def read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, np.ndarray]:
 
     stored = {name: checkpoint.arrays[name] for name in names}
     empty = {n: np.zeros(a["shape"], a["dtype"]) for n, a in stored.items() if 0 in a["shape"]}
-    wanted = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in stored if name not in empty}
+    wanted = {
+        name: ocp.RestoreArgs(restore_type=np.ndarray) for name in stored if name not in empty
+    }
     return _read(checkpoint, wanted) | empty
 
 

@@ -43,7 +43,9 @@ class Checkpoint:
             manifest = json.loads(content)
             seal, version = manifest.pop("sha256", None), manifest["format"]
         except OSError as error:
-            raise DamagedError(folder, f"{MANIFEST} cannot be read ({files.reason(error)})") from None
+            raise DamagedError(
+                folder, f"{MANIFEST} cannot be read ({files.reason(error)})"
+            ) from None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise DamagedError(folder, f"{MANIFEST} has changed") from None
         # One flipped bit can make our format's number look like a later one.
@@ -62,7 +64,9 @@ class Checkpoint:
             try:
                 size = (self.folder / name).stat().st_size
                 if size != expected["bytes"]:
-                    raise DamagedError(self.folder, f"{name} has {size} of {expected['bytes']} bytes")
+                    raise DamagedError(
+                        self.folder, f"{name} has {size} of {expected['bytes']} bytes"
+                    )
                 if files.sha256(self.folder / name) != expected["sha256"]:
                     raise DamagedError(self.folder, f"{name} has changed")
             except OSError as error:
@@ -81,7 +85,10 @@ def check_format(path: Path, version: object) -> None:
 
 def hash_files(folder: Path) -> dict[str, dict[str, Any]]:
     return {
-        path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "sha256": files.sha256(path)}
+        path.relative_to(folder).as_posix(): {
+            "bytes": path.stat().st_size,
+            "sha256": files.sha256(path),
+        }
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }

@@ -17,6 +17,7 @@ from trainer.core.storage.checkpoint import Checkpoint, DamagedError, check_form
 Result = TypeVar("Result")
 
 _LOCK = ".lock"
+_UNFINISHED = ".unfinished"
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class RunFolder:
     def locate(cls, path: "str | os.PathLike[str]") -> tuple["RunFolder", int | None]:
         """The run at `path`, and a step if `path` is one of its checkpoints."""
         path = Path(path).expanduser()
-        whole = Path(os.path.abspath(path))
+        whole = files.absolute(path)
         folder, step = cls(path), None
         if whole.parent.name == "checkpoints" and whole.name.isdecimal() and not folder.exists:
             root = path.parent.parent if path.parent.name == "checkpoints" else whole.parent.parent
@@ -57,6 +58,11 @@ class RunFolder:
     def read_facts(self) -> dict[str, Any]:
         return files.read_json(self.facts)
 
+    def update_facts(self, **changes: Any) -> None:
+        facts = self.read_facts()
+        if any(facts.get(name) != value for name, value in changes.items()):
+            files.write_json(self.facts, facts | changes)
+
     def check_unused(self) -> None:
         """Refuse a folder that holds anything but the leftovers of a run killed as it began."""
         if self.exists:
@@ -65,9 +71,21 @@ class RunFolder:
                 "or choose another folder with --dir."
             )
         if self.path.exists():
-            ours = (self.path / _LOCK).exists() and not self.steps() and not self.recipe.exists()
-            if not self.path.is_dir() or (any(self.path.iterdir()) and not ours):
+            entries = set(os.listdir(self.path)) if self.path.is_dir() else {self.path.name}
+            if entries - {_LOCK} and _UNFINISHED not in entries:
                 raise InputError(f"{self.path} is not empty. Choose another folder with --dir.")
+
+    @contextmanager
+    def creating(self) -> Iterator[None]:
+        """Fill a new folder, under its lock. If that is cut short, the folder counts as unused."""
+        self.check_unused()
+        with files.writing(self.path):
+            (self.path / _UNFINISHED).touch()
+            for leftover in (self.checkpoints, self.plugins, self.staging):
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield
+            (self.path / _UNFINISHED).unlink()
+            files.sync(self.path.absolute().parent)
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint folder, sound or not."""

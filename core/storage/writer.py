@@ -52,6 +52,7 @@ class CheckpointWriter:
         self._folder, self._retention, self._origin = folder, retention, origin
         self._newest, self._timeout = newest, timeout
         self._saving: Future[None] | None = None
+        self._waiting_limit = timeout
 
     @property
     def has_failed(self) -> bool:
@@ -107,16 +108,11 @@ class CheckpointWriter:
         folder.checkpoints.mkdir(exist_ok=True)
         staged.rename(folder.checkpoints / staged.name)
         files.sync(folder.checkpoints)
-        facts = folder.read_facts()
-        if not facts.get("has_saved"):
-            files.write_json(folder.facts, facts | {"has_saved": True})
+        folder.update_facts(has_saved=True)
         retire(folder, self._retention, manifest["journal"]["best_step"])
 
     def _amend(self, journal: dict[str, Any]) -> None:
-        """Replace the journal of the newest checkpoint, whose arrays are still the current ones."""
-        checkpoint = self._folder.open(journal["step"])
-        text = manifest_text(checkpoint.manifest | {"journal": journal})
-        files.write_text(checkpoint.folder / MANIFEST, text, self._folder.staging)
+        amend(self._folder, journal)
         retire(self._folder, self._retention, journal["best_step"])
 
     def _failure(self, step: int, error: Exception) -> RunError:
@@ -128,6 +124,13 @@ class CheckpointWriter:
             f"Could not save step {step} in {self._folder.path}: {files.reason(error)}. {kept}. "
             f"When that is mended, run: trainer resume {self._folder.path}"
         )
+
+
+def amend(folder: RunFolder, journal: dict[str, Any]) -> None:
+    """Replace the journal of a checkpoint whose arrays are still the current ones."""
+    checkpoint = folder.open(journal["step"])
+    text = manifest_text(checkpoint.manifest | {"journal": journal})
+    files.write_text(checkpoint.folder / MANIFEST, text, folder.staging)
 
 
 def retire(folder: RunFolder, retention: Retention, best: int | None) -> None:
@@ -142,7 +145,9 @@ def retire(folder: RunFolder, retention: Retention, best: int | None) -> None:
 
 def check_room(folder: RunFolder, checkpoint_bytes: int, copies: int) -> None:
     """Refuse a disk with no room for one checkpoint; warn of one that cannot hold `copies`."""
-    place = next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists())
+    place = next(
+        path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists()
+    )
     free, size = shutil.disk_usage(place).free, notices.size_text(checkpoint_bytes)
     if free < checkpoint_bytes:
         raise RunError(

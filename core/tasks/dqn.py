@@ -67,8 +67,13 @@ class DQN(Task):
     batch_size: int = field(default=64, init=False)
 
     def __post_init__(self) -> None:
-        if self.envs * self.steps_per_update > self.buffer_size or (self.warmup or 0) > self.buffer_size:
-            raise RecipeError("task.buffer_size: must be at least warmup, and envs x steps_per_update.")
+        if (
+            self.envs * self.steps_per_update > self.buffer_size
+            or (self.warmup or 0) > self.buffer_size
+        ):
+            raise RecipeError(
+                "task.buffer_size: must be at least warmup, and envs x steps_per_update."
+            )
         self._env = Environment(self.env)
         self.modes = {"loss": "min", "return": "max"}
 
@@ -89,23 +94,36 @@ class DQN(Task):
             observations, states, None, 1.0, play_key, -(-wanted // self.envs)
         )
         replay = jax.tree.map(
-            lambda a: jnp.zeros((self.buffer_size, *a.shape[1:]), a.dtype).at[:wanted].set(a[:wanted]),
+            lambda a: (
+                jnp.zeros((self.buffer_size, *a.shape[1:]), a.dtype).at[:wanted].set(a[:wanted])
+            ),
             transitions,
         )
-        return Carry(observations, states, replay, jnp.int32(wanted % self.buffer_size), jnp.int32(wanted))
+        return Carry(
+            observations, states, replay, jnp.int32(wanted % self.buffer_size), jnp.int32(wanted)
+        )
 
-    def prepare(self, carry: Carry, feed: Batch, model: Any, context: Context) -> tuple[Carry, Batch]:
+    def prepare(
+        self, carry: Carry, feed: Batch, model: Any, context: Context
+    ) -> tuple[Carry, Batch]:
         play_key, sample_key = jax.random.split(context.key)
         epsilon = optax.linear_schedule(self.epsilon_start, self.epsilon_end, self.epsilon_steps)
         (observations, states), transitions = self._play(
-            carry.observations, carry.states, model, epsilon(context.step), play_key, self.steps_per_update
+            carry.observations,
+            carry.states,
+            model,
+            epsilon(context.step),
+            play_key,
+            self.steps_per_update,
         )
         count = self.envs * self.steps_per_update
         places = (carry.position + jnp.arange(count)) % self.buffer_size
         replay = jax.tree.map(lambda ring, new: ring.at[places].set(new), carry.replay, transitions)
         filled = jnp.minimum(carry.filled + count, self.buffer_size)
         sample = jax.random.randint(sample_key, (self.batch_size,), 0, filled)
-        carry = Carry(observations, states, replay, (carry.position + count) % self.buffer_size, filled)
+        carry = Carry(
+            observations, states, replay, (carry.position + count) % self.buffer_size, filled
+        )
         return carry, jax.tree.map(lambda ring: ring[sample], replay)
 
     def loss(self, model: Any, batch: Batch, context: Context) -> Loss:
@@ -132,7 +150,15 @@ class DQN(Task):
             loss = self.loss(model, transitions, context).values
             returns, losses = returns + running * outcome.reward, losses + running * loss
             going = running & ~(outcome.terminated | outcome.truncated)
-            return time + 1, outcome.observation, outcome.state, going, returns, losses, steps + running
+            return (
+                time + 1,
+                outcome.observation,
+                outcome.state,
+                going,
+                returns,
+                losses,
+                steps + running,
+            )
 
         zeros = jnp.zeros(len(keys))
         start = 0, *jax.vmap(self._env.reset)(keys), zeros == 0, zeros, zeros, zeros
@@ -142,7 +168,13 @@ class DQN(Task):
         return Loss(losses / steps, metrics={"return": returns}), {}
 
     def _play(
-        self, observations: jax.Array, states: Any, model: Policy | None, epsilon: Any, key: jax.Array, steps: int
+        self,
+        observations: jax.Array,
+        states: Any,
+        model: Policy | None,
+        epsilon: Any,
+        key: jax.Array,
+        steps: int,
     ) -> tuple[tuple[jax.Array, Any], Batch]:
         """Take epsilon-greedy steps in every environment; returns where they stand, and what happened."""
         # All the randomness is drawn at once, which is far quicker than drawing it step by step.
@@ -156,7 +188,9 @@ class DQN(Task):
             if model is not None:
                 actions = jnp.where(explore, actions, model(observations).argmax(axis=1))
             outcome = jax.vmap(self._env.step)(keys, states, actions)
-            return (outcome.observation, outcome.state), _transitions(observations, actions, outcome)
+            return (outcome.observation, outcome.state), _transitions(
+                observations, actions, outcome
+            )
 
         draws = explore, random_actions, jax.random.split(step_key, shape)
         standing, transitions = jax.lax.scan(act, (observations, states), draws)
@@ -171,7 +205,9 @@ class DQN(Task):
                 'targets: dqn needs a target. Add [targets.network] with kind = "periodic" and every = 50.'
             )
         if self.target not in names:
-            raise RecipeError(f"task.target: must name a target. {suggestion(self.target or '', names)}")
+            raise RecipeError(
+                f"task.target: must name a target. {suggestion(self.target or '', names)}"
+            )
         return context.targets[self.target]
 
 

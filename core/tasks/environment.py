@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from trainer.config.errors import RecipeError, suggestion
 from trainer.core import notices
+from trainer.core.state import definite
 
 
 class Outcome(NamedTuple):
@@ -34,15 +35,19 @@ class Environment:
                 advice = suggestion(source, gymnax.registered_envs)
                 raise RecipeError(f"task.env: gymnax has no {source!r}. {advice}")
             source = gymnax.make(source)
-        self._env, self._params = source if isinstance(source, tuple) else (source, source.default_params)
+        self._env, self._params = (
+            source if isinstance(source, tuple) else (source, source.default_params)
+        )
         space = self._env.action_space(self._params)
         if not hasattr(space, "n"):
-            raise RecipeError("task.env: DQN needs a discrete set of actions, and these are continuous.")
+            raise RecipeError(
+                "task.env: DQN needs a discrete set of actions, and these are continuous."
+            )
         self.actions = int(space.n)
         self.time_limit = int(getattr(self._params, "max_steps_in_episode", 10_000))
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, Any]:
-        return _settled(self._env.reset(key, self._params))
+        return definite(self._env.reset(key, self._params))
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> Outcome:
         result = self._env.step(key, state, action, self._params)
@@ -51,16 +56,8 @@ class Environment:
                 "task.env: step must return (observation, state, reward, terminated, truncated, "
                 'info) with info["final_observation"], as in gymnax 1.1.'
             )
-        observation, moved, reward, terminated, truncated, info = _settled(result)
+        observation, moved, reward, terminated, truncated, info = definite(result)
         # The state is carried through loops, so its dtypes must not drift.
         moved = jax.tree.map(lambda new, old: new.astype(old.dtype), moved, state)
         flags = terminated.astype(bool), truncated.astype(bool)
         return Outcome(observation, moved, jnp.float32(reward), *flags, info["final_observation"])
-
-
-def _settled(tree: Any) -> Any:
-    """The tree with arrays of definite dtypes in place of Python numbers."""
-    return jax.tree.map(
-        lambda leaf: leaf if jnp.issubdtype(jnp.asarray(leaf).dtype, jax.dtypes.prng_key) else jnp.asarray(leaf, jnp.asarray(leaf).dtype),
-        tree,
-    )

@@ -16,9 +16,13 @@ from trainer.core.task import Context, Task
 class LossFunction(Task):
     """Calls `function(model, batch)`, with whichever of `targets`, `key` and `step` it names."""
 
+    knows_its_metrics = False
+
     def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
         self._function, self._arguments = function, arguments
-        self._wanted = [name for name in inspect.signature(function).parameters if name in Context._fields]
+        self._wanted = [
+            name for name in inspect.signature(function).parameters if name in Context._fields
+        ]
 
     def loss(self, model: Any, batch: Batch, context: Context) -> Loss:
         offered = context._replace(targets=_Targets(context.targets))._asdict()

@@ -101,13 +101,17 @@ class Classification(Supervised):
         correct, weights = kept["correct"], kept["weight"].astype(float)
         metrics: dict[str, Any] = means | {"accuracy": _average(correct, weights)}
         if np.all(weights == weights[0]):
-            metrics["accuracy_interval"] = statistics.clopper_pearson(int(correct.sum()), len(correct))
+            metrics["accuracy_interval"] = statistics.clopper_pearson(
+                int(correct.sum()), len(correct)
+            )
         if "logits" in kept:
             # Log-odds rank as probabilities do, but do not round to a tie at 1.
             logits, present = kept["logits"].astype(float), np.unique(kept["y"])
             areas = [
                 statistics.auc(
-                    logits[:, k] - np.logaddexp.reduce(np.delete(logits, k, 1), 1), kept["y"] == k, weights
+                    logits[:, k] - np.logaddexp.reduce(np.delete(logits, k, 1), 1),
+                    kept["y"] == k,
+                    weights,
                 )
                 for k in present
             ]

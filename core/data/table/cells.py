@@ -8,7 +8,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_MISSING = ["", "na", "n/a", "nan", "null", "?", "#n/a", "#na", "<na>", "\\n", "nat", "n.a.", "-nan"]
+_MISSING = [
+    "",
+    "na",
+    "n/a",
+    "nan",
+    "null",
+    "?",
+    "#n/a",
+    "#na",
+    "<na>",
+    "\\n",
+    "nat",
+    "n.a.",
+    "-nan",
+]
 # These are no number and no useful feature, but one of them could be a class, as in + and -.
 _MISSING_UNLESS_CLASS = ["none", "-", "--", "\u2013", "\u2014", "."]
 _SPACES = " \u00a0\u202f\u2009'\u2019"
@@ -63,7 +77,11 @@ def canonical(text: pa.Array) -> pa.Array:
     text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
     lower = pc.ascii_lower(text)
     text = pc.if_else(pc.is_in(lower, pa.array(["true", "false"])), lower, text)
-    return text if pc.all(pc.string_is_ascii(text)).as_py() is not False else pc.utf8_normalize(text, "NFC")
+    return (
+        text
+        if pc.all(pc.string_is_ascii(text)).as_py() is not False
+        else pc.utf8_normalize(text, "NFC")
+    )
 
 
 def categories(column: pa.Array, missing: Missing) -> tuple[pa.Array, np.ndarray]:

@@ -24,14 +24,18 @@ class Census:
         buckets: The rows in each bucket of the group column.
     """
 
-    def __init__(self, table: Rows, options: TableOptions, label_type: str | None, seed: int = 0) -> None:
+    def __init__(
+        self, table: Rows, options: TableOptions, label_type: str | None, seed: int = 0
+    ) -> None:
         check_names(table, options)
         self._table, self._options, self._seed = table, options, seed
         self._label_type = options.label_type or label_type
         special = {options.label, options.weight, options.group, *options.drop}
         declared = {*options.categorical, *options.hashed}
         self.features = [name for name in table.names if name not in special]
-        kinds: dict[str, str | None] = {name: None for name in self.features if name not in declared}
+        kinds: dict[str, str | None] = {
+            name: None for name in self.features if name not in declared
+        }
         if self._label_type == "values" or options.label not in declared:
             kinds[options.label] = "number" if self._label_type == "values" else None
         if options.weight:
@@ -62,17 +66,22 @@ class Census:
         if self._label_type == "classes":
             self._check_class_count()
 
-    def label(self) -> tuple[labels.Label, list[int]]:
+    def label(self, label_type: str | None = None) -> tuple[labels.Label, list[int]]:
         """The label, unscaled, and the number of rows in each class or, for values, in all."""
         name, column = self._options.label, self.surveys.get(self._options.label)
         numeric = column is not None and column.type == "number"
-        if self.label_type == "values":
-            assert column is not None
-            if column.best.strays > column.best.fits:
+        if (label_type or self.label_type) == "values":
+            if (
+                column is None
+                or column.type not in ("number", "empty")
+                or column.best.strays > column.best.fits
+            ):
                 raise RecipeError(
-                    f"data.label: {name!r} holds words such as {column.best.stray.text!r}, not "  # type: ignore[union-attr]
-                    'numbers. To predict them, use task.kind = "classification".'
+                    f"data.label: {name!r} does not hold numbers. To predict its values as "
+                    'classes, use task.kind = "classification".'
                 )
+            if column.best.stray:
+                raise survey.stray_error(column)
             return labels.Label(name), self._some([column.best.fits])
         self._check_class_count()
         if column and numeric and is_slip(column.best):
@@ -80,7 +89,9 @@ class Census:
         keys = sorted(self.classes, key=_natural)
         sizes = self._some([self.classes[key] for key in keys])
         if len(keys) < 2:
-            raise InputError(f"{self._table}: every label in {name!r} is {keys[0]!r}; a classifier needs two.")
+            raise InputError(
+                f"{self._table}: every label in {name!r} is {keys[0]!r}; a classifier needs two."
+            )
         return labels.Label(name, [self._spellings[key] for key in keys]), sizes
 
     @property

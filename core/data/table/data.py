@@ -56,13 +56,19 @@ class TableData(TableOptions):
 
         key = self._key(fingerprint["data.path"])
         asked = asdict(replace(request, eval_path=None, shuffle=True, fitted=None))
-        stored = request.fitted.encoder if request.fitted else cached_json("fit", [key, asked], fit_table)
+        stored = (
+            request.fitted.encoder
+            if request.fitted
+            else cached_json("fit", [key, asked], fit_table)
+        )
         encoder = Encoder.from_json(stored["encoder"])
         fitted = Fitted(encoder.spec, fingerprint, stored)
 
         def encode() -> Iterator[Arrays]:
             table = TableFiles(self.path, self.hints())
-            return self._encode(table, encoder, encoder.readings, stored["split"], request.split_seed)
+            return self._encode(
+                table, encoder, encoder.readings, stored["split"], request.split_seed
+            )
 
         arrays = cached_arrays("table", [key, stored, request.split_seed], encode)
         _report_unlabelled(self.path, stored["unlabelled"])
@@ -106,7 +112,9 @@ class TableData(TableOptions):
     def _key(self, fingerprint: str) -> dict[str, Any]:
         return asdict(self) | {"path": fingerprint}
 
-    def _survey(self, table: Rows, encoder: Encoder, names: list[str]) -> tuple[dict[str, str], int]:
+    def _survey(
+        self, table: Rows, encoder: Encoder, names: list[str]
+    ) -> tuple[dict[str, str], int]:
         """How to read the `names` in another table, and its number of rows."""
         if lacking := [name for name in names if name not in table.names]:
             more = f" It also lacks {listing(map(repr, lacking[1:]))}." if lacking[1:] else ""
@@ -133,7 +141,9 @@ class TableData(TableOptions):
         seed: int = 0,
     ) -> Iterator[Arrays]:
         label = encoder.label
-        blocks = labelled_blocks(table, "Encoding", self, label, readings.get(label.name), plan, seed)
+        blocks = labelled_blocks(
+            table, "Encoding", self, label, readings.get(label.name), plan, seed
+        )
         for block, values, held in blocks:
             arrays = encoder.encode(block, readings, self.absent, Counter())
             arrays["y"] = label.encode(values)
@@ -147,7 +157,9 @@ class TableData(TableOptions):
 
 def _part(arrays: Arrays, part: str, encoder: Encoder) -> Encoded:
     prefix = f"{part}."
-    return Encoded({n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}, encoder)
+    return Encoded(
+        {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}, encoder
+    )
 
 
 def _report_unlabelled(path: str, count: int) -> None:

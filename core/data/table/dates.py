@@ -15,7 +15,7 @@ _TIME = (
 _YEAR, _NAME = r"(?P<y>\d{4}|\d{2})", rf"(?P<m>{'|'.join(_MONTHS)})[a-z]*\.?"
 _UNAMBIGUOUS = [
     r"(?P<y>\d{4})[-/.](?P<m>\d{1,2})[-/.](?P<d>\d{1,2})",
-    rf"(?P<d>\d{{1,2}})\.(?P<m>\d{{1,2}})\.(?P<y>\d{{4}})",
+    r"(?P<d>\d{1,2})\.(?P<m>\d{1,2})\.(?P<y>\d{4})",
     rf"(?P<d>\d{{1,2}})[- ]{_NAME}[- ,]+{_YEAR}",
     rf"{_NAME} (?P<d>\d{{1,2}}),? {_YEAR}",
 ]
@@ -23,7 +23,9 @@ _FORMS = {
     "dmy": [*_UNAMBIGUOUS, rf"(?P<d>\d{{1,2}})[-/](?P<m>\d{{1,2}})[-/]{_YEAR}"],
     "mdy": [*_UNAMBIGUOUS, rf"(?P<m>\d{{1,2}})[-/](?P<d>\d{{1,2}})[-/]{_YEAR}"],
 }
-_PATTERNS = {order: [rf"^{form}(?:[t ,]+{_TIME})?$" for form in forms] for order, forms in _FORMS.items()}
+_PATTERNS = {
+    order: [rf"^{form}(?:[t ,]+{_TIME})?$" for form in forms] for order, forms in _FORMS.items()
+}
 _PATTERNS["clock"] = [f"^{_TIME}$"]
 
 

@@ -88,7 +88,9 @@ def _by_arrow(piece: str, dialect: Dialect) -> list[pa.Array]:
     ).columns
 
 
-def _by_lines(piece: str, path: Path, dialect: Dialect, line: int) -> tuple[list[pa.Array], list[int]]:
+def _by_lines(
+    piece: str, path: Path, dialect: Dialect, line: int
+) -> tuple[list[pa.Array], list[int]]:
     """The columns of a block whose rows may be ragged, and the line on which each row starts."""
     width = len(dialect.names)
     needed = max(position for position, name in enumerate(dialect.names) if name) + 1

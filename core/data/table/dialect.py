@@ -86,7 +86,9 @@ def sniff(sample: str, path: Path, hints: Hints) -> Dialect:
             f"names. The separator was taken to be {best.separator!r}; data.separator sets it."
         )
     names = names or [f"column_{position + 1}" for position in range(best.width)]
-    return Dialect(best.separator, names + [""] * (len(first) - len(names)), before, False, best.start)
+    return Dialect(
+        best.separator, names + [""] * (len(first) - len(names)), before, False, best.start
+    )
 
 
 class _Guess:
@@ -116,7 +118,10 @@ class _Guess:
             len(row) >= min(self.width, usual) and sum(map(bool, row)) >= min(self.width, 2)
             for row in early
         ]
-        ranks = [(count if is_full or count > 1 else 0, is_full) for count, is_full in zip(named, full, strict=True)]
+        ranks = [
+            (count if is_full or count > 1 else 0, is_full)
+            for count, is_full in zip(named, full, strict=True)
+        ]
         # A value that happens to equal a column's name must not pass for the header.
         enough = 2 if hints.columns and len(self._expected) > 1 else 1
         ranks = [(count if count >= enough else 0, is_full) for count, is_full in ranks]
@@ -137,8 +142,14 @@ class _Guess:
         first, *body = (row for _, _, row in self.rows[self.start :])
         numeric = []
         for position, cell in enumerate(first):
-            below = [r[position] for r in body if position < len(r) and not looks_missing(r[position])]
-            if below and sum(map(looks_numeric, below)) > len(below) / 2 and not looks_missing(cell):
+            below = [
+                r[position] for r in body if position < len(r) and not looks_missing(r[position])
+            ]
+            if (
+                below
+                and sum(map(looks_numeric, below)) > len(below) / 2
+                and not looks_missing(cell)
+            ):
                 numeric.append(looks_numeric(cell))
         return not all(numeric)
 

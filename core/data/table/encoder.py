@@ -27,7 +27,9 @@ _FARTHEST = 1e4
 
 def stable_hashes(values: pa.Array) -> np.ndarray:
     """Hashes of texts that are the same on every machine and in every release."""
-    return mix(np.fromiter(map(zlib.crc32, values.cast(pa.binary()).to_pylist()), np.uint64, len(values)))
+    return mix(
+        np.fromiter(map(zlib.crc32, values.cast(pa.binary()).to_pylist()), np.uint64, len(values))
+    )
 
 
 def raw_features(block: Block, name: str, reading: str, missing: cells.Missing) -> np.ndarray:
@@ -102,7 +104,9 @@ class Encoder:
 
     @property
     def features(self) -> list[str]:
-        return [column.name for column in self.numeric] + [column.name for column in self.categorical]
+        return [column.name for column in self.numeric] + [
+            column.name for column in self.categorical
+        ]
 
     @property
     def spec(self) -> DataSpec:
@@ -130,7 +134,11 @@ class Encoder:
         return cls(**{**stored, **parts})
 
     def encode(
-        self, block: Block, readings: Mapping[str, str], missing: cells.Missing, unseen: Counter[str]
+        self,
+        block: Block,
+        readings: Mapping[str, str],
+        missing: cells.Missing,
+        unseen: Counter[str],
     ) -> Arrays:
         """The block's `x` and `ids`. Categories that training never saw are counted in `unseen`."""
         none = np.zeros((block.length, 0), np.int8)

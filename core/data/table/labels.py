@@ -19,7 +19,9 @@ def mapped(block: Block, options: TableOptions) -> Block:
         return block
     text = block.columns[options.label].cast(pa.string())
     old = cells.canonical(pa.array([key.strip() for key in options.label_map]))
-    new = pa.array([str(v).lower() if isinstance(v, bool) else str(v) for v in options.label_map.values()])
+    new = pa.array(
+        [str(v).lower() if isinstance(v, bool) else str(v) for v in options.label_map.values()]
+    )
     text = pc.coalesce(new.take(pc.index_in(cells.canonical(text), old)), text)
     return Block({**block.columns, options.label: text}, block.length, block.place)
 

@@ -94,7 +94,11 @@ class TableFiles:
             yield from _read_parquet(path)
             return
         with inputs.open_text(path, self._hints.encoding) as (text, raw):
-            blocks = read_delimited(text, path, form) if isinstance(form, Dialect) else _read_json(text, path)
+            blocks = (
+                read_delimited(text, path, form)
+                if isinstance(form, Dialect)
+                else _read_json(text, path)
+            )
             for block in blocks:
                 yield block, raw.tell()
 
@@ -109,7 +113,9 @@ class TableInMemory:
             columns = dict(zip(data.column_names, data.columns, strict=True))
         elif isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
             columns = _from_records(data)
-        elif isinstance(data, Mapping) and all(isinstance(v, str) or not hasattr(v, "__len__") for v in data.values()):
+        elif isinstance(data, Mapping) and all(
+            isinstance(v, str) or not hasattr(v, "__len__") for v in data.values()
+        ):
             columns = _from_records([data])
         elif isinstance(data, Mapping) or hasattr(data, "columns"):
             columns = {name: from_values(data[name]) for name in getattr(data, "columns", data)}
@@ -152,7 +158,9 @@ def _read_parquet(path: Path) -> Iterator[tuple[Block, float]]:
     try:
         for batch in file.iter_batches(max(_PARQUET_CELLS // len(file.schema_arrow), 1)):
             columns = dict(zip(map(clean_name, batch.schema.names), batch.columns, strict=True))
-            block = make_block(columns, len(batch), lambda row, s=start: f"{path}, row {s + row + 1}")  # type: ignore[misc]
+            block = make_block(
+                columns, len(batch), lambda row, s=start: f"{path}, row {s + row + 1}"
+            )  # type: ignore[misc]
             start += len(batch)
             yield block, path.stat().st_size * start / file.metadata.num_rows
     except (pa.ArrowException, OSError) as error:
@@ -187,7 +195,9 @@ def _json_by_arrow(content: bytes) -> pa.Table:
     if not any(pa.types.is_timestamp(field.type) for field in table.schema):
         return table
     # Text that Arrow took for dates must stay as it was written.
-    fields = [(f.name, pa.string() if pa.types.is_timestamp(f.type) else f.type) for f in table.schema]
+    fields = [
+        (f.name, pa.string() if pa.types.is_timestamp(f.type) else f.type) for f in table.schema
+    ]
     as_written = pyarrow.json.ParseOptions(explicit_schema=pa.schema(fields))
     return pyarrow.json.read_json(pa.BufferReader(content), options, as_written)
 

@@ -19,10 +19,14 @@ GROUP_BUCKETS = 2**18
 def group_buckets(block: Block, options: TableOptions, seed: int) -> np.ndarray:
     """A random bucket for each row, the same for all rows of a group."""
     values, rows = cells.categories(block.columns[str(options.group)], options.absent)
-    return (mix(stable_hashes(values) + np.uint64(seed)) % np.uint64(GROUP_BUCKETS)).astype(int)[rows]
+    return (mix(stable_hashes(values) + np.uint64(seed)) % np.uint64(GROUP_BUCKETS)).astype(int)[
+        rows
+    ]
 
 
-def plan_split(request: Request, sizes: list[int], buckets: np.ndarray) -> dict[str, list[int] | int]:
+def plan_split(
+    request: Request, sizes: list[int], buckets: np.ndarray
+) -> dict[str, list[int] | int]:
     """How many rows of each stratum to hold out, or from which bucket on, as JSON.
 
     `sizes` counts the labelled rows of each class, or of the whole table, and `buckets` the rows

@@ -15,7 +15,9 @@ TYPES = {".": "number", ",": "number", "dmy": "date", "mdy": "date", "clock": "t
 _PROBE_ROWS = 1000
 
 
-def parse(block: Block, name: str, reading: str, missing: cells.Missing) -> tuple[np.ndarray, np.ndarray]:
+def parse(
+    block: Block, name: str, reading: str, missing: cells.Missing
+) -> tuple[np.ndarray, np.ndarray]:
     """A column's values under `reading`, NaN where there is none, and which cells do not fit."""
     convert = cells.numbers if TYPES[reading] == "number" else dates.moments
     return convert(block.columns[name], reading, missing)
@@ -88,7 +90,9 @@ class ColumnSurvey:
             if reading == "," and fits["."] == present > 0:
                 break  # All plain numbers: no need to try them as dates.
         if present >= min(sample.length, 20):
-            kind = TYPES[max(fits, key=lambda reading: fits[reading])] if any(fits.values()) else None
+            kind = (
+                TYPES[max(fits, key=lambda reading: fits[reading])] if any(fits.values()) else None
+            )
             self.trials = {r: trial for r, trial in self.trials.items() if TYPES[r] == kind}
             self._probed = True
 
@@ -127,7 +131,9 @@ def stray_error(survey: ColumnSurvey) -> InputError:
     assert survey.best.stray is not None
     place, text = survey.best.stray.place(), survey.best.stray.text
     others = f", nor are {survey.best.strays - 1:,} more" if survey.best.strays > 1 else ""
-    remedy = "; if the column holds categories, add it to data.categorical" if survey.is_open else ""
+    remedy = (
+        "; if the column holds categories, add it to data.categorical" if survey.is_open else ""
+    )
     return InputError(
         f"{place}: {text!r} in the column {survey.name!r} is not a {survey.type}{others}. Correct "
         f"it; if it means missing, add it to data.missing{remedy}."

@@ -1,0 +1,67 @@
+"""The `trainer` process: signals before training starts, and how it ends."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from types import FrameType
+from typing import NoReturn
+
+BEGAN = time.monotonic()
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _leave_on_signal)
+    threading.Thread(target=_watch_for_second_interrupt, args=[_signal_pipe()], daemon=True).start()
+    from trainer.cli import process
+    from trainer.cli.app import app
+
+    process.prepare()
+    try:
+        app(obj=BEGAN)
+    except SystemExit as end:
+        if isinstance(end.code, str):
+            print(end.code, file=sys.stderr)
+        _leave(end.code if isinstance(end.code, int) else int(end.code is not None), tidy=True)
+    except BaseException:
+        traceback.print_exc()
+    _leave(1, tidy=True)
+
+
+def _leave_on_signal(number: int, frame: FrameType | None) -> None:
+    """Outside the training loop there is nothing to save, and every write is atomic."""
+    _leave(128 + number)
+
+
+def _signal_pipe() -> int:
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    return reading
+
+
+def _watch_for_second_interrupt(pipe: int) -> None:
+    """Python runs handlers only between calls into XLA, but writes to this pipe at once."""
+    os.read(pipe, 1)
+    while os.read(pipe, 1)[0] != signal.SIGINT:
+        pass
+    _leave(128 + signal.SIGINT)
+
+
+def _leave(status: int, tidy: bool = False) -> NoReturn:
+    """End the process without waiting for an abandoned compilation, or for a peer that has died."""
+    with suppress(OSError, ValueError, RuntimeError):
+        if tidy:
+            if status == 0:
+                import atexit
+
+                atexit._run_exitfuncs()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        elif os.isatty(2):
+            os.write(2, b"\x1b[?25h\n")  # The progress display may have hidden the cursor.
+    os._exit(status)

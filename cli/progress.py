@@ -1,0 +1,129 @@
+"""Progress on standard error: live bars on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from trainer.cli.output import printable, tell
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from trainer.core.commands.session import Started
+    from trainer.core.loop import Advanced
+
+# Work quicker than this shows no bar, and plain lines about training come no faster.
+_PATIENCE = 1.0
+
+
+def number(value: Any) -> str:
+    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else f"{value:,}"
+
+
+@contextmanager
+def meter(label: str, total: float) -> Iterator[Callable[[float], None]]:
+    """A bar for reading or encoding a file, which appears once that has proved slow."""
+    shown: list[Any] = []
+    last = time.monotonic()
+
+    def update(done: float) -> None:
+        nonlocal last
+        waited = time.monotonic() - last
+        if shown:
+            shown[0].update(shown[1], completed=done)
+        elif sys.stderr.isatty() and waited > _PATIENCE:
+            bar = _bar("{task.percentage:>3.0f}%")
+            shown.extend([bar, bar.add_task(printable(label), total=total, completed=done)])
+        elif waited > 10 * _PATIENCE:
+            last = time.monotonic()
+            tell(f"{label}: {done / total:.0%}")
+
+    try:
+        yield update
+    finally:
+        if shown:
+            shown[0].stop()
+
+
+class TrainingDisplay:
+    """Shows the events of one run after another."""
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+        self._steps, self._last_line = 0, 0.0
+        self._latest: dict[str, Any] = {}
+
+    def __enter__(self) -> "TrainingDisplay":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._bar = None
+
+    def __call__(self, event: "Started | Advanced") -> None:
+        from trainer.core.commands.session import Started
+
+        if isinstance(event, Started):
+            self._start(event)
+            return
+        for record in event.records:
+            self._latest |= record
+            scores = [
+                f"{key} {number(value)}" for key, value in record.items() if key.startswith("eval/")
+            ]
+            due = time.monotonic() - self._last_line > _PATIENCE or record["step"] == self._steps
+            trains = "train/loss" in record and not self._bar
+            if scores or (trains and due):
+                self._last_line = time.monotonic()
+                where = f"step {record['step']:>{len(str(self._steps))}}/{self._steps}"
+                tell(
+                    "  ".join(
+                        [where, *([self._status(record["train/loss"])] if trains else []), *scores]
+                    )
+                )
+        if self._bar and event.loss is not None:
+            task = self._bar.task_ids[0]
+            self._bar.update(
+                task, completed=event.step, description="training", status=self._status(event.loss)
+            )
+
+    def _start(self, event: "Started") -> None:
+        self.__exit__()
+        self._steps, self._latest = event.steps, {}
+        start = f" from step {event.step:,}" if event.step else ""
+        tell(
+            f"Training {event.parameters:,} parameters{start} to step {event.steps:,} on {event.devices}, in {event.folder}"
+        )
+        if sys.stderr.isatty():
+            self._bar = _bar("{task.completed}/{task.total}  {task.fields[status]}")
+            self._bar.add_task("compiling", total=event.steps, completed=event.step, status="")
+
+    def _status(self, loss: float | None) -> str:
+        parts = [f"loss {number(loss)}"]
+        if (rate := self._latest.get("train/learning_rate")) is not None:
+            parts.append(f"lr {rate:.3g}")
+        for unit in ("tokens", "examples"):
+            if speed := self._latest.get(f"train/{unit}_per_second"):
+                return "  ".join([*parts, f"{speed:,.0f} {unit}/s"])
+        return "  ".join(parts)
+
+
+def _bar(text: str) -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TextColumn(text, markup=False),
+        TimeRemainingColumn(compact=True),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    bar.start()
+    return bar

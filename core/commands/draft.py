@@ -1,0 +1,299 @@
+"""`init`: a recipe drafted from what a table holds."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.config.errors import InputError, in_recipe, listing
+from trainer.config.overrides import apply_overrides
+from trainer.config.validation import validate
+from trainer.core import files, notices
+from trainer.core.assembly.arguments import bind
+from trainer.core.data.table import cells, survey
+from trainer.core.data.table.census import Census, is_slip
+from trainer.core.data.table.options import TableOptions
+from trainer.core.data.table.profile import Values, profile
+from trainer.core.data.table.reader import TableFiles
+from trainer.core.models.mlp import SPARSE_FROM
+
+_NAMES_AN_ID = re.compile(
+    r"(?:^|[\W_])(?i:id|uuid|key|index|zip|zipcode|postcode|sku)$|[a-z]I[dD]$|^Unnamed: "
+)
+_HASH_FROM = 100_000
+_MOST_NUMBERED_CLASSES = 20
+
+
+@dataclass
+class Roles:
+    """What the draft does with each column. `dropped` and `notes` give reasons."""
+
+    types: dict[str, list[str]] = field(default_factory=dict)
+    hashed: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    large: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Write a recipe for the table `data`. The overrides go into it, and into reading the table."""
+    files.check_output(out, (".toml",))
+    if out.exists():
+        raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
+    with in_recipe("trainer init (set keys with --set)"):
+        asked = validate(
+            apply_overrides(
+                {"model": {"kind": "mlp"}, "data": {"path": data, "label": label}}, overrides
+            )
+        )
+        assert asked.data is not None
+        options: TableOptions = bind(
+            TableOptions, asked.data.arguments, "data", fields=type(asked.data).model_fields
+        )()
+        table = TableFiles(data, options.hints())
+        table.describe_skipped()
+        census, values, sampled = profile(table, options)
+        roles = _assign(census, values, sampled, options)
+        task = asked.task.kind or _choose_task(census, values[label], options, roles)
+        _, sizes = census.label("classes" if task == "classification" else "values")
+        used = {name for names in roles.types.values() for name in names} - {
+            *roles.types.get("category", ())
+        }
+        checked = [
+            s
+            for s in census.surveys.values()
+            if s.name in used and not set(values[s.name].counts) & set(roles.missing)
+        ]
+        survey.settle(checked, table.separator, {})
+    if not roles.types and not roles.hashed:
+        raise InputError(
+            f"{data} has no column to learn from: {listing(f'{n} is {why}' for n, why in roles.dropped.items())}."
+        )
+
+    raw = _recipe(options, task, sizes, roles)
+    raw = apply_overrides(raw, {"data.path": data, **overrides})
+    for key in ("path", "eval_path"):
+        if key in raw["data"]:
+            raw["data"][key] = _relative(raw["data"][key], out)
+    if raw["data"].get("holdout") == 0:
+        del raw["eval"]
+    raw["data"] |= {
+        key: list(dict.fromkeys([*raw["data"].get(key, ()), *more]))
+        for key, more in _lists(roles).items()
+        if more
+    }
+    validate(raw)
+    files.write_text(out, _text(raw, _comments(roles, sum(sizes), len(sizes), task)))
+    for note in [
+        *(f"Left out {name!r}: it is {why}." for name, why in roles.dropped.items()),
+        *roles.notes,
+    ]:
+        notices.say(note)
+    return {
+        "out": out,
+        "task": task,
+        "rows": sum(sizes),
+        "columns": roles.types,
+        "dropped": roles.dropped,
+    }
+
+
+def _assign(
+    census: Census, values: dict[str, Values], sampled: int, options: TableOptions
+) -> Roles:
+    roles = Roles()
+    for name in census.features:
+        column, seen = census.surveys.get(name), values[name]
+        kind = column.type if column else "category"
+        if (
+            column
+            and kind in survey.TYPES.values()
+            and column.best.stray
+            and not is_slip(column.best)
+        ):
+            kind = _mixed(column, seen, roles)
+        if column and (
+            why := _useless(
+                name, kind, seen, complete=sampled == census.rows == seen.counts.total()
+            )
+        ):
+            roles.dropped[name] = why
+            continue
+        if kind == "number" and seen.integers and _NAMES_AN_ID.search(name):
+            kind = "category"
+        expected = len(seen.counts) * (census.rows / sampled) ** 0.7
+        if kind == "category" and expected > SPARSE_FROM:
+            roles.large.append(name)
+        if kind == "category" and expected > _HASH_FROM and name not in options.hashed:
+            roles.hashed[name] = 2 ** math.ceil(math.log2(2 * expected))
+        roles.types.setdefault(kind, []).append(name)
+    return roles
+
+
+def _mixed(column: survey.ColumnSurvey, seen: Values, roles: Roles) -> str:
+    """The type of a column that has many words among its numbers or dates."""
+    assert column.best.stray is not None
+    stray, words = (
+        column.best.stray,
+        [text for text in seen.counts if not cells.looks_numeric(text)],
+    )
+    if column.type == "number" and len(words) == 1 and len(seen.counts) > 20:
+        roles.missing += words
+        roles.notes.append(
+            f"{stray.place()}: {stray.text!r} is the one word among the numbers of {column.name!r}; took it to mean missing."
+        )
+        return "number"
+    roles.notes.append(
+        f"{stray.place()}: {column.name!r} has {column.best.strays:,} values such as {stray.text!r} among its {column.type}s, so it is read as categories."
+    )
+    return "category"
+
+
+def _useless(name: str, kind: str, seen: Values, complete: bool) -> str | None:
+    """Why a column should be left out, if it should. `complete` says that `seen` has all its rows."""
+    if kind == "empty":
+        return "empty"
+    if complete and len(seen.counts) == 1:
+        return "the same in every row"
+    if seen.counts.total() < 20:
+        return None
+    if kind == "category" and seen.mean_words >= 4 and seen.unique_share > 0.3:
+        return "free text"
+    numbers = seen.integers if kind == "number" else None
+    counts_rows = (
+        numbers and seen.unique_share == 1 and max(numbers) - min(numbers) < 1.2 * len(numbers)
+    )
+    if seen.unique_share > 0.9 and (
+        kind == "category" or counts_rows or (numbers and _NAMES_AN_ID.search(name))
+    ):
+        return "an id, nearly unique to each row"
+    return None
+
+
+def _choose_task(census: Census, seen: Values, options: TableOptions, roles: Roles) -> str:
+    """Classes for words, two values, or a few whole numbers from 0; else a quantity."""
+    column = census.surveys.get(options.label)
+    is_class = census.label_type == "classes"
+    if column and column.type == "number" and not options.label_type:
+        is_class &= len(census.classes) <= _MOST_NUMBERED_CLASSES
+        is_class |= (
+            bool(column.best.strays)
+            and not is_slip(column.best)
+            and len(census.classes) <= _MOST_NUMBERED_CLASSES
+        )
+        if seen.integers and 2 < len(census.classes) <= _MOST_NUMBERED_CLASSES:
+            other = "regression" if is_class else "classification"
+            roles.notes.append(
+                f"The label has {len(census.classes)} whole-number values. If you want {other}, add --set task.kind={other}."
+            )
+    return "classification" if is_class else "regression"
+
+
+def _lists(roles: Roles) -> dict[str, list[str]]:
+    categorical = [name for name in roles.types.get("category", []) if name not in roles.hashed]
+    return {"categorical": categorical, "drop": list(roles.dropped), "missing": roles.missing}
+
+
+def _recipe(options: TableOptions, task: str, sizes: list[int], roles: Roles) -> dict[str, Any]:
+    """Settings that did well across the tables in docs/results.md, scaled to the number of rows."""
+    rows = sum(sizes)
+    batch = 2 ** min(max(round(math.log2(rows**0.5)), 5), 10)
+    every = min(max(10 * round(rows / batch / 20), 50), 2000)
+    numbers = len(roles.types.get("number", ()))
+    recipe: dict[str, Any] = {
+        "run": {"steps": max(100 * every, 10 * rows // batch), "batch_size": batch},
+        "data": {
+            "kind": "table",
+            "path": "",
+            "label": options.label,
+            "holdout": 0.2 if rows < 500_000 else 0.05,
+        },
+        "model": {
+            "kind": "mlp",
+            "hidden": [128, 128],
+            "dropout": 0.2,
+            "frequencies": 16 if 0 < numbers <= 100 else 0,
+        },
+        "task": {"kind": task},
+        "optimizer": {"kind": "adamw", "learning_rate": 2e-3, "weight_decay": 0.01},
+        "targets": {"ema": {"kind": "ema", "decay": 0.99, "warmup": True}},
+        "eval": {"every": every, "weights": "ema", "metric": "loss", "patience": 10},
+        "log": {"every": every},
+    }
+    if roles.hashed:
+        recipe["data"]["hashed"] = roles.hashed
+    if roles.large:
+        rule = {
+            "match": "large/table",
+            "kind": "sparse_adagrad",
+            "learning_rate": 0.05,
+            "initial_g2sum": 1e-6,
+        }
+        recipe["optimizer"]["groups"] = [rule]
+        recipe["targets"]["ema"]["exclude"] = ["large/table"]
+    return recipe
+
+
+def _comments(roles: Roles, rows: int, classes: int, task: str) -> dict[str, str]:
+    """The comment above each table or key, by its dotted name."""
+    found = [
+        f"{kind.capitalize()}s: {listing(names, 30)}"
+        for kind, names in roles.types.items()
+        if kind != "category"
+    ]
+    return {
+        "run": "Drafted by `trainer init`. Training stops early once the held-out loss stops falling.",
+        "data": "\n".join([f"{rows:,} labelled rows.", *found]),
+        "data.drop": "\n".join(f"{name} is {why}." for name, why in roles.dropped.items()),
+        "data.hashed": "Too many values for a vocabulary, so they are hashed into this many buckets.",
+        "model.frequencies": "Sines and cosines of each number, which help with sharp thresholds.",
+        "task": f"The label has {classes} classes."
+        if task == "classification"
+        else "The label is a quantity.",
+        "optimizer.groups": f"Many values in {listing(roles.large)}: update only the rows that a batch uses.",
+        "targets.ema": "A moving average of the weights, which usually scores better than the last ones.",
+    }
+
+
+def _text(
+    raw: Mapping[str, Any], comments: Mapping[str, str], name: str = "", header: str = ""
+) -> str:
+    """TOML with comments, which no writer in a library gives."""
+
+    def above(key: str) -> list[str]:
+        return [f"# {line}" for line in comments.get(key, "").splitlines()]
+
+    lines, later = [], []
+    for key, value in raw.items():
+        path = f"{name}.{key}".lstrip(".")
+        if isinstance(value, dict) and name in ("", "targets"):
+            later.append(_text(value, comments, path, f"[{path}]"))
+        elif key == "groups":
+            later += [_text(group, comments, path, f"[[{path}]]") for group in value]
+        else:
+            lines += [*above(path), f"{key} = {_value(value)}"]
+    own = "\n".join([*above(name), header, *lines]) + "\n"
+    return "\n".join([own, *later] if lines else later)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_value(k)} = {_value(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    return (
+        repr(value)
+        if isinstance(value, float)
+        else json.dumps(value, ensure_ascii=False, default=str)
+    )
+
+
+def _relative(path: str, recipe: Path) -> str:
+    """The path as the recipe should name it: relative if it is nearby, so that both can move."""
+    relative = os.path.relpath(path, files.absolute(recipe).parent)
+    return path if relative.startswith("../../") else relative

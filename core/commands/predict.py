@@ -1,0 +1,105 @@
+"""`predict`: one row of predictions for each row of a file."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.config.errors import InputError, suggestion
+from trainer.core import files
+from trainer.core.assembly.stored import Step, StoredRun
+from trainer.core.commands.load import Prediction, Trained
+from trainer.core.data import inputs
+from trainer.core.data.table.cells import looks_numeric
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def predict_file(
+    path: Path,
+    file: str,
+    out: Path,
+    keep: Sequence[str] = (),
+    weights: str | None = None,
+    step: Step = None,
+) -> dict[str, Any]:
+    """Write CSV or Parquet, by `out`'s ending, with the input's columns `keep` in front."""
+    run = StoredRun.open(path)
+    data = run.recipe.as_dict().get("data", {})
+    training = [Path(data[key]) for key in ("path", "eval_path") if key in data]
+    given = [Path(file)] if Path(file).is_dir() else inputs.expand(file)
+    files.check_output(out, (".csv", ".parquet"), (*given, *training))
+    trained = Trained(run, weights, step)
+    prediction = Prediction(trained, file)
+    names = prediction.table.names if prediction.table else []
+    keep = [part for name in keep for part in ([name] if name in names else name.split(","))]
+    for name in keep:
+        if name not in names:
+            raise InputError(f"--keep {name}: {file} has no such column. {suggestion(name, names)}")
+        if name == "prediction" or name.startswith("probability_"):
+            raise InputError(f"--keep {name}: the output has its own column of that name.")
+
+    def tables() -> Iterator[pa.Table]:
+        empty = True
+        for block, columns in prediction:
+            kept = {name: block.columns[name] for name in keep} if block else {}
+            yield pa.table(kept | _flat(columns))
+            empty = False
+        if empty:
+            raise InputError(f"{file} has no rows to predict.")
+
+    with files.replacing(out) as partial:
+        rows = (_write_csv if out.suffix.lower() == ".csv" else _write_parquet)(partial, tables())
+    return {"out": out, "rows": rows, "step": trained.step, "unseen": dict(prediction.unseen)}
+
+
+def _flat(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With several values for each example, `prediction` is the first, and each has its own column."""
+    values = columns["prediction"].reshape(len(columns["prediction"]), -1)
+    each = {f"prediction_{k}": values[:, k] for k in range(values.shape[1])}
+    return columns if values.shape[1] == 1 else {"prediction": values[:, 0], **each}
+
+
+def _write_csv(path: Path, tables: Iterable[pa.Table]) -> int:
+    rows = 0
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for table in tables:
+            if not rows:
+                writer.writerow(map(_as_text, table.column_names))
+            columns = [
+                map(_as_text, c.to_pylist())
+                if pa.types.is_string(c.type)
+                else c.cast(pa.string()).to_pylist()
+                for c in table.columns
+            ]
+            writer.writerows(zip(*columns, strict=True))
+            rows += len(table)
+    return rows
+
+
+def _as_text(cell: str | None) -> str | None:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    risky = cell is not None and len(cell) > 1 and cell.startswith(_FORMULA_STARTS)
+    return f"'{cell}" if risky and not looks_numeric(str(cell)) else cell
+
+
+def _write_parquet(path: Path, tables: Iterator[pa.Table]) -> int:
+    import pyarrow.parquet
+
+    first = next(tables)
+    rows = len(first)
+    with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            try:
+                writer.write_table(table.cast(first.schema))
+            except pa.ArrowException as error:
+                raise InputError(
+                    f"A kept column changes its type part-way ({error}). Write CSV."
+                ) from None
+            rows += len(table)
+    return rows

@@ -1,0 +1,135 @@
+"""`report`: one HTML page about a run or a sweep, with no script and nothing to fetch."""
+
+import io
+import math
+import re
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from trainer.core import files, notices
+from trainer.core.commands.compare import Trial, compare_trials, find_trials, ranking_of, table_of
+
+_COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
+_MOST_POINTS = 1000
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1917; max-width: 1120px; margin: 2em auto; padding: 0 1em }
+h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 1.4em 0 .4em; font-size: 1.15em }
+.lead { color: #57534e; margin-top: .2em }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: .6em 1em }
+figure { margin: 0 } figcaption { font-weight: 600; font-size: .9em } svg { width: 100%; height: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #e7e5e4 }
+.key { display: inline-block; width: .8em; height: .8em; border-radius: 2px }
+pre { background: #f5f5f4; padding: 1em; border-radius: 6px; overflow-x: auto; font-size: 13px }
+"""
+
+
+def write_report(path: Path, out: Path) -> dict[str, Any]:
+    files.check_output(out, (".html", ".htm"))
+    trials = find_trials([path])
+    comparison, ranking = compare_trials(trials), ranking_of(trials)
+    by_path = {str(trial.folder.path): trial for trial in trials}
+    settings = [[by_path[run] for run in row["runs"]] for row in comparison["rows"]]
+    scores = [(t.score(ranking.key, ranking.mode, ranking.best), t) for t in settings[0]]
+    sign = 1 if ranking.mode == "min" else -1
+    score, best = min(scores, key=lambda pair: sign * pair[0][1] if pair[0] else math.inf)
+
+    lead = [f"{len(trials)} runs" if len(trials) > 1 else best.status.capitalize()]
+    if score:
+        where = f" in {best.folder.path.name}" if len(trials) > 1 else ""
+        lead.append(
+            f"{'best' if ranking.best else 'last'} {ranking.key} {score[1]:.5g} at step {score[0]:,}{where}"
+        )
+    lead.append(best.facts.get("diverged") or f"{best.facts['counted']:,} parameters")
+    title = escape(files.absolute(path).name)
+    parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
+    if len(trials) > 1:
+        parts += ["<h2>Ranking</h2>", _table(*table_of(comparison), keyed=True)]
+    marked = score[0] if score and ranking.best else None
+    charts = [_chart(key, settings, marked) for key in _curve_keys(trials, ranking.key)]
+    parts += ["<h2>Curves</h2>", f'<div class="charts">{"".join(charts)}</div>']
+    parameters = [
+        [" = ".join(p["names"]), " x ".join(map(str, p["shape"])), f"{math.prod(p['shape']):,}"]
+        for p in best.facts["parameters"].values()
+    ]
+    of_best = " of the best run" if len(trials) > 1 else ""
+    parts += [f"<h2>Parameters{of_best}</h2>", _table(["name", "shape", "count"], parameters)]
+    parts += [
+        f"<h2>Recipe{of_best}</h2>",
+        f"<pre>{escape(best.folder.recipe.read_text('utf-8'))}</pre>",
+    ]
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>'
+    body = "\n".join(parts)
+    files.write_text(
+        out,
+        f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head>\n<body>{body}</body></html>\n',
+    )
+    return {"out": out, "runs": len(trials)}
+
+
+def _curve_keys(trials: Sequence[Trial], first: str) -> list[str]:
+    """The ranking's key, the losses, the other metrics, and then the rate and the norms."""
+    keys = {key for trial in trials for record in trial.history for key in record}
+    keys = {key for key in keys if key != "step" and not key.endswith("_per_second")}
+    gauges = ("_rate", "_norm")
+    return sorted(
+        keys,
+        key=lambda k: (
+            k != first,
+            not k.endswith("/loss"),
+            k.endswith(gauges),
+            k.endswith("_norm"),
+            k,
+        ),
+    )
+
+
+def _table(header: list[str], rows: list[list[str]], keyed: bool = False) -> str:
+    lines = ["<tr>" + "<th></th>" * keyed + "".join(f"<th>{escape(cell)}</th>" for cell in header)]
+    for index, row in enumerate(rows):
+        key = f'<td><span class="key" style="background:{_colour(index)}"></span></td>' * keyed
+        lines.append(f"<tr>{key}" + "".join(f"<td>{escape(cell)}</td>" for cell in row))
+    return f"<table>{'</tr>'.join(lines)}</tr></table>"
+
+
+def _colour(rank: int) -> str:
+    return _COLOURS[rank] if rank < len(_COLOURS) else "#d6d3d1"
+
+
+def _chart(key: str, settings: list[list[Trial]], marked: int | None) -> str:
+    """One key's curves. The picture holds only numbers; users' words stay in the HTML, escaped."""
+    figure = notices.import_extra("matplotlib.figure", "trainer report").Figure(
+        figsize=(4.4, 2.6), layout="constrained"
+    )
+    axes = figure.subplots()
+    sound = any(trial.status != "diverged" for trials in settings for trial in trials)
+    drawn: list[float] = []
+    for rank, trials in enumerate(settings):
+        for trial in trials:
+            points = trial.curve(key)
+            # A diverged run's values would flatten every other curve.
+            if points and not (sound and trial.status == "diverged"):
+                steps, values = zip(*points[:: -(-len(points) // _MOST_POINTS)], strict=True)
+                marker = "o" if len(points) < 3 else None
+                axes.plot(
+                    steps,
+                    values,
+                    color=_colour(rank),
+                    linewidth=1.2,
+                    marker=marker,
+                    zorder=2 + 1 / (rank + 1),
+                )
+                drawn += values
+    if drawn and min(drawn) > 0 and max(drawn) > 30 * min(drawn) and not key.endswith("_rate"):
+        axes.set_yscale("log")
+    if marked is not None:
+        axes.axvline(marked, color="#78716c", linestyle=":", linewidth=1)
+    axes.set_xlabel("step")
+    axes.grid(color="#e7e5e4")
+    axes.spines[["top", "right"]].set_visible(False)
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    picture = re.sub(r' xmlns(:\w+)?="[^"]*"', "", svg.getvalue()[svg.getvalue().index("<svg") :])
+    return f"<figure><figcaption>{escape(key)}</figcaption>{picture}</figure>"

@@ -1,0 +1,137 @@
+"""`sweep`: one ordinary run for each point of a grid and each seed, all in this process."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from trainer.config import schema
+from trainer.config.errors import DivergedError, InputError, in_recipe
+from trainer.config.grid import MAX_TRIALS
+from trainer.config.recipe import read_recipe
+from trainer.core import files, machine, notices
+from trainer.core.assembly import changes
+from trainer.core.assembly import experiment as assembly
+from trainer.core.assembly.launch import Launch
+from trainer.core.assembly.stored import StoredRun
+from trainer.core.assembly.warm_start import first_weights
+from trainer.core.commands.compare import compare
+from trainer.core.commands.session import Controls
+from trainer.core.commands.train import run_recipe
+from trainer.core.storage.folder import RunFolder, locked
+
+_LONGEST_NAME = 120
+
+
+def sweep(
+    source: Path,
+    axes: Sequence[tuple[str, list[Any]]],
+    seeds: int,
+    folder: Path,
+    overrides: Mapping[str, Any],
+    controls: Controls,
+) -> dict[str, Any]:
+    """Run what has not finished, and compare all. The result has `signal` if one stopped it."""
+    trials = _plan(source, axes, seeds, folder, overrides)
+    if RunFolder(folder).exists:
+        raise InputError(f"{folder} is a run. A sweep needs a folder of its own.")
+    begun = [StoredRun.open(path) for path in trials if RunFolder(path).exists]
+    machine.configure(
+        next(iter(trials.values())).devices, begun[0].facts["threads"] if begun else None
+    )
+    _check(source, trials)
+    with locked(folder):
+        for number, (path, recipe) in enumerate(trials.items(), 1):
+            trial = RunFolder(path)
+            facts = trial.read_facts() if trial.exists else {}
+            done = (
+                "diverged"
+                if facts.get("diverged")
+                else "finished"
+                if facts.get("finished")
+                else None
+            )
+            notices.say(
+                f"Trial {number} of {len(trials)}: {path.name}"
+                + (f" has already {done}." if done else "")
+            )
+            if done:
+                continue
+            try:
+                outcome = run_recipe(
+                    recipe, source, path, True, replace(controls, began=monotonic())
+                )
+            except DivergedError as error:
+                notices.say(str(error))
+                continue
+            if outcome.signal:
+                return {"dir": folder, "signal": outcome.signal, "rows": []}
+    return {"dir": folder, **compare(list(trials))}
+
+
+def _plan(
+    source: Path,
+    axes: Sequence[tuple[str, list[Any]]],
+    seeds: int,
+    folder: Path,
+    overrides: Mapping[str, Any],
+) -> dict[Path, schema.Recipe]:
+    """Each trial's folder and recipe. Names come from the values, so that a grid can grow."""
+    keys = [key for key, _ in axes]
+    if len(set(keys)) < len(keys):
+        raise InputError("--grid: a key is given twice. List all its values in one --grid.")
+    if "run.seed" in keys and seeds > 1:
+        raise InputError("--seeds and --grid run.seed both choose seeds. Use one of them.")
+    if (count := seeds * math.prod(len(values) for _, values in axes)) > MAX_TRIALS:
+        raise InputError(f"That is {count:,} trials, and the limit is {MAX_TRIALS:,}.")
+    trials = {}
+    for values in itertools.product(*(values for _, values in axes)):
+        point = dict(zip(keys, values, strict=True))
+        first = read_recipe(source, {**overrides, **point}).run.seed
+        for seed in range(first, first + seeds):
+            settings = {**point, "run.seed": seed}
+            trials[folder / _name(settings)] = read_recipe(source, {**overrides, **settings})
+    return trials
+
+
+def _name(settings: Mapping[str, Any]) -> str:
+    ends = [key.rpartition(".")[2] for key in settings]
+    keys = ends if len(set(ends)) == len(ends) else list(settings)
+    values = [
+        v if isinstance(v, str) else json.dumps(v, separators=("-", "-"), default=str)
+        for v in settings.values()
+    ]
+    name = ",".join(f"{key}={value}" for key, value in zip(keys, values, strict=True))
+    plain = re.sub(r"[^\w.,=+-]+", "_", name, flags=re.ASCII)
+    if plain == name and len(name) <= _LONGEST_NAME:
+        return name
+    return f"{plain[:_LONGEST_NAME]}-{files.sha256_text(name)[:6]}"
+
+
+def _check(source: Path, trials: Mapping[Path, schema.Recipe]) -> None:
+    """Trace each setting once, and hold each trial that has begun to the recipe it began with."""
+    traced = set()
+    for path, recipe in trials.items():
+        with in_recipe(f"{source} ({path.name})"):
+            if RunFolder(path).exists:
+                run = StoredRun.open(path)
+                own = changes.use_own_plugins(recipe, run)
+                changes.inherit(own, run)
+                if changed := changes.compare(run.recipe, assembly.check(own).recipe):
+                    raise InputError(
+                        f"{path} began with another {next(iter(changed))}, so its result would not "
+                        "compare with the rest. Sweep into a new --dir."
+                    )
+                continue
+            RunFolder(path).check_unused()
+            setting = str(recipe.as_dict() | {"run": recipe.run.model_dump(exclude={"seed"})})
+            if setting not in traced:
+                traced.add(setting)
+                experiment = Launch(assembly.assemble(assembly.check(recipe))).experiment
+                if recipe.warm_start:
+                    first_weights(experiment.recipe, experiment.learner.network.parameters)
