@@ -145,10 +145,13 @@ def evaluate(
     data: Annotated[str | None, Option(metavar="FILE", help="Default: the held-out data.")] = None,
     weights: shared.Weights = None,
     step: shared.Step = None,
+    set: shared.SetData = None,
     json: shared.Json = False,
 ) -> None:
     """Score a checkpoint."""
-    perform(lambda: _core("evaluate").evaluate_run(run, data, weights, step), "evaluation", json)
+    perform(
+        lambda: _core("evaluate").evaluate_run(run, data, weights, step, set), "evaluation", json
+    )
 
 
 @app.command()
@@ -161,11 +164,12 @@ def predict(
     ] = None,
     weights: shared.Weights = None,
     step: shared.Step = None,
+    set: shared.SetData = None,
     json: shared.Json = False,
 ) -> None:
     """Write a prediction for each row of a file."""
     perform(
-        lambda: _core("predict").predict_file(run, file, out, keep or (), weights, step),
+        lambda: _core("predict").predict_file(run, file, out, keep or (), weights, step, set),
         "prediction",
         json,
     )

@@ -14,6 +14,10 @@ Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe. May be repeated."),
 ]
+SetData = Annotated[
+    list[str] | None,
+    Option("--set", metavar="data.KEY=VALUE", help="For a file saved in another form."),
+]
 StopAt = Annotated[int | None, Option(min=0, metavar="STEP", help="Save and exit after this step.")]
 Weights = Annotated[
     str | None,

@@ -20,7 +20,7 @@ from trainer.core import notices
 
 
 def printable(text: object) -> str:
-    """Text from a user's file with its control characters spelt out, so a terminal only shows it."""
+    """A user's text with its control characters spelt out, so that a terminal only shows it."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
 
 
@@ -75,7 +75,7 @@ class _Teller(logging.Handler):
 @contextmanager
 def _listening() -> Iterator[None]:
     """Show the core's notices, each warning once, and its progress bars."""
-    seen = set()
+    seen: set[str] = set()
 
     def show_warning(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
         if not issubclass(category, notices.TrainerWarning):

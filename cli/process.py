@@ -35,7 +35,7 @@ def keep_freed_memory() -> None:
 
 
 def mend_compilation_cache(warning: str) -> bool:
-    """Whether this is JAX's warning about its cache. A torn entry, which JAX would keep, is removed."""
+    """Whether JAX warns of its cache. If so, a torn entry, which JAX would keep, is removed."""
     found = re.match(
         r"Error (reading|writing) persistent compilation cache entry for '([^']+)'", warning
     )

@@ -35,7 +35,7 @@ def meter(label: str, total: float) -> Iterator[Callable[[float], None]]:
             shown[0].update(shown[1], completed=done)
         elif sys.stderr.isatty() and waited > _PATIENCE:
             bar = _bar("{task.percentage:>3.0f}%")
-            shown.extend([bar, bar.add_task(printable(label), total=total, completed=done)])
+            shown.extend([bar, bar.add_task(printable(label), total=total)])
         elif waited > 10 * _PATIENCE:
             last = time.monotonic()
             tell(f"{label}: {done / total:.0%}")
@@ -95,7 +95,8 @@ class TrainingDisplay:
         self._steps, self._latest = event.steps, {}
         start = f" from step {event.step:,}" if event.step else ""
         tell(
-            f"Training {event.parameters:,} parameters{start} to step {event.steps:,} on {event.devices}, in {event.folder}"
+            f"Training {event.parameters:,} parameters{start} to step {event.steps:,} on "
+            f"{event.devices}, in {event.folder}"
         )
         if sys.stderr.isatty():
             self._bar = _bar("{task.completed}/{task.total}  {task.fields[status]}")

@@ -113,7 +113,8 @@ def prediction(result: Result) -> None:
 
 def export(result: Result) -> None:
     _say(
-        f"Wrote {result['arrays']} arrays ({result['weights']}, step {result['step']:,}) to {result['out']}"
+        f"Wrote {result['arrays']} arrays ({result['weights']}, step {result['step']:,}) to "
+        f"{result['out']}"
     )
 
 

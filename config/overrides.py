@@ -118,6 +118,7 @@ def _slot(parent: Any, part: str, key: str) -> Any:
         raise InputError(f"--set {key}: {parent!r} is a value, not a table with a key {part!r}.")
     if not part.isdecimal() or int(part) >= len(parent):
         raise InputError(
-            f"--set {key}: {part!r} is not a position in a list of {len(parent)}; they count from 0."
+            f"--set {key}: {part!r} is not a position in a list of {len(parent)}; they count from "
+            "0."
         )
     return int(part)

@@ -46,7 +46,7 @@ class Journal:
     ) -> list[Record]:
         """Account for the next `len(logged)` steps, and return the records of the logged ones."""
         records, start = [], 0
-        for end in np.flatnonzero(logged) + 1:
+        for end in (np.flatnonzero(logged) + 1).tolist():
             self._add(readings, start, end)
             gauges = {name: float(values[end - 1]) for name, values in readings.gauges.items()}
             records.append(self.close_window({**gauges, **extra}))

@@ -21,8 +21,9 @@ def open_loggers(
     with ExitStack() as stack:
         loggers = [stack.enter_context(_tensorboard(tensorboard, history()))] if tensorboard else []
         if own:
-            loggers.append(own() if inspect.isclass(own) else own)
-            stack.callback(getattr(loggers[-1], "close", lambda: None))
+            made: Any = own() if inspect.isclass(own) else own
+            loggers.append(made)
+            stack.callback(getattr(made, "close", lambda: None))
         yield loggers
 
 

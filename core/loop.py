@@ -1,4 +1,4 @@
-"""The loop on the host: feed a chunk of steps, account for it, evaluate, save, and stop when told."""
+"""The loop on the host: feed a chunk of steps, account for it, evaluate, save, stop."""
 
 import time
 from collections.abc import Callable, Generator, Iterator

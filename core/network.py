@@ -38,6 +38,7 @@ class Network:
         # The runner decides the sharding, so a model's own annotations must not ask for a mesh.
         with nnx.use_eager_sharding(False):
             module = self._build(nnx.Rngs(key))
+        _keep_bare_arrays(module)
         by_path = describe(module)
         self.parameters = sorted(by_path.values(), key=lambda parameter: parameter.name)
         self._paths = {parameter.name: path for path, parameter in by_path.items()}
@@ -134,6 +135,14 @@ def describe(module: nnx.Module) -> dict[tuple, Parameter]:
         role = role if jnp.issubdtype(dtype, jnp.floating) else "buffer"
         described[path] = Parameter(tuple(sorted(held)), jnp.shape(array), dtype, role)
     return described
+
+
+def _keep_bare_arrays(module: nnx.Module) -> None:
+    """Under tracing, NNX takes a bare array for a setting and drops it from the state."""
+    for _, layer in list(nnx.iter_modules(module)):
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(layer, name, nnx.data(value))
 
 
 def _variables(

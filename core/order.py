@@ -39,7 +39,7 @@ def permute(positions: np.ndarray, length: ArrayLike, keys: ArrayLike) -> np.nda
 
 
 def examples_at(positions: np.ndarray, length: int, seed: int | None) -> np.ndarray:
-    """The example at each position of an endless stream of epochs, shuffled unless `seed` is None."""
+    """The example at each position of endless epochs, shuffled unless `seed` is None."""
     epochs, places = np.divmod(positions, length)
     if seed is None:
         return places

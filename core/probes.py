@@ -37,7 +37,8 @@ class Probe:
 
     def fault(self, result: np.ndarray) -> str | None:
         if (result.shape, result.dtype) != (self.expected.shape, self.expected.dtype):
-            return f"{self.case}: got {result.dtype}{list(result.shape)}, expected {self.expected.dtype}{list(self.expected.shape)}"
+            forms = (f"{a.dtype}{list(a.shape)}" for a in (result, self.expected))
+            return f"{self.case}: got {', expected '.join(forms)}"
         got, wanted = result.astype(complex).ravel(), self.expected.astype(complex).ravel()
         close = np.isclose(got, wanted, self.rtol, self.atol)
         if close.all():
@@ -89,7 +90,7 @@ def _aranges(dtype: np.dtype) -> Iterator[Probe]:
         yield Probe(
             "arange",
             str(limits),
-            lambda zero, r=limits: jnp.arange(*r, dtype=dtype) + zero,
+            lambda zero, r=limits: jnp.arange(r[0], r[1], r[2], dtype) + zero,
             (np.zeros((), dtype),),
             expected,
         )
@@ -114,7 +115,11 @@ def _selects(dtype: np.dtype) -> Iterator[Probe]:
 
 def _slices(dtype: np.dtype) -> Iterator[Probe]:
     a = np.arange(60).reshape(3, 4, 5).astype(dtype)
-    cases = {"inner": np.s_[1:3, 2:4, 1:4], "strided": np.s_[::2, ::-1, 1::3], "empty": np.s_[2:2]}
+    cases: dict[str, Any] = {
+        "inner": np.s_[1:3, 2:4, 1:4],
+        "strided": np.s_[::2, ::-1, 1::3],
+        "empty": np.s_[2:2],
+    }
     for case, index in cases.items():
         yield Probe("slice", case, lambda x, index=index: x[index], (a,), a[index])
     yield Probe(
@@ -128,7 +133,10 @@ def _slices(dtype: np.dtype) -> Iterator[Probe]:
 
 def _clips(dtype: np.dtype) -> Iterator[Probe]:
     a = np.array([[0, 1, 2], [5, 8, 9]])
-    cases = {"scalar bounds": (2, 6), "array bounds": ([[1, 0, 3], [0, 0, 0]], [4, 7, 9])}
+    cases: dict[str, Any] = {
+        "scalar bounds": (2, 6),
+        "array bounds": ([[1, 0, 3], [0, 0, 0]], [4, 7, 9]),
+    }
     for case, bounds in cases.items():
         inputs = tuple(np.array(part).astype(dtype) for part in (a, *bounds))
         yield Probe("clip", case, jnp.clip, inputs, np.clip(a, *bounds).astype(dtype))
@@ -138,7 +146,7 @@ def _betaincs(dtype: np.dtype) -> Iterator[Probe]:
     random = np.random.RandomState(_BETA_SEED)  # NumPy keeps this generator's stream fixed.
     a, b = (np.abs(random.randn(100)).astype(dtype) + dtype.type(0.01) for _ in range(2))
     x, zeros, ones = random.rand(100).astype(dtype), np.zeros(100, dtype), np.ones(100, dtype)
-    cases = {
+    cases: dict[str, Any] = {
         "x = 0": ((a, b, zeros), zeros, (5e-5, 6e-5)),
         "x = 1": ((a, b, ones), ones, (5e-5, 6e-5)),
         "b = 1": ((a, ones, x), x**a, (5e-5, 6e-5)),

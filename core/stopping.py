@@ -68,7 +68,7 @@ class Stop:
                 signal.signal(number, handler)
 
     def abandonable(self, work: Callable[[], Result]) -> Result:
-        """The result of `work`, such as a compilation, which is left behind on a request to stop."""
+        """The result of `work`, such as compiling, which a request to stop leaves behind."""
         result: Future[Result] = in_background(work)
         while True:
             waiting = bool(wait([result], timeout=0.05).not_done)

@@ -116,7 +116,7 @@ def _type_of(factory: Any, parameter: inspect.Parameter, types: Mapping[str, Any
             annotation = parameter.empty
     # JAX's and Optax's own annotations are unions of array types, which say little about TOML.
     useful = annotation is not parameter.empty and "jax" not in repr(annotation)
-    fallback = by_default.get(type(default), Any)
+    fallback: Any = by_default.get(type(default), Any)
     for candidate in (types.get(parameter.name), annotation if useful else None, fallback):
         try:
             if candidate is not None:
@@ -127,7 +127,7 @@ def _type_of(factory: Any, parameter: inspect.Parameter, types: Mapping[str, Any
 
 
 def _convert(value: Any, adapter: TypeAdapter) -> Any:
-    """Strictly, but as JSON, so that a list is also a tuple; and 1e4 is an integer where need be."""
+    """Strictly, but as JSON, so that a list is also a tuple. 1e4 may be an integer."""
     try:
         return adapter.validate_json(json.dumps(value, default=str), strict=True)
     except ValidationError:

@@ -112,7 +112,8 @@ def report(changes: Changes, before: schema.Recipe, experiment: Experiment, step
     old, last = before.optimizer, experiment.steps - 1
     now, end = (_rate(experiment.recipe.optimizer, at) for at in (step, last))
     notices.say(
-        f"Learning rate at step {step + 1}: was {_rate(old, step):.4g}, is now {now:.4g}; at the end, {end:.4g}."
+        f"Learning rate at step {step + 1}: was {_rate(old, step):.4g}, is now {now:.4g}; at the "
+        f"end, {end:.4g}."
     )
     schedule = experiment.recipe.optimizer.schedule
     if schedule and schedule.steps and schedule.steps < experiment.steps:

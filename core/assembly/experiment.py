@@ -89,7 +89,7 @@ def check(recipe: schema.Recipe) -> Parts:
 
 
 def assemble(parts: Parts, fitted: Fitted | None = None) -> Experiment:
-    """Open the data, trace the model and set up its optimizer. `fitted` is a run's own, to resume."""
+    """Open the data, trace the model and set up its optimizer. A resumed run gives `fitted`."""
     recipe = parts.recipe
     layout = Layout(machine.find_devices(recipe.devices), recipe.devices.sharding == "fsdp")
     _check_batch(recipe.run, len(layout.devices))
@@ -178,8 +178,10 @@ def _check_batch(run: schema.Run, devices: int) -> None:
     if run.batch_size % unit:
         each = f" in each of {run.microbatches} micro-batches" if run.microbatches > 1 else ""
         raise RecipeError(
-            f"run.batch_size: {run.batch_size} does not divide among {devices} devices{each}. Use a "
-            f"multiple of {unit}, such as {math.ceil(run.batch_size / unit) * unit}, or set devices.count."
+            f"run.batch_size: {run.batch_size} does not divide among {devices} devices{each}. Use "
+            "a "
+            f"multiple of {unit}, such as {math.ceil(run.batch_size / unit) * unit}, or set "
+            "devices.count."
         )
 
 
@@ -211,7 +213,8 @@ def _targets(
             if table.role == "table" and table.size > _LARGE_TABLE and target.every == 1:
                 notices.warn(
                     f"targets.{name} reads and writes all of {table.name} "
-                    f"({notices.size_text(table.bytes)}) on every step, while the optimizer touches "
+                    f"({notices.size_text(table.bytes)}) on every step, while the optimizer "
+                    "touches "
                     f'only a batch\'s rows. Set every = 100, or exclude = ["{table.name}"].'
                 )
         yield name, target

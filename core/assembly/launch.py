@@ -1,4 +1,4 @@
-"""From an experiment to a running loop: trace, check the memory, compile, make or restore the state."""
+"""From an experiment to a running loop: trace, compile, and make or restore the state."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,7 +83,8 @@ class Launch:
         if available and needed > available:
             raise RunError(
                 f"Out of memory: the weights, optimizer state and targets need "
-                f"{notices.size_text(needed)} on each device, which has {notices.size_text(available)}. "
+                f"{notices.size_text(needed)} on each device, which has "
+                f"{notices.size_text(available)}. "
                 'Use devices.sharding = "fsdp" on more devices, fewer targets, a leaner optimizer '
                 "such as adafactor, or a smaller model."
             )

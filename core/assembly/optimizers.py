@@ -95,7 +95,7 @@ def build_optimizer(
             if frozen
             else "model: it has no nnx.Param to train."
         )
-    groups = {}
+    groups: dict[str, Group] = {}
     for index, (rule, group) in enumerate(zip(rules[1:], settings.groups, strict=True)):
         with problems.collect():
             matched = select(learnable, [group.match], f"{rule.key}.match")
@@ -111,6 +111,18 @@ def build_optimizer(
         groups = _groups("main", rules[0], trained, None) | groups
     problems.raise_any()
     return Optimizer(groups, settings.clip_norm)
+
+
+def known_optimizers() -> dict[str, Any]:
+    """The optimizers that have a short name: ours, and whatever in Optax takes a learning rate."""
+    known: dict[str, Any] = {"polyak_sgd": optax.polyak_sgd, **ROW_RULES}
+    for module in (optax.contrib, optax):
+        for name, found in vars(module).items():
+            code = getattr(getattr(found, "func", found), "__code__", None)
+            takes_rate = code and "learning_rate" in code.co_varnames[: code.co_argcount]
+            if takes_rate and not name.startswith(("_", "scale_by")) and name not in _REFUSED:
+                known[name] = found
+    return known
 
 
 def _group_rule(key: str, kind: str, group: schema.Group, main: schema.Optimizer) -> Rule:
@@ -156,13 +168,7 @@ def _find(kind: str, key: str) -> Callable[..., Any]:
         raise RecipeError(f"{key}: {name} cannot work here: {_REFUSED[name]}.")
     if ":" in kind:
         return plugins.resolve(kind, key)
-    known: dict[str, Any] = {"polyak_sgd": optax.polyak_sgd, **ROW_RULES}
-    for module in (optax.contrib, optax):
-        for other, found in vars(module).items():
-            code = getattr(getattr(found, "func", found), "__code__", None)
-            takes_rate = code and "learning_rate" in code.co_varnames[: code.co_argcount]
-            if takes_rate and not other.startswith(("_", "scale_by")) and other not in _REFUSED:
-                known[other] = found
+    known = known_optimizers()
     if name not in known:
         raise RecipeError(f"{key}: unknown optimizer {kind!r}. {suggestion(name, sorted(known))}")
     return known[name]
@@ -171,7 +177,7 @@ def _find(kind: str, key: str) -> Callable[..., Any]:
 def _groups(
     label: str, rule: Rule, members: list[Parameter], own_arguments: dict[str, Any] | None
 ) -> dict[str, Group]:
-    """A rule's group and, if it has tables that nothing gave a rule, a sparse_adam group for them."""
+    """A rule's group, and a sparse_adam group for any tables that nothing gave a rule."""
     tables = [p for p in members if p.role == "table"]
     dense = [p for p in members if p.role != "table"]
     if rule.by_rows and dense:

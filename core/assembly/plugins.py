@@ -89,7 +89,7 @@ def _load_file(file: Path, key: str) -> ModuleType:
 
 
 def _expose(folder: Path, entries: set[str]) -> None:
-    """Make a folder's modules importable, in place of any that another plug-in had by those names."""
+    """Make a folder's modules importable, in place of another plug-in's of the same names."""
     for name in (entry.removesuffix(".py") for entry in entries):
         if name in _neighbours:
             for loaded in [m for m in sys.modules if m.partition(".")[0] == name]:

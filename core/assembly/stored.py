@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from trainer import __version__
 from trainer.config import schema
 from trainer.config.errors import InputError
+from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.recipe import read_recipe, recipe_text
 from trainer.core import files, notices
 from trainer.core.assembly import plugins
@@ -27,18 +28,24 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A run on disk. `pinned` is the step of the checkpoint, if one was named in place of the run."""
+    """A run on disk. `pinned` is the step of a checkpoint that was named in place of the run."""
 
     folder: RunFolder
     pinned: int | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, path: "str | os.PathLike[str]") -> "StoredRun":
-        return cls(*RunFolder.locate(path))
+    def open(cls, path: "str | os.PathLike[str]", reading: Overrides | None = None) -> "StoredRun":
+        """The run at `path`. `reading` overrides keys of [data], for a file in another form."""
+        overrides = parse_overrides(reading)
+        for key in overrides:
+            if not key.startswith("data."):
+                raise InputError(f"--set {key}: here only keys of [data] can be set.")
+        return cls(*RunFolder.locate(path), overrides)
 
     @cached_property
     def recipe(self) -> schema.Recipe:
-        return read_recipe(self.folder.recipe)
+        return read_recipe(self.folder.recipe, self.overrides)
 
     @cached_property
     def facts(self) -> dict[str, Any]:

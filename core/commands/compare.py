@@ -148,7 +148,8 @@ def table_of(comparison: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
         elif row["p_value"] is not None:
             notes.insert(
                 0,
-                f"{'differs' if row['differs'] else 'not shown to differ'} (p = {row['p_value']:.2g})",
+                f"{'differs' if row['differs'] else 'not shown to differ'} (p = "
+                f"{row['p_value']:.2g})",
             )
         values = [row["settings"][key] for key in comparison["keys"]]
         lines.append(

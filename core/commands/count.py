@@ -27,7 +27,7 @@ class Count:
 
     Attributes:
         total: The number of values in `parameters`.
-        parameters: Each counted array's `name`, `shape`, `dtype`, `count`, `bytes` and `tied` names.
+        parameters: Each one's `name`, `shape`, `dtype`, `count`, `bytes` and `tied` names.
         excluded: For each pattern, the `count` and the `names` that it was first to exclude.
         frozen: The same for all frozen parameters together.
     """

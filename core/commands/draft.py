@@ -45,7 +45,7 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
     files.check_output(out, (".toml",))
     if out.exists():
         raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
-    with in_recipe("trainer init (set keys with --set)"):
+    with in_recipe("init"):
         asked = validate(
             apply_overrides(
                 {"model": {"kind": "mlp"}, "data": {"path": data, "label": label}}, overrides
@@ -72,7 +72,8 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         survey.settle(checked, table.separator, {})
     if not roles.types and not roles.hashed:
         raise InputError(
-            f"{data} has no column to learn from: {listing(f'{n} is {why}' for n, why in roles.dropped.items())}."
+            f"{data} has no column to learn from: "
+            f"{listing(f'{n} is {why}' for n, why in roles.dropped.items())}."
         )
 
     raw = _recipe(options, task, sizes, roles)
@@ -145,17 +146,19 @@ def _mixed(column: survey.ColumnSurvey, seen: Values, roles: Roles) -> str:
     if column.type == "number" and len(words) == 1 and len(seen.counts) > 20:
         roles.missing += words
         roles.notes.append(
-            f"{stray.place()}: {stray.text!r} is the one word among the numbers of {column.name!r}; took it to mean missing."
+            f"{stray.place()}: {stray.text!r} is the one word among the numbers of "
+            f"{column.name!r}; took it to mean missing."
         )
         return "number"
     roles.notes.append(
-        f"{stray.place()}: {column.name!r} has {column.best.strays:,} values such as {stray.text!r} among its {column.type}s, so it is read as categories."
+        f"{stray.place()}: {column.name!r} has {column.best.strays:,} values such as "
+        f"{stray.text!r} among its {column.type}s, so it is read as categories."
     )
     return "category"
 
 
 def _useless(name: str, kind: str, seen: Values, complete: bool) -> str | None:
-    """Why a column should be left out, if it should. `complete` says that `seen` has all its rows."""
+    """Why a column should be left out, if it should. If `complete`, `seen` has every row."""
     if kind == "empty":
         return "empty"
     if complete and len(seen.counts) == 1:
@@ -176,10 +179,14 @@ def _useless(name: str, kind: str, seen: Values, complete: bool) -> str | None:
 
 
 def _choose_task(census: Census, seen: Values, options: TableOptions, roles: Roles) -> str:
-    """Classes for words, two values, or a few whole numbers from 0; else a quantity."""
+    """Classes for words, two values, or a few whole numbers that count up; else a quantity."""
     column = census.surveys.get(options.label)
     is_class = census.label_type == "classes"
     if column and column.type == "number" and not options.label_type:
+        # Labels from 1 to 5 or to 10 are more often ratings.
+        is_class |= sorted(seen.integers or ()) == [*range(1, len(census.classes) + 1)] and len(
+            census.classes
+        ) not in (5, 10)
         is_class &= len(census.classes) <= _MOST_NUMBERED_CLASSES
         is_class |= (
             bool(column.best.strays)
@@ -189,7 +196,8 @@ def _choose_task(census: Census, seen: Values, options: TableOptions, roles: Rol
         if seen.integers and 2 < len(census.classes) <= _MOST_NUMBERED_CLASSES:
             other = "regression" if is_class else "classification"
             roles.notes.append(
-                f"The label has {len(census.classes)} whole-number values. If you want {other}, add --set task.kind={other}."
+                f"The label has {len(census.classes)} whole-number values. If you want {other}, "
+                f"add --set task.kind={other}."
             )
     return "classification" if is_class else "regression"
 
@@ -247,16 +255,20 @@ def _comments(roles: Roles, rows: int, classes: int, task: str) -> dict[str, str
         if kind != "category"
     ]
     return {
-        "run": "Drafted by `trainer init`. Training stops early once the held-out loss stops falling.",
+        "run": "Drafted by `trainer init`. Training stops early once the held-out loss stops "
+        "falling.",
         "data": "\n".join([f"{rows:,} labelled rows.", *found]),
         "data.drop": "\n".join(f"{name} is {why}." for name, why in roles.dropped.items()),
-        "data.hashed": "Too many values for a vocabulary, so they are hashed into this many buckets.",
+        "data.hashed": "Too many values for a vocabulary, so they are hashed into this many "
+        "buckets.",
         "model.frequencies": "Sines and cosines of each number, which help with sharp thresholds.",
         "task": f"The label has {classes} classes."
         if task == "classification"
         else "The label is a quantity.",
-        "optimizer.groups": f"Many values in {listing(roles.large)}: update only the rows that a batch uses.",
-        "targets.ema": "A moving average of the weights, which usually scores better than the last ones.",
+        "optimizer.groups": f"Many values in {listing(roles.large)}: update only the rows that a "
+        "batch uses.",
+        "targets.ema": "A moving average of the weights, which usually scores better than the last "
+        "ones.",
     }
 
 

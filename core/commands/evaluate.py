@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from trainer.config.errors import InputError, in_recipe
+from trainer.config.overrides import Overrides
 from trainer.core import machine
 from trainer.core.assembly import components
 from trainer.core.assembly.experiment import eval_batch_size, open_data
@@ -24,9 +25,13 @@ from trainer.core.task import Task
 
 
 def evaluate_run(
-    path: Path, data: str | None = None, weights: str | None = None, step: Step = None
+    path: Path,
+    data: str | None = None,
+    weights: str | None = None,
+    step: Step = None,
+    set: Overrides | None = None,
 ) -> dict[str, Any]:
-    run = StoredRun.open(path)
+    run = StoredRun.open(path, set)
     rebuilt = rebuild(run)
     recipe = rebuilt.recipe
     name = weights or recipe.eval.weights

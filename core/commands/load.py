@@ -69,7 +69,7 @@ class Trained:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def __repr__(self) -> str:
-        return f"<trained {self.recipe['model']['kind']} from {self._run.folder.path}, step {self.step}>"
+        return f"<model from {self._run.folder.path}, step {self.step}>"
 
     @cached_property
     def _encoder(self) -> Encoder | None:
@@ -99,7 +99,7 @@ class Trained:
         outputs = []
         for start in range(0, count, most):
             length = min(most, count - start)
-            # Padded to a power of two by repeating rows, so that a server compiles a few sizes only.
+            # Rows repeat up to a power of two, so that a server compiles only a few sizes.
             rows = start + np.arange(1 << (length - 1).bit_length()) % length
             output, strays = jax.device_get(self._forward(self._weights, ArraySource(arrays)[rows]))
             report_strays(self._rebuilt.network, strays, "In prediction")

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.config.errors import InputError, suggestion
+from trainer.config.overrides import Overrides
 from trainer.core import files
 from trainer.core.assembly.stored import Step, StoredRun
 from trainer.core.commands.load import Prediction, Trained
@@ -25,9 +26,10 @@ def predict_file(
     keep: Sequence[str] = (),
     weights: str | None = None,
     step: Step = None,
+    set: Overrides | None = None,
 ) -> dict[str, Any]:
     """Write CSV or Parquet, by `out`'s ending, with the input's columns `keep` in front."""
-    run = StoredRun.open(path)
+    run = StoredRun.open(path, set)
     data = run.recipe.as_dict().get("data", {})
     training = [Path(data[key]) for key in ("path", "eval_path") if key in data]
     given = [Path(file)] if Path(file).is_dir() else inputs.expand(file)
@@ -57,7 +59,7 @@ def predict_file(
 
 
 def _flat(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """With several values for each example, `prediction` is the first, and each has its own column."""
+    """Several values for an example get a column each, and `prediction` is the first."""
     values = columns["prediction"].reshape(len(columns["prediction"]), -1)
     each = {f"prediction_{k}": values[:, k] for k in range(values.shape[1])}
     return columns if values.shape[1] == 1 else {"prediction": values[:, 0], **each}

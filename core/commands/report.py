@@ -13,12 +13,19 @@ from trainer.core.commands.compare import Trial, compare_trials, find_trials, ra
 
 _COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
 _MOST_POINTS = 1000
+_PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>{title}</title><style>{style}</style></head>
+<body>{body}</body></html>
+"""
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c1917; max-width: 1120px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1917; max-width: 1120px;
+  margin: 2em auto; padding: 0 1em }
 h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 1.4em 0 .4em; font-size: 1.15em }
 .lead { color: #57534e; margin-top: .2em }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: .6em 1em }
-figure { margin: 0 } figcaption { font-weight: 600; font-size: .9em } svg { width: 100%; height: auto }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1em }
+figure { margin: 0 } figcaption { font-weight: 600; font-size: .9em }
+svg { width: 100%; height: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #e7e5e4 }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 2px }
@@ -40,7 +47,8 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     if score:
         where = f" in {best.folder.path.name}" if len(trials) > 1 else ""
         lead.append(
-            f"{'best' if ranking.best else 'last'} {ranking.key} {score[1]:.5g} at step {score[0]:,}{where}"
+            f"{'best' if ranking.best else 'last'} {ranking.key} {score[1]:.5g} at step "
+            f"{score[0]:,}{where}"
         )
     lead.append(best.facts.get("diverged") or f"{best.facts['counted']:,} parameters")
     title = escape(files.absolute(path).name)
@@ -60,11 +68,10 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
         f"<h2>Recipe{of_best}</h2>",
         f"<pre>{escape(best.folder.recipe.read_text('utf-8'))}</pre>",
     ]
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>'
     body = "\n".join(parts)
     files.write_text(
         out,
-        f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head>\n<body>{body}</body></html>\n',
+        _PAGE.format(title=title, style=_STYLE, body=body),
     )
     return {"out": out, "runs": len(trials)}
 

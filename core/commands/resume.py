@@ -182,6 +182,7 @@ def _already_finished(
     cluster.by_leader(lambda: folder.update_facts(finished=True))
     key = "run.steps" if journal.step >= steps else "eval.patience"
     notices.say(
-        f"{folder.path} has already finished, at step {journal.step}. To go on, raise {key} with --set."
+        f"{folder.path} has already finished, at step {journal.step}. To go on, raise {key} with "
+        "--set."
     )
     return outcome(folder, recipe, steps, journal)

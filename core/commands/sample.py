@@ -39,7 +39,8 @@ def sample_text(
     # One window, padded on the right, serves every token: a causal model cannot see the padding.
     length = min(context, max(len(ids), 1) + tokens)
     draw = jax.jit(partial(_next_token, rebuilt.network, tokenizer.size, temperature, top_k))
-    key, written = jax.random.key(seed), []
+    key = jax.random.key(seed)
+    written: list[int] = []
     for index in range(tokens):
         recent = ((ids or [tokenizer.separator]) + written)[-length:]
         window = np.pad(np.array(recent, np.int32), (0, length - len(recent)))

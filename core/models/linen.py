@@ -27,9 +27,11 @@ class LinenModel(nnx.bridge.ToNNX):
         training = not self.deterministic
         offered = {"train": training, "training": training, "deterministic": not training}
         offered |= {} if ids is None else {"ids": ids}
-        given = {name: value for name, value in offered.items() if name in self._arguments()}
+        given: dict[str, Any] = {
+            name: value for name, value in offered.items() if name in self._arguments()
+        }
         if training:
-            given["mutable"] = ["batch_stats"]  # type: ignore[assignment]
+            given["mutable"] = ["batch_stats"]
         return super().__call__(x, *args, **(given | kwargs))
 
     def _arguments(self) -> list[str]:

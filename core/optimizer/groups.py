@@ -90,7 +90,8 @@ class Group:
             optax.tree.cast_like(moved, params),
             {"state": inner, "float32": {name: moved[name] for name in state["float32"]}},
         )
-        return Update(*(new if ok is True else optax.tree.where(ok, new, (params, state))), changes)
+        params, state = new if ok is True else optax.tree.where(ok, new, (params, state))
+        return Update(params, state, changes)
 
     def averaged(self, state: Any, params: Weights) -> Weights:
         """The weights to evaluate, if the rule is schedule-free and so trains on other ones."""
@@ -154,7 +155,7 @@ class RowGroup(Group):
             ids, g = (jax.lax.dynamic_slice_in_dim(part, start, size) for part in gradient)
             ids = jnp.where(start + jnp.arange(size) >= index * size, ids, PADDING)
             old = table.at[ids].get(mode="clip")
-            rows = None if state is None else state.at[ids].get(mode="clip")
+            rows = old[:, :0] if state is None else state.at[ids].get(mode="clip")
             change, rows = rule.update(self.clip(g), rows, old)
             new = self.bound(old + change)
             change = jnp.where((ids != PADDING)[:, None], new - old if self.bounds else change, 0)

@@ -1,4 +1,4 @@
-"""Named arrays to and from disk. This is the only module that imports Orbax, and it does so late."""
+"""Named arrays to and from disk. Only this module imports Orbax, and it does so late."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping

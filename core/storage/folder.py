@@ -96,7 +96,7 @@ class RunFolder:
         return Checkpoint.open(self.checkpoints / str(step))
 
     def latest_sound(self) -> tuple[Checkpoint | None, dict[int, DamagedError]]:
-        """The latest checkpoint that verifies, if the run ever saved, and the faults of later ones."""
+        """The latest sound checkpoint, if the run ever saved, and the faults of later ones."""
         damaged: dict[int, DamagedError] = {}
         for step in reversed(self.steps()):
             try:

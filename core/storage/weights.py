@@ -54,7 +54,7 @@ def read_safetensors(path: Path) -> HostWeights:
         raise InputError(f"{path}: cannot be read as safetensors: {cause}.") from None
 
 
-def write_safetensors(path: Path, weights: Mapping[str, np.ndarray], **metadata: str) -> None:
+def write_safetensors(path: Path, weights: Mapping[str, np.ndarray], /, **metadata: str) -> None:
     contiguous = {name: np.array(array, order="C", copy=None) for name, array in weights.items()}
     with files.replacing(path) as partial:
         try:

@@ -176,7 +176,7 @@ class DQN(Task):
         key: jax.Array,
         steps: int,
     ) -> tuple[tuple[jax.Array, Any], Batch]:
-        """Take epsilon-greedy steps in every environment; returns where they stand, and what happened."""
+        """Take epsilon-greedy steps; returns where the environments stand, and what happened."""
         # All the randomness is drawn at once, which is far quicker than drawing it step by step.
         explore_key, action_key, step_key = jax.random.split(key, 3)
         shape = (steps, self.envs)
@@ -202,7 +202,8 @@ class DQN(Task):
             return context.targets[names[0]]
         if not names:
             raise RecipeError(
-                'targets: dqn needs a target. Add [targets.network] with kind = "periodic" and every = 50.'
+                'targets: dqn needs a target. Add [targets.network] with kind = "periodic" and '
+                "every = 50."
             )
         if self.target not in names:
             raise RecipeError(

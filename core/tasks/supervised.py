@@ -65,7 +65,7 @@ class Supervised(Task):
 
 
 class Classification(Supervised):
-    """Cross-entropy of the model's logits. Training may smooth the labels; evaluation never does."""
+    """Cross-entropy of the model's logits. Only training smooths the labels."""
 
     label = "classes"
 

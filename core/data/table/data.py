@@ -147,7 +147,7 @@ class TableData(TableOptions):
         for block, values, held in blocks:
             arrays = encoder.encode(block, readings, self.absent, Counter())
             arrays["y"] = label.encode(values)
-            if encoder.weight in readings:
+            if encoder.weight and encoder.weight in readings:
                 arrays["weight"] = encoder.weights(block, readings[encoder.weight], self.absent)
             elif encoder.weight:
                 arrays["weight"] = np.ones(block.length, np.float32)

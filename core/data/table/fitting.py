@@ -1,4 +1,4 @@
-"""The second pass over a training table: statistics and vocabularies, from its training rows only."""
+"""The second pass over a training table: statistics and vocabularies of its training rows."""
 
 from typing import Any
 

@@ -58,7 +58,7 @@ class Label:
             raise InputError(
                 f"{cell.place()}: the label {cell.text!r} never occurs in training, where the "
                 f"labels are {listing(map(repr, self.classes))}. If it means one of those, map it "
-                f'in [data]: label_map = {{ "{cell.text}" = "{meant}" }}'
+                f'in the recipe or with --set: data.label_map = {{ "{cell.text}" = "{meant}" }}'
             )
         return positions[rows]
 

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
 import pyarrow as pa
 import pyarrow.json
+import pyarrow.parquet
 
 from trainer.config.errors import InputError, listing
 from trainer.core import notices
@@ -35,7 +37,8 @@ class TableFiles:
         self._pattern, self._hints = pattern, hints
         self._forms: dict[Path, Dialect | str] = {}
         self.paths = inputs.expand(pattern)
-        self.separator, self.has_header = None, True
+        self.separator: str | None = None
+        self.has_header = True
         self.names = self._examine(self.paths[0])
         for path in self.paths[1:]:
             if odd := set(self._examine(path)) ^ set(self.names):
@@ -106,7 +109,8 @@ class TableFiles:
 class TableInMemory:
     """Columns in a mapping, a list of dicts, a data frame or an Arrow table."""
 
-    separator, has_header = None, True
+    separator: str | None = None
+    has_header = True
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, pa.Table):
@@ -145,8 +149,6 @@ def _from_records(records: Any) -> dict[str, pa.Array]:
 
 
 def _open_parquet(path: Path) -> Any:
-    import pyarrow.parquet
-
     try:
         return pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
@@ -158,13 +160,15 @@ def _read_parquet(path: Path) -> Iterator[tuple[Block, float]]:
     try:
         for batch in file.iter_batches(max(_PARQUET_CELLS // len(file.schema_arrow), 1)):
             columns = dict(zip(map(clean_name, batch.schema.names), batch.columns, strict=True))
-            block = make_block(
-                columns, len(batch), lambda row, s=start: f"{path}, row {s + row + 1}"
-            )  # type: ignore[misc]
+            block = make_block(columns, len(batch), partial(_row_place, path, start))
             start += len(batch)
             yield block, path.stat().st_size * start / file.metadata.num_rows
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: cannot be read as Parquet: {error}") from None
+
+
+def _row_place(path: Path, start: int, row: int) -> str:
+    return f"{path}, row {start + row + 1}"
 
 
 def _read_json(text: TextIO, path: Path) -> Iterator[Block]:

@@ -1,0 +1,243 @@
+"""The peers, each with the model, batch and optimizer of our recipe. Prints one figure as JSON.
+
+This runs in the peers' own environment: `python peers.py NAME FOLDER [ARGUMENT]...`.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def rate(work: Callable[[], Any], count: float, seconds: float = 3) -> float:
+    """How many a second, where each call of `work` does `count`. The first calls warm up."""
+    work()
+    work()
+    calls, began = 0, time.perf_counter()
+    while calls < 2 or time.perf_counter() - began < seconds:
+        work()
+        calls += 1
+    return calls * count / (time.perf_counter() - began)
+
+
+def mlp_jax(folder: Path) -> float:
+    """A hand-written loop: data on the device, 500 steps a call, donated state, an EMA."""
+    import jax
+    import optax
+
+    x, y = (jax.device_put(np.load(folder / "mlp.npz")[name]) for name in "xy")
+    random, sizes = np.random.default_rng(0), [(64, 128), (128, 128), (128, 10)]
+    params = [(random.normal(0, a**-0.5, (a, b)).astype("f"), np.zeros(b, "f")) for a, b in sizes]
+    optimizer = optax.adamw(1e-3)
+
+    def loss(params: Any, rows: jax.Array) -> jax.Array:
+        hidden = x[rows]
+        for w, b in params[:-1]:
+            hidden = jax.nn.relu(hidden @ w + b)
+        logits = hidden @ params[-1][0] + params[-1][1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y[rows]).mean()
+
+    def step(state: Any, rows: jax.Array) -> tuple[Any, jax.Array]:
+        params, moments, ema = state
+        value, grads = jax.value_and_grad(loss)(params, rows)
+        updates, moments = optimizer.update(grads, moments, params)
+        params = optax.apply_updates(params, updates)
+        return (params, moments, optax.incremental_update(params, ema, 0.001)), value
+
+    chunk = jax.jit(lambda state, rows: jax.lax.scan(step, state, rows), donate_argnums=0)
+    state = params, optimizer.init(params), params
+
+    def work() -> None:
+        nonlocal state
+        state, losses = chunk(state, random.integers(0, len(y), (500, 64), np.int32))
+        np.asarray(losses).mean()
+
+    return rate(work, 500)
+
+
+def mlp_keras(folder: Path, steps_per_execution: str) -> float:
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    data = np.load(folder / "mlp.npz")
+    x, y = np.tile(data["x"], (4, 1)), np.tile(data["y"], 4)
+    hidden = [keras.layers.Dense(128, activation="relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10)])
+    model.compile(
+        keras.optimizers.AdamW(1e-3, weight_decay=1e-4),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        steps_per_execution=int(steps_per_execution),
+    )
+    return rate(lambda: model.fit(x, y, batch_size=64, verbose=0), len(y) / 64)
+
+
+def mlp_lightning(folder: Path) -> float:
+    """Batches are made beforehand, and the logger, bar and checkpoints are off."""
+    import lightning
+    import torch
+    from torch import nn
+
+    data = np.load(folder / "mlp.npz")
+    batches = list(
+        zip(
+            torch.tensor(data["x"]).split(64), torch.tensor(data["y"]).long().split(64), strict=True
+        )
+    )
+    times = []
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = nn.Sequential(
+                nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
+            )
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            times.append(time.perf_counter())
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.AdamW(self.parameters(), 1e-3, weight_decay=1e-4, fused=True)
+
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
+    lightning.Trainer(max_steps=1500, devices=1, **quiet).fit(Module(), batches)
+    return (len(times) - 201) / (times[-1] - times[200])
+
+
+def gpt_torch(folder: Path, mode: str, dtype: str, shape: str) -> float:
+    """Tokens a second with fused attention and fused AdamW; `mode` is "eager" or "compiled"."""
+    import torch
+    from torch import nn
+
+    layers, heads, width, context, vocabulary, batch = map(int, shape.split(","))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
+
+    class Block(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.norms = nn.ModuleList(nn.LayerNorm(width, bias=False) for _ in range(2))
+            pairs = (1, 3), (1, 1), (1, 4), (4, 1)
+            self.qkv, self.out, self.up, self.down = (
+                nn.Linear(a * width, b * width, bias=False) for a, b in pairs
+            )
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            qkv = (
+                self.qkv(self.norms[0](x)).view(batch, context, 3, heads, -1).permute(2, 0, 3, 1, 4)
+            )
+            mixed = nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
+            x = x + self.out(mixed.transpose(1, 2).reshape(x.shape))
+            return x + self.down(nn.functional.gelu(self.up(self.norms[1](x))))
+
+    tokens, positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
+    body = nn.Sequential(*(Block() for _ in range(layers)), nn.LayerNorm(width, bias=False))
+    parameters = list(nn.ModuleList([tokens, positions, body]).to(device).parameters())
+    for matrix in (p for p in parameters if p.dim() == 2):
+        nn.init.normal_(matrix, std=0.02)
+    optimizer = torch.optim.AdamW(parameters, 1e-3, (0.9, 0.99), weight_decay=0.1, fused=True)
+
+    def loss(window: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
+            logits = body(tokens(window[:, :-1]) + positions.weight) @ tokens.weight.T
+            return nn.functional.cross_entropy(logits.flatten(0, 1), window[:, 1:].flatten())
+
+    forward = torch.compile(loss) if mode == "compiled" else loss
+
+    def work() -> None:
+        for _ in range(5):
+            optimizer.zero_grad()
+            value = forward(torch.randint(vocabulary, (batch, context + 1), device=device))
+            value.backward()
+            nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+            optimizer.step()
+        value.item()
+
+    return rate(work, 5 * batch * context, seconds=5)
+
+
+def rows_torch(folder: Path, rows: str) -> float:
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ids, y = (
+        torch.tensor(np.load(folder / f"rows{rows}/{name}.npy"), device=device) for name in "xy"
+    )
+    table = torch.nn.Embedding(int(rows), 16, sparse=True, device=device)
+    torch.nn.init.uniform_(table.weight, -0.01, 0.01)
+    head = torch.nn.Linear(16, 1, device=device)
+    optimizers = (
+        torch.optim.SparseAdam(table.parameters()),
+        torch.optim.Adam(head.parameters(), fused=True),
+    )
+
+    def work() -> None:
+        for some_ids, some_y in zip(ids.split(1024), y.split(1024), strict=True):
+            loss = (head(table(some_ids).sum(1))[:, 0] - some_y).square().mean()
+            loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        loss.item()
+
+    return rate(work, len(y) / 1024)
+
+
+def dqn_rejax(folder: Path) -> float:
+    """The recipe's network, and its 49,000 updates of 128 over 500,000 environment steps.
+
+    rejax updates once for each step of its environments, so it gets ten of them side by side.
+    """
+    import jax
+    import rejax
+
+    algorithm = rejax.DQN.create(
+        env="CartPole-v1",
+        agent_kwargs={"activation": "relu"},
+        total_timesteps=500_000,
+        eval_freq=500_000,
+        num_envs=10,
+        num_epochs=1,
+        buffer_size=10_000,
+        fill_buffer=10_000,
+        batch_size=128,
+        learning_rate=2.5e-4,
+        gamma=0.99,
+        target_update_freq=500,
+        exploration_fraction=0.5,
+        ddqn=False,
+        skip_initial_evaluation=True,
+    )
+    algorithm = algorithm.replace(agent=algorithm.agent.clone(hidden_layer_sizes=(120, 84)))
+    _, (_, returns) = jax.jit(algorithm.train)(jax.random.PRNGKey(0))
+    return float(returns.mean())
+
+
+def save_orbax(folder: Path) -> float:
+    """Seconds for a synchronous save of weights, two moments and an EMA, 100M values each."""
+    import tempfile
+
+    import jax
+    import orbax.checkpoint as ocp
+
+    random = np.random.default_rng(0)
+    state = [
+        jax.device_put(random.standard_normal((2500, 2500), np.float32)) for _ in range(4 * 16)
+    ]
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as place,
+        ocp.StandardCheckpointer() as checkpointer,
+    ):
+        began = time.perf_counter()
+        checkpointer.save(Path(place, "state"), state)
+        checkpointer.wait_until_finished()
+        return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])))

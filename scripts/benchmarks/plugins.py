@@ -1,0 +1,35 @@
+"""A model and a logger for the benchmarks' recipes."""
+
+import json
+import time
+from typing import Any
+
+import jax
+from flax import nnx
+
+import trainer
+
+
+class Bags(nnx.Module):
+    """The sum of an example's rows, and one dense layer."""
+
+    def __init__(self, rows: int, rngs: nnx.Rngs) -> None:
+        self.embed = trainer.SparseEmbed(rows, 16, rngs=rngs)
+        self.head = nnx.Linear(16, 1, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(self.embed(x).sum(axis=1))
+
+
+class Clock:
+    """Notes when each record arrives, so that speeds are by the wall clock and omit nothing."""
+
+    def __init__(self) -> None:
+        self.arrivals: list[tuple[int, float]] = []
+
+    def __call__(self, record: dict[str, Any]) -> None:
+        self.arrivals.append((record["step"], time.time()))
+
+    def close(self) -> None:
+        with open("arrivals.json", "w") as file:
+            json.dump(self.arrivals, file)

@@ -1,0 +1,275 @@
+"""The works that are measured. Each yields rows of: what, against what, ours, theirs, unit."""
+
+import shutil
+import string
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from benchmarks.harness import HERE, TRAINER, Bench, steps_a_second
+
+Row = tuple[str, str, float, float, str]
+
+MLP = """
+run = { steps = 20000, batch_size = 64 }
+data = { path = "mlp.npz", holdout = 0 }
+model = { kind = "mlp", hidden = [128, 128] }
+task = { kind = "classification" }
+optimizer = { kind = "adamw", learning_rate = 1e-3 }
+targets = { ema = { kind = "ema", decay = 0.999 } }
+"""
+ROWS = f"""
+run = {{ steps = 500, batch_size = 1024 }}
+data = {{ kind = "arrays", holdout = 0 }}
+model = {{ kind = '{HERE}/plugins.py:Bags' }}
+task = {{ kind = "regression" }}
+optimizer = {{ kind = "adam" }}
+"""
+TABLE = """
+run = { steps = 1 }
+data = { label = "y", holdout = 0.01, hashed = { user = 1000 } }
+model = { kind = "mlp" }
+task = { kind = "classification" }
+"""
+
+
+def _write_mlp(bench: Bench) -> None:
+    random = np.random.default_rng(0)
+    np.savez(
+        bench.folder / "mlp.npz",
+        x=random.random((32_000, 64), np.float32),
+        y=random.integers(0, 10, 32_000, np.int32),
+    )
+    (bench.folder / "mlp.toml").write_text(MLP)
+
+
+def mlp(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    _write_mlp(bench)
+    peers = {
+        "a hand-written JAX loop": partial(bench.peer_figure, "mlp_jax"),
+        "Keras, steps_per_execution=100": partial(bench.peer_figure, "mlp_keras", 100),
+        "Keras by default": partial(bench.peer_figure, "mlp_keras", 1),
+        "PyTorch Lightning": partial(bench.peer_figure, "mlp_lightning"),
+    }
+    found = bench.medians({"ours": partial(bench.speed, "mlp.toml"), **peers})
+    for peer in peers:
+        yield "MLP 64-128-128-10", peer, found["ours"], found[peer], "steps/s"
+
+
+def _gpt(
+    bench: Bench, machine: dict[str, Any], shape: tuple[int, ...], dtype: str, modes: list[str]
+) -> Iterator[Row]:
+    layers, heads, width, context, vocabulary, batch = shape
+    letters = np.random.default_rng(0).choice(list(string.printable[:65]), 100_000)
+    (bench.folder / "text.txt").write_text("".join(letters))
+    keys = {
+        "layers": layers,
+        "heads": heads,
+        "width": width,
+        "context": context,
+        "vocabulary": vocabulary,
+    }
+    settings = [f"model.{key}={value}" for key, value in keys.items()]
+    settings += ["data.path=text.txt", "data.holdout=0", "run.steps=150", "log.every=10"]
+    settings += [f"run.batch_size={batch}", f"run.precision={dtype}"]
+    peers = {
+        mode: partial(bench.peer_figure, "gpt_torch", mode, dtype, ",".join(map(str, shape)))
+        for mode in modes
+    }
+    found = bench.medians(
+        {"ours": lambda: batch * context * bench.speed("shakespeare", *settings), **peers}
+    )
+    best = max(modes, key=lambda mode: found[mode])
+    work = f"GPT, {layers} layers of {width}, {dtype}"
+    yield work, f"PyTorch, {best}", found["ours"], found[best], "tokens/s"
+    operations = 6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * context * width
+    yield (
+        work,
+        "the matrix-product rate",
+        found["ours"] * operations / 1e9,
+        machine["gflops"][dtype],
+        "GFLOP/s",
+    )
+
+
+def gpt(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    return _gpt(bench, machine, (4, 4, 128, 64, 65, 12), "float32", ["eager", "compiled"])
+
+
+def gpt_bfloat16(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    return _gpt(bench, machine, (4, 4, 128, 64, 65, 12), "bfloat16", ["eager", "compiled"])
+
+
+def gpt_124m(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    if machine["devices"][0]["platform"] == "gpu":
+        yield from _gpt(bench, machine, (12, 12, 768, 1024, 50304, 16), "bfloat16", ["compiled"])
+
+
+def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """26 ids in each of 1,024 examples, by Zipf's law with exponent 1.1, scattered over the table."""
+    random = np.random.default_rng(0)
+    ranks = random.zipf(1.1, (32 * 1024, 26)).astype(np.uint64)
+    for size in (10**5, 10**7):
+        (bench.folder / f"rows{size}").mkdir()
+        np.save(
+            bench.folder / f"rows{size}/x.npy",
+            (ranks * np.uint64(2654435761) % size).astype(np.int32),
+        )
+        np.save(bench.folder / f"rows{size}/y.npy", random.standard_normal(len(ranks), np.float32))
+    (bench.folder / "rows.toml").write_text(ROWS)
+
+    def ours(size: int, *more: str) -> float:
+        return bench.speed("rows.toml", f"data.path=rows{size}", f"model.rows={size}", *more)
+
+    dense = "optimizer.groups=[{match='table', kind='adam'}]", "run.steps=8", "log.every=2"
+    others = {
+        "PyTorch SparseAdam": partial(bench.peer_figure, "rows_torch", 10**7),
+        "dense Optax Adam": partial(ours, 10**7, *dense),
+        "itself on 100k rows": partial(ours, 10**5),
+    }
+    found = bench.medians({"ours": partial(ours, 10**7), **others})
+    for other in others:
+        yield "Row Adam, 10M x 16", other, found["ours"], found[other], "steps/s"
+
+
+def dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Both step ten environments side by side and evaluate once, as rejax must for these updates."""
+    alike = "task.envs=10", "task.steps_per_update=1", "eval.every=49000", "task.eval_episodes=128"
+    found = bench.medians(
+        {
+            "ours": lambda: bench.run("cartpole", *alike)[0].seconds,
+            "shipped": lambda: bench.run("cartpole")[0].seconds,
+            "rejax": lambda: bench.peer("dqn_rejax").seconds,
+        }
+    )
+    yield (
+        "CartPole DQN, whole process",
+        "rejax",
+        60 / found["ours"],
+        60 / found["rejax"],
+        "runs/min",
+    )
+    yield "The same, as shipped", "rejax", 60 / found["shipped"], 60 / found["rejax"], "runs/min"
+
+
+def startup(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    _write_mlp(bench)
+    (bench.folder / "typo.toml").write_text(MLP.replace("optimizer", "optimiser"))
+
+    def importing(modules: str) -> float:
+        return bench.process([sys.executable, "-c", f"import {modules}, os; os._exit(0)"]).seconds
+
+    def first_step() -> float:
+        ended, arrivals = bench.run("mlp.toml", "run.steps=2", "log.every=1")
+        return arrivals[0, 1] - ended.began
+
+    first_step()
+    contenders = {
+        "help": lambda: bench.process([*TRAINER, "--help"]).seconds,
+        "typo": lambda: bench.process([*TRAINER, "run", "typo.toml"], status=2).seconds,
+        "step": first_step,
+        "jax": partial(importing, "jax"),
+        "all": partial(importing, "jax, flax.nnx, optax, orbax.checkpoint"),
+    }
+    found = bench.medians(contenders, repeats=max(bench.repeats, 5))
+    yield "--help", "import jax", found["help"], found["jax"], "s"
+    yield "A misspelt table", "import jax", found["typo"], found["jax"], "s"
+    yield (
+        "Launch to first step",
+        "importing jax, flax, optax, Orbax",
+        found["step"],
+        found["all"],
+        "s",
+    )
+
+
+def saving(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """100M parameters with AdamW and an EMA. The stall is the extra time of the step after a save."""
+    _write_mlp(bench)
+    settings = (
+        f"model.hidden={[2500] * 17}",
+        "run.steps=8",
+        "run.batch_size=8",
+        "log.every=1",
+        "checkpoint.every=5",
+    )
+
+    def ours() -> tuple[float, int]:
+        ended, arrivals = bench.run("mlp.toml", *settings)
+        gaps = np.diff(arrivals[:, 1])
+        return gaps[4] - np.median(gaps[:4]), ended.peak
+
+    found = bench.medians({"ours": ours, "orbax": partial(bench.peer_figure, "save_orbax")})
+    yield (
+        "Stall to save 100M parameters",
+        "a synchronous Orbax save",
+        found["ours"][0],
+        found["orbax"],
+        "s",
+    )
+    yield (
+        "Peak memory of that run",
+        "weights, gradients, moments, EMA",
+        found["ours"][1] / 1e9,
+        5 * 0.4,
+        "GB",
+    )
+
+
+def length(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    _write_mlp(bench)
+
+    def ours(steps: int) -> tuple[float, int]:
+        ended, arrivals = bench.run("mlp.toml", f"run.steps={steps}")
+        return 1e6 / steps_a_second(arrivals), ended.peak
+
+    found = bench.medians({"short": partial(ours, 10_000), "long": partial(ours, 100_000)})
+    yield "Step time over 100,000 steps", "10,000 steps", found["long"][0], found["short"][0], "us"
+    yield (
+        "Memory over 100,000 steps",
+        "10,000 steps",
+        found["long"][1] / 1e6,
+        found["short"][1] / 1e6,
+        "MB",
+    )
+
+
+def tables(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Encoding a CSV of four numbers, a category, a hashed id and a label, from an empty cache."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    random, count = np.random.default_rng(0), 10**6
+    columns = {name: random.normal(size=count).round(3) for name in "abcd"}
+    columns |= {
+        name: random.integers(0, size, count).astype(str)
+        for name, size in (("user", 10**5), ("y", 2))
+    }
+    table = pa.table(
+        columns | {"town": np.char.add("t", random.integers(0, 50, count).astype(str))}
+    )
+    for millions in (1, 10):
+        pyarrow.csv.write_csv(
+            pa.concat_tables([table] * millions),
+            bench.folder / f"{millions}.csv",
+            pyarrow.csv.WriteOptions(quoting_style="none"),
+        )
+    (bench.folder / "table.toml").write_text(TABLE)
+
+    def encode(millions: int) -> tuple[float, int]:
+        shutil.rmtree(bench.folder / "cache/data", ignore_errors=True)
+        command = [*TRAINER, "count-params", "table.toml", f"--set=data.path={millions}.csv"]
+        cold, cached = bench.process(command), bench.process(command)
+        return cold.seconds - cached.seconds, cold.unmapped
+
+    found = bench.medians({"1M": partial(encode, 1), "10M": partial(encode, 10)})
+    yield "Encoding 10M rows", "1M rows", found["10M"][0], found["1M"][0], "s"
+    yield "Memory beside the cache", "1M rows", found["10M"][1] / 1e6, found["1M"][1] / 1e6, "MB"
+
+
+WORKS = {
+    work.__name__: work
+    for work in (mlp, gpt, gpt_bfloat16, gpt_124m, rows, dqn, startup, saving, length, tables)
+}

@@ -1,0 +1,14 @@
+# Sourced by the scripts beside it. `install TARGET` makes $VENV, and installs when pyproject.toml
+# or the target has changed. PYTHON and VENV choose another interpreter and folder.
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+VENV=${VENV:-$ROOT/.venv}
+
+install() {
+  local stamp
+  stamp="$VENV/installed-$(echo "$*" | cksum | cut -d' ' -f1)"
+  cmp -s "$ROOT/pyproject.toml" "$stamp" && return
+  [ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"
+  echo "Installing into $VENV" >&2
+  "$VENV/bin/pip" install --quiet --editable "$@" >&2
+  cp "$ROOT/pyproject.toml" "$stamp"
+}

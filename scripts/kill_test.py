@@ -1,0 +1,107 @@
+"""Kill a real run with SIGKILL at random moments, and check that resuming loses nothing.
+
+    python scripts/kill_test.py --kills 100
+
+A third of the kills wait for a save to be under way. Whenever the run manages to finish, it must
+have the digest, history and best step of an unbroken run; then another begins.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+RECIPE = """
+run = {{ steps = {steps}, batch_size = 32 }}
+data = {{ kind = "arrays", path = '{digits}' }}
+model = {{ kind = "mlp", hidden = [32], dropout = 0.1, batch_norm = true }}
+task = {{ kind = "classification" }}
+optimizer = {{ kind = "adamw", schedule = {{ kind = "cosine", warmup_steps = 20 }} }}
+targets = {{ ema = {{ kind = "ema", decay = 0.9 }}, old = {{ kind = "periodic", every = 13 }} }}
+eval = {{ every = 170, weights = "ema", metric = "accuracy", batch_size = 512 }}
+checkpoint = {{ every = 110, keep = 2 }}
+log = {{ every = 7 }}
+"""
+TRAINER = [sys.executable, "-m", "trainer"]
+
+
+def result_of(run: Path) -> dict[str, Any]:
+    report = json.loads(subprocess.check_output([*TRAINER, "inspect", run, "--verify", "--json"]))
+    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    history = [{k: v for k, v in record.items() if "per_second" not in k} for record in records]
+    return {key: report[key] for key in ("digest", "best_step", "checkpoints")} | {"log": history}
+
+
+def is_saving(run: Path) -> bool:
+    return (run / ".staging").is_dir() and bool(os.listdir(run / ".staging"))
+
+
+def wait(process: subprocess.Popen[str], seconds: float, until: Callable[[], bool] = bool) -> None:
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline and not until():
+        time.sleep(0.001)
+
+
+def attempt(recipe: Path, run: Path, moment: str | None, chance: random.Random) -> bool:
+    """Start or resume the run, and kill it at a `moment` of this kind. True if it was killed."""
+    command = [*TRAINER, "run", recipe, "--dir", run, "--resume"]
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as process:  # type: ignore[arg-type]
+        assert process.stderr is not None
+        said = ""
+        if moment == "starting":
+            wait(process, chance.uniform(0, 4))
+        elif moment:
+            while "Training" not in said and (line := process.stderr.readline()):
+                said += line
+            wait(process, chance.uniform(0, 2))
+            if moment == "saving":
+                wait(process, 30, lambda: is_saving(run))
+                wait(process, chance.uniform(0, 0.1))
+        if moment:
+            process.kill()
+        said += process.communicate()[1]
+    if process.returncode not in (0, -9) or "damaged" in said:
+        sys.exit(f"The run failed with status {process.returncode}:\n{said}")
+    return process.returncode == -9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    chance = random.Random(options.seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe = Path(scratch, "recipe.toml")
+        digits = Path(__file__).resolve().parents[1] / "recipes/data/digits.npz"
+        recipe.write_text(RECIPE.format(steps=options.steps, digits=digits))
+        attempt(recipe, Path(scratch, "unbroken"), None, chance)
+        expected = result_of(Path(scratch, "unbroken"))
+        kills = in_saves = runs = 0
+        while kills < options.kills:
+            run, runs = Path(scratch, f"run{runs}"), runs + 1
+            while attempt(
+                recipe,
+                run,
+                ("saving", "training", "starting")[kills % 3] if kills < options.kills else None,
+                chance,
+            ):
+                kills, in_saves = kills + 1, in_saves + is_saving(run)
+            found = result_of(run)
+            if unlike := [key for key in expected if found[key] != expected[key]]:
+                sys.exit(f"After {kills} kills, run {runs} differs in: {', '.join(unlike)}")
+    print(f"{kills} kills over {runs} runs, {in_saves} with a save unfinished: all runs identical.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Commands run in this process, on tiny models, and share one compilation cache."""
+
+import builtins
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+# Set before JAX starts. Subprocesses inherit these, and so the cache too.
+CACHE = Path(tempfile.gettempdir()) / f"trainer-tests-{os.getuid()}"
+CACHE.mkdir(mode=0o700, exist_ok=True)
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Compiling takes far longer than the tests' few steps, so it is told not to try hard.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "")
+    + " --xla_backend_optimization_level=0 --xla_gpu_deterministic_ops=true"
+)
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+import tomli_w  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+from safetensors.numpy import load_file  # noqa: E402
+from typer.testing import CliRunner  # noqa: E402
+
+from trainer.cli.app import app  # noqa: E402
+
+PLUGINS = Path(__file__).parent / "plugins.py"
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@dataclass
+class Ended:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Shell:
+    """A user in an empty folder."""
+
+    def __call__(self, *arguments, status=0):
+        result = CliRunner().invoke(app, [str(a) for a in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.stderr
+        return Ended(result.exit_code, result.stdout, result.stderr)
+
+    def json(self, *arguments, status=0):
+        return self(*arguments, "--json", status=status).json
+
+    def recipe(self, name="r.toml", **tables):
+        """A tiny classifier of blobs.npz. A table's keys are merged in; None removes one."""
+        random = np.random.default_rng(0)
+        y = np.arange(100) % 3
+        np.savez("blobs.npz", x=random.normal(size=(100, 4)) + 2 * np.eye(4)[y], y=y)
+        recipe = {
+            "run": {"steps": 20, "batch_size": 8},
+            "data": {"kind": "arrays", "path": "blobs.npz", "holdout": 0.2},
+            "model": {"kind": "mlp", "hidden": [8]},
+            "task": {"kind": "classification"},
+            "optimizer": {"kind": "adam", "learning_rate": 0.02},
+            "log": {"every": 5},
+        }
+        for table, keys in tables.items():
+            merged = {} if keys is None else recipe.get(table, {}) | keys
+            recipe[table] = {key: value for key, value in merged.items() if value is not None}
+        Path(name).write_text(tomli_w.dumps({k: v for k, v in recipe.items() if v}))
+        return name
+
+    def weights(self, run, *options):
+        self("export", run, "--out", "export.safetensors", *options)
+        return load_file("export.safetensors")
+
+    def digest(self, run):
+        return self.json("inspect", run)["digest"]
+
+    def history(self, run):
+        """The records of a run, without their timings."""
+        lines = Path(run, "metrics.jsonl").read_text().splitlines()
+        return [{k: v for k, v in json.loads(x).items() if "per_second" not in k} for x in lines]
+
+    def contents(self, folder):
+        return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+    def plugin(self, name):
+        return f"{PLUGINS}:{name}"
+
+    def model(self, name, **arguments):
+        return {"kind": self.plugin(name), "hidden": None, **arguments}
+
+
+@pytest.fixture
+def sh(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "cache"))
+    return Shell()
+
+
+@pytest.fixture
+def seen():
+    """What the plug-ins in plugins.py have noted since this test began."""
+    notes = vars(builtins).setdefault("seen_by_plugins", [])
+    notes.clear()
+    return notes

@@ -1,0 +1,172 @@
+"""Models, losses and sources as users would write them."""
+
+import builtins
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen, nnx
+
+import trainer
+
+# Shared by every copy of this file that a run loads.
+seen = vars(builtins).setdefault("seen_by_plugins", [])
+
+
+class Line(nnx.Module):
+    def __init__(self, start: float = 0.5, dtype: str = "float32"):
+        self.w = nnx.Param(jnp.full(4, start, dtype))
+        self.b = nnx.Param(jnp.zeros(()))
+
+    def __call__(self, x):
+        seen.append(("dtypes", x.dtype.name, self.w[...].dtype.name))
+        return x @ self.w[...] + self.b[...]
+
+
+class Holder(nnx.Module):
+    def __init__(self, rows, **children):
+        self.w = nnx.Param(jnp.zeros((rows, 2)))
+        for name, child in children.items():
+            setattr(self, name, child)
+
+
+def nested():
+    return Holder(3, foo=Holder(5, bar=Holder(1)))
+
+
+class Tied(nnx.Module):
+    def __init__(self, rngs):
+        self.tokens = nnx.Embed(10, 4, rngs=rngs)
+        self.head = nnx.Embed(10, 4, rngs=rngs)
+        self.head.embedding = self.tokens.embedding
+        self.norm = nnx.BatchNorm(4, rngs=rngs)
+
+
+class Bare(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(jnp.ones(2))
+        self.t = jnp.ones(3)
+
+
+class Annotated(nnx.Module):
+    def __init__(self, rngs):
+        start = nnx.with_partitioning(nnx.initializers.zeros, (None, "model"))
+        self.dense = nnx.Linear(4, 3, kernel_init=start, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dense(x)
+
+
+class Old(linen.Module):
+    width: int = 8
+
+    @linen.compact
+    def __call__(self, x, train: bool):
+        x = linen.BatchNorm(use_running_average=not train, momentum=0.5)(linen.Dense(self.width)(x))
+        return linen.Dense(3)(linen.Dropout(0.1, deterministic=not train)(linen.relu(x)))
+
+
+class OnlyX(nnx.Module):
+    def __init__(self, spec: trainer.DataSpec, rngs):
+        self.dense = nnx.Linear(spec.example["x"].shape[0], spec.outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dense(x)
+
+
+class Bags(nnx.Module):
+    """Two lookups in one table: padded lists, and ids computed from them."""
+
+    def __init__(self, rngs, rows: int = 30, features: int = 3, init_range: float = 0.5, how=""):
+        self.embed = trainer.SparseEmbed(rows, features, init_range, padding_id=-1, rngs=rngs)
+        self.scale = nnx.Param(jnp.ones(()))
+        self.how = how
+        if how == "tie":
+            self.twin = self.embed.table
+
+    def __call__(self, x):
+        lookup = jax.vmap(self.embed) if self.how == "vmap" else self.embed
+        total = lookup(x).sum(axis=1) + 2 * self.embed(x[:, 0] // 2)
+        if self.how in ("read", "tie"):
+            total += self.embed.table[...].mean()
+        return self.scale[...] * total
+
+
+def row_gradient(model, batch):
+    return model.embed(batch["x"][:, 0]) @ jnp.arange(1.0, 11) + 0 * model.scale[...]
+
+
+def descend(model, batch):
+    """The gradient is -1 for each of w."""
+    return -model.w[...].astype(jnp.float32).sum()
+
+
+def tokens(model, batch):
+    errors = (model(batch["x"]) - batch["y"]) ** 2
+    return trainer.Loss(errors, batch["mask"], {"size": jnp.abs(batch["y"])})
+
+
+def distil(model, batch, targets, key, step, strength: float = 1.0):
+    seen.append(("traced",))
+    gap = model(batch["x"]) - targets["ema"](batch["x"])
+    values = (model(batch["x"]) - batch["y"]) ** 2 + strength * gap**2
+    return trainer.Loss(values, metrics={"step": step, "noise": jax.random.uniform(key)})
+
+
+def spoiled(model, batch, step, at: int = 13, how: str = "loss"):
+    values = (model(batch["x"]) - batch["y"]) ** 2
+    if how == "loss":
+        return values * jnp.where(step + 1 == at, jnp.nan, 1)
+    # A finite loss with no finite gradient, in all of w or in the optimizer's state alone.
+    if how == "gradient":
+        return values + jnp.sqrt(jnp.where(step + 1 == at, 0, 1) + 0 * model.w[...].sum())
+    return values + jnp.where(step + 1 == at, 1e30, 0) * model.b[...]
+
+
+def broken(model, batch):
+    raise ZeroDivisionError("the user's own")
+
+
+def clipped_sgd(learning_rate, limit: float = 1.0):
+    return optax.chain(optax.clip(limit), optax.sgd(learning_rate))
+
+
+class Counting:
+    def __init__(self, length: int = 100, fail_from: int = -1):
+        self.length, self.fail_from = length, fail_from
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, indices):
+        seen.append(("read", indices.tolist()))
+        if 0 <= self.fail_from <= indices.min() < self.length - 8:
+            raise ConnectionError("the user's own")
+        x = np.sin(indices[:, None] * np.arange(1, 5))
+        return {"x": x, "y": x.sum(axis=1)}
+
+
+def logger(record):
+    seen.append(("logged", record))
+
+
+class Corridor:
+    """Walk right to reach the goal, in gymnax's interface. Time runs out after six steps."""
+
+    class default_params:
+        max_steps_in_episode = 6
+
+    def action_space(self, params):
+        return type("Discrete", (), {"n": 2})
+
+    def reset(self, key, params):
+        return jax.nn.one_hot(0, 4), {"place": 0, "time": 0}
+
+    def step(self, key, state, action, params):
+        place, time = jnp.clip(state["place"] + 2 * action - 1, 0, 3), state["time"] + 1
+        terminated, truncated = place == 3, time >= 6
+        on = ~(terminated | truncated)
+        state = {"place": place * on, "time": time * on}
+        info = {"final_observation": jax.nn.one_hot(place, 4)}
+        return jax.nn.one_hot(place * on, 4), state, terminated * 1.0, terminated, truncated, info

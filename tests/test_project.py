@@ -1,0 +1,105 @@
+"""The wheel, the public surface, and the docs that must follow the code."""
+
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import typer.main
+
+import trainer
+from trainer.cli import process
+from trainer.cli.app import app
+from trainer.config import schema
+from trainer.core.assembly import components, plugins
+from trainer.core.assembly.arguments import parameters_of
+from trainer.core.optimizer.rows import ROW_RULES
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = ("cli", "config", "core", "recipes")
+
+
+def test_the_wheel_holds_every_file_and_nothing_else(tmp_path):
+    ignore = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    for name in (*FOLDERS, "src"):
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=ignore)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    wanted = {
+        f"trainer/{p.relative_to(tmp_path)}" for f in FOLDERS for p in (tmp_path / f).rglob("*.*")
+    }
+    subprocess.run(
+        [sys.executable, "-m", "build", "-wn", tmp_path], check=True, capture_output=True
+    )
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert packed == wanted | {f"trainer/{n}" for n in ("__init__.py", "__main__.py", "py.typed")}
+
+
+def test_the_public_names(sh):
+    assert all(getattr(trainer, name).__name__ == name for name in trainer.__all__)
+    assert sh("--version").out == f"trainer {trainer.__version__}\n"
+
+
+def documented():
+    """The keys in the first column of each section's table in the recipe reference."""
+    sections = re.split(r"^#+ ", (ROOT / "docs/recipe.md").read_text(), flags=re.M)
+    return {
+        section.split("\n")[0].strip("`[]"): {
+            key
+            for cell in re.findall(r"^\| (`.+?) \|", section, re.M)
+            for key in re.findall(r"`(\w+)`", cell)
+        }
+        for section in sections
+    }
+
+
+def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
+    tables = {
+        "run": schema.Run,
+        "data": schema.Data,
+        "optimizer": schema.Optimizer,
+        "optimizer.schedule": schema.Schedule,
+        "optimizer.groups": schema.Group,
+        "targets.NAME": schema.Target,
+        "params": schema.Params,
+        "warm_start": schema.WarmStart,
+        "eval": schema.Eval,
+        "checkpoint": schema.Checkpoint,
+        "log": schema.Log,
+        "devices": schema.Devices,
+    }
+    assert set(schema.Recipe.model_fields) == {n.split(".")[0] for n in tables} | {"model", "task"}
+    expected = {name: set(table.model_fields) for name, table in tables.items()}
+    kinds = components.DATA | components.MODELS | components.TASKS
+    for name, factory in (
+        {k: plugins.resolve(k, "kind", kinds) for k in kinds} | ROW_RULES
+    ).items():
+        expected[name] = set(parameters_of(factory)) - {"rngs", "spec", "learning_rate"}
+    found = documented()
+    assert {name: found.get(name) for name in expected} == expected
+
+
+def test_the_command_reference_has_every_command_and_flag():
+    page = (ROOT / "docs/commands.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"trainer {name}" in page
+        assert [
+            flag
+            for p in command.params
+            for flag in p.opts
+            if flag.startswith("--") and flag not in page
+        ] == []
+
+
+def test_a_torn_entry_of_the_compilation_cache_is_removed(sh):
+    entry = Path("cache/compiled/jit_steps-0123-cache")
+    entry.parent.mkdir(parents=True)
+    entry.touch()
+    assert not process.mend_compilation_cache("Something else")
+    assert process.mend_compilation_cache(
+        "Error reading persistent compilation cache entry for 'jit_steps': torn"
+    )
+    assert not entry.exists()
