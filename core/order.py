@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _ROUNDS = 6
+_ODD = np.array([0xFF51AFD785EBCA6B, 0xC4CEB9FEC2B2AE35, 0xD1B54A329E3779B1], np.uint64)
 
 
 def mix(values: ArrayLike) -> np.ndarray:
@@ -21,26 +22,37 @@ def permute(positions: np.ndarray, length: ArrayLike, keys: ArrayLike) -> np.nda
     square that holds `length`, applied again to any result that falls outside. It uses no random
     generator, so the order cannot change with NumPy's version.
     """
-    values = positions.astype(np.uint64).ravel()
-    lengths = np.broadcast_to(length, positions.shape).astype(np.uint64).ravel()
+    values, lengths = positions.ravel(), np.ravel(length)
     keys = np.broadcast_to(mix(keys), positions.shape).ravel()
-    sides = np.sqrt(lengths).astype(np.uint64) + np.uint64(2)
-    outside = np.arange(values.size)
+    values = _scramble(values, lengths, keys)
+    outside = np.flatnonzero(values >= lengths)
     while outside.size:
-        side, key = sides[outside], keys[outside]
-        left, right = np.divmod(values[outside], side)
-        for _ in range(_ROUNDS):
-            key = key + np.uint64(0xD1B54A32D192ED03)
-            total = left + ((mix(right + key) >> np.uint64(32)) * side >> np.uint64(32))
-            left, right = right, np.minimum(total, total - side)  # Modulo side, as it wraps.
-        values[outside] = left * side + right
-        outside = outside[values[outside] >= lengths[outside]]
-    return values.astype(np.int64).reshape(positions.shape)
+        limits = lengths[outside] if lengths.size > 1 else lengths
+        values[outside] = _scramble(values[outside], limits, keys[outside])
+        outside = outside[values[outside] >= limits]
+    return values.reshape(positions.shape)
+
+
+def _scramble(values: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    sides = np.sqrt(lengths).astype(np.int64) + 2
+    # Words of 32 bits are several times as quick, and serve up to four billion examples.
+    word, half = (np.uint32, 16) if sides.max(initial=0) < 2**16 else (np.uint64, 32)
+    first, second, stride = _ODD.astype(word)
+    side, key = sides.astype(word), keys.astype(word)
+    left, right = np.divmod(values.astype(word), side)
+    for _ in range(_ROUNDS):
+        key = (key ^ (key >> half)) * stride
+        noise = (right + key) * first
+        noise = (noise ^ (noise >> half)) * second
+        total = left + ((noise >> half) * side >> half)
+        left, right = right, np.minimum(total, total - side)  # Modulo side, as it wraps.
+    return (left * side + right).astype(np.int64)
 
 
 def examples_at(positions: np.ndarray, length: int, seed: int | None) -> np.ndarray:
     """The example at each position of endless epochs, shuffled unless `seed` is None."""
-    epochs, places = np.divmod(positions, length)
+    epochs = positions // length
+    places = positions - epochs * length
     if seed is None:
         return places
     return permute(places, length, epochs.astype(np.uint64) + mix(seed))

@@ -20,7 +20,7 @@ def shares(state):
     return [size / sum(array.nbytes for array in jax.tree.leaves(state)) for size in held.values()]
 
 
-with pytest.raises(trainer.InputError, match="does not divide among 4 devices.* such as 16"):
+with pytest.raises(trainer.InputError, match=r"does not divide among 4 devices.* such as 16"):
     trainer.run("r.toml", set={"run.batch_size": 10})
 for count, sharding in ((1, "data"), (2, "data"), (2, "fsdp"), (4, "data")):
     trainer.run(

@@ -70,7 +70,8 @@ def test_a_live_module_and_a_run_without_its_data(sh):
 def test_ten_billion_parameters_are_counted_in_under_a_gigabyte(sh, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     Path("m.toml").write_text('[model]\nkind="mlp"\ninputs=1e5\nhidden=[1e5]\noutputs=1')
-    code = "import trainer; print(trainer.count_params('m.toml').total, open('/proc/self/status').read())"
+    code = "import trainer; print(trainer.count_params('m.toml').total)\n"
+    code += "print(open('/proc/self/status').read())"
     words = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert int(words[0]) == 10**10 + 2 * 10**5 + 1
     assert int(words[words.index("VmHWM:") + 1]) * 1024 < 10**9

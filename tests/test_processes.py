@@ -1,4 +1,4 @@
-"""What needs real processes: kills, signals, cores, devices and hosts. Sockets are loopback only."""
+"""What needs real processes: kills, signals, cores, devices, and hosts on loopback."""
 
 import json
 import os

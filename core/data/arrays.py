@@ -72,6 +72,8 @@ def load_arrays(path: str) -> Arrays:
                 arrays = {name: np.asarray(archive[name]) for name in archive.files}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: cannot be read as arrays: {files.reason(error)}.") from None
+    # Taking rows from an array in Fortran order would copy all of it each time.
+    arrays = {name: np.array(array, order="C", copy=None) for name, array in arrays.items()}
     lengths = {array.shape[:1] for array in arrays.values()}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         found = listing(f"{name} {array.shape}" for name, array in arrays.items()) or "no arrays"

@@ -107,8 +107,13 @@ class Block(nnx.Module):
         qkv = self.attention["qkv"](self.attention_norm(x))
         qkv = qkv.reshape(-1, length, 3, self.heads, x.shape[1] // self.heads)
         x += self.dropout(self.attention["output"](causal_attention(qkv).reshape(x.shape)))
-        inner = jax.nn.gelu(self.mlp["up"](self.mlp_norm(x)), self.approximate)
+        inner = gelu(self.mlp["up"](self.mlp_norm(x)), self.approximate)
         return x + self.dropout(self.mlp["down"](inner))
+
+
+def gelu(x: jax.Array, approximate: bool) -> jax.Array:
+    # JAX's exact form goes through erfc, which costs several times as much as erf on a CPU.
+    return jax.nn.gelu(x) if approximate else x * (1 + jax.lax.erf(x * math.sqrt(0.5))) / 2
 
 
 def causal_attention(qkv: jax.Array) -> jax.Array:

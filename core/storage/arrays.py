@@ -20,11 +20,6 @@ def describe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in shapes.items()}
 
 
-def preload() -> None:
-    """Import Orbax now, so that the first save does not wait for it."""
-    import orbax.checkpoint  # noqa: F401
-
-
 def start_writing(
     folder: Path, arrays: Mapping[str, jax.Array], timeout: float
 ) -> Callable[[], None]:

@@ -88,6 +88,7 @@ def mlp_lightning(folder: Path) -> float:
             torch.tensor(data["x"]).split(64), torch.tensor(data["y"]).long().split(64), strict=True
         )
     )
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
     times = []
 
     class Module(lightning.LightningModule):
@@ -105,7 +106,7 @@ def mlp_lightning(folder: Path) -> float:
             return torch.optim.AdamW(self.parameters(), 1e-3, weight_decay=1e-4, fused=True)
 
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
-    lightning.Trainer(max_steps=1500, devices=1, **quiet).fit(Module(), batches)
+    lightning.Trainer(max_steps=1500, devices=1, **quiet).fit(Module(), loader)
     return (len(times) - 201) / (times[-1] - times[200])
 
 

@@ -108,7 +108,7 @@ def gpt_124m(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 
 def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    """26 ids in each of 1,024 examples, by Zipf's law with exponent 1.1, scattered over the table."""
+    """26 ids in each of 1,024 examples, by Zipf's law with exponent 1.1, spread over the table."""
     random = np.random.default_rng(0)
     ranks = random.zipf(1.1, (32 * 1024, 26)).astype(np.uint64)
     for size in (10**5, 10**7):
@@ -135,7 +135,7 @@ def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 
 def dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    """Both step ten environments side by side and evaluate once, as rejax must for these updates."""
+    """rejax steps ten environments side by side and evaluates once; so does the first of ours."""
     alike = "task.envs=10", "task.steps_per_update=1", "eval.every=49000", "task.eval_episodes=128"
     found = bench.medians(
         {
@@ -186,7 +186,7 @@ def startup(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 
 def saving(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    """100M parameters with AdamW and an EMA. The stall is the extra time of the step after a save."""
+    """100M parameters, AdamW and an EMA. The stall is the extra time of the step after a save."""
     _write_mlp(bench)
     settings = (
         f"model.hidden={[2500] * 17}",
