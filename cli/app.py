@@ -14,7 +14,6 @@ from typer import Argument, Option
 
 from trainer import __version__
 from trainer.cli import options as shared
-from trainer.cli import process
 from trainer.cli.output import perform
 from trainer.config.errors import InputError
 from trainer.config.overrides import parse_overrides
@@ -335,7 +334,6 @@ def _watched(
     from trainer.core.cluster import Membership
     from trainer.core.commands.session import Controls
 
-    process.keep_freed_memory()
     with TrainingDisplay() as display:
         return train(
             Controls(

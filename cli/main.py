@@ -10,14 +10,16 @@ from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
+from trainer.cli import process
+
 BEGAN = time.monotonic()
 
 
 def main() -> NoReturn:
+    process.restart_with_tuned_allocator()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_on_signal)
     threading.Thread(target=_watch_for_second_interrupt, args=[_signal_pipe()], daemon=True).start()
-    from trainer.cli import process
     from trainer.cli.app import app
 
     process.prepare()

@@ -6,11 +6,22 @@ import os
 import re
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from trainer.config.places import cache_folder
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+# Huge pages make random rows of a large table quicker to reach. The rest keeps a step's freed
+# buffers for the next step, where glibc would return them to the kernel each time.
+ALLOCATOR = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in (
+        "hugetlb=1",
+        f"mmap_threshold={2**25}",
+        f"trim_threshold={2**27}",
+        "arena_max=1",
+    )
+)
 
 
 def prepare() -> None:
@@ -32,16 +43,13 @@ def _report_unless_from_a_failed_write(unraisable: Any) -> None:
         sys.__unraisablehook__(unraisable)
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse a step's buffers, and not return them to the kernel after every call."""
-    import ctypes
-
-    if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
-        with suppress(OSError, AttributeError):
-            tune = ctypes.CDLL(None).mallopt
-            tune(_M_MMAP_THRESHOLD, 32 * 2**20)
-            tune(_M_TRIM_THRESHOLD, 512 * 2**20)
-            tune(_M_ARENA_MAX, 1)
+def restart_with_tuned_allocator() -> None:
+    """Before training, start again as the same process with settings that glibc reads only then."""
+    trains = sys.argv[1:2] in (["run"], ["resume"], ["sweep"])
+    is_command = Path(sys.argv[0]).name in ("trainer", "__main__.py") and sys.gettrace() is None
+    if trains and is_command and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        with suppress(OSError):
+            os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": ALLOCATOR})
 
 
 def mend_compilation_cache(warning: str) -> bool:

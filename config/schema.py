@@ -183,6 +183,7 @@ class Log(Table):
 class Devices(Table):
     platform: Literal["cpu", "gpu", "tpu"] | None = None
     count: Count | None = None
+    threads: Annotated[Count, Field(le=4096)] | None = None
     sharding: Literal["data", "fsdp"] = "data"
     deterministic: bool = False
     timeout: Duration = "2min"

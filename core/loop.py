@@ -19,6 +19,7 @@ from trainer.core.snapshot import snapshot
 from trainer.core.state import State
 from trainer.core.step import Learner, Reading
 from trainer.core.stopping import Interrupted, Stop
+from trainer.core.storage import arrays
 from trainer.core.storage.history import History
 from trainer.core.storage.writer import CheckpointWriter
 
@@ -89,6 +90,7 @@ class Loop:
         while journal.step < self.cadence.end and not journal.out_of_patience(self.goal):
             event, seconds_a_step = self._chunk()
             yield event
+            arrays.preload()  # After the first step, so as to delay neither that nor a save.
             if journal.pending:
                 yield self._evaluate()
 

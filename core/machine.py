@@ -20,7 +20,8 @@ _THREADS = "PJRT_NPROC"
 def configure(settings: Devices, threads: int | None = None) -> int:
     """Make the settings that JAX reads once, when it starts. Returns its number of CPU threads.
 
-    `threads` is the number that a run began with, if it is being continued.
+    `threads` is the number that a run began with, if it is being continued. Once JAX has started,
+    `settings.threads` comes too late; it only affects speed, so nothing is said.
     """
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
@@ -28,6 +29,7 @@ def configure(settings: Devices, threads: int | None = None) -> int:
     flags = os.environ.get("XLA_FLAGS", "")
     wants_flag = settings.deterministic and _DETERMINISTIC not in flags
     if not xla_bridge.backends_are_initialized():
+        threads = settings.threads or threads
         os.environ[_THREADS] = str(threads or current)
         if wants_flag:
             os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()

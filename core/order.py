@@ -1,5 +1,7 @@
 """Shuffles that are pure functions of a seed, need no memory, and can start anywhere."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -36,6 +38,7 @@ def permute(positions: np.ndarray, length: ArrayLike, keys: ArrayLike) -> np.nda
 def _scramble(values: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
     sides = np.sqrt(lengths).astype(np.int64) + 2
     # Words of 32 bits are several times as quick, and serve up to four billion examples.
+    word: Any
     word, half = (np.uint32, 16) if sides.max(initial=0) < 2**16 else (np.uint64, 32)
     first, second, stride = _ODD.astype(word)
     side, key = sides.astype(word), keys.astype(word)

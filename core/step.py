@@ -132,11 +132,13 @@ class Learner:
             for name, target in self.targets.items()
         }
 
+        sizes = {name: _size(change, logged) for name, change in changes.items()}
+
         def measure() -> dict[str, jax.Array]:
             return {
                 "learning_rate": self.optimizer.rate(state.step),
                 "grad_norm": gradient_norm(grads),
-                "update_norm": optax.tree.norm(changes),
+                "update_norm": optax.tree.norm(sizes),
                 "weight_norm": _norm(params),
             }
 
@@ -207,6 +209,13 @@ def _looks_finite(loss: jax.Array, changes: Weights) -> jax.Array:
     """
     samples = [change.reshape(-1)[:8] for change in changes.values()]
     return jnp.isfinite(jnp.concatenate([loss[None], *samples])).all()
+
+
+def _size(change: jax.Array, logged: jax.Array) -> jax.Array:
+    """On logged steps, an array with the norm of `change`. A large one need not then be kept."""
+    if change.size < 2**20:
+        return change
+    return jax.lax.cond(logged, lambda: _norm({"": change}), lambda: jnp.float32(0))
 
 
 def _norm(weights: Weights) -> jax.Array:

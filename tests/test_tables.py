@@ -48,7 +48,11 @@ def trained(sh, label, status=0, model=None, **data):
     ]
     data = {"kind": None, "path": "t.csv", "label": label, "drop": drop, **data}
     recipe = sh.recipe(
-        run={"steps": 100}, data=data, task=None, model=model or {}, eval={"batch_size": 64}
+        run={"steps": 100},
+        data=data,
+        task={"kind": "classification"} if label == "three" else None,
+        model=model or {},
+        eval={"batch_size": 64},
     )
     return sh("run", recipe, status=status)
 

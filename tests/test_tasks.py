@@ -17,7 +17,11 @@ SMALL = {"model.hidden": [32], "eval.batch_size": 1024}
 RECIPES = {
     "digits": ({"run.steps": 300, **SMALL}, "accuracy", 0.85),
     "penguins": ({"run.steps": 200, **SMALL}, "accuracy", 0.9),
-    "mean_teacher": ({"run.steps": 200, "run.batch_size": 64, **SMALL}, "accuracy", 0.55),
+    "mean_teacher": (
+        {"run.steps": 200, "run.batch_size": 64, "data.labels": 30, **SMALL},
+        "accuracy",
+        0.7,
+    ),
     "clicks": (
         {
             "run.steps": 100,

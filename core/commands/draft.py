@@ -236,12 +236,7 @@ def _recipe(options: TableOptions, task: str, sizes: list[int], roles: Roles) ->
     if roles.hashed:
         recipe["data"]["hashed"] = roles.hashed
     if roles.large:
-        rule = {
-            "match": "large/table",
-            "kind": "sparse_adagrad",
-            "learning_rate": 0.05,
-            "initial_g2sum": 1e-6,
-        }
+        rule = {"match": "large/table", "kind": "sparse_adam", "learning_rate": 0.01}
         recipe["optimizer"]["groups"] = [rule]
         recipe["targets"]["ema"]["exclude"] = ["large/table"]
     return recipe

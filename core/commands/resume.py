@@ -31,7 +31,10 @@ def resume_run(
     if fork:
         fork.check_unused()
     changes.inherit(recipe, run)
-    machine.configure(recipe.devices, run.facts["threads"])
+    # Unless it is being changed, the number that the run had counts, not the one it asked for.
+    asked = recipe.devices.threads
+    unchanged = {"threads": None} if asked == run.recipe.devices.threads else {}
+    threads = machine.configure(recipe.devices.model_copy(update=unchanged), run.facts["threads"])
     cluster.join(controls.membership, timeout_of(recipe))
     with ExitStack() as held, in_recipe(source):
 
@@ -81,6 +84,7 @@ def resume_run(
         parameters = experiment.learner.network.parameters
         weights = {} if checkpoint else first_weights(experiment.recipe, parameters)
         cluster.by_leader(prepare)
+        cluster.by_leader(lambda: folder.update_facts(threads=threads))
         if is_finished(experiment.recipe, experiment.steps, journal):
             return _already_finished(folder, experiment.recipe, experiment.steps, journal)
         if not checkpoint:

@@ -22,7 +22,10 @@ class ArraySource:
         return len(next(iter(self.arrays.values())))
 
     def __getitem__(self, indices: np.ndarray) -> Arrays:
-        return {name: for_device(name, array.take(indices, axis=0)) for name, array in self.arrays.items()}
+        return {
+            name: for_device(name, array.take(indices, axis=0))
+            for name, array in self.arrays.items()
+        }
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,19 @@ class LinenModel(nnx.bridge.ToNNX):
 
     def __init__(self, module: Any, spec: DataSpec, rngs: nnx.Rngs) -> None:
         super().__init__(module, nnx.Rngs(params=rngs.params(), dropout=rngs.dropout()))
-        self.deterministic = True
+        self.to_nnx__training = False  # The bridge takes any other name for a Linen variable.
         example = {name: jnp.zeros(a.shape, a.dtype) for name, a in batch_of(spec, 1).items()}
         extra = {"ids": example["ids"]} if "ids" in example and "ids" in self._arguments() else {}
         self.lazy_init(example["x"], **extra)
 
+    def train(self, **attributes: Any) -> None:
+        self.to_nnx__training = True
+
+    def eval(self, **attributes: Any) -> None:
+        self.to_nnx__training = False
+
     def __call__(self, x: Any, *args: Any, ids: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
-        training = not self.deterministic
+        training = self.to_nnx__training
         offered = {"train": training, "training": training, "deterministic": not training}
         offered |= {} if ids is None else {"ids": ids}
         given: dict[str, Any] = {

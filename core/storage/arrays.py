@@ -12,12 +12,18 @@ import numpy as np
 from trainer.core.storage.checkpoint import Checkpoint
 
 _FOLDER = "arrays"
+_LARGE = 64 * 2**20
 
 
 def describe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The shape and dtype with which each array is stored."""
     shapes = {name: jax.eval_shape(_plain, a) if _is_key(a) else a for name, a in arrays.items()}
     return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in shapes.items()}
+
+
+def preload() -> None:
+    """Import Orbax now, so that the first save does not wait for it."""
+    import orbax.checkpoint  # noqa: F401
 
 
 def start_writing(
@@ -34,6 +40,10 @@ def start_writing(
     options = ocp.options.AsyncOptions(timeout_secs=int(timeout))
     checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
     stored = {name: _plain(array) for name, array in arrays.items() if array.size}
+    if jax.default_backend() == "cpu" and sum(a.nbytes for a in stored.values()) > _LARGE:
+        # Orbax would hold these very buffers, and the next step would have to copy them while the
+        # writers compete with it for the cores. Copying first is several times as quick.
+        stored = jax.block_until_ready(_copy(stored))
     checkpointer.save(folder.absolute() / _FOLDER, args=ocp.args.PyTreeSave(stored))
     return checkpointer.close
 
@@ -73,6 +83,11 @@ def digest(checkpoint: Checkpoint) -> str:
         total.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
         total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return total.hexdigest()
+
+
+@jax.jit
+def _copy(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return jax.tree.map(jnp.copy, arrays)
 
 
 def _read(checkpoint: Checkpoint, wanted: dict[str, Any]) -> dict[str, Any]:

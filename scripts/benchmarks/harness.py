@@ -16,14 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from trainer.cli.process import ALLOCATOR
+
 HERE = Path(__file__).resolve().parent
 TRAINER = [sys.executable, "-m", "trainer"]
 # What our command sets for itself, which helps the peers too.
-_MALLOC = {
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**29),
-    "MALLOC_ARENA_MAX": "1",
-}
+_MALLOC = {"GLIBC_TUNABLES": ALLOCATOR}
 
 
 @dataclass
@@ -64,13 +62,16 @@ class Bench:
                 sys.exit(f"{command} ended with {child.returncode}:\n{err.read()[-3000:]}")
             return Ended(began, seconds, usage.ru_maxrss * 1024, max(samples), out.read())
 
-    def peer(self, name: str, *arguments: object) -> Ended:
+    def peer(self, name: str, *arguments: object, **environment: str) -> Ended:
         cache = {
             "JAX_COMPILATION_CACHE_DIR": str(self.folder / "peer-cache"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         return self.process(
-            [self.peers, HERE / "peers.py", name, self.folder, *arguments], **_MALLOC, **cache
+            [self.peers, HERE / "peers.py", name, self.folder, *arguments],
+            **_MALLOC,
+            **cache,
+            **environment,
         )
 
     def peer_figure(self, name: str, *arguments: object) -> float:

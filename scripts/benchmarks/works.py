@@ -123,7 +123,7 @@ def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     def ours(size: int, *more: str) -> float:
         return bench.speed("rows.toml", f"data.path=rows{size}", f"model.rows={size}", *more)
 
-    dense = "optimizer.groups=[{match='table', kind='adam'}]", "run.steps=8", "log.every=2"
+    dense = "optimizer.groups=[{match='table', kind='adam'}]", "run.steps=4", "log.every=1"
     others = {
         "PyTorch SparseAdam": partial(bench.peer_figure, "rows_torch", 10**7),
         "dense Optax Adam": partial(ours, 10**7, *dense),
@@ -135,13 +135,16 @@ def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 
 def dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    """rejax steps ten environments side by side and evaluates once; so does the first of ours."""
+    """rejax steps ten environments side by side and evaluates once; so does the first of ours.
+
+    Both use one thread, which is quicker here than one for each core.
+    """
     alike = "task.envs=10", "task.steps_per_update=1", "eval.every=49000", "task.eval_episodes=128"
     found = bench.medians(
         {
             "ours": lambda: bench.run("cartpole", *alike)[0].seconds,
             "shipped": lambda: bench.run("cartpole")[0].seconds,
-            "rejax": lambda: bench.peer("dqn_rejax").seconds,
+            "rejax": lambda: bench.peer("dqn_rejax", PJRT_NPROC="1").seconds,
         }
     )
     yield (

@@ -87,7 +87,7 @@ class ColumnSurvey:
             values, stray = parse(sample, self.name, reading, missing)
             fits[reading] = int((~np.isnan(values)).sum())
             present = fits[reading] + int(stray.sum())
-            if reading == "," and fits["."] == present > 0:
+            if reading == "," and fits.get(".") == present > 0:
                 break  # All plain numbers: no need to try them as dates.
         if present >= min(sample.length, 20):
             kind = (
