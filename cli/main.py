@@ -1,5 +1,6 @@
 """The `trainer` process: signals before training starts, and how it ends."""
 
+import atexit
 import os
 import signal
 import sys
@@ -58,12 +59,12 @@ def _leave(status: int, tidy: bool = False) -> NoReturn:
     """End the process without waiting for an abandoned compilation, or for a peer that has died."""
     with suppress(OSError, ValueError, RuntimeError):
         if tidy:
-            if status == 0:
-                import atexit
-
-                atexit._run_exitfuncs()
             sys.stdout.flush()
             sys.stderr.flush()
+            if cluster := sys.modules.get("trainer.core.cluster"):
+                cluster.leave()
+            if status == 0:
+                atexit._run_exitfuncs()  # Such as those of a user's logger.
         elif os.isatty(2):
             os.write(2, b"\x1b[?25h\n")  # The progress display may have hidden the cursor.
     os._exit(status)

@@ -4,14 +4,16 @@ import ipaddress
 import itertools
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed
+from jax._src import distributed, xla_bridge
 
 from trainer.config.errors import InputError, RunError, TrainerError
 
@@ -52,16 +54,29 @@ def join(membership: Membership, timeout: float) -> None:
     # JAX's preemption service would take SIGTERM away from our own handler.
     jax.config.update("jax_enable_preemption_service", False)
     address = membership.coordinator
+    on_loopback = address is not None and _is_loopback(address)
+    if on_loopback:
+        # Gloo would listen on the address of the host's name, and JAX has no setting for that.
+        gloo = xla_bridge._jax.make_gloo_tcp_collectives
+        xla_bridge._jax.make_gloo_tcp_collectives = partial(gloo, hostname="127.0.0.1")
     jax.distributed.initialize(
         address,
         processes,
         membership.process_id,
         cluster_detection_method="deactivate" if address else "slurm",
         # Left alone, JAX listens on every interface even for a cluster on one machine.
-        coordinator_bind_address=address if address and _is_loopback(address) else None,
+        coordinator_bind_address=address if on_loopback else None,
         heartbeat_timeout_seconds=max(int(timeout), 1),
         shutdown_timeout_seconds=max(int(timeout), 1),
     )
+
+
+def leave() -> None:
+    """Give the others a few seconds to finish, as they abort when the coordinator goes first."""
+    if not is_alone():
+        leaving = threading.Thread(target=jax.distributed.shutdown, daemon=True)
+        leaving.start()
+        leaving.join(5)
 
 
 def is_leader() -> bool:

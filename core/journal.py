@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.core.step import Reading
+from trainer.core.readings import Reading
 
 Record = dict[str, Any]
 

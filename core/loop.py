@@ -15,9 +15,10 @@ from trainer.core.embedding import NO_STRAY
 from trainer.core.evaluation import report_strays
 from trainer.core.feed import Feed
 from trainer.core.journal import Goal, Journal, Record
+from trainer.core.readings import Reading
 from trainer.core.snapshot import snapshot
 from trainer.core.state import State
-from trainer.core.step import Learner, Reading
+from trainer.core.step import Learner
 from trainer.core.stopping import Interrupted, Stop
 from trainer.core.storage import arrays
 from trainer.core.storage.history import History
@@ -92,6 +93,8 @@ class Loop:
             yield event
             arrays.preload()  # After the first step, so as to delay neither that nor a save.
             if journal.pending:
+                if journal.step == self.cadence.steps:
+                    self.save()  # What may be the run's first evaluation must not risk its steps.
                 yield self._evaluate()
 
             overdue = time.monotonic() - self._saved_at > self.cadence.save_seconds
@@ -156,7 +159,12 @@ class Loop:
 
     def _evaluate(self) -> Advanced:
         assert self.evaluate is not None
-        record = self.journal.judge(self.evaluate(self.state), self.goal)
+        try:
+            record = self.journal.judge(self.evaluate(self.state), self.goal)
+        except RunError:
+            if cluster.is_alone():
+                self.save()
+            raise
         self.history.append([record])
         if self.journal.best_step == self.journal.step:
             self.save()

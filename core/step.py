@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from trainer.core import embedding
 from trainer.core.gradients import Forward, differentiate
 from trainer.core.metrics import Tally, tally_loss
 from trainer.core.network import Network, Weights
 from trainer.core.optimizer.groups import Optimizer, gradient_norm
+from trainer.core.readings import Reading, looks_finite, measure
 from trainer.core.spec import Batch
 from trainer.core.state import State, definite
 from trainer.core.targets import Target
@@ -21,22 +21,6 @@ from trainer.core.task import Context, Task
 # The run's key is folded with one of these, and then with a step's or batch's number. They lie
 # far above the counters with which NNX folds the same key to draw the first weights.
 _INIT, _TRAIN, _EVALUATE = range(2**30, 2**30 + 3)
-
-
-class Reading(NamedTuple):
-    """What one step tells the host.
-
-    Attributes:
-        metrics: The batch's mean loss and metrics.
-        gauges: The learning rate and the norms. They are measured only on logged steps.
-        finite: False if the step was skipped or, where none may be, if it went wrong.
-        strays: For each embedding table, an id that lay outside it, or NO_STRAY.
-    """
-
-    metrics: dict[str, Any]
-    gauges: dict[str, Any]
-    finite: Any
-    strays: dict[str, Any]
 
 
 class Subject(NamedTuple):
@@ -132,20 +116,8 @@ class Learner:
             for name, target in self.targets.items()
         }
 
-        sizes = {name: _size(change, logged) for name, change in changes.items()}
-
-        def measure() -> dict[str, jax.Array]:
-            return {
-                "learning_rate": self.optimizer.rate(state.step),
-                "grad_norm": gradient_norm(grads),
-                "update_norm": optax.tree.norm(sizes),
-                "weight_norm": _norm(params),
-            }
-
-        gauges = jax.lax.cond(
-            logged, measure, lambda: optax.tree.zeros_like(jax.eval_shape(measure))
-        )
-        finite = ok if self.skip_nonfinite else _looks_finite(tally.mean, changes)
+        gauges = measure(logged, self.optimizer.rate(state.step), grads, changes, params)
+        finite = ok if self.skip_nonfinite else looks_finite(tally.mean, changes)
         means = {name: tally.mean for name, tally in metrics.items()}
         state = State(step, state.key, params, buffers, optimizer, targets, carry)
         return state, Reading(means, gauges, finite, strays)
@@ -199,26 +171,3 @@ def _key(seed: jax.Array, purpose: int, number: jax.Array | int) -> jax.Array:
 
 def _length(batch: Batch) -> int:
     return len(jax.tree.leaves(batch)[0])
-
-
-def _looks_finite(loss: jax.Array, changes: Weights) -> jax.Array:
-    """Whether the loss and the first few entries of each change are finite.
-
-    Reading every entry would slow each step. A bad gradient nearly always spreads to whole arrays;
-    one that does not shows in the next loss, and all the state is checked before it is saved.
-    """
-    samples = [change.reshape(-1)[:8] for change in changes.values()]
-    return jnp.isfinite(jnp.concatenate([loss[None], *samples])).all()
-
-
-def _size(change: jax.Array, logged: jax.Array) -> jax.Array:
-    """On logged steps, an array with the norm of `change`. A large one need not then be kept."""
-    if change.size < 2**20:
-        return change
-    return jax.lax.cond(logged, lambda: _norm({"": change}), lambda: jnp.float32(0))
-
-
-def _norm(weights: Weights) -> jax.Array:
-    # As a dot product, because optax.tree.norm would first square a large table into a copy.
-    weights = optax.tree.cast(weights, jnp.float32)
-    return jnp.sqrt(optax.tree.vdot(weights, weights))

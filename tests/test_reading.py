@@ -297,3 +297,30 @@ def test_generated_tables_round_trip(
     assert not strays.any()
     words = (block.columns[name].to_pylist() for name in ("first", "second"))
     assert list(zip(numbers.tolist(), *words, strict=True)) == rows
+
+
+def test_a_headerless_file_keeps_its_sparse_rows_and_columns(sh):
+    hints = Hints(columns=["y", "a", "b"], label="y")
+    for content, a in (
+        ("1,5,\n0,6,\n", ["5", "6"]),
+        ("5,,\n1,2,3\n4,5,6\n", ["", "2", "5"]),
+        ("7,8\n", ["7"]),
+    ):
+        Path("t.csv").write_text(content)
+        (block,) = TableFiles("t.csv", hints).blocks("Reading")
+        assert block.columns["a"].to_pylist() == a
+
+
+def test_only_evidence_in_the_training_file_settles_a_later_doubt(sh):
+    Path("new.csv").write_text("day,kind\n3/1/2024,a\n4/1/2024,b\n")
+    request = Request(eval_path="new.csv", label="classes")
+    with pytest.raises(InputError, match="date_order"):
+        encoded("day,kind\n2024-03-01,a\n2024-03-21,b\n", request)
+    _, (train, new) = encoded("day,kind\n3/1/2024,a\n3/21/2024,b\n", request)
+    assert_array_equal(new["x"][0], train["x"][0])
+
+
+def test_thousands_stay_apart_as_categories_and_markers_match_float32():
+    assert cells.canonical(pa.array(["1", "1.0", "1,000"])).to_pylist() == ["1", "1", "1,000"]
+    values, _ = cells.numbers(pa.array([-99.9, 1], pa.float32()), ".", cells.Missing([-99.9]))
+    assert_array_equal(values, [np.nan, 1])

@@ -221,3 +221,22 @@ def test_warm_start_takes_matching_weights_and_reports(sh):
     assert all(words in err for words in ("1 loaded: output/bias", "3 missing", "1 unused: extra"))
     wider = sh.recipe(warm_start={"path": "first"}, model={"hidden": [9]})
     assert "(8,) there and (9,) here" in sh("run", wider, "--dir", "third", status=2).err
+
+
+def test_a_new_metric_brings_its_own_direction_and_a_finished_runs_best_is_safe(sh):
+    sh("run", sh.recipe(eval={"every": 5, "metric": "accuracy"}), "--stop-at", 10)
+    best = sh.json("resume", "runs/r", "--set", "eval.metric=loss")["best"]
+    assert best["value"] == min(record["eval/loss"] for record in sh.history("runs/r")[2:])
+    before = sh.contents("runs")
+    assert "discard the best" in sh("resume", "runs/r", "--set", "eval.metric=auc", status=2).err
+    assert sh.contents("runs") == before
+
+
+@pytest.mark.parametrize(("every", "saved"), [(None, 20), (5, 5)])
+def test_a_failed_evaluation_costs_no_step(sh, monkeypatch, every, saved):
+    def failing(*given):
+        raise trainer.RunError("In evaluation")
+
+    monkeypatch.setattr(Evaluator, "__call__", failing)
+    sh("run", sh.recipe(eval={"every": every}), status=1)
+    assert sh.json("inspect", "runs/r")["step"] == saved

@@ -71,13 +71,14 @@ def test_a_sweep_survives_a_crash_and_a_divergence_and_its_statistics_match_scip
     )
     assert worse["p_value"] == pytest.approx(scipy.stats.ttest_ind(a, b, equal_var=False).pvalue)
 
-    save, saves = Loop.save, []
+    save, halves = Loop.save, []
 
     def crashing(loop, always=False):
-        if len(saves) == 4:
+        save(loop, always)
+        halves.extend([1] * (loop.journal.step == 10))
+        if len(halves) == 2:
             loop.checkpoints.wait()
             raise SystemExit(9)
-        saves.append(save(loop, always))
 
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "save", crashing)

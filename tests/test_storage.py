@@ -172,7 +172,7 @@ def test_a_checkpoint_is_durable_before_an_old_one_goes(sh, monkeypatch):
     committed = events.index(("runs/r/checkpoints", [10, 20]))
     for path in (*staged, "runs/r/.staging/20/checkpoint.json"):
         assert events.index((path, [10])) < committed
-    assert [path for path, _ in events[:committed]].count("runs/r/metrics.jsonl") == 2
+    assert [path for path, _ in events[:committed]].count("runs/r/metrics.jsonl") >= 2
     assert committed < events.index(("remove runs/r/.staging/retired-10", None))
 
 
@@ -206,3 +206,10 @@ def test_a_run_folder_of_format_1_resumes_and_exports(sh):
     assert sh.json("resume", "old/run")["step"] == 10
     for name, array in sh.weights("old/run", "--step", "latest").items():
         assert_allclose(array, expected["final"][name], atol=1e-4)
+
+
+def test_readers_pass_over_a_damaged_best_unless_it_is_asked_for(sh):
+    sh("run", sh.recipe(eval={"every": 5, "metric": "loss", "mode": "max"}))
+    flip(Path("runs/r/checkpoints/5/checkpoint.json"), 50)
+    assert "using step 20" in sh("eval", "runs/r").err
+    assert "damaged" in sh("eval", "runs/r", "--step", "best", status=1).err

@@ -191,3 +191,11 @@ def test_init_chooses_sparse_rules_for_columns_of_very_many_values(sh):
     groups = {p["name"]: p["group"] for p in sh.json("run", "r.toml", "--dry-run")["parameters"]}
     assert "sparse_" in groups["categories/large/table"]
     assert sh.json("run", "r.toml", "--set", "run.steps=500")["metrics"]["eval/auc"] > 0.9
+
+
+def test_a_draft_runs_when_a_column_is_only_just_large_and_a_word_is_also_a_class(sh):
+    rare = [f"u{i if i < 1050 else i % 5}" for i in range(2000)]
+    mixed = ["no" if i % 10 == 0 else i % 97 for i in range(2000)]
+    write("t.csv", {"user": rare, "mixed": mixed, "y": ["yes", "no"] * 1000})
+    sh("init", "t.csv", "--label", "y", "--out", "r.toml")
+    assert sh.json("run", "r.toml", "--dry-run")["recipe"]["task"]["kind"] == "classification"

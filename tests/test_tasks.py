@@ -18,7 +18,13 @@ RECIPES = {
     "digits": ({"run.steps": 300, **SMALL}, "accuracy", 0.85),
     "penguins": ({"run.steps": 200, **SMALL}, "accuracy", 0.9),
     "mean_teacher": (
-        {"run.steps": 200, "run.batch_size": 64, "data.labels": 30, **SMALL},
+        {
+            "run.steps": 200,
+            "run.batch_size": 64,
+            "data.labels": 30,
+            "targets.teacher.decay": 0.9,
+            **SMALL,
+        },
         "accuracy",
         0.7,
     ),

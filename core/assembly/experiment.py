@@ -83,6 +83,7 @@ def check(recipe: schema.Recipe) -> Parts:
         if target.kind == "ema":
             target.decay = _DEFAULT_DECAY if target.decay is None else target.decay
             target.every, target.warmup = target.every or 1, bool(target.warmup)
+    recipe.eval.metric = recipe.eval.metric and recipe.eval.metric.removeprefix("eval/")
     if recipe.eval.patience and not recipe.eval.metric:
         recipe.eval.metric = "loss"
     return Parts(recipe, model, data, task, rules, logger)
@@ -227,7 +228,6 @@ def _check_evaluation(settings: schema.Eval, data: Dataset, task: Task) -> None:
         raise RecipeError(
             "eval.metric: there is no held-out data. Set data.holdout or data.eval_path."
         )
-    settings.metric = settings.metric.removeprefix("eval/")
     if settings.metric in task.modes:
         settings.mode = settings.mode or task.modes[settings.metric]  # type: ignore[assignment]
     elif task.knows_its_metrics:

@@ -3,9 +3,7 @@
 import json
 import math
 import os
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +12,11 @@ from trainer.config.overrides import apply_overrides
 from trainer.config.validation import validate
 from trainer.core import files, notices
 from trainer.core.assembly.arguments import bind
-from trainer.core.data.table import cells, survey
-from trainer.core.data.table.census import Census, is_slip
+from trainer.core.assembly.roles import Roles, assign_roles, choose_task
+from trainer.core.data.table import survey
 from trainer.core.data.table.options import TableOptions
-from trainer.core.data.table.profile import Values, profile
+from trainer.core.data.table.profile import profile
 from trainer.core.data.table.reader import TableFiles
-from trainer.core.models.mlp import SPARSE_FROM
-
-_NAMES_AN_ID = re.compile(
-    r"(?:^|[\W_])(?i:id|uuid|key|index|zip|zipcode|postcode|sku)$|[a-z]I[dD]$|^Unnamed: "
-)
-_HASH_FROM = 100_000
-_MOST_NUMBERED_CLASSES = 20
-
-
-@dataclass
-class Roles:
-    """What the draft does with each column. `dropped` and `notes` give reasons."""
-
-    types: dict[str, list[str]] = field(default_factory=dict)
-    hashed: dict[str, int] = field(default_factory=dict)
-    dropped: dict[str, str] = field(default_factory=dict)
-    missing: list[str] = field(default_factory=list)
-    large: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,8 +37,8 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         table = TableFiles(data, options.hints())
         table.describe_skipped()
         census, values, sampled = profile(table, options)
-        roles = _assign(census, values, sampled, options)
-        task = asked.task.kind or _choose_task(census, values[label], options, roles)
+        roles = assign_roles(census, values, sampled, options)
+        task = asked.task.kind or choose_task(census, values[label], options, roles)
         _, sizes = census.label("classes" if task == "classification" else "values")
         used = {name for names in roles.types.values() for name in names} - {
             *roles.types.get("category", ())
@@ -102,104 +81,6 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         "columns": roles.types,
         "dropped": roles.dropped,
     }
-
-
-def _assign(
-    census: Census, values: dict[str, Values], sampled: int, options: TableOptions
-) -> Roles:
-    roles = Roles()
-    for name in census.features:
-        column, seen = census.surveys.get(name), values[name]
-        kind = column.type if column else "category"
-        if (
-            column
-            and kind in survey.TYPES.values()
-            and column.best.stray
-            and not is_slip(column.best)
-        ):
-            kind = _mixed(column, seen, roles)
-        if column and (
-            why := _useless(
-                name, kind, seen, complete=sampled == census.rows == seen.counts.total()
-            )
-        ):
-            roles.dropped[name] = why
-            continue
-        if kind == "number" and seen.integers and _NAMES_AN_ID.search(name):
-            kind = "category"
-        expected = len(seen.counts) * (census.rows / sampled) ** 0.7
-        if kind == "category" and expected > SPARSE_FROM:
-            roles.large.append(name)
-        if kind == "category" and expected > _HASH_FROM and name not in options.hashed:
-            roles.hashed[name] = 2 ** math.ceil(math.log2(2 * expected))
-        roles.types.setdefault(kind, []).append(name)
-    return roles
-
-
-def _mixed(column: survey.ColumnSurvey, seen: Values, roles: Roles) -> str:
-    """The type of a column that has many words among its numbers or dates."""
-    assert column.best.stray is not None
-    stray, words = (
-        column.best.stray,
-        [text for text in seen.counts if not cells.looks_numeric(text)],
-    )
-    if column.type == "number" and len(words) == 1 and len(seen.counts) > 20:
-        roles.missing += words
-        roles.notes.append(
-            f"{stray.place()}: {stray.text!r} is the one word among the numbers of "
-            f"{column.name!r}; took it to mean missing."
-        )
-        return "number"
-    roles.notes.append(
-        f"{stray.place()}: {column.name!r} has {column.best.strays:,} values such as "
-        f"{stray.text!r} among its {column.type}s, so it is read as categories."
-    )
-    return "category"
-
-
-def _useless(name: str, kind: str, seen: Values, complete: bool) -> str | None:
-    """Why a column should be left out, if it should. If `complete`, `seen` has every row."""
-    if kind == "empty":
-        return "empty"
-    if complete and len(seen.counts) == 1:
-        return "the same in every row"
-    if seen.counts.total() < 20:
-        return None
-    if kind == "category" and seen.mean_words >= 4 and seen.unique_share > 0.3:
-        return "free text"
-    numbers = seen.integers if kind == "number" else None
-    counts_rows = (
-        numbers and seen.unique_share == 1 and max(numbers) - min(numbers) < 1.2 * len(numbers)
-    )
-    if seen.unique_share > 0.9 and (
-        kind == "category" or counts_rows or (numbers and _NAMES_AN_ID.search(name))
-    ):
-        return "an id, nearly unique to each row"
-    return None
-
-
-def _choose_task(census: Census, seen: Values, options: TableOptions, roles: Roles) -> str:
-    """Classes for words, two values, or a few whole numbers that count up; else a quantity."""
-    column = census.surveys.get(options.label)
-    is_class = census.label_type == "classes"
-    if column and column.type == "number" and not options.label_type:
-        # Labels from 1 to 5 or to 10 are more often ratings.
-        is_class |= sorted(seen.integers or ()) == [*range(1, len(census.classes) + 1)] and len(
-            census.classes
-        ) not in (5, 10)
-        is_class &= len(census.classes) <= _MOST_NUMBERED_CLASSES
-        is_class |= (
-            bool(column.best.strays)
-            and not is_slip(column.best)
-            and len(census.classes) <= _MOST_NUMBERED_CLASSES
-        )
-        if seen.integers and 2 < len(census.classes) <= _MOST_NUMBERED_CLASSES:
-            other = "regression" if is_class else "classification"
-            roles.notes.append(
-                f"The label has {len(census.classes)} whole-number values. If you want {other}, "
-                f"add --set task.kind={other}."
-            )
-    return "classification" if is_class else "regression"
 
 
 def _lists(roles: Roles) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,10 @@ def predict_file(
     """Write CSV or Parquet, by `out`'s ending, with the input's columns `keep` in front."""
     run = StoredRun.open(path, set)
     data = run.recipe.as_dict().get("data", {})
-    training = [Path(data[key]) for key in ("path", "eval_path") if key in data]
+    training: list[Path] = []
+    for key in data.keys() & {"path", "eval_path"}:
+        with suppress(InputError):  # The training data need not be here.
+            training += inputs.expand(data[key])
     given = [Path(file)] if Path(file).is_dir() else inputs.expand(file)
     files.check_output(out, (".csv", ".parquet"), (*given, *training))
     trained = Trained(run, weights, step)

@@ -65,6 +65,11 @@ def resume_run(
         changed = changes.compare(run.recipe, experiment.recipe)
         changes.report(changed, run.recipe, experiment, journal.step)
         if journal.best_step is not None and changed.keys() & changes.JUDGING:
+            if journal.step >= experiment.steps and not journal.pending:
+                raise InputError(
+                    "That change would discard the best checkpoint, with no step left to choose "
+                    "another. To score other weights, use: trainer eval RUN --weights NAME"
+                )
             notices.say("Earlier evaluations no longer compare, so the best step is chosen anew.")
             journal.best_step, journal.best_value, journal.stale = None, None, 0
         folder = fork or run.folder

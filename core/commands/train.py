@@ -67,6 +67,8 @@ def resume_folder(
 ) -> Outcome:
     stored = StoredRun.open(run)
     recipe = read_recipe(stored.folder.recipe, overrides)
+    if recipe.eval.metric != stored.recipe.eval.metric and "eval.mode" not in overrides:
+        recipe.eval.mode = None  # The stored one belongs to the old metric.
     fork = RunFolder(Path(dir).expanduser()) if dir else None
     return resume_run(stored, recipe, stored.folder.recipe, fork, controls)
 

@@ -143,10 +143,13 @@ class RunFolder:
             )
         if step == "latest" or best in (None, latest.step):
             return latest
-        if step == "preferred" and best not in self.steps():
-            notices.warn(f"The best checkpoint, step {best}, is gone. Using step {latest.step}.")
+        try:
+            return self._choose(best)
+        except (DamagedError, InputError) as error:
+            if step == "best":
+                raise
+            notices.warn(f"{error} That was the best step; using step {latest.step} instead.")
             return latest
-        return self._choose(best)
 
     def set_aside(self, step: int) -> Path:
         """Move a damaged checkpoint out of the way, never over an earlier one."""

@@ -31,11 +31,13 @@ class Block:
 
     Attributes:
         place: From a row's position to words such as "data.csv, line 7". It may be slow.
+        blank_rows: How many rows of empty cells were taken out of it.
     """
 
     columns: Mapping[str, pa.Array]
     length: int
     place: Callable[[int], str]
+    blank_rows: int = 0
 
     def cell(self, name: str, row: int) -> Cell:
         value = self.columns[name][row].as_py()

@@ -74,7 +74,8 @@ def distinct(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 def canonical(text: pa.Array) -> pa.Array:
     """One spelling for values that programs save differently: 3.0 as 3, TRUE as true."""
-    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
+    # Three zeros stay, as they may be thousands.
+    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,](?:00?|0{4,})$", r"\1")
     lower = pc.ascii_lower(text)
     text = pc.if_else(pc.is_in(lower, pa.array(["true", "false"])), lower, text)
     return (
@@ -111,7 +112,8 @@ def numbers(column: pa.Array, decimal: str, missing: Missing) -> tuple[np.ndarra
             texts, rows = distinct(text)
             values = _decorated_numbers(texts, decimal)[rows]
             stray = np.isnan(values) & text.is_valid().to_numpy(zero_copy_only=False)
-    absent = np.isin(values, missing.numbers)
+    narrow = pa.types.is_float32(column.type)
+    absent = np.isin(values, np.array(missing.numbers, np.float32 if narrow else float))
     stray |= np.isinf(values) & ~absent
     return np.where(absent | stray, np.nan, values), stray
 

@@ -98,8 +98,9 @@ class TableData(TableOptions):
 
     def files(self, path: str, encoder: Encoder) -> TableFiles:
         """A file other than the training one, which may be saved in another form."""
-        hints = self.hints(encoder.features, encoder.columns)
-        return TableFiles(path, hints)
+        table = TableFiles(path, self.hints(encoder.features, encoder.columns))
+        table.describe_skipped()
+        return table
 
     def unlabelled(
         self, table: Rows, encoder: Encoder, unseen: Counter[str]
@@ -108,6 +109,8 @@ class TableData(TableOptions):
         readings, _ = self._survey(table, encoder, encoder.features)
         for block in table.blocks("Predicting"):
             yield block, encoder.present(encoder.encode(block, readings, self.absent, unseen))
+        if table.blank_rows:
+            notices.say(f"{table}: passed over {table.blank_rows:,} row(s) with every cell empty.")
 
     def _key(self, fingerprint: str) -> dict[str, Any]:
         return asdict(self) | {"path": fingerprint}
@@ -130,7 +133,8 @@ class TableData(TableOptions):
             block, rows = labels.mapped(block, self), rows + block.length
             for column in surveys:
                 column.add(block, self.absent)
-        return survey.settle(surveys, table.separator, encoder.readings), rows
+        before = {name: r for name, r in encoder.readings.items() if r in encoder.proven}
+        return survey.settle(surveys, table.separator, before), rows
 
     def _encode(
         self,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -74,7 +75,7 @@ def _parse(piece: str, path: Path, dialect: Dialect, line: int) -> Block:
     for column in block.columns.values():
         if not filled.all():
             filled |= pc.binary_length(column).to_numpy() > 0
-    return block.keep(filled)
+    return replace(block.keep(filled), blank_rows=int((~filled).sum()))
 
 
 def _by_arrow(piece: str, dialect: Dialect) -> list[pa.Array]:

@@ -78,7 +78,7 @@ def sniff(sample: str, path: Path, hints: Hints) -> Dialect:
         names = _distinct([clean_name(cell) for cell in first])
         return Dialect(best.separator, names, through, True, best.start)
     names = [clean_name(name) for name in hints.columns or ()]
-    if len(names) - 1 == best.width and hints.label in names:
+    if len(names) - 1 == len(first) and hints.label in names:
         names.remove(hints.label)
     if names and not best.width <= len(names) <= len(first):
         raise InputError(
@@ -127,6 +127,13 @@ class _Guess:
         ranks = [(count if count >= enough else 0, is_full) for count, is_full in ranks]
         self.start = ranks.index(max(ranks))
         self._names_found = ranks[self.start][0]
+        if not self._names_found:
+            # Above rows of data, a nearly empty row with a number in it is data too, not a title.
+            data = [
+                len(row) == usual and any(map(looks_numeric, row)) for row in cells[: self.start]
+            ]
+            if any(data) and not self.is_header(hints):
+                self.start = data.index(True)
         top, body = cells[self.start], cells[self.start :]
         steady = sum(len(row) == len(top) or _extent(row) == _extent(top) for row in body)
         self.score = (self._names_found, self.width > 1, steady / len(cells))

@@ -91,6 +91,7 @@ class Encoder:
     Attributes:
         readings: How each number, date and time column was read there.
         columns: Its columns in order, if it had no header.
+        proven: The readings that some cell there called for; only they settle a doubt later.
         one_hot: Whether categories reach the model inside `x`, and not as `ids`.
     """
 
@@ -101,6 +102,7 @@ class Encoder:
     columns: list[str] | None = None
     weight: str | None = None
     one_hot: bool = False
+    proven: list[str] = field(default_factory=list)
 
     @property
     def features(self) -> list[str]:

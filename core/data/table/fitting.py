@@ -94,6 +94,7 @@ def fit(table: Rows, options: TableOptions, request: Request) -> dict[str, Any]:
         columns=None if table.has_header else table.names,
         weight=options.weight,
         one_hot=not request.takes_ids,
+        proven=sorted({readings[s.name] for s in surveys if s.name in readings and s.is_telling}),
     )
     _check_usable(encoder, table)
     return {"encoder": encoder.to_json(), "split": plan, "unlabelled": census.rows - sum(sizes)}

@@ -26,6 +26,7 @@ class Rows(Protocol):
     names: list[str]
     separator: str | None
     has_header: bool
+    blank_rows: int
 
     def blocks(self, verb: str) -> Iterator[Block]: ...
 
@@ -38,7 +39,7 @@ class TableFiles:
         self._forms: dict[Path, Dialect | str] = {}
         self.paths = inputs.expand(pattern)
         self.separator: str | None = None
-        self.has_header = True
+        self.has_header, self.blank_rows = True, 0
         self.names = self._examine(self.paths[0])
         for path in self.paths[1:]:
             if odd := set(self._examine(path)) ^ set(self.names):
@@ -52,10 +53,12 @@ class TableFiles:
 
     def blocks(self, verb: str) -> Iterator[Block]:
         total, before = sum(path.stat().st_size for path in self.paths), 0
+        self.blank_rows = 0
         with notices.progress(f"{verb} {Path(self._pattern).name}", total) as done:
             for path in self.paths:
                 for block, position in self._read(path):
                     done(before + position)
+                    self.blank_rows += block.blank_rows
                     if block.length:
                         yield block.aligned(self.names)
                 before += path.stat().st_size
@@ -110,7 +113,7 @@ class TableInMemory:
     """Columns in a mapping, a list of dicts, a data frame or an Arrow table."""
 
     separator: str | None = None
-    has_header = True
+    has_header, blank_rows = True, 0
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, pa.Table):

@@ -60,6 +60,11 @@ class ColumnSurvey:
             return "empty"
         return TYPES[next(iter(self.trials))]
 
+    @property
+    def is_telling(self) -> bool:
+        """Whether its reading matters, unlike that of whole numbers or ISO dates."""
+        return len(self.trials) == 1 or self.ambiguous is not None
+
     def add(self, block: Block, missing: cells.Missing) -> None:
         if self.is_open and not self._probed:
             self._probe(block, missing)
