@@ -2,7 +2,8 @@
 
     python scripts/check_gpt2.py TEXT_FILE [--reference PYTHON]
 
-The reference Python needs torch and transformers; by default it is this one.
+The reference computes in float64. Its Python needs torch and transformers.
+By default it is this one.
 """
 
 import argparse
@@ -27,7 +28,7 @@ REFERENCE = """
 import sys, numpy, transformers
 model, prompt, out = sys.argv[1:]
 ids = transformers.AutoTokenizer.from_pretrained(model)(prompt, return_tensors="pt").input_ids
-logits = transformers.AutoModelForCausalLM.from_pretrained(model)(ids).logits
+logits = transformers.AutoModelForCausalLM.from_pretrained(model).double()(ids).logits
 numpy.savez(out, ids=ids.numpy(), logits=logits.detach().numpy())
 """
 
