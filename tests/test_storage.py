@@ -149,7 +149,9 @@ def test_a_disk_that_fills_under_the_log_is_one_short_message(sh, stopped, monke
     )
     err = sh("resume", "runs/r", status=1).err
     assert err.endswith("error: Could not write runs/r/metrics.jsonl: No space left on device.\n")
-    assert sh.json("inspect", "runs/r", "--verify")["step"] == 15
+    monkeypatch.setattr(Path, "open", real)
+    assert "damaged" not in sh("resume", "runs/r").err
+    assert [record["step"] for record in sh.history("runs/r")] == [5, 10, 15, 20]
 
 
 def test_a_checkpoint_is_durable_before_an_old_one_goes(sh, monkeypatch):
