@@ -30,6 +30,7 @@ class Journal:
         skipped: How many steps were skipped because they were not finite.
         pending: The record of `step`, while it waits for its evaluation.
         stale: The evaluations since the best one.
+        squares: The sum of squares of each table that is updated by rows.
     """
 
     step: int = 0
@@ -40,6 +41,7 @@ class Journal:
     best_step: int | None = None
     best_value: float | None = None
     stale: int = 0
+    squares: dict[str, float] = field(default_factory=dict)
 
     def absorb(
         self, readings: Reading, logged: np.ndarray, extra: Mapping[str, float]
@@ -49,6 +51,8 @@ class Journal:
         for end in (np.flatnonzero(logged) + 1).tolist():
             self._add(readings, start, end)
             gauges = {name: float(values[end - 1]) for name, values in readings.gauges.items()}
+            tables = math.sqrt(max(sum(self.squares.values()), 0))
+            gauges["weight_norm"] = math.hypot(gauges["weight_norm"], tables)
             records.append(self.close_window({**gauges, **extra}))
             start = end
         self._add(readings, start, len(logged))
@@ -88,9 +92,14 @@ class Journal:
         self.summed += int(counted.sum())
         self.skipped += int((~counted).sum())
         for name, values in readings.metrics.items() if counted.any() else ():
-            # One by one, so that the sum does not depend on where the chunks ended.
-            terms = np.append(np.float64(self.sums.get(name, 0.0)), values[start:end][counted])
-            self.sums[name] = float(np.add.accumulate(terms)[-1])
+            self.sums[name] = _total(self.sums.get(name, 0.0), values[start:end][counted])
+        for name, values in readings.growth.items():
+            self.squares[name] = _total(self.squares[name], values[start:end])
+
+
+def _total(start: float, terms: np.ndarray) -> float:
+    """The terms added one by one, so that the sum does not depend on where the chunks ended."""
+    return float(np.add.accumulate(np.append(np.float64(start), terms))[-1])
 
 
 def _plain(value: float) -> float | None:

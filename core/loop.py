@@ -15,7 +15,7 @@ from trainer.core.embedding import NO_STRAY
 from trainer.core.evaluation import report_strays
 from trainer.core.feed import Feed
 from trainer.core.journal import Goal, Journal, Record
-from trainer.core.readings import Reading
+from trainer.core.readings import Reading, sum_of_squares
 from trainer.core.snapshot import snapshot
 from trainer.core.state import State
 from trainer.core.step import Learner
@@ -60,6 +60,11 @@ class Loop:
     cause: float = 0
 
     def __post_init__(self) -> None:
+        known, params = self.journal.squares, self.state.params
+        self.journal.squares = {
+            name: known[name] if name in known else float(sum_of_squares(params[name]))
+            for name in self.learner.optimizer.tables
+        }
         self._saved = _moment(asdict(self.journal))
         self._saved_at = time.monotonic()
         self._pace = 1  # The most steps for the next chunk.

@@ -16,6 +16,16 @@ _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 # XLA splits sums among its threads, so their number changes the last bits of a result.
 _THREADS = "PJRT_NPROC"
 
+_CPU_OPTIONS: dict[str, Any] = {
+    # Use each array while it is in the cache, rather than hand many small operations to threads.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # Without this, XLA copies weights that it could update in place.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    "xla_cpu_prefer_vector_width": 512,
+}
+# At higher levels LLVM vectorizes across a table's short rows, not along them, and is far slower.
+_ROW_OPTIONS = {"xla_backend_optimization_level": 1}
+
 
 def configure(settings: Devices, threads: int | None = None) -> int:
     """Make the settings that JAX reads once, when it starts. Returns its number of CPU threads.
@@ -48,6 +58,19 @@ def configure(settings: Devices, threads: int | None = None) -> int:
             f"Set XLA_FLAGS={_DETERMINISTIC} before it does."
         )
     return threads or current
+
+
+def compile_steps(program: jax.stages.Lowered, device: Any, by_rows: bool) -> jax.stages.Compiled:
+    """Compile the training steps, on a CPU with the options measured to be quickest there."""
+    options = _CPU_OPTIONS | (_ROW_OPTIONS if by_rows else {}) if device.platform == "cpu" else {}
+    flags = os.environ.get("XLA_FLAGS", "")
+    try:
+        return program.compile({name: v for name, v in options.items() if name not in flags})
+    except jax.errors.JaxRuntimeError as error:
+        # XLA's options come and go between its releases.
+        if not any(name in str(error) for name in options):
+            raise
+        return program.compile()
 
 
 def find_devices(settings: Devices) -> list[Any]:

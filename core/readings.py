@@ -16,12 +16,15 @@ class Reading(NamedTuple):
     Attributes:
         metrics: The batch's mean loss and metrics.
         gauges: The learning rate and the norms. They are measured only on logged steps.
+        growth: For each table that is updated by rows, what its sum of squares gained. The host
+            adds these tables to the weight norm, so that no step reads one whole.
         finite: False if the step was skipped or, where none may be, if it went wrong.
         strays: For each embedding table, an id that lay outside it, or NO_STRAY.
     """
 
     metrics: dict[str, Any]
     gauges: dict[str, Any]
+    growth: dict[str, Any]
     finite: Any
     strays: dict[str, Any]
 
@@ -53,6 +56,13 @@ def looks_finite(loss: jax.Array, changes: Weights) -> jax.Array:
     return jnp.isfinite(jnp.concatenate([loss[None], *samples])).all()
 
 
+@jax.jit
+def sum_of_squares(weights: Any) -> jax.Array:
+    # As a dot product, because optax.tree.norm would first square a large array into a copy.
+    weights = optax.tree.cast(weights, jnp.float32)
+    return jnp.float32(optax.tree.vdot(weights, weights))
+
+
 def _size(change: jax.Array, logged: jax.Array) -> jax.Array:
     """On logged steps, an array with the norm of `change`. A large one need not then be kept."""
     if change.size < 2**20:
@@ -61,6 +71,4 @@ def _size(change: jax.Array, logged: jax.Array) -> jax.Array:
 
 
 def _norm(weights: Any) -> jax.Array:
-    # As a dot product, because optax.tree.norm would first square a large table into a copy.
-    weights = optax.tree.cast(weights, jnp.float32)
-    return jnp.sqrt(optax.tree.vdot(weights, weights))
+    return jnp.sqrt(sum_of_squares(weights))

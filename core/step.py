@@ -106,7 +106,7 @@ class Learner:
             buffers |= {
                 n: jnp.where(ok, buffers[n], state.buffers[n]) for n in self.network.changing
             }
-        params, optimizer, changes = self.optimizer.update(
+        params, optimizer, changes, growth = self.optimizer.update(
             grads, state.optimizer, state.params, state.step, tally.mean, ok
         )
 
@@ -116,11 +116,12 @@ class Learner:
             for name, target in self.targets.items()
         }
 
-        gauges = measure(logged, self.optimizer.rate(state.step), grads, changes, params)
+        dense = {name: array for name, array in params.items() if name not in growth}
+        gauges = measure(logged, self.optimizer.rate(state.step), grads, changes, dense)
         finite = ok if self.skip_nonfinite else looks_finite(tally.mean, changes)
         means = {name: tally.mean for name, tally in metrics.items()}
         state = State(step, state.key, params, buffers, optimizer, targets, carry)
-        return state, Reading(means, gauges, finite, strays)
+        return state, Reading(means, gauges, growth, finite, strays)
 
     def steps(
         self, state: State, feeds: Batch, logged: jax.Array, count: jax.Array

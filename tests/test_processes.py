@@ -87,7 +87,7 @@ def test_a_second_ctrl_c_leaves_at_once(sh):
 
 
 def test_a_signal_abandons_a_compilation(sh, monkeypatch):
-    def slow(self):
+    def slow(self, options=None):
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(5)
         raise AssertionError("The run waited for its compilation.")

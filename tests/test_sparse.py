@@ -93,6 +93,8 @@ def test_rules_match_numpy_over_repeated_and_absent_ids(sh, rule, parts, monkeyp
             w[r] = (w[r] - rate * (direction + 0.1 * w[r])).clip(-0.4, 0.4)
     table, unused = sh.weights("runs/r")["embed/table"], [0, 1, *range(24, 30)]
     assert_allclose(table, w, atol=5e-5)
+    norm = np.hypot(np.linalg.norm(w), scale)
+    assert sh.history("runs/r")[-1]["train/weight_norm"] == pytest.approx(norm, rel=1e-4)
     assert_array_equal(table[unused], first[unused])
     if first_state is not None:
         assert_array_equal(row_state(20)[unused], first_state[unused])
@@ -143,7 +145,7 @@ def test_the_compiled_step_has_no_temporary_the_size_of_the_table(sh):
         run={"microbatches": 2, "on_nonfinite": "skip"},
         targets=targets,
     )
-    compiled = Launch(assemble(check(read_recipe(Path(recipe))))).program.compile()
+    compiled = Launch(assemble(check(read_recipe(Path(recipe))))).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4_000_000 / 4
 
 

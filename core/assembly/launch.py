@@ -74,6 +74,10 @@ class Launch:
             "versions": versions(),
         }
 
+    def compile(self) -> jax.stages.Compiled:
+        device, learner = self.experiment.layout.devices[0], self.experiment.learner
+        return machine.compile_steps(self.program, device, by_rows=bool(learner.optimizer.tables))
+
     def check_space(self, folder: RunFolder) -> None:
         """Refuse a state that cannot fit in memory or on the disk."""
         needed, available = (
@@ -103,7 +107,7 @@ class Launch:
     ) -> Loop:
         """Compile, and take the state from a checkpoint or make it with these first weights."""
         experiment, recipe = self.experiment, self.experiment.recipe
-        compiling = in_background(self.program.compile)
+        compiling = in_background(self.compile)
         if isinstance(start, Checkpoint):
             state = from_leaves(arrays.restore(start, to_leaves(self.shapes)), self.shapes)
         else:

@@ -65,7 +65,7 @@ def dry_run(recipe: schema.Recipe, source: Path) -> Mapping[str, Any]:
         "optimizer": device_bytes(shapes.optimizer),
         "targets": device_bytes(shapes.targets),
         "task": device_bytes(shapes.carry),
-        "step": getattr(launch.program.compile().memory_analysis(), "temp_size_in_bytes", 0),
+        "step": getattr(launch.compile().memory_analysis(), "temp_size_in_bytes", 0),
     }
     return {
         "recipe": experiment.recipe.as_dict(),

@@ -105,8 +105,9 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array, length: int) -> jax.Array:
         qkv = self.attention["qkv"](self.attention_norm(x))
-        qkv = qkv.reshape(-1, length, 3, self.heads, x.shape[1] // self.heads)
-        x += self.dropout(self.attention["output"](causal_attention(qkv).reshape(x.shape)))
+        shape = (-1, length, self.heads, x.shape[1] // self.heads)
+        mixed = causal_attention(*(part.reshape(shape) for part in jnp.split(qkv, 3, axis=1)))
+        x += self.dropout(self.attention["output"](mixed.reshape(x.shape)))
         inner = gelu(self.mlp["up"](self.mlp_norm(x)), self.approximate)
         return x + self.dropout(self.mlp["down"](inner))
 
@@ -116,26 +117,25 @@ def gelu(x: jax.Array, approximate: bool) -> jax.Array:
     return jax.nn.gelu(x) if approximate else x * (1 + jax.lax.erf(x * math.sqrt(0.5))) / 2
 
 
-def causal_attention(qkv: jax.Array) -> jax.Array:
-    """Attention from (batch, length, 3, heads, size) to (batch, length, heads, size)."""
-    _, length, _, _, size = qkv.shape
-    if _has_fused_attention(qkv):
-        q, k, v = jnp.unstack(qkv, axis=2)
+def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Each token's mix of the values up to its own. All are (batch, length, heads, size)."""
+    _, length, _, size = q.shape
+    if _has_fused_attention(q):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
     # Plain batched products: on a CPU, jax.nn.dot_product_attention takes twice as long.
-    q, k, v = qkv.transpose(2, 0, 3, 1, 4)
+    q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
     scores = (q @ k.swapaxes(-1, -2)).astype(jnp.float32) / math.sqrt(size)
     scores = jnp.where(jnp.tri(length, dtype=bool), scores, -1e30)
     return (jax.nn.softmax(scores).astype(v.dtype) @ v).swapaxes(1, 2)
 
 
-def _has_fused_attention(qkv: jax.Array) -> bool:
+def _has_fused_attention(q: jax.Array) -> bool:
     """Whether cuDNN's kernel takes this: NVIDIA Ampere or later, 16 bits, and modest heads."""
     device = jax.local_devices()[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return False
-    _, length, _, _, size = qkv.shape
-    fits = qkv.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128 and length % 2 == 0
+    _, length, _, size = q.shape
+    fits = q.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128 and length % 2 == 0
     return fits and float(device.compute_capability) >= 8
 
 

@@ -20,11 +20,17 @@ _CPU_BLOCK = 512
 
 
 class Update(NamedTuple):
-    """New weights and optimizer state, and each weight's change (for a table, its norm)."""
+    """New weights and optimizer state.
+
+    Attributes:
+        changes: Each weight's change or, for a table updated by rows, the norm of its change.
+        growth: For each such table, what its sum of squares gained.
+    """
 
     params: Weights
     state: Any
     changes: Weights
+    growth: Weights
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Group:
             {"state": inner, "float32": {name: moved[name] for name in state["float32"]}},
         )
         params, state = new if ok is True else optax.tree.where(ok, new, (params, state))
-        return Update(params, state, changes)
+        return Update(params, state, changes, {})
 
     def averaged(self, state: Any, params: Weights) -> Weights:
         """The weights to evaluate, if the rule is schedule-free and so trains on other ones."""
@@ -127,9 +133,9 @@ class RowGroup(Group):
         ok: Any,
     ) -> Update:
         rule = self.make(self.rate(step))
-        result = Update({}, {"rows": {}}, {})
+        result = Update({}, {"rows": {}}, {}, {})
         for name, table in params.items():
-            table, rows, squares = self._apply(
+            table, rows, (squares, result.growth[name]) = self._apply(
                 rule, grads[name], state["rows"].get(name), table, ok
             )
             result.params[name], result.changes[name] = table, jnp.sqrt(squares)
@@ -140,7 +146,7 @@ class RowGroup(Group):
     def _apply(
         self, rule: RowRule, gradient: Rows, state: jax.Array | None, table: jax.Array, ok: Any
     ) -> tuple[jax.Array, jax.Array | None, jax.Array]:
-        """The new table and row state, and the sum of the squared changes.
+        """The new table and row state, and the sums of `change**2` and of `new**2 - old**2`.
 
         A CPU takes the rows in blocks: it then stops where the padding starts, and writes each
         row while that is still in its cache.
@@ -149,7 +155,7 @@ class RowGroup(Group):
         size = min(count, _CPU_BLOCK) if jax.default_backend() == "cpu" else count
 
         def block(index: jax.Array, carry: Any) -> Any:
-            table, state, squares = carry
+            table, state, sums = carry
             # The last block may overlap the one before; it skips what that one has done.
             start = jnp.minimum(index * size, count - size)
             ids, g = (jax.lax.dynamic_slice_in_dim(part, start, size) for part in gradient)
@@ -157,16 +163,17 @@ class RowGroup(Group):
             old = table.at[ids].get(mode="clip")
             rows = old[:, :0] if state is None else state.at[ids].get(mode="clip")
             change, rows = rule.update(self.clip(g), rows, old)
-            new = self.bound(old + change)
-            change = jnp.where((ids != PADDING)[:, None], new - old if self.bounds else change, 0)
+            new = self.bound(old + change).astype(table.dtype)
+            change = jnp.where((ids != PADDING)[:, None], jnp.float32(new) - old, 0)
+            squares = jnp.vdot(change, change)
             return (
-                table.at[ids].set(new.astype(table.dtype), mode="drop"),
+                table.at[ids].set(new, mode="drop"),
                 None if state is None else state.at[ids].set(rows, mode="drop"),
-                squares + jnp.vdot(change, change),
+                sums + jnp.stack([squares, squares + 2 * jnp.vdot(change, old)]),
             )
 
         blocks = -(-jnp.sum(gradient.ids != PADDING) // size) * ok
-        return jax.lax.fori_loop(0, blocks, block, (table, state, jnp.float32(0)))
+        return jax.lax.fori_loop(0, blocks, block, (table, state, jnp.zeros(2)))
 
 
 @dataclass(frozen=True)
@@ -175,10 +182,6 @@ class Optimizer:
 
     groups: Mapping[str, Group]
     clip_norm: float | None = None
-
-    @property
-    def names(self) -> list[str]:
-        return [name for group in self.groups.values() for name in group.names]
 
     @property
     def tables(self) -> list[str]:
@@ -210,7 +213,7 @@ class Optimizer:
         if self.clip_norm:
             factor = self.clip_norm / jnp.maximum(gradient_norm(grads), self.clip_norm)
             grads = scale_gradients(factor, grads)
-        result = Update({}, {}, {})
+        result = Update({}, {}, {}, {})
         for key, group in self.groups.items():
             part = group.update(
                 _part(grads, group), state[key], _part(params, group), step, loss, ok
@@ -218,6 +221,7 @@ class Optimizer:
             result.params.update(part.params)
             result.state[key] = part.state
             result.changes.update(part.changes)
+            result.growth.update(part.growth)
         return result
 
     def averaged(self, state: Any, params: Weights) -> Weights:

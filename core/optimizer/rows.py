@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from trainer.config.schema import BelowOne, NonNegative, Positive
 
@@ -85,8 +86,8 @@ def merge_repeats(gradient: Rows, rows: int) -> Rows:
     """The same gradient with each id once, in order of first use, and the padding after them."""
     ids, values = gradient
     first = _first_places(ids)
-    is_new = (first == jnp.arange(len(ids))) & (ids < rows)
-    places = jnp.where(ids < rows, (jnp.cumsum(is_new) - 1)[first], len(ids))
+    is_new = (first == jnp.arange(len(ids), dtype=first.dtype)) & (ids < rows)
+    places = jnp.where(ids < rows, (jnp.cumsum(is_new, dtype=first.dtype) - 1)[first], len(ids))
     return Rows(
         jnp.full_like(ids, PADDING).at[places].set(ids, mode="drop"),
         jnp.zeros_like(values).at[places].add(values, mode="drop"),
@@ -98,20 +99,22 @@ def _first_places(ids: jax.Array) -> jax.Array:
 
     Sorting would take longer than the update itself. Instead the ids are hashed into a small
     scratch array, where the earliest place claims each slot. Ids that lost their slot to a
-    different id try again with another hash.
+    different id try again with another hash. Places take as few bytes as they can, so that the
+    scratch array stays in the cache.
     """
     count = len(ids)
-    bits = max(4 * count, 2).bit_length()
-    places = jnp.arange(count)
+    bits, word = min(max(8 * count, 2).bit_length(), 30), np.min_scalar_type(count)
+    places = jnp.arange(count, dtype=word)
 
     def claim(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         first, multiplier = carry
-        slots = (ids.astype(jnp.uint32) * multiplier >> (32 - bits)).astype(jnp.int32)
+        slots = ids.astype(jnp.uint32) * multiplier >> (32 - bits)
         waiting = first == count
-        claims = jnp.full(2**bits, count).at[slots].min(jnp.where(waiting, places, count))
+        unclaimed = jnp.full(2**bits, count, word)
+        claims = unclaimed.at[slots].min(jnp.where(waiting, places, count))
         winner = claims[slots]
         first = jnp.where(waiting & (ids[winner] == ids), winner, first)
         return first, multiplier * jnp.uint32(0x2C9277B5)
 
-    start = jnp.full(count, count), jnp.uint32(0x9E3779B1)
+    start = jnp.full(count, count, word), jnp.uint32(0x9E3779B1)
     return jax.lax.while_loop(lambda carry: (carry[0] == count).any(), claim, start)[0]
