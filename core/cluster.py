@@ -51,8 +51,12 @@ def join(membership: Membership, timeout: float) -> None:
     processes = membership.processes or (int(tasks) if under_srun else 1)
     if processes == 1 or jax.distributed.is_initialized():
         return
+    seconds = max(int(timeout), 1)
     # JAX's preemption service would take SIGTERM away from our own handler.
     jax.config.update("jax_enable_preemption_service", False)
+    # Heartbeats go on while a collective is stuck, and Gloo would wait for half an hour.
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_collective_timeout_seconds={seconds} {flags}".strip()
     address = membership.coordinator
     on_loopback = address is not None and _is_loopback(address)
     if on_loopback:
@@ -66,8 +70,8 @@ def join(membership: Membership, timeout: float) -> None:
         cluster_detection_method="deactivate" if address else "slurm",
         # Left alone, JAX listens on every interface even for a cluster on one machine.
         coordinator_bind_address=address if on_loopback else None,
-        heartbeat_timeout_seconds=max(int(timeout), 1),
-        shutdown_timeout_seconds=max(int(timeout), 1),
+        heartbeat_timeout_seconds=seconds,
+        shutdown_timeout_seconds=seconds,
     )
 
 

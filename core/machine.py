@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax._src import xla_bridge
+from jax.experimental.compilation_cache import compilation_cache
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import Devices
@@ -101,6 +102,10 @@ def find_devices(settings: Devices) -> list[Any]:
             f"devices.count: with several processes all {len(devices)} devices take part, not "
             f"{count}. Remove the key, and hide devices with CUDA_VISIBLE_DEVICES."
         )
+    if devices[0].platform == "cpu" and jax.process_count() > 1:
+        # On jax 0.12, a program read back from the cache deadlocks in Gloo's collectives.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
     return devices[:count]
 
 

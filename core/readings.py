@@ -46,13 +46,13 @@ def measure(
     return {"learning_rate": rate, **jax.lax.cond(logged, norms, lambda: zeros)}
 
 
-def looks_finite(loss: jax.Array, changes: Weights) -> jax.Array:
-    """Whether the loss and the first few entries of each change are finite.
+def looks_finite(loss: jax.Array, results: Weights) -> jax.Array:
+    """Whether the loss and the first few entries of each of an update's results are finite.
 
     Reading every entry would slow each step. A bad gradient nearly always spreads to whole arrays;
     one that does not shows in the next loss, and all the state is checked before it is saved.
     """
-    samples = [change.reshape(-1)[:8] for change in changes.values()]
+    samples = [array.reshape(-1)[:8] for array in results.values()]
     return jnp.isfinite(jnp.concatenate([loss[None], *samples])).all()
 
 
@@ -63,11 +63,11 @@ def sum_of_squares(weights: Any) -> jax.Array:
     return jnp.float32(optax.tree.vdot(weights, weights))
 
 
-def _size(change: jax.Array, logged: jax.Array) -> jax.Array:
-    """On logged steps, an array with the norm of `change`. A large one need not then be kept."""
-    if change.size < 2**20:
-        return change
-    return jax.lax.cond(logged, lambda: _norm(change), lambda: jnp.float32(0))
+def _size(array: jax.Array, logged: jax.Array) -> jax.Array:
+    """On logged steps, something with the norm of `array`. A large one need not then be kept."""
+    if array.size < 2**20:
+        return array
+    return jax.lax.cond(logged, lambda: _norm(array), lambda: jnp.float32(0))
 
 
 def _norm(weights: Any) -> jax.Array:

@@ -118,7 +118,7 @@ class Learner:
 
         dense = {name: array for name, array in params.items() if name not in growth}
         gauges = measure(logged, self.optimizer.rate(state.step), grads, changes, dense)
-        finite = ok if self.skip_nonfinite else looks_finite(tally.mean, changes)
+        finite = ok if self.skip_nonfinite else looks_finite(tally.mean, dense | growth)
         means = {name: tally.mean for name, tally in metrics.items()}
         state = State(step, state.key, params, buffers, optimizer, targets, carry)
         return state, Reading(means, gauges, growth, finite, strays)

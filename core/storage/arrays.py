@@ -43,7 +43,7 @@ def start_writing(
     if jax.default_backend() == "cpu" and sum(a.nbytes for a in stored.values()) > _LARGE:
         # Orbax would hold these very buffers, and the next step would have to copy them while the
         # writers compete with it for the cores. Copying first is several times as quick.
-        stored = jax.block_until_ready(_copy(stored))
+        stored = jax.block_until_ready(jax.device_put(stored, may_alias=False))
     checkpointer.save(folder.absolute() / _FOLDER, args=ocp.args.PyTreeSave(stored))
     return checkpointer.close
 
@@ -83,11 +83,6 @@ def digest(checkpoint: Checkpoint) -> str:
         total.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
         total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return total.hexdigest()
-
-
-@jax.jit
-def _copy(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return jax.tree.map(jnp.copy, arrays)
 
 
 def _read(checkpoint: Checkpoint, wanted: dict[str, Any]) -> dict[str, Any]:

@@ -74,11 +74,11 @@ class Bench:
             **environment,
         )
 
-    def peer_figure(self, name: str, *arguments: object) -> float:
-        return json.loads(self.peer(name, *arguments).output.splitlines()[-1])
+    def peer_figure(self, name: str, *arguments: object, **environment: str) -> float:
+        return json.loads(self.peer(name, *arguments, **environment).output.splitlines()[-1])
 
     def run(self, recipe: str, *overrides: str) -> tuple[Ended, np.ndarray]:
-        """`trainer run`, and the step and time of each record."""
+        """`trainer run`, and the step, time and speed of each record."""
         settings = [f"log.logger={HERE}/plugins.py:Clock", *overrides]
         ended = self.process(
             [*TRAINER, "run", recipe, "--dir", "run", *(f"--set={s}" for s in settings)]
@@ -104,7 +104,7 @@ class Bench:
 
 def steps_a_second(arrivals: np.ndarray) -> float:
     """The slope of steps against time, after the first fifth."""
-    steps, times = arrivals[len(arrivals) // 5 :].T
+    steps, times, _ = arrivals[len(arrivals) // 5 :].T
     return 1 / statistics.linear_regression(steps, times - times[0]).slope
 
 

@@ -22,13 +22,16 @@ class Bags(nnx.Module):
 
 
 class Clock:
-    """Notes when each record arrives, so that speeds are by the wall clock and omit nothing."""
+    """Notes when each record arrives, so that speeds are by the wall clock and omit nothing.
+
+    Beside that goes the record's own speed, which covers only the time inside the steps.
+    """
 
     def __init__(self) -> None:
-        self.arrivals: list[tuple[int, float]] = []
+        self.arrivals: list[tuple[int, float, float]] = []
 
     def __call__(self, record: dict[str, Any]) -> None:
-        self.arrivals.append((record["step"], time.time()))
+        self.arrivals.append((record["step"], time.time(), record["train/examples_per_second"]))
 
     def close(self) -> None:
         with open("arrivals.json", "w") as file:

@@ -46,16 +46,31 @@ def _write_mlp(bench: Bench) -> None:
 
 
 def mlp(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Each runs on one thread and on all, and counts with the quicker."""
     _write_mlp(bench)
     peers = {
-        "a hand-written JAX loop": partial(bench.peer_figure, "mlp_jax"),
-        "Keras, steps_per_execution=100": partial(bench.peer_figure, "mlp_keras", 100),
-        "Keras by default": partial(bench.peer_figure, "mlp_keras", 1),
-        "PyTorch Lightning": partial(bench.peer_figure, "mlp_lightning"),
+        "a hand-written JAX loop": ("mlp_jax",),
+        "Keras, steps_per_execution=100": ("mlp_keras", 100),
+        "Keras by default": ("mlp_keras", 1),
+        "PyTorch Lightning": ("mlp_lightning",),
     }
-    found = bench.medians({"ours": partial(bench.speed, "mlp.toml"), **peers})
+    counts, contenders = sorted({1, machine["cores"]}), {}
+    for count in counts:
+        threads = dict.fromkeys(("PJRT_NPROC", "OMP_NUM_THREADS"), str(count))
+        contenders[f"ours/{count}"] = partial(bench.speed, "mlp.toml", f"devices.threads={count}")
+        for name, arguments in peers.items():
+            contenders[f"{name}/{count}"] = partial(bench.peer_figure, *arguments, **threads)
+    found = bench.medians(contenders)
+    best = {name: max(found[f"{name}/{count}"] for count in counts) for name in ("ours", *peers)}
     for peer in peers:
-        yield "MLP 64-128-128-10", peer, found["ours"], found[peer], "steps/s"
+        yield "MLP 64-128-128-10", peer, best["ours"], best[peer], "steps/s"
+    yield (
+        "The same on all threads",
+        "itself on one",
+        found[f"ours/{counts[-1]}"],
+        found["ours/1"],
+        "steps/s",
+    )
 
 
 def _gpt(
@@ -189,36 +204,27 @@ def startup(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 
 def saving(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    """100M parameters, AdamW and an EMA. The stall is the extra time of the step after a save."""
-    _write_mlp(bench)
-    settings = (
-        f"model.hidden={[2500] * 17}",
-        "run.steps=8",
-        "run.batch_size=8",
-        "log.every=1",
-        "checkpoint.every=5",
-    )
+    """100M parameters, AdamW and an EMA, at the run's first save, which is its slowest.
 
-    def ours() -> tuple[float, int]:
+    The stall is the time between two steps. The cost adds what the next ten steps lose to the
+    writing and hashing that go on beside them.
+    """
+    _write_mlp(bench)
+    before, after, batch = 11, 10, 8
+    settings = [f"model.hidden={[2500] * 17}", f"run.batch_size={batch}", "log.every=1"]
+    settings += [f"run.steps={before + after}", f"checkpoint.every={before}"]
+
+    def ours() -> tuple[float, float, int]:
         ended, arrivals = bench.run("mlp.toml", *settings)
-        gaps = np.diff(arrivals[:, 1])
-        return gaps[4] - np.median(gaps[:4]), ended.peak
+        earlier, later = np.split(np.diff(arrivals[:, 1]), [before - 1])
+        stall = later[0] - batch / arrivals[before, 2]
+        return stall, later.sum() - after * np.median(earlier), ended.peak
 
     found = bench.medians({"ours": ours, "orbax": partial(bench.peer_figure, "save_orbax")})
-    yield (
-        "Stall to save 100M parameters",
-        "a synchronous Orbax save",
-        found["ours"][0],
-        found["orbax"],
-        "s",
-    )
-    yield (
-        "Peak memory of that run",
-        "weights, gradients, moments, EMA",
-        found["ours"][1] / 1e9,
-        5 * 0.4,
-        "GB",
-    )
+    (stall, cost, peak), peer = found["ours"], "a synchronous Orbax save"
+    yield "Stall to save 100M parameters", peer, stall, found["orbax"], "s"
+    yield "With the slowing of the next ten steps", peer, cost, found["orbax"], "s"
+    yield "Peak memory of that run", "weights, gradients, moments, EMA", peak / 1e9, 5 * 0.4, "GB"
 
 
 def length(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
