@@ -21,9 +21,9 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_on_signal)
     threading.Thread(target=_watch_for_second_interrupt, args=[_signal_pipe()], daemon=True).start()
+    process.prepare()
     from trainer.cli.app import app
 
-    process.prepare()
     try:
         app(obj=BEGAN)
     except SystemExit as end:

@@ -120,7 +120,7 @@ class DQN(Task):
         places = (carry.position + jnp.arange(count)) % self.buffer_size
         replay = jax.tree.map(lambda ring, new: ring.at[places].set(new), carry.replay, transitions)
         filled = jnp.minimum(carry.filled + count, self.buffer_size)
-        sample = jax.random.randint(sample_key, (self.batch_size,), 0, filled)
+        sample = _below(filled, jax.random.bits(sample_key, (self.batch_size,), jnp.uint32))
         carry = Carry(
             observations, states, replay, (carry.position + count) % self.buffer_size, filled
         )
@@ -178,10 +178,10 @@ class DQN(Task):
     ) -> tuple[tuple[jax.Array, Any], Batch]:
         """Take epsilon-greedy steps; returns where the environments stand, and what happened."""
         # All the randomness is drawn at once, which is far quicker than drawing it step by step.
-        explore_key, action_key, step_key = jax.random.split(key, 3)
-        shape = (steps, self.envs)
-        explore = jax.random.uniform(explore_key, shape) < epsilon
-        random_actions = jax.random.randint(action_key, shape, 0, self._env.actions)
+        words = jax.random.bits(key, (steps, self.envs, 4), jnp.uint32)
+        explore = (words[..., 0] >> 8) / 2**24 < epsilon
+        random_actions = _below(self._env.actions, words[..., 1])
+        step_keys = jax.random.wrap_key_data(words[..., 2:], impl="threefry2x32")
 
         def act(standing: tuple[jax.Array, Any], draws: Any) -> tuple[Any, Batch]:
             (observations, states), (explore, actions, keys) = standing, draws
@@ -192,7 +192,7 @@ class DQN(Task):
                 observations, actions, outcome
             )
 
-        draws = explore, random_actions, jax.random.split(step_key, shape)
+        draws = explore, random_actions, step_keys
         standing, transitions = jax.lax.scan(act, (observations, states), draws)
         return standing, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), transitions)
 
@@ -221,6 +221,11 @@ def _transitions(observations: jax.Array, actions: jax.Array, outcome: Outcome) 
         "next_x": outcome.reached,
         "terminated": outcome.terminated,
     }
+
+
+def _below(limit: jax.Array | int, words: jax.Array) -> jax.Array:
+    """Integers below `limit` from random words. `jax.random.randint` would draw three times."""
+    return (words % jnp.uint32(limit)).astype(jnp.int32)
 
 
 def _pick(values: jax.Array, actions: jax.Array) -> jax.Array:
