@@ -22,7 +22,7 @@ _ALTERNATIVES = {
 _PATHS = {("data", "path"), ("data", "eval_path"), ("warm_start", "path")}
 # These also take names, such as "bytes" or a model on the Hub.
 _PATHS_IF_PRESENT = {("data", "tokenizer"), ("model", "pretrained")}
-_IMPORT_KEYS = ("kind", "env", "logger")
+IMPORT_KEYS = ("kind", "env", "logger")
 
 
 def parse_value(text: str) -> Any:
@@ -85,7 +85,7 @@ def anchor_paths(value: Any, folder: Path, location: tuple[str, ...] = ()) -> An
     if not isinstance(value, str):
         return value
     file, colon, name = value.rpartition(":")
-    if colon and file.endswith(".py") and location[-1] in _IMPORT_KEYS:
+    if colon and file.endswith(".py") and location[-1] in IMPORT_KEYS:
         return f"{_absolute(file, folder)}:{name}"
     if location in _PATHS and "://" not in value:
         return _absolute(value, folder)
@@ -118,7 +118,7 @@ def _slot(parent: Any, part: str, key: str) -> Any:
         raise InputError(f"--set {key}: {parent!r} is a value, not a table with a key {part!r}.")
     if not part.isdecimal() or int(part) >= len(parent):
         raise InputError(
-            f"--set {key}: {part!r} is not a position in a list of {len(parent)}; they count from "
-            "0."
+            f"--set {key}: {part!r} is not a position in a list of {len(parent)}; "
+            "they count from 0."
         )
     return int(part)

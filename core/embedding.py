@@ -136,6 +136,12 @@ def recording(
         _tape.reset(token)
 
 
+def watch(name: str, ids: jax.Array, rows: int) -> None:
+    """Have the run report any of `ids` that lies beyond the dense table `name`."""
+    if (tape := _tape.get()) is not None:
+        tape.strays[name] = jnp.where(ids >= rows, ids, NO_STRAY).max(initial=NO_STRAY)
+
+
 def stray_message(name: str, stray: int, rows: int) -> str:
     return (
         f"The id {stray} is outside {name}, whose rows are 0 to {rows - 1}. Enlarge the table or "

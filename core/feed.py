@@ -8,7 +8,7 @@ import numpy as np
 
 from trainer.core.order import examples_at
 from trainer.core.sharding import Layout
-from trainer.core.source import Dataset
+from trainer.core.source import Arrays, Dataset, Source
 from trainer.core.spec import Batch, DataSpec, batch_of
 
 _CHUNK_BYTES = 8 * 2**20
@@ -45,9 +45,7 @@ class Feed:
             return {}
         if (step, count) in self._ready:
             return self._ready.pop((step, count))
-        steps = np.arange(step, step + count)[:, None]
-        positions = steps * self.batch_size + self._layout.share(self.batch_size)
-        arrays = self._source[examples_at(positions, len(self._source), self._seed)]
+        arrays = self._read(self._source, step, count)
         padded = {name: self._pad(arrays[name]) for name in self.shapes}
         return self._layout.place(padded, axis=1, length=self.batch_size)
 
@@ -56,6 +54,16 @@ class Feed:
         # An error comes again in `take`, when the steps now running have been accounted for.
         with suppress(Exception):
             self._ready = {(step, count): self.take(step, count)}
+
+    def not_finite(self, step: int) -> list[str]:
+        """The arrays with a NaN or an infinity in the batch that follows `step` updates."""
+        arrays = {} if self._source is None else self._read(self._source, step, 1)
+        return [name for name, array in arrays.items() if not np.isfinite(array).all()]
+
+    def _read(self, source: Source, step: int, count: int) -> Arrays:
+        steps = np.arange(step, step + count)[:, None]
+        positions = steps * self.batch_size + self._layout.share(self.batch_size)
+        return source[examples_at(positions, len(source), self._seed)]
 
     def _pad(self, array: np.ndarray) -> np.ndarray:
         # JAX on a CPU takes over memory aligned to 64 bytes without copying it.

@@ -96,7 +96,7 @@ class Loop:
         while journal.step < self.cadence.end and not journal.out_of_patience(self.goal):
             event, seconds_a_step = self._chunk()
             yield event
-            arrays.preload()  # After the first step, so as to delay neither that nor a save.
+            arrays.preload()  # Only the first call imports: after the first step, before a save.
             if journal.pending:
                 if journal.step == self.cadence.steps:
                     self.save()  # What may be the run's first evaluation must not risk its steps.
@@ -157,9 +157,12 @@ class Loop:
         report_strays(self.learner.network, reading.strays, f"At step {step}")
         loss = reading.metrics["loss"]
         fault = "the update was not finite" if np.isfinite(loss) else f"the loss was {loss}"
+        remedy = "Try a lower optimizer.learning_rate, optimizer.clip_norm"
+        if spoiled := self.feed.not_finite(step - 1):
+            remedy = f"That batch's {spoiled[0]!r} holds NaN or infinity. Mend the data"
         raise DivergedError(
-            f"Training diverged at step {step}: {fault}. Earlier checkpoints are kept. Try a lower "
-            'optimizer.learning_rate, optimizer.clip_norm, or run.on_nonfinite = "skip".'
+            f"Training diverged at step {step}: {fault}. Earlier checkpoints are kept. {remedy}, "
+            'or set run.on_nonfinite = "skip".'
         )
 
     def _evaluate(self) -> Advanced:

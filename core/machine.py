@@ -25,14 +25,14 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
 }
 # At higher levels LLVM vectorizes across a table's short rows, not along them, and is far slower.
-_ROW_OPTIONS = {"xla_backend_optimization_level": 1}
+_ROW_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
 
 
 def configure(settings: Devices, threads: int | None = None) -> int:
     """Make the settings that JAX reads once, when it starts. Returns its number of CPU threads.
 
     `threads` is the number that a run began with, if it is being continued. Once JAX has started,
-    `settings.threads` comes too late; it only affects speed, so nothing is said.
+    `settings.threads` comes too late, and the run takes the number that JAX has.
     """
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1

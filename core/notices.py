@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from importlib import import_module
@@ -13,6 +13,7 @@ from trainer.config.errors import InputError
 Meter = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
 
 logger = logging.getLogger("trainer")
+_recordings: ContextVar[tuple[list[tuple[str, str]], ...]] = ContextVar("recordings", default=())
 
 
 class TrainerWarning(UserWarning):
@@ -20,11 +21,34 @@ class TrainerWarning(UserWarning):
 
 
 def say(message: str) -> None:
+    _record("say", message)
     logger.info(message)
 
 
 def warn(message: str) -> None:
+    _record("warn", message)
     warnings.warn(message, TrainerWarning, stacklevel=2)
+
+
+@contextmanager
+def recording() -> Iterator[list[tuple[str, str]]]:
+    """Keep what is said or warned meanwhile, in a form that JSON holds and `repeat` takes."""
+    notes: list[tuple[str, str]] = []
+    token = _recordings.set((*_recordings.get(), notes))
+    try:
+        yield notes
+    finally:
+        _recordings.reset(token)
+
+
+def repeat(notes: Iterable[Sequence[str]]) -> None:
+    for kind, message in notes:
+        (warn if kind == "warn" else say)(message)
+
+
+def _record(kind: str, message: str) -> None:
+    for notes in _recordings.get():
+        notes.append((kind, message))
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class Stop:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Take SIGINT and SIGTERM as requests to stop. A second Ctrl-C is KeyboardInterrupt."""
+        """Take SIGINT, SIGTERM and SIGHUP to mean stop. A second Ctrl-C is KeyboardInterrupt."""
 
         def note(number: int, frame: FrameType | None) -> None:
             if number == signal.SIGINT and self.signal:
@@ -59,7 +59,9 @@ class Stop:
 
         # Python lets only the main thread handle signals.
         on_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if on_main else []
+        if on_main and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # Not under nohup.
+            numbers.append(signal.SIGHUP)
         previous = {number: signal.signal(number, note) for number in numbers}
         try:
             yield

@@ -43,6 +43,11 @@ def is_saving(run: Path) -> bool:
     return (run / ".staging").is_dir() and bool(os.listdir(run / ".staging"))
 
 
+def size_of_history(run: Path) -> int:
+    history = run / "metrics.jsonl"
+    return history.stat().st_size if history.exists() else 0
+
+
 def wait(process: subprocess.Popen[str], seconds: float, until: Callable[[], bool] = bool) -> None:
     deadline = time.monotonic() + seconds
     while process.poll() is None and time.monotonic() < deadline and not until():
@@ -62,7 +67,9 @@ def attempt(recipe: Path, run: Path, moment: str | None, chance: random.Random) 
         elif moment:
             while "Training" not in said and (line := process.stderr.readline()):
                 said += line
-            wait(process, chance.uniform(0, 2))
+            before = size_of_history(run)
+            wait(process, 60, lambda: size_of_history(run) > before)
+            wait(process, chance.uniform(0, 0.5))
             if moment == "saving":
                 wait(process, 30, lambda: is_saving(run))
                 wait(process, chance.uniform(0, 0.1))

@@ -1,6 +1,7 @@
 """Commands run in this process, on tiny models, and share one compilation cache."""
 
 import builtins
+import gc
 import json
 import os
 import tempfile
@@ -20,6 +21,7 @@ os.environ["XLA_FLAGS"] = (
 )
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+gc.set_threshold(100_000, 10, 10)  # As the command line does.
 
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402

@@ -170,3 +170,20 @@ class Corridor:
         state = {"place": place * on, "time": time * on}
         info = {"final_observation": jax.nn.one_hot(place, 4)}
         return jax.nn.one_hot(place * on, 4), state, terminated * 1.0, terminated, truncated, info
+
+
+def misdeclared(rngs, widths: tuple[int] = (4, 3), bias: bool = 0):
+    """Its defaults do not fit its annotations."""
+    return nnx.Linear(*widths, use_bias=bias, rngs=rngs)
+
+
+def on_images(model, batch):
+    return model(batch["image"]) ** 2
+
+
+class Shrinking(Counting):
+    """Late examples have too few features."""
+
+    def __getitem__(self, indices):
+        batch = super().__getitem__(indices)
+        return batch | {"x": batch["x"][:, :3]} if 48 in indices and len(indices) == 8 else batch

@@ -76,6 +76,20 @@ def test_ctrl_c_saves_every_finished_step(sh):
     assert sh.history("runs/r")[-1]["step"] == step - step % 5
 
 
+def test_a_closed_terminal_saves_too(sh):
+    Path("hang_up.py").write_text(
+        "import signal\ndef log(record): signal.raise_signal(signal.SIGHUP)"
+    )
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        step = sh.json("run", sh.recipe(**ENDLESS, log={"logger": "hang_up.py:log"}), status=129)[
+            "step"
+        ]
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert sh.json("inspect", "runs/r")["checkpoints"] == [step]
+
+
 def test_a_second_ctrl_c_leaves_at_once(sh):
     Path("slow.py").write_text("import time\ndef log(record): open('stuck', 'w'); time.sleep(999)")
     with started(["run", sh.recipe(log={"logger": "slow.py:log"})]) as (process,):

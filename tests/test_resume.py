@@ -240,3 +240,40 @@ def test_a_failed_evaluation_costs_no_step(sh, monkeypatch, every, saved):
     monkeypatch.setattr(Evaluator, "__call__", failing)
     sh("run", sh.recipe(eval={"every": every}), status=1)
     assert sh.json("inspect", "runs/r")["step"] == saved
+
+
+def test_defaults_that_do_not_fit_their_annotations_still_resume(sh):
+    recipe = sh.recipe(model=sh.model("misdeclared"))
+    sh("run", recipe, "--stop-at", 5)
+    assert sh.json("resume", "runs/r")["step"] == 20
+    assert "model.bias" in sh("run", recipe, "--dir", "n", "--set", "model.bias=1", status=2).err
+
+
+def test_a_change_to_what_the_weights_compute_needs_steps_and_a_new_best(sh):
+    sh("run", sh.recipe(eval={"every": 5, "metric": "loss"}))
+    before, change = sh.contents("runs/r"), ("--set", "model.activation=tanh")
+    assert "no step is left" in sh("resume", "runs/r", *change, status=2).err
+    assert sh.contents("runs/r") == before
+    ended = sh("resume", "runs/r", *change, "--set", "run.steps=25", "--json")
+    assert "earlier checkpoints too" in ended.err
+    assert ended.json["best"]["step"] == 25
+
+
+def test_a_best_checkpoint_that_is_gone_is_chosen_anew(sh):
+    worst = {"every": 5, "metric": "loss", "mode": "max"}
+    assert sh.json("run", sh.recipe(eval=worst), "--stop-at", 10)["best"]["step"] == 5
+    Path("runs/r/checkpoints/5/checkpoint.json").write_text("{")
+    assert sh.json("resume", "runs/r")["best"]["step"] == 15
+    assert sh.json("eval", "runs/r", "--step", "best")["step"] == 15
+
+
+def test_a_source_that_goes_wrong_later_fails_the_run_and_keeps_its_steps(sh):
+    data = {"kind": sh.plugin("Shrinking"), "path": None, "holdout": 0, "shuffle": False}
+    recipe = sh.recipe(data=data, model=sh.model("Line"), task={"kind": "regression"})
+    assert "in training it is (4,)" in sh("run", recipe, status=1).err
+    assert 0 < sh.json("inspect", "runs/r")["step"] <= 6
+
+
+def test_a_plugin_that_looks_beside_itself_is_warned_of(sh):
+    Path("near.py").write_text("HERE = __file__\ndef log(record): pass")
+    assert "uses __file__" in sh("run", sh.recipe(log={"logger": "near.py:log"})).err

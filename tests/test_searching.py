@@ -83,7 +83,7 @@ def test_a_sweep_survives_a_crash_and_a_divergence_and_its_statistics_match_scip
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "save", crashing)
         sh(*sweep, "--dir", "broken", status=9)
-    again = sh(*sweep, "--dir", "broken")
+    again = sh(*sweep, "--dir", "broken", "--set", "run.max_time=1h")
     assert again.err.count("has already") == 4
     assert "from step 10" in again.err
     assert sh("compare", "broken").out == sh("compare", "whole").out.replace("whole", "broken")

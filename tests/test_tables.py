@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from sklearn import metrics
 
 import trainer
+from trainer.config.overrides import flatten
 
 RANDOM = np.random.default_rng(4)
 A, B, NOISE = RANDOM.normal(size=(3, 203))
@@ -199,3 +200,30 @@ def test_a_draft_runs_when_a_column_is_only_just_large_and_a_word_is_also_a_clas
     write("t.csv", {"user": rare, "mixed": mixed, "y": ["yes", "no"] * 1000})
     sh("init", "t.csv", "--label", "y", "--out", "r.toml")
     assert sh.json("run", "r.toml", "--dry-run")["recipe"]["task"]["kind"] == "classification"
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["eval.patience=20", "targets.ema.decay=0.9", "model.kind=deepfm", "optimizer.kind=sgd"],
+)
+def test_a_draft_takes_overrides_and_still_runs(sh, override):
+    write("t.csv", {name: TABLE[name] for name in ("a", "colour", "two")})
+    sh("init", "t.csv", "--label", "two", "--out", "d.toml", "--set", override)
+    key, value = override.split("=")
+    assert str(flatten(tomli.loads(Path("d.toml").read_text()))[key]) == value
+    assert sh.json("count-params", "d.toml")["total"]
+    sh("init", "t.csv", "--label", "two", "--out", "e.toml", "--set", "model.hiden=[3]", status=2)
+
+
+def test_how_a_table_was_read_is_said_again_from_the_cache(sh):
+    write("t.csv", {"a": [f"{n},000" for n in range(1, 204)], "two": TABLE["two"]})
+    recipe = sh.recipe(data={"kind": "table", "path": "t.csv", "label": "two"})
+    first, second = (sh("count-params", recipe).err for _ in range(2))
+    assert "thousands" in first and second == first
+
+
+def test_an_empty_line_in_a_file_of_one_column_is_counted(sh):
+    write("t.csv", {name: TABLE[name] for name in ("a", "two")})
+    sh("run", sh.recipe(data={"kind": "table", "path": "t.csv", "label": "two"}))
+    Path("new.csv").write_text("a\n1\n\n2\n")
+    assert "passed over 1 row" in sh("predict", "runs/r", "new.csv", "--out", "p.csv").err

@@ -78,7 +78,9 @@ def bind(
             try:
                 arguments[name] = _convert(value, _type_of(factory, wanted[name], types or {}))
             except ValidationError as failure:
-                problems.add(f"{table}.{name}", wrong_value(failure.errors()[0]))
+                # A stored recipe holds the defaults, which need not fit their own annotations.
+                if not (_is_plain(wanted[name]) and repr(value) == repr(_written(wanted[name]))):
+                    problems.add(f"{table}.{name}", wrong_value(failure.errors()[0]))
         elif takes_any and name not in supplied:
             arguments[name] = value
         else:
@@ -87,9 +89,13 @@ def bind(
         if name not in given and parameter.default is parameter.empty:
             problems.add(f"{table}.{name}", f"is required by {getattr(factory, '__name__', 'it')}.")
         elif name not in given and name not in (*_PATH_KEYS, *fields) and _is_plain(parameter):
-            defaults[name] = json.loads(json.dumps(parameter.default))
+            defaults[name] = _written(parameter)
     problems.raise_any()
     return Bound(factory, arguments, defaults)
+
+
+def _written(parameter: inspect.Parameter) -> Any:
+    return json.loads(json.dumps(parameter.default))
 
 
 def _is_plain(parameter: inspect.Parameter) -> bool:

@@ -26,7 +26,9 @@ _FIXED = {
     "task.env": "the replay belongs to it",
 }
 _MOVABLE = ("data.path", "data.eval_path", "data.tokenizer")
-JUDGING = ("eval.metric", "eval.mode", "eval.weights")
+# These change no array's shape, but do change what the weights saved so far compute.
+REWIRING = ("model.activation", "model.heads", "model.gelu", "model.norm_epsilon")
+JUDGING = ("eval.metric", "eval.mode", "eval.weights", *REWIRING)
 
 
 def use_own_plugins(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:

@@ -179,10 +179,9 @@ def _check_batch(run: schema.Run, devices: int) -> None:
     if run.batch_size % unit:
         each = f" in each of {run.microbatches} micro-batches" if run.microbatches > 1 else ""
         raise RecipeError(
-            f"run.batch_size: {run.batch_size} does not divide among {devices} devices{each}. Use "
-            "a "
-            f"multiple of {unit}, such as {math.ceil(run.batch_size / unit) * unit}, or set "
-            "devices.count."
+            f"run.batch_size: {run.batch_size} does not divide among {devices} devices{each}. "
+            f"Use a multiple of {unit}, such as {math.ceil(run.batch_size / unit) * unit}, "
+            "or set devices.count."
         )
 
 
@@ -215,8 +214,8 @@ def _targets(
                 notices.warn(
                     f"targets.{name} reads and writes all of {table.name} "
                     f"({notices.size_text(table.bytes)}) on every step, while the optimizer "
-                    "touches "
-                    f'only a batch\'s rows. Set every = 100, or exclude = ["{table.name}"].'
+                    "touches only a batch's rows. "
+                    f'Set every = 100, or exclude = ["{table.name}"].'
                 )
         yield name, target
 

@@ -114,7 +114,7 @@ class Launch:
             inputs = np.uint32(recipe.run.seed), experiment.layout.place_weights(start)
             init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
             state = stop.abandonable(init.lower(*inputs).compile)(*inputs)
-        retention = Retention(recipe.checkpoint.keep, recipe.checkpoint.keep_every)
+        retention = Retention.of(recipe.checkpoint)
         newest = start.step if isinstance(start, Checkpoint) else None
         return Loop(
             learner=experiment.learner,

@@ -12,8 +12,8 @@ from typing import Any
 from trainer.config.errors import RecipeError, suggestion
 from trainer.core import files
 
-# The modules that plug-in files imported from their own folders, and from which.
-_neighbours: dict[str, Path] = {}
+# The modules that plug-in files imported from their own folders.
+_neighbours: set[str] = set()
 
 
 def resolve(kind: str, key: str, built_in: Mapping[str, str] | None = None) -> Any:
@@ -95,7 +95,7 @@ def _expose(folder: Path, entries: set[str]) -> None:
             for loaded in [m for m in sys.modules if m.partition(".")[0] == name]:
                 del sys.modules[loaded]
         if name not in sys.modules:
-            _neighbours[name] = folder
+            _neighbours.add(name)
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
 

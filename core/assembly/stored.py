@@ -12,7 +12,7 @@ from typing import Any
 from trainer import __version__
 from trainer.config import schema
 from trainer.config.errors import InputError
-from trainer.config.overrides import Overrides, parse_overrides
+from trainer.config.overrides import IMPORT_KEYS, Overrides, parse_overrides
 from trainer.config.recipe import read_recipe, recipe_text
 from trainer.core import files, notices
 from trainer.core.assembly import plugins
@@ -90,7 +90,7 @@ def plugin_keys(raw: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     """Each table and key of a recipe whose value names a plug-in file."""
     tables = [table for table in raw.values() if isinstance(table, dict)]
     for table in [*tables, *raw.get("optimizer", {}).get("groups", [])]:
-        for key in ("kind", "env", "logger"):
+        for key in IMPORT_KEYS:
             if plugins.file_of(table.get(key)):
                 yield table, key
 
@@ -114,6 +114,12 @@ def write_recipe(folder: RunFolder, recipe: schema.Recipe, origins: Mapping[str,
             sources = plugins.with_neighbours(file)
             home = homes.setdefault(file.parent, _free_home(folder, sources))
             for source in sources:
+                if b"__file__" in source.read_bytes():
+                    notices.warn(
+                        f"{source} uses __file__, but resume, eval and predict execute a copy in "
+                        "the run folder, with only Python files beside it. Name any other file "
+                        "by an absolute path in the recipe."
+                    )
                 place = home / source.relative_to(file.parent)
                 with files.replacing(folder.path / place) as partial:
                     partial.write_bytes(source.read_bytes())

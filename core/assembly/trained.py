@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from trainer.config import schema
 from trainer.config.errors import InputError, in_recipe, listing
-from trainer.core import machine
 from trainer.core.assembly import components
 from trainer.core.assembly.arguments import Bound
 from trainer.core.assembly.stored import StoredRun
@@ -33,7 +32,6 @@ class Rebuilt:
 
 def rebuild(run: StoredRun) -> Rebuilt:
     recipe = run.recipe.model_copy(deep=True)
-    machine.configure(recipe.devices)
     run.report_changed_plugins()
     with in_recipe(run.folder.recipe):
         model = components.read_model(recipe)

@@ -14,8 +14,8 @@ from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
 
 _LEVEL = 0.05
-# Keys that never change a result, or that only tell seeds apart.
-_IGNORED = ("run.seed", "run.max_time", "log.", "checkpoint.", "devices.timeout")
+# The keys that never change a result.
+INCIDENTAL = ("run.max_time", "log.", "checkpoint.", "devices.timeout")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Trial:
     @property
     def settings(self) -> dict[str, Any]:
         """The recipe's keys, with each plug-in's content standing beside its name."""
-        settings = {k: v for k, v in flatten(self.recipe).items() if not k.startswith(_IGNORED)}
+        ignored = ("run.seed", *INCIDENTAL)
+        settings = {k: v for k, v in flatten(self.recipe).items() if not k.startswith(ignored)}
         root = f"{files.absolute(self.folder.plugins)}/"
         for key, value in settings.items():
             if isinstance(value, str) and value.startswith(root):

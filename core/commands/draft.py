@@ -11,6 +11,7 @@ from trainer.config.errors import InputError, in_recipe, listing
 from trainer.config.overrides import apply_overrides
 from trainer.config.validation import validate
 from trainer.core import files, notices
+from trainer.core.assembly import experiment as assembly
 from trainer.core.assembly.arguments import bind
 from trainer.core.assembly.roles import Roles, assign_roles, choose_task
 from trainer.core.data.table import survey
@@ -25,11 +26,9 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
     if out.exists():
         raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
     with in_recipe("init"):
-        asked = validate(
-            apply_overrides(
-                {"model": {"kind": "mlp"}, "data": {"path": data, "label": label}}, overrides
-            )
-        )
+        reading = {k: v for k, v in overrides.items() if k.startswith(("data", "task"))}
+        stub = {"model": {"kind": "mlp"}, "data": {"path": data, "label": label}}
+        asked = validate(apply_overrides(stub, reading))
         assert asked.data is not None
         options: TableOptions = bind(
             TableOptions, asked.data.arguments, "data", fields=type(asked.data).model_fields
@@ -56,6 +55,7 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         )
 
     raw = _recipe(options, task, sizes, roles)
+    _drop_other_kinds(raw, overrides)
     raw = apply_overrides(raw, {"data.path": data, **overrides})
     for key in ("path", "eval_path"):
         if key in raw["data"]:
@@ -67,7 +67,8 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         for key, more in _lists(roles).items()
         if more
     }
-    validate(raw)
+    with in_recipe("init"):
+        assembly.check(validate(raw))
     files.write_text(out, _text(raw, _comments(roles, sum(sizes), len(sizes), task)))
     for note in [
         *(f"Left out {name!r}: it is {why}." for name, why in roles.dropped.items()),
@@ -81,6 +82,17 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         "columns": roles.types,
         "dropped": roles.dropped,
     }
+
+
+def _drop_other_kinds(raw: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """Remove what was drafted for a model or an optimizer that the overrides replace."""
+    if overrides.get("model.kind", "mlp") != "mlp":
+        raw["model"] = {}
+        raw["optimizer"].pop("groups", None)
+        if raw["targets"]["ema"].pop("exclude", None) and overrides["model.kind"] == "deepfm":
+            raw["targets"]["ema"]["exclude"] = ["embedding/table"]
+    if overrides.get("optimizer.kind", "adamw") != "adamw":
+        del raw["optimizer"]["weight_decay"]
 
 
 def _lists(roles: Roles) -> dict[str, list[str]]:

@@ -23,6 +23,8 @@ from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.weights import read_weights, section
 from trainer.core.task import Task
 
+_SPLIT_KEYS = ("data.holdout", "data.split", "data.split_seed")
+
 
 def evaluate_run(
     path: Path,
@@ -32,24 +34,29 @@ def evaluate_run(
     set: Overrides | None = None,
 ) -> dict[str, Any]:
     run = StoredRun.open(path, set)
+    resplit = [key for key in run.overrides if key in _SPLIT_KEYS]
+    if resplit and data is None:
+        raise InputError(
+            f"--set {resplit[0]}: another split would score rows that the run trained on. "
+            "Name a file to score with --data."
+        )
+    machine.configure(run.recipe.devices)
     rebuilt = rebuild(run)
     recipe = rebuilt.recipe
     name = weights or recipe.eval.weights
     layout = Layout(machine.find_devices(recipe.devices), recipe.devices.sharding == "fsdp")
 
     def load(checkpoint: Checkpoint) -> Subject:
-        model = rebuilt.check(read_weights(checkpoint, "model", []))
-        targets = {target: section(checkpoint, f"targets/{target}") for target in recipe.targets}
-        on_device, copies = (
-            layout.place_weights(model),
-            {t: layout.place_weights(w) for t, w in targets.items()},
-        )
-        if name == "model" or name in copies:
-            chosen = on_device | copies.get(name, {})
-        else:
-            chosen = layout.place_weights(read_weights(checkpoint, name, list(targets)))
+        model = layout.place_weights(rebuilt.check(read_weights(checkpoint, "model", [])))
+        copies = {
+            target: layout.place_weights(section(checkpoint, f"targets/{target}"))
+            for target in recipe.targets
+        }
+        chosen = model | copies.get(name, {})
+        if name not in ("model", *copies):
+            chosen = layout.place_weights(read_weights(checkpoint, name, list(copies)))
         counters = jax.device_put(arrays.read(checkpoint, ["key", "step"]), layout.replicated)
-        return Subject(chosen, on_device, copies, counters["key"], counters["step"])
+        return Subject(chosen, model, copies, counters["key"], counters["step"])
 
     with in_recipe(run.folder.recipe), memory_may_run_out():
         subject = run.folder.read(run.choose(step), load)

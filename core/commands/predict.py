@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from trainer.config.errors import InputError, suggestion
 from trainer.config.overrides import Overrides
-from trainer.core import files
+from trainer.core import files, notices
 from trainer.core.assembly.stored import Step, StoredRun
-from trainer.core.commands.load import Prediction, Trained
+from trainer.core.commands.predictor import Predictor
 from trainer.core.data import inputs
 from trainer.core.data.table.cells import looks_numeric
 
@@ -38,9 +38,9 @@ def predict_file(
             training += inputs.expand(data[key])
     given = [Path(file)] if Path(file).is_dir() else inputs.expand(file)
     files.check_output(out, (".csv", ".parquet"), (*given, *training))
-    trained = Trained(run, weights, step)
-    prediction = Prediction(trained, file)
-    names = prediction.table.names if prediction.table else []
+    predictor = Predictor(run, weights, step)
+    source = predictor.read(file)
+    names = source.names
     keep = [part for name in keep for part in ([name] if name in names else name.split(","))]
     for name in keep:
         if name not in names:
@@ -50,16 +50,21 @@ def predict_file(
 
     def tables() -> Iterator[pa.Table]:
         empty = True
-        for block, columns in prediction:
+        for block, arrays in source:
             kept = {name: block.columns[name] for name in keep} if block else {}
-            yield pa.table(kept | _flat(columns))
+            yield pa.table(kept | _flat(predictor.columns(arrays)))
             empty = False
         if empty:
             raise InputError(f"{file} has no rows to predict.")
 
     with files.replacing(out) as partial:
         rows = (_write_csv if out.suffix.lower() == ".csv" else _write_parquet)(partial, tables())
-    return {"out": out, "rows": rows, "step": trained.step, "unseen": dict(prediction.unseen)}
+    if predictor.classes is None and run.recipe.task.kind != "regression":
+        notices.say(
+            "These are the model's own outputs, not classes or actions. Where it has "
+            "several, `prediction` repeats the first."
+        )
+    return {"out": out, "rows": rows, "step": predictor.step, "unseen": dict(source.unseen)}
 
 
 def _flat(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

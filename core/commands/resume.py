@@ -31,16 +31,14 @@ def resume_run(
     if fork:
         fork.check_unused()
     changes.inherit(recipe, run)
-    # Unless it is being changed, the number that the run had counts, not the one it asked for.
-    asked = recipe.devices.threads
-    unchanged = {"threads": None} if asked == run.recipe.devices.threads else {}
-    threads = machine.configure(recipe.devices.model_copy(update=unchanged), run.facts["threads"])
+    threads = _configure(run, recipe)
     cluster.join(controls.membership, timeout_of(recipe))
+    folder = fork or run.folder
     with ExitStack() as held, in_recipe(source):
 
         def choose() -> dict:
             if not fork:
-                held.enter_context(locked(run.folder.path))
+                held.enter_context(locked(folder.path))
             return asdict(_starting_point(run, forking=fork is not None))
 
         point = Point(**cluster.by_leader(choose))
@@ -49,30 +47,21 @@ def resume_run(
         run.report_changed_plugins()
         changes.inherit_device_count(recipe, run)
         parts = assembly.check(recipe)
-        changed = changes.compare(run.recipe, parts.recipe)
-        if not (changed or fork or point.damaged) and is_finished(
-            recipe, run.facts["steps"], journal
-        ):
-            cluster.by_leader(lambda: _tidy(run.folder, run.recipe, journal))
-            return _already_finished(run.folder, run.recipe, run.facts["steps"], journal)
+        # Compared before the data is opened, so that a refusal or a finished run is quick.
+        untouched = not (changes.compare(run.recipe, parts.recipe) or fork or point.damaged)
+        if untouched and is_finished(recipe, run.facts["steps"], journal):
+            cluster.by_leader(lambda: _tidy(folder, run.recipe, journal))
+            return _already_finished(folder, run.recipe, run.facts["steps"], journal)
 
         launch = Launch(assembly.assemble(parts, run.fitted))
-        experiment = launch.experiment
-        _check_ahead(journal.step, experiment.steps, controls.stop_at)
+        recipe, steps = launch.experiment.recipe, launch.experiment.steps
+        _check_ahead(journal.step, steps, controls.stop_at)
         if checkpoint:
             changes.check_arrays(checkpoint, arrays.describe(to_leaves(launch.shapes)))
             changes.report_machine(checkpoint, launch.origin)
-        changed = changes.compare(run.recipe, experiment.recipe)
-        changes.report(changed, run.recipe, experiment, journal.step)
-        if journal.best_step is not None and changed.keys() & changes.JUDGING:
-            if journal.step >= experiment.steps and not journal.pending:
-                raise InputError(
-                    "That change would discard the best checkpoint, with no step left to choose "
-                    "another. To score other weights, use: trainer eval RUN --weights NAME"
-                )
-            notices.say("Earlier evaluations no longer compare, so the best step is chosen anew.")
-            journal.best_step, journal.best_value, journal.stale = None, None, 0
-        folder = fork or run.folder
+        changed = changes.compare(run.recipe, recipe)
+        changes.report(changed, run.recipe, launch.experiment, journal.step)
+        _review_best(journal, changed, steps, point.best_is_lost)
 
         def prepare() -> None:
             launch.check_space(folder)
@@ -80,23 +69,52 @@ def resume_run(
                 held.enter_context(locked(fork.path))
                 with fork.creating():
                     _copy(run, fork, point, journal)
-                    _take_over(fork, launch, _rehomed(experiment.recipe, run, fork), run, journal)
-                return
-            for step in point.damaged:
-                notices.say(f"Set the damaged step {step} aside in {folder.set_aside(step)}.")
-            _take_over(folder, launch, experiment.recipe, run, journal)
+                    _take_over(fork, launch, _rehomed(recipe, run, fork), run, journal)
+            else:
+                for step in point.damaged:
+                    notices.say(f"Set the damaged step {step} aside in {folder.set_aside(step)}.")
+                _take_over(folder, launch, recipe, run, journal)
+            folder.update_facts(threads=threads)
 
-        parameters = experiment.learner.network.parameters
-        weights = {} if checkpoint else first_weights(experiment.recipe, parameters)
+        parameters = launch.experiment.learner.network.parameters
+        weights = {} if checkpoint else first_weights(recipe, parameters)
         cluster.by_leader(prepare)
-        cluster.by_leader(lambda: folder.update_facts(threads=threads))
-        if is_finished(experiment.recipe, experiment.steps, journal):
-            return _already_finished(folder, experiment.recipe, experiment.steps, journal)
+        if is_finished(recipe, steps, journal):
+            return _already_finished(folder, recipe, steps, journal)
         if not checkpoint:
             notices.say("The run had not saved yet, so it goes on from step 0.")
-        return train(
-            launch, folder, folder.open(journal.step) if checkpoint else weights, journal, controls
+        start = folder.open(journal.step) if checkpoint else weights
+        return train(launch, folder, start, journal, controls)
+
+
+def _configure(run: StoredRun, recipe: schema.Recipe) -> int:
+    """Set JAX up with the threads that the run had, unless the recipe now asks for others."""
+    unchanged = {"threads": None} if recipe.devices.threads == run.recipe.devices.threads else {}
+    return machine.configure(recipe.devices.model_copy(update=unchanged), run.facts["threads"])
+
+
+def _review_best(journal: Journal, changed: changes.Changes, steps: int, is_lost: bool) -> None:
+    """Forget the best step if its checkpoint is gone, or the changes make its score meaningless."""
+    at_the_end = journal.step >= steps and not journal.pending
+    if rewired := [key for key in changes.REWIRING if key in changed and journal.step]:
+        message = f"{rewired[0]}: this changes what the weights saved so far compute"
+        if at_the_end:
+            raise InputError(f"{message}, and no step is left to train them. Raise run.steps too.")
+        notices.warn(f"{message}, in the earlier checkpoints too.")
+    if journal.best_step is None:
+        return
+    if is_lost:
+        notices.say(f"The best step, {journal.best_step}, has no sound checkpoint any more.")
+    elif not changed.keys() & changes.JUDGING:
+        return
+    elif at_the_end:
+        raise InputError(
+            "That change would discard the best checkpoint, with no step left to choose "
+            "another. To score other weights, use: trainer eval RUN --weights NAME"
         )
+    else:
+        notices.say("Earlier evaluations no longer compare, so the best step is chosen anew.")
+    journal.best_step, journal.best_value, journal.stale = None, None, 0
 
 
 @dataclass(frozen=True)
@@ -105,6 +123,7 @@ class Point:
 
     step: int | None
     damaged: list[int]
+    best_is_lost: bool
 
 
 def _starting_point(run: StoredRun, forking: bool) -> Point:
@@ -128,7 +147,8 @@ def _starting_point(run: StoredRun, forking: bool) -> Point:
             faults[best] = error
     for fault in faults.values():
         notices.warn(f"{fault} Going on from step {checkpoint and checkpoint.step}.")
-    return Point(checkpoint.step if checkpoint else None, sorted(faults))
+    is_lost = best is not None and (best in faults or best not in folder.steps())
+    return Point(checkpoint.step if checkpoint else None, sorted(faults), is_lost)
 
 
 def _check_ahead(step: int, steps: int, stop_at: int | None) -> None:
@@ -168,10 +188,9 @@ def _take_over(
     """Bring the folder to the starting point: undo what came after it, and store the new recipe."""
     written = journal.step - (journal.pending is not None)
     write_history(folder.history, read_history(folder.history, through=written))
-    if journal.step in folder.steps() and folder.open(journal.step).manifest["journal"] != asdict(
-        journal
-    ):
-        amend(folder, asdict(journal))
+    account = asdict(journal)
+    if journal.step in folder.steps() and folder.open(journal.step).manifest["journal"] != account:
+        amend(folder, account)
     folder.update_facts(**launch.experiment.facts, diverged=None, finished=False)
     write_recipe(folder, recipe, run.facts["plugins"])
     _tidy(folder, recipe, journal)
@@ -180,9 +199,7 @@ def _take_over(
 def _tidy(folder: RunFolder, recipe: schema.Recipe, journal: Journal) -> None:
     """Remove what a killed process would have removed."""
     folder.clear_staging()
-    retire(
-        folder, Retention(recipe.checkpoint.keep, recipe.checkpoint.keep_every), journal.best_step
-    )
+    retire(folder, Retention.of(recipe.checkpoint), journal.best_step)
 
 
 def _already_finished(

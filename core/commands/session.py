@@ -1,7 +1,8 @@
 """One stretch of training in a folder that is ready for it, and what came of it."""
 
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 
 from trainer.config import schema
-from trainer.config.errors import DivergedError
+from trainer.config.errors import DivergedError, InputError, RunError
 from trainer.core import cluster, machine, notices
-from trainer.core.assembly.experiment import goal_of
+from trainer.core.assembly.experiment import Experiment, goal_of
 from trainer.core.assembly.launch import Launch, memory_may_run_out
 from trainer.core.journal import Journal
 from trainer.core.loggers import open_loggers
-from trainer.core.loop import Advanced
+from trainer.core.loop import Advanced, Loop
 from trainer.core.stopping import OUT_OF_TIME, Interrupted, Stop
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
@@ -74,12 +75,12 @@ def train(
     journal: Journal,
     controls: Controls,
 ) -> Outcome:
+    """Train from a checkpoint, or from first weights, which are emptied to free their memory."""
     experiment, recipe = launch.experiment, launch.experiment.recipe
     limit = recipe.run.max_time
     stop = Stop(controls.began + schema.seconds(limit) if limit else None, timeout_of(recipe))
     leads = cluster.is_leader()
     watch = controls.watch if leads else lambda event: None
-    own, events = experiment.logger, folder.path / "tensorboard"
     with stop.listening(), memory_may_run_out(), cluster.peers_may_fail():
         devices = machine.describe(experiment.layout.devices)
         watch(Started(folder.path, journal.step, experiment.steps, experiment.counted, devices))
@@ -90,29 +91,37 @@ def train(
         if start and not isinstance(start, Checkpoint):
             loop.save(always=True)  # The weights' source may change, or go, before the next save.
             start.clear()
-        with (
-            open_loggers(
-                own if leads else None,
-                events if leads and recipe.log.tensorboard else None,
-                lambda: read_history(folder.history),
-            ) as loggers,
-            closing(loop.run()) as chunks,
-        ):
-            try:
-                for event in (
-                    _profiled(chunks, folder.path / "profile") if controls.profile else chunks
-                ):
-                    for record in event.records:
-                        for log in loggers:
-                            log(dict(record))
-                    watch(event)
-            except DivergedError as error:
-                if leads:
-                    folder.update_facts(diverged=str(error))
-                raise
+        with closing(_logged(loop, launch.experiment, folder, controls.profile)) as events:
+            for event in events:
+                watch(event)
         if leads:
             folder.update_facts(finished=is_finished(recipe, experiment.steps, journal))
     return outcome(folder, recipe, experiment.steps, journal, loop.cause or stop.signal)
+
+
+def _logged(
+    loop: Loop, experiment: Experiment, folder: RunFolder, profile: bool
+) -> Generator[Advanced, None, None]:
+    """Run the loop, and give each record to the loggers."""
+    leads = cluster.is_leader()
+    own = experiment.logger if leads else None
+    board = folder.path / "tensorboard" if leads and experiment.recipe.log.tensorboard else None
+    with (
+        open_loggers(own, board, lambda: read_history(folder.history)) as loggers,
+        closing(loop.run()) as chunks,
+    ):
+        try:
+            for event in _profiled(chunks, folder.path / "profile") if profile else chunks:
+                for record, log in itertools.product(event.records, loggers):
+                    log(dict(record))
+                yield event
+        except DivergedError as error:
+            if leads:
+                folder.update_facts(diverged=str(error))
+            raise
+        except InputError as error:
+            # A data source can turn out to be wrong only now, when the folder has changed.
+            raise RunError(*error.problems) from None
 
 
 def is_finished(recipe: schema.Recipe, steps: int, journal: Journal) -> bool:

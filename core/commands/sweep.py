@@ -20,9 +20,9 @@ from trainer.core.assembly import experiment as assembly
 from trainer.core.assembly.launch import Launch
 from trainer.core.assembly.stored import StoredRun
 from trainer.core.assembly.warm_start import first_weights
-from trainer.core.commands.compare import compare
+from trainer.core.commands.compare import INCIDENTAL, compare
+from trainer.core.commands.run import run_recipe
 from trainer.core.commands.session import Controls
-from trainer.core.commands.train import run_recipe
 from trainer.core.storage.folder import RunFolder, locked
 
 _LONGEST_NAME = 120
@@ -122,9 +122,10 @@ def _check(source: Path, trials: Mapping[Path, schema.Recipe]) -> None:
                 run = StoredRun.open(path)
                 own = changes.use_own_plugins(recipe, run)
                 changes.inherit(own, run)
-                if changed := changes.compare(run.recipe, assembly.check(own).recipe):
+                keys = changes.compare(run.recipe, assembly.check(own).recipe)
+                if changed := [key for key in keys if not key.startswith(INCIDENTAL)]:
                     raise InputError(
-                        f"{path} began with another {next(iter(changed))}, so its result would not "
+                        f"{path} began with another {changed[0]}, so its result would not "
                         "compare with the rest. Sweep into a new --dir."
                     )
                 continue

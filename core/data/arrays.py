@@ -11,9 +11,8 @@ from trainer.core.data import inputs
 from trainer.core.data.request import Request
 from trainer.core.data.sources import (
     ArraySource,
-    Subset,
+    as_in_training,
     check_classes,
-    check_example,
     count_outputs,
     example_of,
 )
@@ -28,23 +27,16 @@ class ArrayData:
         self._path = path
 
     def open(self, request: Request) -> Dataset:
-        paths = {"data.path": self._path, "data.eval_path": request.eval_path}
-        fingerprint = {key: inputs.fingerprint(_files(p)) for key, p in paths.items() if p}
-        request.check_unchanged(fingerprint)
+        fingerprint = request.fingerprint(self._path, _files)
         arrays = load_arrays(self._path)
-        source = ArraySource(arrays)
         fitted = request.fitted or self._fit(arrays, request, fingerprint)
-        if request.eval_path:
-            return Dataset(source, self.read(request.eval_path, fitted), fitted)
-        train, held = request.divide(len(source))
-        return Dataset(Subset(source, train), Subset(source, held) if len(held) else None, fitted)
+        return request.dataset(self, ArraySource(arrays), fitted)
 
     def read(self, path: str, fitted: Fitted) -> Source:
-        arrays = load_arrays(path)
-        check_example(example_of(ArraySource(arrays)), fitted.spec.example, path)
+        arrays = as_in_training(load_arrays(path), fitted.spec.example, path)
         if fitted.encoder.get("label") == "classes":
             check_classes(arrays["y"], fitted.spec.outputs or 0, path)
-        return ArraySource({name: arrays[name] for name in fitted.spec.example})
+        return ArraySource(arrays)
 
     def _fit(self, arrays: Arrays, request: Request, fingerprint: dict[str, str]) -> Fitted:
         example = example_of(ArraySource(arrays))

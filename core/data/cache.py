@@ -13,7 +13,7 @@ import numpy as np
 
 from trainer.config.errors import RunError
 from trainer.config.places import cache_folder
-from trainer.core import files
+from trainer.core import files, notices
 from trainer.core.source import Arrays
 
 # Raise this when a change to reading or encoding makes earlier entries wrong.
@@ -57,6 +57,7 @@ def _entry(kind: str, key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]
     name = files.sha256_text(json.dumps([_VERSION, key], sort_keys=True))[:32]
     folder = cache_folder() / "data" / f"{kind}-{name}"
     if index := _read_index(folder):
+        notices.repeat(index.get("notices", ()))
         return folder, index
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +79,8 @@ def _fill(folder: Path, fill: Callable[[Path], Any]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:
-        index = fill(folder)
+        with notices.recording() as said:
+            index = fill(folder) | {"notices": said}
         files.sync_tree(folder)
         (folder / _INDEX).write_text(json.dumps(index))  # Last: it marks the entry as complete.
     except BaseException:

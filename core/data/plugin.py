@@ -11,7 +11,6 @@ import numpy as np
 from trainer.config.errors import InputError, RecipeError
 from trainer.core.data.request import Request
 from trainer.core.data.sources import (
-    Subset,
     check_classes,
     check_example,
     count_outputs,
@@ -72,11 +71,7 @@ class PluginData:
         fingerprint = _fingerprint(Checked(source))
         request.check_unchanged(fingerprint)
         fitted = request.fitted or _fit(source, request, fingerprint)
-        checked = Checked(source, fitted)
-        if request.eval_path:
-            return Dataset(checked, self.read(request.eval_path, fitted), fitted)
-        train, held = request.divide(len(source))
-        return Dataset(Subset(checked, train), Subset(checked, held) if len(held) else None, fitted)
+        return request.dataset(self, Checked(source, fitted), fitted)
 
     def read(self, path: str, fitted: Fitted) -> Source:
         return Checked(self._source(path=path), fitted)

@@ -1,12 +1,15 @@
 """What a run asks of a kind of data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError
+from trainer.core.data import inputs
+from trainer.core.data.sources import Subset
 from trainer.core.order import permute
 from trainer.core.source import Dataset, Fitted, Source
 
@@ -31,6 +34,15 @@ class Request:
     scale_label: bool = False
     takes_ids: bool = True
     fitted: Fitted | None = None
+
+    def fingerprint(
+        self, path: str, expand: Callable[[str], list[Path]] = inputs.expand
+    ) -> dict[str, str]:
+        """The fingerprints of the files at `path` and `eval_path`, checked to be unchanged."""
+        paths = {"data.path": path, "data.eval_path": self.eval_path}
+        found = {key: inputs.fingerprint(expand(path)) for key, path in paths.items() if path}
+        self.check_unchanged(found)
+        return found
 
     def check_unchanged(self, fingerprint: Mapping[str, str]) -> None:
         """Refuse data that is not what the run began with."""
@@ -67,6 +79,13 @@ class Request:
             return range(kept), range(kept, count)
         held = permute(np.arange(count), count, self.split_seed) >= kept
         return np.flatnonzero(~held), np.flatnonzero(held)
+
+    def dataset(self, kind: "DataKind", source: Source, fitted: Fitted) -> Dataset:
+        """`source` to train on, less its held-out part or with `eval_path` as `kind` reads it."""
+        if self.eval_path:
+            return Dataset(source, kind.read(self.eval_path, fitted), fitted)
+        train, held = self.divide(len(source))
+        return Dataset(Subset(source, train), Subset(source, held) if len(held) else None, fitted)
 
 
 class DataKind(Protocol):

@@ -74,6 +74,29 @@ def check_example(
             )
 
 
+def as_in_training(
+    arrays: Arrays, expected: Mapping[str, jax.ShapeDtypeStruct], where: str
+) -> Arrays:
+    """The `expected` arrays, checked, in dtypes that a model reads as it did in training.
+
+    The built-in models scale bytes, and only bytes, to run from 0 to 1.
+    """
+    check_example(example_of(ArraySource(arrays)), expected, where)
+    alike = {}
+    for name, form in expected.items():
+        array = alike[name] = arrays[name]
+        as_floats = form.dtype.kind == "f" and array.dtype.kind != "f"
+        if as_floats or (form.dtype == np.uint8) != (array.dtype == np.uint8):
+            with np.errstate(invalid="ignore"):
+                alike[name] = array.astype(form.dtype)
+            if not as_floats and (changed := alike[name] != array).any():
+                raise InputError(
+                    f"{where}: {name!r} holds {array[changed][0]}, but in training it is "
+                    f"{form.dtype}. Give it in the training data's units."
+                )
+    return alike
+
+
 def count_outputs(labels: np.ndarray, kind: str | None, where: str) -> int:
     """The number of classes in `labels`, or of values in each, by `kind` or else by their dtype."""
     if kind == "values" or (kind is None and labels.dtype.kind not in "iub"):

@@ -68,11 +68,9 @@ class TextData:
     def open(self, request: Request) -> Dataset:
         if request.split != "order":
             raise RecipeError('data.split: text holds out its last part, so this must be "order".')
-        paths = {"data.path": self._path, "data.eval_path": request.eval_path}
-        found = {key: inputs.expand(path) for key, path in paths.items() if path}
-        fingerprint = {key: inputs.fingerprint(files) for key, files in found.items()}
-        request.check_unchanged(fingerprint)
-        fitted = request.fitted or self._fit(found, fingerprint)
+        fingerprint = request.fingerprint(self._path)
+        paths = [path for path in (self._path, request.eval_path) if path]
+        fitted = request.fitted or self._fit(paths, fingerprint)
         tokens, context = self._tokens(self._path, fitted), self._context
         kept = int(len(tokens) * (1 - request.holdout))
         if kept <= context or 0 < len(tokens) - kept < 2:
@@ -91,11 +89,11 @@ class TextData:
     def read(self, path: str, fitted: Fitted) -> Source:
         return Windows(self._tokens(path, fitted), self._context, self._context, whole=True)
 
-    def _fit(self, found: dict[str, list[Path]], fingerprint: dict[str, str]) -> Fitted:
+    def _fit(self, patterns: list[str], fingerprint: dict[str, str]) -> Fitted:
         encoder: dict[str, Any] = {}
         if self._tokenizer == "characters":
             key = [fingerprint, self._field, self._encoding]
-            paths = [path for files in found.values() for path in files]
+            paths = [path for pattern in patterns for path in inputs.expand(pattern)]
             encoder["alphabet"] = cached_json("alphabet", key, lambda: self._alphabet(paths))
         elif self._tokenizer != "bytes":
             file = Path(self._tokenizer)

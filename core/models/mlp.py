@@ -10,7 +10,7 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count, Natural
-from trainer.core.embedding import SparseEmbed
+from trainer.core.embedding import SparseEmbed, watch
 from trainer.core.models.layers import Activation, Hidden, as_float, input_shape, output_count
 from trainer.core.spec import DataSpec
 
@@ -76,12 +76,14 @@ class Categories(nnx.Module):
 
     def __call__(self, ids: jax.Array) -> list[jax.Array]:
         sizes = np.array(self.sizes)
-        tables = (self.small, sizes <= SPARSE_FROM), (self.large, sizes > SPARSE_FROM)
-        return [
-            table(joint_ids(ids[:, np.flatnonzero(columns)], sizes[columns])).reshape(len(ids), -1)
-            for table, columns in tables
-            if table is not None
-        ]
+        small, large = (
+            joint_ids(ids[:, np.flatnonzero(columns)], sizes[columns])
+            for columns in (sizes <= SPARSE_FROM, sizes > SPARSE_FROM)
+        )
+        if self.small:
+            watch("categories/small/embedding", small, self.small.num_embeddings)
+        lookups = (self.small, small), (self.large, large)
+        return [table(some).reshape(len(ids), -1) for table, some in lookups if table]
 
 
 class Periodic(nnx.Module):

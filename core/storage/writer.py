@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from trainer.config import schema
 from trainer.config.errors import RunError
 from trainer.core import cluster, files, notices
 from trainer.core.stopping import in_background
@@ -27,6 +28,10 @@ class Retention:
 
     last: int
     every: int | None = None
+
+    @classmethod
+    def of(cls, settings: schema.Checkpoint) -> "Retention":
+        return cls(settings.keep, settings.keep_every)
 
     def retires(self, steps: list[int], best: int | None) -> list[int]:
         older = steps[: -self.last]

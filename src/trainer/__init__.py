@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from trainer.config.errors import InputError, RunError
     from trainer.core.commands.count import count_params
     from trainer.core.commands.load import load
-    from trainer.core.commands.train import resume, run
+    from trainer.core.commands.run import resume, run
     from trainer.core.embedding import SparseEmbed
     from trainer.core.metrics import Loss
     from trainer.core.spec import DataSpec
@@ -34,8 +34,8 @@ _HOMES = {
     "SparseEmbed": "core.embedding",
     "count_params": "core.commands.count",
     "load": "core.commands.load",
-    "resume": "core.commands.train",
-    "run": "core.commands.train",
+    "resume": "core.commands.run",
+    "run": "core.commands.run",
 }
 
 

@@ -65,8 +65,8 @@ def make_block(columns: Mapping[str, Any], length: int, place: Callable[[int], s
             sizes = pc.binary_length(column).fill_null(0).to_numpy()
             if sizes.max() > MAX_CELL:
                 raise InputError(
-                    f"{place(int(sizes.argmax()))}: the cell in {name!r} is over the limit of 4 "
-                    "MiB."
+                    f"{place(int(sizes.argmax()))}: the cell in {name!r} "
+                    "is over the limit of 4 MiB."
                 )
     return block
 

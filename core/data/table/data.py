@@ -45,9 +45,7 @@ class TableData(TableOptions):
             raise RecipeError('data.group: split = "group" and a group column go together.')
         if request.label and self.label_type not in (None, request.label):
             raise RecipeError(f"data.label_type: the task needs {request.label!r}. Remove the key.")
-        paths = {"data.path": self.path, "data.eval_path": request.eval_path}
-        fingerprint = {key: inputs.fingerprint(inputs.expand(p)) for key, p in paths.items() if p}
-        request.check_unchanged(fingerprint)
+        fingerprint = request.fingerprint(self.path)
 
         def fit_table() -> dict[str, Any]:
             table = TableFiles(self.path, self.hints())
@@ -110,7 +108,10 @@ class TableData(TableOptions):
         for block in table.blocks("Predicting"):
             yield block, encoder.present(encoder.encode(block, readings, self.absent, unseen))
         if table.blank_rows:
-            notices.say(f"{table}: passed over {table.blank_rows:,} row(s) with every cell empty.")
+            notices.say(
+                f"{table}: passed over {table.blank_rows:,} row(s) with every cell empty. They get "
+                "no prediction."
+            )
 
     def _key(self, fingerprint: str) -> dict[str, Any]:
         return asdict(self) | {"path": fingerprint}

@@ -84,7 +84,9 @@ def _by_arrow(piece: str, dialect: Dialect) -> list[pa.Array]:
     return pyarrow.csv.read_csv(
         pa.BufferReader(content),
         pyarrow.csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=dialect.separator, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.separator, newlines_in_values=True, ignore_empty_lines=len(names) > 1
+        ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     ).columns
 
@@ -97,7 +99,7 @@ def _by_lines(
     needed = max(position for position, name in enumerate(dialect.names) if name) + 1
     rows, lines = [], []
     for before, _, cells in records(piece, dialect.separator):
-        if not cells:
+        if not cells and width > 1:
             continue
         if all(map(is_blank, cells)):
             cells = [""] * width

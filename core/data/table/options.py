@@ -15,7 +15,7 @@ from trainer.core.data.table.dialect import Hints
 
 @dataclass(frozen=True)
 class TableOptions:
-    """docs/tables.md explains each."""
+    """docs/recipe.md explains each."""
 
     path: str
     label: str
