@@ -17,7 +17,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 # Compiling takes far longer than the tests' few steps, so it is told not to try hard.
 os.environ["XLA_FLAGS"] = (
     os.environ.get("XLA_FLAGS", "")
-    + " --xla_backend_optimization_level=0 --xla_gpu_deterministic_ops=true"
+    + " --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_gpu_deterministic_ops=true"
 )
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
