@@ -4,10 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from trainer.core.network import Weights
 from trainer.core.optimizer.groups import Gradients, gradient_norm
+
+_LARGE = 2**20
+_ZERO = np.float32(0)
 
 
 class Reading(NamedTuple):
@@ -31,19 +35,28 @@ class Reading(NamedTuple):
 
 def measure(
     logged: jax.Array, rate: jax.Array, grads: Gradients, changes: Weights, params: Weights
-) -> dict[str, jax.Array]:
-    """The gauges if `logged`, and otherwise zeros for the norms."""
-    sizes = [_size(change, logged) for change in changes.values()]
+) -> tuple[dict[str, jax.Array], Weights]:
+    """The gauges, with zeros for the norms unless `logged`, and the dense `params` unchanged.
+
+    A large weight's gradient and change are measured on their own, and the weight is made to
+    wait for that. Otherwise XLA would keep them all until the step's end, for the norms alone.
+    """
+    grads, changes, params = dict(grads), dict(changes), dict(params)
+    for name in [name for name, weight in params.items() if weight.size >= _LARGE]:
+        grads[name], changes[name] = jax.lax.cond(
+            logged, _each_norm, lambda _: (_ZERO, _ZERO), (grads[name], changes[name])
+        )
+        params[name] = jnp.where(changes[name] < 0, 0, params[name])  # No norm is negative.
 
     def norms() -> dict[str, jax.Array]:
         return {
             "grad_norm": gradient_norm(grads),
-            "update_norm": optax.tree.norm(sizes),
+            "update_norm": _norm(changes),
             "weight_norm": _norm(params),
         }
 
-    zeros = dict.fromkeys(("grad_norm", "update_norm", "weight_norm"), jnp.float32(0))
-    return {"learning_rate": rate, **jax.lax.cond(logged, norms, lambda: zeros)}
+    zeros = dict.fromkeys(("grad_norm", "update_norm", "weight_norm"), _ZERO)
+    return {"learning_rate": rate, **jax.lax.cond(logged, norms, lambda: zeros)}, params
 
 
 def looks_finite(loss: jax.Array, results: Weights) -> jax.Array:
@@ -63,11 +76,8 @@ def sum_of_squares(weights: Any) -> jax.Array:
     return jnp.float32(optax.tree.vdot(weights, weights))
 
 
-def _size(array: jax.Array, logged: jax.Array) -> jax.Array:
-    """On logged steps, something with the norm of `array`. A large one need not then be kept."""
-    if array.size < 2**20:
-        return array
-    return jax.lax.cond(logged, lambda: _norm(array), lambda: jnp.float32(0))
+def _each_norm(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return tuple(map(_norm, arrays))
 
 
 def _norm(weights: Any) -> jax.Array:

@@ -110,14 +110,16 @@ class Learner:
             grads, state.optimizer, state.params, state.step, tally.mean, ok
         )
 
+        dense = {name: array for name, array in params.items() if name not in growth}
+        gauges, dense = measure(logged, self.optimizer.rate(state.step), grads, changes, dense)
+        params |= dense
+
         step = state.step + 1
         targets = {
             name: target.advance(state.targets[name], params | buffers, step, ok)
             for name, target in self.targets.items()
         }
 
-        dense = {name: array for name, array in params.items() if name not in growth}
-        gauges = measure(logged, self.optimizer.rate(state.step), grads, changes, dense)
         finite = ok if self.skip_nonfinite else looks_finite(tally.mean, dense | growth)
         means = {name: tally.mean for name, tally in metrics.items()}
         state = State(step, state.key, params, buffers, optimizer, targets, carry)

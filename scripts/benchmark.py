@@ -15,8 +15,16 @@ from pathlib import Path
 from benchmarks.harness import TRAINER, Bench
 from benchmarks.works import WORKS
 
-# rejax does not run on later releases of gymnax.
-PEERS = ["torch", "keras", "lightning", "rejax", "gymnax==0.0.9", "orbax-checkpoint"]
+# rejax does not run on later releases of gymnax, and ml_dtypes 0.7.0 can be slow to import.
+PEERS = [
+    "torch",
+    "keras",
+    "lightning",
+    "rejax",
+    "gymnax==0.0.9",
+    "orbax-checkpoint",
+    "ml-dtypes!=0.7.0",
+]
 
 
 def install_peers(machine: dict) -> str:

@@ -122,6 +122,8 @@ def _decorated_numbers(text: pa.Array, decimal: str) -> np.ndarray:
     """Numbers that may have thousands separators, a currency or percent sign, or brackets."""
     text = pc.replace_substring(text, "\u2212", "-")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
+    # Ledgers put the minus last. Without decimals, "3-" is more likely a grade.
+    text = pc.replace_substring_regex(text, r"^(.*[.,]\d+)-$", r"-\1")
     text = pc.replace_substring_regex(text, _UNITS, r"\1")
     text = pc.if_else(pc.match_substring_regex(text, _NUMBER[decimal]), text, None)
     text = pc.replace_substring_regex(text, rf"[^\d{decimal}eE+-]|^\+", "")
