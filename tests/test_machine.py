@@ -64,3 +64,12 @@ def test_srun_hands_over_to_jaxs_slurm_support(monkeypatch):
     ((given, named),) = calls
     assert given == (None, 4, None)
     assert (named["cluster_detection_method"], named["heartbeat_timeout_seconds"]) == ("slurm", 30)
+
+
+def test_the_compiler_knows_our_options_and_an_unknown_one_does_no_harm(monkeypatch):
+    (cpu, *_), options = jax.devices("cpu"), machine._CPU_OPTIONS | machine._ROW_OPTIONS
+    one = jax.device_put(1.0, cpu)
+    program = jax.jit(lambda x: x + 1).lower(one)
+    assert program.compile(options)(one) == 2
+    monkeypatch.setitem(machine._CPU_OPTIONS, "xla_cpu_long_gone", True)
+    assert machine.compile_steps(program, cpu, by_rows=True)(one) == 2

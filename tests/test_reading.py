@@ -84,6 +84,7 @@ FORMS = {
         cell=lambda v: f"{v:,}".replace(",", "\u00a0") if isinstance(v, int) else v
     ),
     "currency": text(cell=lambda v: f"${v:,}.00" if isinstance(v, int) else v),
+    "trailing minus": text(cell=lambda v: f"{-v}-" if isinstance(v, float) and v < 0 else v),
     "bom": text().encode("utf-8-sig"),
     "utf-16": text(separator="\t").encode("utf-16"),
     "utf-16 without a bom": text().encode("utf-16-le"),

@@ -151,3 +151,8 @@ def test_a_users_exception_keeps_its_traceback(sh):
     with pytest.raises(ZeroDivisionError, match="the user's own"):
         sh("run", sh.recipe(task={"kind": sh.plugin("broken")}))
     assert not Path("runs").exists()
+
+
+def test_a_missing_file_with_a_shipped_recipes_name_is_pointed_out(sh):
+    assert "shipped recipe 'digits'" in sh("run", "digits.toml", "--set", "x.y=1", status=2).err
+    assert "shipped recipe" not in sh("run", "digits", "--set", "x.y=1", status=2).err

@@ -41,7 +41,8 @@ def theta_of(sh, *options):
     return np.append(weights["w"], weights["b"])
 
 
-def test_weights_targets_and_logs_match_numpy(sh):
+def test_weights_targets_and_logs_match_numpy(sh, monkeypatch):
+    monkeypatch.setattr("trainer.core.readings._LARGE", 4)  # So that w is large, and b is not.
     optimizer = {
         "kind": "adamw",
         "learning_rate": 0.1,

@@ -17,7 +17,7 @@ from trainer.core import files, notices
 from trainer.core.source import Arrays
 
 # Raise this when a change to reading or encoding makes earlier entries wrong.
-_VERSION = 1
+_VERSION = 2
 _INDEX = "index.json"
 
 
