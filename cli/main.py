@@ -20,7 +20,7 @@ def main() -> NoReturn:
     process.restart_with_tuned_allocator()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_on_signal)
-    threading.Thread(target=_watch_for_second_interrupt, args=[_signal_pipe()], daemon=True).start()
+    threading.Thread(target=_watch_signals, args=[_signal_pipe()], daemon=True).start()
     process.prepare()
     from trainer.cli.app import app
 
@@ -47,12 +47,16 @@ def _signal_pipe() -> int:
     return reading
 
 
-def _watch_for_second_interrupt(pipe: int) -> None:
+def _watch_signals(pipe: int) -> None:
     """Python runs handlers only between calls into XLA, but writes to this pipe at once."""
-    os.read(pipe, 1)
-    while os.read(pipe, 1)[0] != signal.SIGINT:
-        pass
-    _leave(128 + signal.SIGINT)
+    terminals, stopping = [stream for stream in (1, 2) if os.isatty(stream)], False
+    while number := os.read(pipe, 1)[0]:
+        if number == signal.SIGINT and stopping:
+            _leave(128 + signal.SIGINT)
+        stopping = True
+        for stream in terminals:
+            if not os.isatty(stream):  # It has been closed, and every write to it would fail.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 def _leave(status: int, tidy: bool = False) -> NoReturn:

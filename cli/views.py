@@ -31,7 +31,9 @@ def outcome(result: Result) -> None:
         f"Stopped by {cause} at {step} of {result['steps']:,}; every step is saved.",
     )
     _say(headline)
-    metrics = result["metrics"]
+    metrics, is_over = result["metrics"], result["status"] in ("finished", "early_stopped")
+    if metrics and not is_over:
+        _say("As last logged:")
     _pairs(
         (k, number(v))
         for k, v in metrics.items()
@@ -39,7 +41,7 @@ def outcome(result: Result) -> None:
     )
     if best := result["best"]:
         _say(f"Best {best['metric']}: {number(best['value'])} at step {best['step']:,}.")
-    if result["status"] not in ("finished", "early_stopped"):
+    if not is_over:
         _say(f"Next: trainer resume {folder}")
     elif "train/tokens_per_second" in metrics:
         _say(f"Next: trainer sample {folder} --prompt TEXT")

@@ -77,17 +77,24 @@ def test_ctrl_c_saves_every_finished_step(sh):
 
 
 def test_a_closed_terminal_saves_too(sh):
-    Path("hang_up.py").write_text(
-        "import signal\ndef log(record): signal.raise_signal(signal.SIGHUP)"
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "trainer", "run", sh.recipe(**ENDLESS)]
+    process = subprocess.Popen(
+        command,
+        stdout=theirs,
+        stderr=theirs,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
     )
-    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    os.close(theirs)
     try:
-        step = sh.json("run", sh.recipe(**ENDLESS, log={"logger": "hang_up.py:log"}), status=129)[
-            "step"
-        ]
+        while not has_logged():
+            os.read(ours, 4096)
+        os.close(ours)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(120) == 129
     finally:
-        signal.signal(signal.SIGHUP, before)
-    assert sh.json("inspect", "runs/r")["checkpoints"] == [step]
+        process.kill()
+    assert sh.json("inspect", "runs/r")["step"] >= sh.history("runs/r")[-1]["step"]
 
 
 def test_a_second_ctrl_c_leaves_at_once(sh):

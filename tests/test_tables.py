@@ -215,6 +215,13 @@ def test_a_draft_takes_overrides_and_still_runs(sh, override):
     sh("init", "t.csv", "--label", "two", "--out", "e.toml", "--set", "model.hiden=[3]", status=2)
 
 
+def test_a_model_that_does_not_suit_the_table_is_not_drafted(sh):
+    write("t.csv", {name: TABLE[name] for name in ("a", "two")})
+    command = "init", "t.csv", "--label", "two", "--out", "d.toml", "--set", "model.kind=deepfm"
+    assert "needs categorical" in sh(*command, status=2).err
+    assert not Path("d.toml").exists()
+
+
 def test_how_a_table_was_read_is_said_again_from_the_cache(sh):
     write("t.csv", {"a": [f"{n},000" for n in range(1, 204)], "two": TABLE["two"]})
     recipe = sh.recipe(data={"kind": "table", "path": "t.csv", "label": "two"})

@@ -57,9 +57,6 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
     raw = _recipe(options, task, sizes, roles)
     _drop_other_kinds(raw, overrides)
     raw = apply_overrides(raw, {"data.path": data, **overrides})
-    for key in ("path", "eval_path"):
-        if key in raw["data"]:
-            raw["data"][key] = _relative(raw["data"][key], out)
     if raw["data"].get("holdout") == 0:
         del raw["eval"]
     raw["data"] |= {
@@ -68,7 +65,12 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         if more
     }
     with in_recipe("init"):
-        assembly.check(validate(raw))
+        parts = assembly.check(validate(raw))
+        if "model.kind" in overrides:  # Only the data can tell whether another model suits it.
+            assembly.assemble(parts)
+    for key in ("path", "eval_path"):
+        if key in raw["data"]:
+            raw["data"][key] = _relative(raw["data"][key], out)
     files.write_text(out, _text(raw, _comments(roles, sum(sizes), len(sizes), task)))
     for note in [
         *(f"Left out {name!r}: it is {why}." for name, why in roles.dropped.items()),
