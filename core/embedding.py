@@ -98,15 +98,21 @@ class Tape:
         self._tables, self._probes = tables, probes
         self._trace = get_opaque_trace_state()
 
+    @property
+    def _reachable(self) -> bool:
+        """Values cannot leave a transformation that the model applied, such as vmap or scan."""
+        return get_opaque_trace_state() == self._trace
+
+    def note_stray(self, name: str, stray: jax.Array) -> None:
+        if self._reachable:
+            self.strays[name] = jnp.maximum(self.strays.get(name, NO_STRAY), stray)
+
     def look_up(self, embed: SparseEmbed, ids: jax.Array, stray: jax.Array) -> jax.Array:
         name = embed.table_name
-        # Values cannot leave a transformation that the model applied, such as vmap or scan.
-        reachable = get_opaque_trace_state() == self._trace
-        if reachable:
-            self.strays[name] = jnp.maximum(self.strays.get(name, NO_STRAY), stray)
+        self.note_stray(name, stray)
         if not (embed.learning and name in self._tables):
             return _gather(embed.table[...], ids)
-        if not reachable:
+        if not self._reachable:
             raise RecipeError(
                 f"model: {name} is looked up inside vmap, scan, remat or jit, where its rows "
                 "cannot be recorded. Look the ids up outside (they may have any shape) and pass "
@@ -139,7 +145,7 @@ def recording(
 def watch(name: str, ids: jax.Array, rows: int) -> None:
     """Have the run report any of `ids` that lies beyond the dense table `name`."""
     if (tape := _tape.get()) is not None:
-        tape.strays[name] = jnp.where(ids >= rows, ids, NO_STRAY).max(initial=NO_STRAY)
+        tape.note_stray(name, jnp.where(ids >= rows, ids, NO_STRAY).max(initial=NO_STRAY))
 
 
 def stray_message(name: str, stray: int, rows: int) -> str:

@@ -187,3 +187,8 @@ class Shrinking(Counting):
     def __getitem__(self, indices):
         batch = super().__getitem__(indices)
         return batch | {"x": batch["x"][:, :3]} if 48 in indices and len(indices) == 8 else batch
+
+
+def one_by_one(model, batch):
+    outputs = jax.vmap(lambda x, ids: model(x[None], ids[None])[0])(batch["x"], batch["ids"])
+    return (outputs**2).mean(axis=1)

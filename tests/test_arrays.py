@@ -37,6 +37,12 @@ def test_a_category_beyond_those_of_training_is_reported(sh):
         assert "outside categories/small/embedding" in err
 
 
+def test_a_loss_may_map_the_mlp_over_examples_with_categories(sh):
+    np.savez("a.npz", x=PIXELS, ids=PIXELS[:, :2] % 5, y=LABELS)
+    recipe = sh.recipe(data={"path": "a.npz"}, task={"kind": sh.plugin("one_by_one")})
+    assert sh.json("run", recipe)["step"] == 20
+
+
 def test_a_nan_in_the_data_is_not_blamed_on_the_learning_rate(sh):
     np.savez("a.npz", x=np.where(np.arange(100)[:, None] == 17, np.nan, PIXELS), y=LABELS)
     err = sh("run", sh.recipe(data={"path": "a.npz", "holdout": 0, "shuffle": False}), status=1).err

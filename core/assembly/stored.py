@@ -114,7 +114,8 @@ def write_recipe(folder: RunFolder, recipe: schema.Recipe, origins: Mapping[str,
             sources = plugins.with_neighbours(file)
             home = homes.setdefault(file.parent, _free_home(folder, sources))
             for source in sources:
-                if b"__file__" in source.read_bytes():
+                code = source.read_bytes()
+                if b"__file__" in code:
                     notices.warn(
                         f"{source} uses __file__, but resume, eval and predict execute a copy in "
                         "the run folder, with only Python files beside it. Name any other file "
@@ -122,7 +123,7 @@ def write_recipe(folder: RunFolder, recipe: schema.Recipe, origins: Mapping[str,
                     )
                 place = home / source.relative_to(file.parent)
                 with files.replacing(folder.path / place) as partial:
-                    partial.write_bytes(source.read_bytes())
+                    partial.write_bytes(code)
                 origins[place.as_posix()] = str(source)
             copy = home / file.name
         table[key] = f"{copy.as_posix()}:{name}"
