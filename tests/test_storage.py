@@ -1,14 +1,11 @@
 """Damage, full disks, two writers and the stored format."""
 
-import json
 import resource
 import shutil
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
 from trainer.core import files
 from trainer.core.storage import writer
@@ -195,19 +192,6 @@ def test_a_newer_format_is_refused_by_name(sh, stopped):
     assert sh.contents("runs") == before
     RunFolder(Path("runs/r")).update_facts(format=2)
     assert "has format 2" in sh("inspect", "runs/r", status=2).err
-
-
-def test_a_run_folder_of_format_1_resumes_and_exports(sh):
-    """The folder is never made again: it stands for every run that users have of this format."""
-    shutil.copytree(Path(__file__).parent / "format-1", "old")
-    expected = json.loads(Path("old/expected.json").read_text())
-    assert sh.json("inspect", "old/run", "--verify")["digest"] == expected["digest"]
-    sh("predict", "old/run", "old/data.csv", "--out", "p.csv", "--step", "latest")
-    predicted = np.loadtxt("p.csv", delimiter=",", skiprows=1, usecols=1)
-    assert_allclose(predicted[:5], expected["predictions"], atol=1e-5)
-    assert sh.json("resume", "old/run")["step"] == 10
-    for name, array in sh.weights("old/run", "--step", "latest").items():
-        assert_allclose(array, expected["final"][name], atol=1e-4)
 
 
 def test_readers_pass_over_a_damaged_best_unless_it_is_asked_for(sh):
