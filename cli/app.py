@@ -1,17 +1,13 @@
-"""The list of commands.
+"""The list of commands."""
 
-Each imports the core only when it runs, so that help does not wait for JAX. `run` checks the
-recipe's own schema before that, so that a simple error does not wait either.
-"""
-
-from collections.abc import Callable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from trainer import __version__
-from trainer.cli import comparing, training, using
+from trainer.cli.output import as_command
 
 app = typer.Typer(
     name="trainer",
@@ -37,22 +33,9 @@ def _root(
     """One TOML recipe in, a trained JAX model out. To begin: trainer run digits"""
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "run": training.run,
-    "resume": training.resume,
-    "count-params": training.count_params,
-    "init": training.init,
-    "eval": using.evaluate,
-    "predict": using.predict,
-    "sample": using.sample,
-    "inspect": using.inspect,
-    "export": using.export,
-    "sweep": training.sweep,
-    "compare": comparing.compare,
-    "report": comparing.report,
-    "diff": comparing.diff,
-    "average": comparing.average,
-    "doctor": using.doctor,
-}
-for name, command in _COMMANDS.items():
-    app.command(name)(command)
+_COMMANDS = (
+    *("run", "resume", "count-params", "init", "eval", "predict", "sample", "inspect", "export"),
+    *("sweep", "compare", "report", "diff", "average", "doctor"),
+)
+for name in _COMMANDS:
+    app.command(name)(as_command(import_module(f"trainer.cli.commands.{name.replace('-', '_')}")))

@@ -1,57 +1,54 @@
 """What every command shares: results on standard output, all else on standard error."""
 
 import dataclasses
+import functools
 import json
 import logging
 import math
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
+from inspect import Parameter, Signature, signature
+from types import ModuleType
 from typing import Any
 
 import typer
 
 from trainer.cli import process
+from trainer.cli.options import Json
+from trainer.cli.progress import meter
+from trainer.cli.text import tell
 from trainer.config.errors import TrainerError
-from trainer.core import notices
+from trainer.core.host import notices
+
+Result = dict[str, Any]
 
 
-def printable(text: object) -> str:
-    """A user's text with its control characters spelt out, so that a terminal only shows it."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+def as_command(module: ModuleType) -> Callable[..., None]:
+    """The module's `command`, with --json added, its result shown and its errors explained."""
 
+    @functools.wraps(module.command)
+    def perform(as_json: bool, **arguments: Any) -> None:
+        try:
+            with _listening(), _stdout_kept_clean(as_json):
+                result = _plain(module.command(**arguments))
+        except TrainerError as error:
+            tell(str(error), "error: ", "red")
+            if as_json:
+                print(json.dumps({"error": str(error)}))
+            raise typer.Exit(error.exit_status) from None
+        print(json.dumps(result)) if as_json else module.show(result)
+        if result.get("signal"):
+            raise typer.Exit(128 + result["signal"])
+        if hasattr(module, "failed") and module.failed(result):
+            raise typer.Exit(1)
 
-def tell(message: str, label: str = "", colour: str | None = None) -> None:
-    """A line on standard error, which the progress display takes over while it runs."""
-    styled = typer.style(label, fg=colour, bold=True) if label and sys.stderr.isatty() else label
-    with suppress(OSError):  # A closed terminal or pipe must not end a run.
-        print(styled + printable(message), file=sys.stderr, flush=True)
-
-
-def perform(work: Callable[[], Any], view: str, as_json: bool) -> Any:
-    """Do a command's work and show its result, as JSON or with the function `view` of views.py.
-
-    An expected error becomes a few lines and an exit status.
-    """
-    try:
-        with _listening(), _stdout_kept_clean(as_json):
-            result = work()
-    except TrainerError as error:
-        tell(str(error), "error: ", "red")
-        if as_json:
-            print(json.dumps({"error": str(error)}))
-        raise typer.Exit(error.exit_status) from None
-    result = _plain(result)
-    if as_json:
-        print(json.dumps(result))
-    else:
-        from trainer.cli import views
-
-        getattr(views, view)(result)
-    return result
+    flag = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json)
+    parameters = [*signature(module.command).parameters.values(), flag]
+    perform.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return perform
 
 
 def _plain(value: Any) -> Any:
@@ -84,11 +81,6 @@ def _listening() -> Iterator[None]:
         elif str(message) not in seen:
             seen.add(str(message))
             tell(str(message), "warning: ", "yellow")
-
-    def meter(label: str, total: float) -> Any:
-        from trainer.cli.progress import meter
-
-        return meter(label, total)
 
     handler, token = _Teller(), notices.meter.set(meter)
     notices.logger.addHandler(handler)

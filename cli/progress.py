@@ -6,20 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from trainer.cli.output import printable, tell
+from trainer.cli.text import number, printable, tell
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from trainer.core.commands.session import Started
-    from trainer.core.loop import Advanced
+    from trainer.core.loop.loop import ChunkEnded
+    from trainer.core.runs.training import Started
 
 # Work quicker than this shows no bar, and plain lines about training come no faster.
 _PATIENCE = 1.0
-
-
-def number(value: Any) -> str:
-    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else f"{value:,}"
 
 
 @contextmanager
@@ -63,8 +59,8 @@ class TrainingDisplay:
             self._bar.stop()
         self._bar = None
 
-    def __call__(self, event: "Started | Advanced") -> None:
-        from trainer.core.commands.session import Started
+    def __call__(self, event: "Started | ChunkEnded") -> None:
+        from trainer.core.runs.training import Started
 
         if isinstance(event, Started):
             self._start(event)
@@ -79,11 +75,8 @@ class TrainingDisplay:
             if scores or (trains and due):
                 self._last_line = time.monotonic()
                 where = f"step {record['step']:>{len(str(self._steps))}}/{self._steps}"
-                tell(
-                    "  ".join(
-                        [where, *([self._status(record["train/loss"])] if trains else []), *scores]
-                    )
-                )
+                status = [self._status(record["train/loss"])] if trains else []
+                tell("  ".join([where, *status, *scores]))
         if self._bar and event.loss is not None:
             task = self._bar.task_ids[0]
             self._bar.update(

@@ -1,6 +1,8 @@
 """What a recipe may say. docs/recipe.md describes every key, and a test holds the two in step."""
 
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -68,7 +70,7 @@ Bounds = Annotated[list[float], AfterValidator(_ordered)]
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
 
 
 class Component(Table):
@@ -77,8 +79,8 @@ class Component(Table):
     model_config = ConfigDict(extra="allow")
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        return self.model_extra if self.model_extra is not None else {}
+    def arguments(self) -> Mapping[str, Any]:
+        return MappingProxyType(self.model_extra or {})
 
 
 class Run(Table):
@@ -139,6 +141,14 @@ class Optimizer(Rule):
     groups: list[Group] = []
 
 
+# The keys that only some kinds take, with their defaults. A default of ... must be given.
+SCHEDULE_KEYS: dict[str, dict[str, Any]] = {"warmup_stable_decay": {"decay_steps": None}}
+TARGET_KEYS: dict[str, dict[str, Any]] = {
+    "ema": {"decay": 0.999, "every": 1, "warmup": False},
+    "periodic": {"every": ...},
+}
+
+
 class Target(Table):
     kind: Literal["ema", "periodic"]
     decay: Fraction | None = None
@@ -190,6 +200,8 @@ class Devices(Table):
 
 
 class Recipe(Table):
+    """A checked recipe. It never changes; `with_defaults` and `with_values` make another."""
+
     run: Run = Field(default_factory=Run)
     data: Data | None = None
     model: Model
@@ -206,6 +218,30 @@ class Recipe(Table):
     def as_dict(self) -> dict[str, Any]:
         """The recipe as TOML values, each table's `kind` first."""
         return _kind_first(self.model_dump(exclude_none=True))
+
+    @property
+    def schedules(self) -> dict[str, Schedule]:
+        """The schedules that the recipe writes out, by their dotted keys."""
+        rules: dict[str, Rule] = {"optimizer": self.optimizer}
+        rules |= {f"optimizer.groups.{i}": group for i, group in enumerate(self.optimizer.groups)}
+        return {f"{key}.schedule": rule.schedule for key, rule in rules.items() if rule.schedule}
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Recipe":
+        """The recipe with these values under those of the dotted keys that it leaves unset."""
+        return self._with(defaults, dict.setdefault)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Recipe":
+        """The recipe with these values under the dotted keys. None unsets a key."""
+        return self._with(values, dict.__setitem__)
+
+    def _with(self, values: Mapping[str, Any], assign: Any) -> "Recipe":
+        raw = self.as_dict()
+        for key, value in values.items():
+            table, (*parents, name) = raw, key.split(".")
+            for part in parents:
+                table = table[int(part)] if isinstance(table, list) else table[part]
+            assign(table, name, value)
+        return Recipe.model_validate(raw)
 
 
 def _kind_first(value: Any) -> Any:

@@ -163,9 +163,9 @@ def _conflicts(raw: dict[str, Any]) -> Iterator[tuple[str, str]]:
             advice = "is one norm over all gradients, so it belongs in [optimizer]."
             yield f"optimizer.groups.{index}.clip_norm", advice
     for key, rule in rules.items():
-        schedule = _table(rule, "schedule")
-        if "decay_steps" in schedule and schedule.get("kind") != "warmup_stable_decay":
-            yield f"{key}.schedule.decay_steps", 'is only for kind = "warmup_stable_decay".'
+        yield from _kind_conflicts(
+            f"{key}.schedule", _table(rule, "schedule"), schema.SCHEDULE_KEYS
+        )
 
 
 def _target_conflicts(name: str, target: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -174,9 +174,17 @@ def _target_conflicts(name: str, target: dict[str, Any]) -> Iterator[tuple[str, 
         yield key, "the name 'model' is reserved for the trained weights. Choose another."
     elif not re.fullmatch(r"[\w-]+", name):
         yield key, "a target's name may hold only letters, digits, '_' and '-'."
-    if target.get("kind") == "periodic":
-        if "every" not in target:
-            yield f"{key}.every", "is required: the number of steps between copies."
-        for extra in ("decay", "warmup"):
-            if extra in target:
-                yield f"{key}.{extra}", 'is only for kind = "ema".'
+    if str(target.get("kind")) in schema.TARGET_KEYS:
+        yield from _kind_conflicts(key, target, schema.TARGET_KEYS)
+
+
+def _kind_conflicts(
+    key: str, table: dict[str, Any], kinds: Mapping[str, Mapping[str, Any]]
+) -> Iterator[tuple[str, str]]:
+    """Keys that the table's kind needs and lacks, and keys that belong to other kinds."""
+    own = kinds.get(str(table.get("kind")), {})
+    for name in (name for name, default in own.items() if default is ... and name not in table):
+        yield f"{key}.{name}", f'is required for kind = "{table["kind"]}".'
+    for name in table:
+        if name not in own and (homes := [f'"{k}"' for k in kinds if name in kinds[k]]):
+            yield f"{key}.{name}", f"is only for kind = {' or '.join(homes)}."

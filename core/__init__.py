@@ -1,1 +1,1 @@
-"""Everything that trains, stores and uses a model. docs/code-map.md is the guide."""
+"""Everything that trains, stores and uses a model. Each folder is a room with one job."""

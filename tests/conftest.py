@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 # Set before JAX starts. Subprocesses inherit these, and so the cache too.
@@ -15,18 +16,23 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Compiling takes far longer than the tests' few steps, so it is told not to try hard.
+USERS_FLAGS = os.environ.setdefault("TRAINER_TESTS_XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
 os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "")
+    USERS_FLAGS
     + " --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     + " --xla_gpu_deterministic_ops=true"
+    # The older emitters compile in half the time. An unknown flag would abort the process.
+    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
 )
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-gc.set_threshold(100_000, 10, 10)  # As the command line does.
+gc.set_threshold(100_000, 50, 1000)  # What tracing makes lives on, so collecting finds little.
 
+import lowering  # noqa: E402, F401
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 import tomli_w  # noqa: E402
+import typer.main  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 from safetensors.numpy import load_file  # noqa: E402
 from typer.testing import CliRunner  # noqa: E402
@@ -39,6 +45,11 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+# Building the commands from their signatures takes longer than many of them take to run.
+COMMAND = typer.main.get_command(app)
+typer.testing._get_command = lambda app: COMMAND
 
 
 @dataclass
@@ -74,6 +85,7 @@ class Shell:
             "model": {"kind": "mlp", "hidden": [8]},
             "task": {"kind": "classification"},
             "optimizer": {"kind": "adam", "learning_rate": 0.02},
+            "eval": {"batch_size": 20},  # All that is held out, so there is one size to compile.
             "log": {"every": 5},
         }
         for table, keys in tables.items():
@@ -117,3 +129,10 @@ def seen():
     notes = vars(builtins).setdefault("seen_by_plugins", [])
     notes.clear()
     return notes
+
+
+@pytest.fixture
+def users_environment():
+    """For a process that compiles with the settings that users get."""
+    ours = ("JAX_COMPILATION_CACHE_DIR", "JAX_DEFAULT_MATMUL_PRECISION")
+    return {k: v for k, v in os.environ.items() if k not in ours} | {"XLA_FLAGS": USERS_FLAGS}

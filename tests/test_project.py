@@ -15,7 +15,7 @@ from trainer.cli.app import app
 from trainer.config import schema
 from trainer.core.assembly import components, plugins
 from trainer.core.assembly.arguments import parameters_of
-from trainer.core.optimizer.rows import ROW_RULES
+from trainer.core.learner.rows import ROW_RULES
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("cli", "config", "core", "recipes")
@@ -73,11 +73,16 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
     }
     assert set(schema.Recipe.model_fields) == {n.split(".")[0] for n in tables} | {"model", "task"}
     expected = {name: set(table.model_fields) for name, table in tables.items()}
-    kinds = components.DATA | components.MODELS | components.TASKS
+    kinds = {k: v for table in components.BUILT_IN.values() for k, v in table.items()}
     for name, factory in (
         {k: plugins.resolve(k, "kind", kinds) for k in kinds} | ROW_RULES
     ).items():
-        expected[name] = set(parameters_of(factory)) - {"rngs", "spec", "learning_rate"}
+        expected[name] = set(parameters_of(factory)) - {
+            "rngs",
+            "spec",
+            "batch_size",
+            "learning_rate",
+        }
     found = documented()
     assert {name: found.get(name) for name in expected} == expected
 

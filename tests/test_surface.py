@@ -15,7 +15,7 @@ from trainer.config import schema
 from trainer.config.validation import _tables_in
 from trainer.core.assembly import components, plugins
 from trainer.core.assembly.arguments import parameters_of
-from trainer.core.optimizer.rows import ROW_RULES
+from trainer.core.learner.rows import ROW_RULES
 
 LISTS = Path(__file__).parent / "surface"
 # These fields are keyed by the user's own names.
@@ -80,7 +80,7 @@ def recipe_keys(table=schema.Recipe, prefix=""):
 
 
 def component_keys():
-    kinds = components.DATA | components.MODELS | components.TASKS
+    kinds = {k: v for table in components.BUILT_IN.values() for k, v in table.items()}
     for kind, factory in (
         {k: plugins.resolve(k, "kind", kinds) for k in kinds} | ROW_RULES
     ).items():
@@ -103,7 +103,7 @@ def fields(value, prefix):
 
 def test_the_surface_is_as_listed(sh, monkeypatch):
     for group in ("FLOATS", "INTEGERS", "COMPLEX"):
-        monkeypatch.setattr(f"trainer.core.probes.{group}", ())
+        monkeypatch.setattr(f"trainer.core.devices.probes.{group}", ())
     sh.recipe(eval={"metric": "loss"})
     Path("t.csv").write_text("x,y\n1,a\n2,b\n3,a\n")
     Path("text").symlink_to(Path(__file__).parent / "format-1/text")

@@ -24,7 +24,7 @@ class Bound:
     """A component with its checked arguments.
 
     Attributes:
-        defaults: The values of the arguments not given, where TOML can write them.
+        defaults: By dotted key, the values of the arguments not given, where TOML can write them.
     """
 
     factory: Callable[..., Any]
@@ -33,6 +33,10 @@ class Bound:
 
     def asks_for(self, name: str) -> bool:
         return name in parameters_of(self.factory)
+
+    def requires(self, name: str) -> bool:
+        wanted = parameters_of(self.factory).get(name)
+        return wanted is not None and wanted.default is wanted.empty
 
     def __call__(self, **offered: Any) -> Any:
         """Call it, adding those of the `offered` values that it asks for."""
@@ -89,7 +93,7 @@ def bind(
         if name not in given and parameter.default is parameter.empty:
             problems.add(f"{table}.{name}", f"is required by {getattr(factory, '__name__', 'it')}.")
         elif name not in given and name not in (*_PATH_KEYS, *fields) and _is_plain(parameter):
-            defaults[name] = _written(parameter)
+            defaults[f"{table}.{name}"] = _written(parameter)
     problems.raise_any()
     return Bound(factory, arguments, defaults)
 

@@ -6,34 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.config import schema
-from trainer.config.errors import Problems, RecipeError, listing
-from trainer.core import machine, notices
-from trainer.core.assembly import components, optimizers, plugins
+from trainer.config.errors import Problems, RecipeError
+from trainer.core.assembly import components, optimizers
 from trainer.core.assembly.arguments import Bound
-from trainer.core.data.request import DataKind
-from trainer.core.journal import Goal
-from trainer.core.names import Parameter, select
-from trainer.core.sharding import Layout
-from trainer.core.source import Dataset, Fitted
-from trainer.core.step import Learner
-from trainer.core.targets import Target
-from trainer.core.task import Task
+from trainer.core.assembly.resolve import Resolved, open_data, settle
+from trainer.core.devices import machine
+from trainer.core.devices.sharding import Layout
+from trainer.core.host import notices
+from trainer.core.learner.step import Learner
+from trainer.core.learner.targets import Target
+from trainer.core.loop.progress import Goal
+from trainer.core.parameters.names import Parameter, select
+from trainer.core.protocols.data import DataSchema, Dataset
 
-_DEFAULT_DECAY = 0.999
 # Averaging a table with more values than this costs more than a typical step.
 _LARGE_TABLE = 2**20
-
-
-@dataclass(frozen=True)
-class Parts:
-    """A recipe's components with their arguments checked. No data has been read."""
-
-    recipe: schema.Recipe
-    model: Bound
-    data: DataKind | None
-    task: Task | None
-    rules: list[optimizers.Rule]
-    logger: Callable[..., Any] | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +33,7 @@ class Experiment:
     """
 
     recipe: schema.Recipe
+    model: Bound
     data: Dataset
     learner: Learner
     layout: Layout
@@ -54,52 +42,20 @@ class Experiment:
     logger: Callable[..., Any] | None
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """What a run folder records, so that some commands need not run the model's code."""
         learnable = [p for p in self.learner.network.parameters if p.learnable]
         parameters = {p.name: {"names": list(p.names), "shape": list(p.shape)} for p in learnable}
         return {"steps": self.steps, "counted": self.counted, "parameters": parameters}
 
 
-def check(recipe: schema.Recipe) -> Parts:
-    """Find the components and check their arguments, reporting all errors together."""
-    recipe = recipe.model_copy(deep=True)
-    problems, rules, logger = Problems(), [], None
-    model, data, task = components.read_all(recipe, problems)
-    with problems.collect():
-        rules = optimizers.read_rules(recipe.optimizer)
-    with problems.collect():
-        logger = plugins.resolve(recipe.log.logger, "log.logger") if recipe.log.logger else None
-        if logger is not None and not callable(logger):
-            problems.add("log.logger", "must name a function that takes a record, or a class.")
-    if recipe.run.steps is None and recipe.run.epochs is None:
-        problems.add(
-            "run.steps", "is required to train. Add steps = 1000, or epochs = 10, to [run]."
-        )
-    problems.raise_any()
-    if recipe.log.tensorboard:
-        notices.import_extra("tensorboardX", "log.tensorboard")
-    for target in recipe.targets.values():
-        if target.kind == "ema":
-            target.decay = _DEFAULT_DECAY if target.decay is None else target.decay
-            target.every, target.warmup = target.every or 1, bool(target.warmup)
-    recipe.eval.metric = recipe.eval.metric and recipe.eval.metric.removeprefix("eval/")
-    if recipe.eval.patience and not recipe.eval.metric:
-        recipe.eval.metric = "loss"
-    return Parts(recipe, model, data, task, rules, logger)
-
-
-def assemble(parts: Parts, fitted: Fitted | None = None) -> Experiment:
-    """Open the data, trace the model and set up its optimizer. A resumed run gives `fitted`."""
-    recipe = parts.recipe
-    layout = Layout(machine.find_devices(recipe.devices), recipe.devices.sharding == "fsdp")
-    _check_batch(recipe.run, len(layout.devices))
-    data, task = open_data(parts.recipe, parts.model, parts.data, parts.task, fitted)
-    steps = _count_steps(recipe.run, data)
-    for schedule in schedules(recipe).values():
-        if schedule.kind not in ("constant", "inverse_sqrt"):
-            schedule.steps = schedule.steps or steps
-    network = components.build_network(parts.model, data.fitted.spec, recipe.run.precision)
+def assemble(resolved: Resolved, stored: DataSchema | None = None) -> Experiment:
+    """Open the data, trace the model and set up its optimizer. A resumed run gives its schema."""
+    layout = machine.find_layout(resolved.recipe.devices)
+    _check_batch(resolved.recipe.run, len(layout.devices))
+    recipe, data, task = open_data(resolved, stored)
+    recipe, steps = settle(recipe, data, task)
+    network = components.build_network(resolved.model, data.schema.spec, recipe.run.precision)
 
     problems = Problems()
     learnable = [p for p in network.parameters if p.learnable]
@@ -109,13 +65,13 @@ def assemble(parts: Parts, fitted: Fitted | None = None) -> Experiment:
     with problems.collect():
         uncounted = frozen | select(learnable, recipe.params.exclude, "params.exclude")
     with problems.collect():
-        optimizer = optimizers.build_optimizer(
-            recipe.optimizer, parts.rules, network.parameters, frozen
-        )
+        optimizer = optimizers.build_optimizer(recipe.optimizer, network.parameters, frozen)
     with problems.collect():
         targets = dict(_targets(recipe, network.parameters, frozen))
-    with problems.collect():
-        _check_evaluation(recipe.eval, data, task)
+    if recipe.eval.metric and data.heldout is None:
+        problems.add(
+            "eval.metric", "there is no held-out data. Set data.holdout or data.eval_path."
+        )
     problems.raise_any()
 
     skip = recipe.run.on_nonfinite == "skip"
@@ -123,51 +79,15 @@ def assemble(parts: Parts, fitted: Fitted | None = None) -> Experiment:
         network, task, optimizer, targets, recipe.run.microbatches, skip, layout.spread
     )
     counted = sum(p.size for p in learnable if p.name not in uncounted)
-    return Experiment(recipe, data, learner, layout, steps, counted, parts.logger)
-
-
-def open_data(
-    recipe: schema.Recipe,
-    model: Bound,
-    kind: DataKind | None,
-    task: Task | None,
-    fitted: Fitted | None,
-) -> tuple[Dataset, Task]:
-    """The data, and the task attached to it, which the label decides if the recipe did not."""
-    data = task.dataset(recipe.run.batch_size) if task else None
-    if data and kind:
-        raise RecipeError(f"data: the {recipe.task.kind} task makes its own. Remove [data].")
-    if data is None:
-        if kind is None:
-            raise RecipeError('data: is required to train. Add [data] with path = "...".')
-        data = kind.open(components.data_request(recipe, model, task, fitted))
-    if task is None:
-        label = data.fitted.spec.example.get("y")
-        is_class = label is not None and label.dtype.kind in "iub"
-        recipe.task.kind = "classification" if is_class else "regression"
-        notices.say(f'Going by the label, task.kind = "{recipe.task.kind}".')
-        task = components.read_task(recipe)
-        assert task is not None
-        # Once more, now that the data can be checked against what the task needs of it.
-        return open_data(recipe, model, kind, task, fitted)
-    task.attach(data.fitted)
-    return data, task
-
-
-def schedules(recipe: schema.Recipe) -> dict[str, schema.Schedule]:
-    """The schedules that the recipe writes out, by their table's key."""
-    rules: dict[str, schema.Rule] = {"optimizer": recipe.optimizer}
-    rules |= {f"optimizer.groups.{i}": group for i, group in enumerate(recipe.optimizer.groups)}
-    return {key: rule.schedule for key, rule in rules.items() if rule.schedule}
+    return Experiment(
+        recipe, resolved.model, data, learner, layout, steps, counted, resolved.logger
+    )
 
 
 def goal_of(recipe: schema.Recipe) -> Goal | None:
     settings = recipe.eval
-    return (
-        Goal(settings.metric, settings.mode, settings.patience)
-        if settings.metric and settings.mode
-        else None
-    )
+    metric, mode = settings.metric, settings.mode
+    return Goal(metric, mode, settings.patience) if metric and mode else None
 
 
 def eval_batch_size(recipe: schema.Recipe) -> int:
@@ -185,17 +105,6 @@ def _check_batch(run: schema.Run, devices: int) -> None:
         )
 
 
-def _count_steps(run: schema.Run, data: Dataset) -> int:
-    if run.steps:
-        return run.steps
-    if data.train is None or run.epochs is None:
-        raise RecipeError("run.epochs: this task has no data to pass over. Give run.steps.")
-    steps = math.ceil(round(run.epochs * (data.epoch or len(data.train)) / run.batch_size, 6))
-    if steps >= 2**31:
-        raise RecipeError(f"run.epochs: that is {steps:,} steps, and the limit is 2**31 - 1.")
-    return max(steps, 1)
-
-
 def _targets(
     recipe: schema.Recipe, parameters: list[Parameter], frozen: set[str]
 ) -> Iterator[tuple[str, Target]]:
@@ -203,12 +112,8 @@ def _targets(
         # A frozen weight never moves, so a copy of it would only take memory.
         live = frozen | select(parameters, settings.exclude, f"targets.{name}.exclude")
         copied = [p for p in parameters if p.name not in live]
-        target = Target(
-            tuple(p.name for p in copied),
-            settings.every or 1,
-            settings.decay,
-            bool(settings.warmup),
-        )
+        keys = settings.model_dump(include=set(schema.TARGET_KEYS[settings.kind]))
+        target = Target(tuple(p.name for p in copied), **keys)
         for table in copied:
             if table.role == "table" and table.size > _LARGE_TABLE and target.every == 1:
                 notices.warn(
@@ -218,22 +123,3 @@ def _targets(
                     f'Set every = 100, or exclude = ["{table.name}"].'
                 )
         yield name, target
-
-
-def _check_evaluation(settings: schema.Eval, data: Dataset, task: Task) -> None:
-    if settings.metric is None:
-        return
-    if data.heldout is None:
-        raise RecipeError(
-            "eval.metric: there is no held-out data. Set data.holdout or data.eval_path."
-        )
-    if settings.metric in task.modes:
-        settings.mode = settings.mode or task.modes[settings.metric]  # type: ignore[assignment]
-    elif task.knows_its_metrics:
-        raise RecipeError(
-            f"eval.metric: this task has no {settings.metric!r}. It has: {listing(task.modes)}."
-        )
-    elif settings.mode is None:
-        raise RecipeError(
-            f'eval.mode: is required for the metric {settings.metric!r}: "min" or "max".'
-        )

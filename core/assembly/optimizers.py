@@ -1,7 +1,9 @@
 """From [optimizer] to an Optimizer: finding each rule, and sharing the parameters among groups."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import optax
@@ -9,13 +11,13 @@ import optax
 from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError, listing, suggestion
 from trainer.config.schema import BelowOne, NonNegative
-from trainer.core import notices
 from trainer.core.assembly import plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
-from trainer.core.names import Parameter, select
-from trainer.core.optimizer.groups import Group, Optimizer, RowGroup
-from trainer.core.optimizer.rows import ROW_RULES
-from trainer.core.optimizer.schedules import build_schedule
+from trainer.core.host import notices
+from trainer.core.learner.optimizer import Group, Optimizer, RowGroup
+from trainer.core.learner.rows import ROW_RULES, RowRule
+from trainer.core.learner.schedules import build_schedule
+from trainer.core.parameters.names import Parameter, select
 
 _DEFAULT_RATE = 1e-3
 _WRAPS = "it wraps another optimizer. Build both in a function of your own, and name that"
@@ -28,6 +30,7 @@ _REFUSED = {
     "schedule_free": f"{_WRAPS}, or use schedule_free_adamw or schedule_free_sgd",
     "lookahead": "it keeps two sets of parameters. An EMA target does much the same",
 }
+_OWN_STEP_SIZES = [optax.rprop]
 # Optax does not check these, and a wrong one trains badly without a word.
 _RANGES: dict[str, Any] = dict.fromkeys(("b1", "b2", "b3", "momentum", "rho"), BelowOne)
 _RANGES |= dict.fromkeys(("eps", "eps_root", "weight_decay"), NonNegative)
@@ -43,9 +46,9 @@ class Rule:
     settings: schema.Rule
     names_kind: bool = True
 
-    @property
+    @cached_property
     def by_rows(self) -> bool:
-        return self.kind in ROW_RULES
+        return isinstance(self.bound(learning_rate=1.0), RowRule)
 
     def make(self, rate: Any) -> Any:
         """The rule at this rate. One that takes no rate has its updates scaled by it."""
@@ -57,36 +60,38 @@ class Rule:
         )
 
 
-def read_rules(settings: schema.Optimizer) -> list[Rule]:
-    """The main rule and then each group's, checked. Fills in the main one's defaults."""
-    problems, rules = Problems(), []
+def read_rules(settings: schema.Optimizer) -> tuple[tuple[Rule, ...], dict[str, Any]]:
+    """The main rule and then each group's, checked, and the main one's defaults by dotted key."""
+    problems, rules, defaults = Problems(), [], {}
     with problems.collect():
-        main = _rule("optimizer", settings.kind, settings.arguments, settings)
-        settings.arguments.update(main.bound.defaults)
-        rate = parameters_of(main.bound.factory).get("learning_rate")
-        if settings.learning_rate is None:
-            has_default = rate is not None and isinstance(rate.default, float)
-            settings.learning_rate = (
-                rate.default if rate and has_default else _DEFAULT_RATE if rate else 1.0
-            )
-        rules.append(main)
-    settings.schedule = settings.schedule or schema.Schedule()
+        rate = _default_rate(_find(settings.kind, "optimizer.kind"))
+        unset = {"learning_rate": rate, "schedule": schema.Schedule()}
+        settings = settings.model_copy(
+            update={k: v for k, v in unset.items() if getattr(settings, k) is None}
+        )
+        rules.append(_rule("optimizer", settings.kind, settings.arguments, settings))
+        defaults = {"optimizer.learning_rate": rate, "optimizer.schedule": {}}
+        defaults |= rules[0].bound.defaults
     for index, group in enumerate(settings.groups):
         kind = group.kind or settings.kind
         if rules or kind != settings.kind:
             with problems.collect():
                 rules.append(_group_rule(f"optimizer.groups.{index}", kind, group, settings))
     problems.raise_any()
-    return rules
+    return tuple(rules), defaults
+
+
+def _default_rate(factory: Callable[..., Any]) -> float:
+    rate = parameters_of(factory).get("learning_rate") if callable(factory) else None
+    return (
+        1.0 if rate is None else rate.default if isinstance(rate.default, float) else _DEFAULT_RATE
+    )
 
 
 def build_optimizer(
-    settings: schema.Optimizer,
-    rules: Sequence[Rule],
-    parameters: Sequence[Parameter],
-    frozen: set[str],
+    settings: schema.Optimizer, parameters: Sequence[Parameter], frozen: set[str]
 ) -> Optimizer:
-    problems = Problems()
+    problems, (rules, _) = Problems(), read_rules(settings)
     learnable = [p for p in parameters if p.learnable]
     trained = [p for p in learnable if p.name not in frozen]
     if not trained:
@@ -129,22 +134,22 @@ def _group_rule(key: str, kind: str, group: schema.Group, main: schema.Optimizer
     same = kind == main.kind
     inherited = ("learning_rate", "schedule", *(("clip_value", "bounds") if same else ()))
     unset = {name: getattr(main, name) for name in inherited if getattr(group, name) is None}
-    arguments = (main.arguments if same else {}) | group.arguments
+    arguments = {**(main.arguments if same else {}), **group.arguments}
     return _rule(key, kind, arguments, group.model_copy(update=unset), group.kind is not None)
 
 
 def _rule(
-    key: str, kind: str, arguments: dict[str, Any], settings: schema.Rule, names_kind: bool = True
+    key: str,
+    kind: str,
+    arguments: Mapping[str, Any],
+    settings: schema.Rule,
+    names_kind: bool = True,
 ) -> Rule:
     factory = _find(kind, f"{key}.kind")
     from_optax = getattr(factory, "__module__", "").startswith("optax")
-    if (
-        from_optax
-        and factory.__name__ == "rprop"
-        and settings.schedule not in (None, schema.Schedule())
-    ):
+    if factory in _OWN_STEP_SIZES and settings.schedule not in (None, schema.Schedule()):
         raise RecipeError(
-            f"{key}.schedule: rprop sets its own step sizes, so it takes no schedule."
+            f"{key}.schedule: {kind} sets its own step sizes, so it takes no schedule."
         )
     bound = bind(
         factory,
@@ -158,12 +163,7 @@ def _rule(
 
 
 def _find(kind: str, key: str) -> Callable[..., Any]:
-    name = (
-        kind.removeprefix("optax.")
-        .removeprefix("contrib.")
-        .removeprefix("contrib:")
-        .removeprefix("optax:")
-    )
+    name = re.sub(r"^(optax[.:])?(contrib[.:])?", "", kind)
     if name in _REFUSED:
         raise RecipeError(f"{key}: {name} cannot work here: {_REFUSED[name]}.")
     if ":" in kind:
@@ -175,7 +175,7 @@ def _find(kind: str, key: str) -> Callable[..., Any]:
 
 
 def _groups(
-    label: str, rule: Rule, members: list[Parameter], own_arguments: dict[str, Any] | None
+    label: str, rule: Rule, members: list[Parameter], own_arguments: Mapping[str, Any] | None
 ) -> dict[str, Group]:
     """A rule's group, and a sparse_adam group for any tables that nothing gave a rule."""
     tables = [p for p in members if p.role == "table"]

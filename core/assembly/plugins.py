@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from trainer.config.errors import RecipeError, suggestion
-from trainer.core import files
+from trainer.core.host import files
 
 # The modules that plug-in files imported from their own folders.
 _neighbours: set[str] = set()

@@ -1,1 +1,1 @@
-"""What each command does, as plain functions shared by the command line and Python."""
+"""One file for each command, shared by the command line and the Python API."""

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config import schema
-from trainer.core import files, machine, probes
-from trainer.core.assembly.stored import versions
+from trainer.core.devices import machine, probes
+from trainer.core.host import files
+from trainer.core.runs.stored import versions
 from trainer.core.storage import arrays
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.writer import CheckpointWriter, Retention
@@ -86,7 +87,7 @@ def _round_trip() -> dict[str, Any]:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             folder = RunFolder(Path(scratch))
-            files.write_json(folder.facts, {})
+            files.write_json(folder.metadata, {})
             writer = CheckpointWriter(folder, Retention(1), {})
             writer.save(jax.device_put(saved), {"step": 1, "best_step": None})
             writer.wait()

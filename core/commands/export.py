@@ -3,49 +3,49 @@
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError
-from trainer.core import files
-from trainer.core.assembly.stored import Step, StoredRun
-from trainer.core.data.tokenizer import load_tokenizer
-from trainer.core.models import gpt2_format
-from trainer.core.storage.weights import HostWeights, write_safetensors
+from trainer.config.errors import InputError, in_recipe
+from trainer.core.assembly import components
+from trainer.core.host import files
+from trainer.core.host.tensors import write_safetensors
+from trainer.core.protocols.model import Exportable
+from trainer.core.runs.stored import Step, StoredRun
+from trainer.core.runs.trained import data_kind
 
 
 def export_run(
     path: Path, out: Path, weights: str | None = None, step: Step = None, transformers: bool = False
 ) -> dict[str, Any]:
     run = StoredRun.open(path)
-    if not transformers:
-        files.check_output(out, (".safetensors",))
-    elif run.recipe.model.kind != "gpt":
-        raise InputError(
-            f"--format transformers: this is for gpt, and the model is {run.recipe.model.kind}."
-        )
-    elif out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise InputError(f"--out {out}: must be a new or empty folder.")
     name = weights or run.recipe.eval.weights
-    checkpoint, arrays = run.weights(name, step)
     if transformers:
-        _write_folder(run, arrays, out)
+        step, count = _write_folder(run, out, name, step)
     else:
-        write_safetensors(out, arrays, step=str(checkpoint.step), weights=name)
-    return {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
+        files.check_output(out, (".safetensors",))
+        checkpoint, arrays = run.weights(name, step)
+        step, count = checkpoint.step, len(arrays)
+        write_safetensors(out, arrays, step=str(step), weights=name)
+    return {"out": out, "step": step, "weights": name, "arrays": count}
 
 
-def _write_folder(run: StoredRun, weights: HostWeights, out: Path) -> None:
-    arguments = run.recipe.model.arguments | {
-        "vocabulary": len(weights["token_embedding/embedding"]),
-        "context": len(weights["position_embedding/embedding"]),
-    }
-    is_text = run.recipe.data is not None and run.recipe.data.kind == "text"
-    tokenizer = load_tokenizer(run.fitted.encoder) if is_text else None
-    theirs = gpt2_format.weights_to(weights, int(arguments["layers"]))
+def _write_folder(run: StoredRun, out: Path, name: str, step: Step) -> tuple[int, int]:
+    with in_recipe(run.folder.recipe):
+        model = components.find("model", run.recipe.model.kind)
+    if not isinstance(model, Exportable):
+        raise InputError(
+            f"--format transformers: this is for gpt and other models that have to_transformers, "
+            f"and the model is {run.recipe.model.kind}."
+        )
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"--out {out}: must be a new or empty folder.")
+    (checkpoint, arrays), data = run.weights(name, step), data_kind(run)
+    tokenizer = data.tokenizer(run.data_schema) if hasattr(data, "tokenizer") else None
+    end_token = tokenizer.end_token if tokenizer else None
+    config, theirs = model.to_transformers(run.recipe.model.arguments, arrays, end_token)
     write_safetensors(out / "model.safetensors", theirs, format="pt")
     if tokenizer:
         files.write_text(out / "tokenizer.json", tokenizer.definition)
         files.write_json(
             out / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"}
         )
-    # A newline separates a character model's documents, but it must not end generation.
-    end = tokenizer.separator if tokenizer and "definition" in run.fitted.encoder else None
-    files.write_json(out / "config.json", gpt2_format.config_from(arguments, end))
+    files.write_json(out / "config.json", config)
+    return checkpoint.step, len(arrays)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import RunError
-from trainer.core.assembly.stored import StoredRun
+from trainer.core.runs.stored import StoredRun
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.storage.folder import RunFolder
@@ -14,16 +14,11 @@ def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
     """With `verify`, the result has `damaged`: what is wrong with each checkpoint, by step."""
     run = StoredRun.open(path)
     folder = run.folder
-    result: dict[str, Any] = {
-        "step": None,
-        "steps": run.facts["steps"],
-        "digest": None,
-        "devices": None,
-    }
+    result: dict[str, Any] = dict.fromkeys(("step", "digest", "devices"))
     if verify:
         result["damaged"] = _faults(folder)
     try:
-        if folder.steps() or run.facts.get("has_saved") or run.pinned is not None:
+        if folder.steps() or run.metadata.get("has_saved") or run.pinned is not None:
             result |= folder.read("latest" if run.pinned is None else run.pinned, _describe)
     except RunError:
         if not result.get("damaged"):
@@ -31,20 +26,21 @@ def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
     return {
         "dir": folder.path,
         **result,
+        "steps": run.metadata["steps"],
         "checkpoints": folder.steps(),
-        "diverged": run.facts.get("diverged"),
+        "diverged": run.metadata.get("diverged"),
     }
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    manifest, journal = checkpoint.manifest, checkpoint.manifest["journal"]
+    manifest, progress = checkpoint.manifest, checkpoint.manifest["journal"]
     return {
         **{key: manifest[key] for key in ("step", "format", "devices", "device_kind", "versions")},
         "digest": arrays.digest(checkpoint),
         "bytes": sum(file["bytes"] for file in manifest["files"].values()),
-        "best_step": journal["best_step"],
-        "best_value": journal["best_value"],
-        "skipped": journal["skipped"],
+        "best_step": progress["best_step"],
+        "best_value": progress["best_value"],
+        "skipped": progress["skipped"],
     }
 
 

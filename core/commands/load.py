@@ -1,13 +1,15 @@
 """`trainer.load`: a trained model with its encoders, and no need of its training data."""
 
 import os
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from trainer.core.assembly.stored import Step, StoredRun
-from trainer.core.commands.predictor import Predictor
+from trainer.core.runs.predictor import Predictor
+from trainer.core.runs.stored import Step, StoredRun
+from trainer.core.runs.trained import TrainedModel
 
 
 def load(run: str | os.PathLike[str], weights: str | None = None, step: Step = None) -> "Trained":
@@ -17,7 +19,7 @@ def load(run: str | os.PathLike[str], weights: str | None = None, step: Step = N
         weights: "model", a target's name or a safetensors file; by default `eval.weights`.
         step: A number, "latest" or "best"; by default the best, if the recipe names a metric.
     """
-    return Trained(Predictor(StoredRun.open(run), weights, step))
+    return Trained(StoredRun.open(run), weights, step)
 
 
 class Trained:
@@ -29,11 +31,15 @@ class Trained:
         step: The step of the checkpoint that it came from.
     """
 
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
-        self.model: Any = predictor.rebuilt.network.bind(predictor.weights, jax.random.key(0))
-        self.recipe: dict[str, Any] = predictor.run.recipe.as_dict()
-        self.step: int = predictor.step
+    def __init__(self, run: StoredRun, weights: str | None, step: Step) -> None:
+        self._trained = TrainedModel(run)
+        self.step, self._weights = self._trained.load(weights, step)
+        self.model: Any = self._trained.network.bind(self._weights, jax.random.key(0))
+        self.recipe: dict[str, Any] = run.recipe.as_dict()
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self._trained, self._weights)
 
     def predict(self, data: Any) -> dict[str, np.ndarray]:
         """The columns that `trainer predict` writes: `prediction`, and `probability_<class>`.
@@ -41,9 +47,9 @@ class Trained:
         A model of a table takes a path, a data frame, an Arrow table, a dict of columns, a list
         of dicts or one dict. Other models take an array `x`, a dict of arrays, or a path to them.
         """
-        inputs = (arrays for _, arrays in self._predictor.read(data))
+        inputs = (arrays for _, arrays in self._predictor.read(data).parts)
         parts = list(map(self._predictor.columns, inputs)) or [self._predictor.columns(None)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def __repr__(self) -> str:
-        return f"<model from {self._predictor.run.folder.path}, step {self.step}>"
+        return f"<model from {self._trained.run.folder.path}, step {self.step}>"

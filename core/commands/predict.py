@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from trainer.config.errors import InputError, suggestion
 from trainer.config.overrides import Overrides
-from trainer.core import files, notices
-from trainer.core.assembly.stored import Step, StoredRun
-from trainer.core.commands.predictor import Predictor
 from trainer.core.data import inputs
 from trainer.core.data.table.cells import looks_numeric
+from trainer.core.host import files, notices
+from trainer.core.runs.predictor import Predictor
+from trainer.core.runs.stored import Step, StoredRun
+from trainer.core.runs.trained import TrainedModel
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -38,7 +39,9 @@ def predict_file(
             training += inputs.expand(data[key])
     given = [Path(file)] if Path(file).is_dir() else inputs.expand(file)
     files.check_output(out, (".csv", ".parquet"), (*given, *training))
-    predictor = Predictor(run, weights, step)
+    trained = TrainedModel(run)
+    step, on_device = trained.load(weights, step)
+    predictor = Predictor(trained, on_device)
     source = predictor.read(file)
     names = source.names
     keep = [part for name in keep for part in ([name] if name in names else name.split(","))]
@@ -50,8 +53,8 @@ def predict_file(
 
     def tables() -> Iterator[pa.Table]:
         empty = True
-        for block, arrays in source:
-            kept = {name: block.columns[name] for name in keep} if block else {}
+        for columns, arrays in source.parts:
+            kept = {name: columns[name] for name in keep}
             yield pa.table(kept | _flat(predictor.columns(arrays)))
             empty = False
         if empty:
@@ -59,12 +62,12 @@ def predict_file(
 
     with files.replacing(out) as partial:
         rows = (_write_csv if out.suffix.lower() == ".csv" else _write_parquet)(partial, tables())
-    if predictor.classes is None and run.recipe.task.kind != "regression":
+    if predictor.task is None:
         notices.say(
             "These are the model's own outputs, not classes or actions. Where it has "
             "several, `prediction` repeats the first."
         )
-    return {"out": out, "rows": rows, "step": predictor.step, "unseen": dict(source.unseen)}
+    return {"out": out, "rows": rows, "step": step, "unseen": dict(source.unseen)}
 
 
 def _flat(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -8,8 +8,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from trainer.core import files, notices
-from trainer.core.commands.compare import Trial, compare_trials, find_trials, ranking_of, table_of
+from trainer.core.host import files, notices
+from trainer.core.runs.ranking import Trial, compare_trials, find_trials, ranking_of, table_of
 
 _COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
 _MOST_POINTS = 1000
@@ -50,7 +50,7 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
             f"{'best' if ranking.best else 'last'} {ranking.key} {score[1]:.5g} at step "
             f"{score[0]:,}{where}"
         )
-    lead.append(best.facts.get("diverged") or f"{best.facts['counted']:,} parameters")
+    lead.append(best.metadata.get("diverged") or f"{best.metadata['counted']:,} parameters")
     title = escape(files.absolute(path).name)
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
     if len(trials) > 1:
@@ -60,7 +60,7 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     parts += ["<h2>Curves</h2>", f'<div class="charts">{"".join(charts)}</div>']
     parameters = [
         [" = ".join(p["names"]), " x ".join(map(str, p["shape"])), f"{math.prod(p['shape']):,}"]
-        for p in best.facts["parameters"].values()
+        for p in best.metadata["parameters"].values()
     ]
     of_best = " of the best run" if len(trials) > 1 else ""
     parts += [f"<h2>Parameters{of_best}</h2>", _table(["name", "shape", "count"], parameters)]
@@ -69,10 +69,7 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
         f"<pre>{escape(best.folder.recipe.read_text('utf-8'))}</pre>",
     ]
     body = "\n".join(parts)
-    files.write_text(
-        out,
-        _PAGE.format(title=title, style=_STYLE, body=body),
-    )
+    files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
     return {"out": out, "runs": len(trials)}
 
 
@@ -80,17 +77,8 @@ def _curve_keys(trials: Sequence[Trial], first: str) -> list[str]:
     """The ranking's key, the losses, the other metrics, and then the rate and the norms."""
     keys = {key for trial in trials for record in trial.history for key in record}
     keys = {key for key in keys if key != "step" and not key.endswith("_per_second")}
-    gauges = ("_rate", "_norm")
-    return sorted(
-        keys,
-        key=lambda k: (
-            k != first,
-            not k.endswith("/loss"),
-            k.endswith(gauges),
-            k.endswith("_norm"),
-            k,
-        ),
-    )
+    gauges = {"_rate": 1, "_norm": 2}
+    return sorted(keys, key=lambda k: (k != first, k[-5:] != "/loss", gauges.get(k[-5:], 0), k))
 
 
 def _table(header: list[str], rows: list[list[str]], keyed: bool = False) -> str:
@@ -120,14 +108,8 @@ def _chart(key: str, settings: list[list[Trial]], marked: int | None) -> str:
             if points and not (sound and trial.status == "diverged"):
                 steps, values = zip(*points[:: -(-len(points) // _MOST_POINTS)], strict=True)
                 marker = "o" if len(points) < 3 else None
-                axes.plot(
-                    steps,
-                    values,
-                    color=_colour(rank),
-                    linewidth=1.2,
-                    marker=marker,
-                    zorder=2 + 1 / (rank + 1),
-                )
+                style = {"color": _colour(rank), "zorder": 2 + 1 / (rank + 1), "linewidth": 1.2}
+                axes.plot(steps, values, marker=marker, **style)
                 drawn += values
     if drawn and min(drawn) > 0 and max(drawn) > 30 * min(drawn) and not key.endswith("_rate"):
         axes.set_yscale("log")

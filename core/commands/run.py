@@ -1,20 +1,20 @@
-"""`run` and `resume` as the command line and Python call them."""
+"""`run`: train a recipe, or only describe what that would take."""
 
 import os
-import signal
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainer.config import schema
-from trainer.config.errors import InputError
+from trainer.config.errors import in_recipe
 from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.recipe import find_recipe, read_recipe
-from trainer.core.assembly.changes import use_own_plugins
-from trainer.core.assembly.stored import StoredRun
-from trainer.core.commands.resume import resume_run
-from trainer.core.commands.session import Controls, Outcome
-from trainer.core.commands.start import start_run
+from trainer.core.devices import machine
+from trainer.core.runs.changes import use_own_plugins
+from trainer.core.runs.launch import launch, make_plan, start_jax
+from trainer.core.runs.plan import device_bytes
+from trainer.core.runs.stored import StoredRun
+from trainer.core.runs.training import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
 
 Place = str | os.PathLike[str]
@@ -42,14 +42,7 @@ def run(
     """
     source = find_recipe(recipe)
     checked = read_recipe(source, parse_overrides(set))
-    return _answer_signal(run_recipe(checked, source, dir, resume, _controls(stop_at)))
-
-
-def resume(
-    run: Place, set: Overrides | None = None, stop_at: int | None = None, dir: Place | None = None
-) -> Outcome:
-    """Continue a run, or one of its checkpoints, as `trainer resume` does. `dir` forks it."""
-    return _answer_signal(resume_folder(run, parse_overrides(set), dir, _controls(stop_at)))
+    return pass_signal_on(run_recipe(checked, source, dir, resume, Controls(stop_at)))
 
 
 def run_recipe(
@@ -58,29 +51,34 @@ def run_recipe(
     folder = RunFolder(Path(dir or Path("runs", source.stem)).expanduser())
     if resume and folder.exists:
         stored = StoredRun.open(folder.path)
-        return resume_run(stored, use_own_plugins(recipe, stored), source, None, controls)
-    return start_run(recipe, source, folder, controls)
+        return launch(use_own_plugins(recipe, stored), source, stored.folder, controls, stored)
+    return launch(recipe, source, folder, controls)
 
 
-def resume_folder(
-    run: Place, overrides: Mapping[str, Any], dir: Place | None, controls: Controls
-) -> Outcome:
-    stored = StoredRun.open(run)
-    recipe = read_recipe(stored.folder.recipe, overrides)
-    if recipe.eval.metric != stored.recipe.eval.metric and "eval.mode" not in overrides:
-        recipe.eval.mode = None  # The stored one belongs to the old metric.
-    fork = RunFolder(Path(dir).expanduser()) if dir else None
-    return resume_run(stored, recipe, stored.folder.recipe, fork, controls)
-
-
-def _controls(stop_at: int | None) -> Controls:
-    if stop_at is not None and (not isinstance(stop_at, int) or stop_at < 0):
-        raise InputError(f"stop_at must be a step, 0 or more, not {stop_at!r}.")
-    return Controls(stop_at=stop_at)
-
-
-def _answer_signal(outcome: Outcome) -> Outcome:
-    """Now that the run is saved, let the signal that stopped it do what the program expects."""
-    if outcome.signal:
-        signal.raise_signal(outcome.signal)
-    return outcome
+def dry_run(recipe: schema.Recipe, source: Path) -> Mapping[str, Any]:
+    """What a run would be: its recipe, groups, count and memory on a device."""
+    start_jax(recipe)
+    with in_recipe(source):
+        plan = make_plan(recipe)
+    experiment, shapes = plan.experiment, plan.shapes
+    groups = {
+        name: f"{label} ({group.kind})"
+        for label, group in experiment.learner.optimizer.groups.items()
+        for name in group.names
+    }
+    memory = {
+        part: device_bytes(getattr(shapes, part)) for part in ("weights", "optimizer", "targets")
+    }
+    memory["task"] = device_bytes(shapes.carry)
+    memory["step"] = getattr(plan.compile().memory_analysis(), "temp_size_in_bytes", 0)
+    return {
+        "recipe": experiment.recipe.as_dict(),
+        "steps": experiment.steps,
+        "devices": machine.describe(experiment.layout.devices),
+        "parameters": [
+            p.as_dict() | {"group": groups.get(p.name, "frozen" if p.learnable else p.role)}
+            for p in experiment.learner.network.parameters
+        ],
+        "total": experiment.counted,
+        "memory": memory | {"total": sum(memory.values())},
+    }

@@ -14,15 +14,13 @@ from trainer.config import schema
 from trainer.config.errors import DivergedError, InputError, in_recipe
 from trainer.config.grid import MAX_TRIALS
 from trainer.config.recipe import read_recipe
-from trainer.core import files, machine, notices
-from trainer.core.assembly import changes
-from trainer.core.assembly import experiment as assembly
-from trainer.core.assembly.launch import Launch
-from trainer.core.assembly.stored import StoredRun
-from trainer.core.assembly.warm_start import first_weights
-from trainer.core.commands.compare import INCIDENTAL, compare
-from trainer.core.commands.run import run_recipe
-from trainer.core.commands.session import Controls
+from trainer.core.assembly.resolve import resolve
+from trainer.core.host import files, notices
+from trainer.core.runs import changes
+from trainer.core.runs.launch import launch, make_plan, start_jax
+from trainer.core.runs.ranking import INCIDENTAL, compare_trials, find_trials
+from trainer.core.runs.stored import StoredRun
+from trainer.core.runs.training import Controls
 from trainer.core.storage.folder import RunFolder, locked
 
 _LONGEST_NAME = 120
@@ -40,38 +38,29 @@ def sweep(
     trials = _plan(source, axes, seeds, folder, overrides)
     if RunFolder(folder).exists:
         raise InputError(f"{folder} is a run. A sweep needs a folder of its own.")
-    begun = [StoredRun.open(path) for path in trials if RunFolder(path).exists]
-    machine.configure(
-        next(iter(trials.values())).devices, begun[0].facts["threads"] if begun else None
-    )
-    _check(source, trials)
+    begun = {path: StoredRun.open(path) for path in trials if RunFolder(path).exists}
+    trials |= {path: changes.use_own_plugins(trials[path], run) for path, run in begun.items()}
+    start_jax(next(iter(trials.values())), next(iter(begun.values()), None))
+    _check(source, trials, begun)
     with locked(folder):
         for number, (path, recipe) in enumerate(trials.items(), 1):
-            trial = RunFolder(path)
-            facts = trial.read_facts() if trial.exists else {}
-            done = (
-                "diverged"
-                if facts.get("diverged")
-                else "finished"
-                if facts.get("finished")
-                else None
-            )
-            notices.say(
-                f"Trial {number} of {len(trials)}: {path.name}"
-                + (f" has already {done}." if done else "")
-            )
-            if done:
+            run, title = begun.get(path), f"Trial {number} of {len(trials)}: {path.name}"
+            if done := [end for end in ("diverged", "finished") if run and run.metadata.get(end)]:
+                notices.say(f"{title} has already {done[0]}.")
                 continue
+            notices.say(title)
             try:
-                outcome = run_recipe(
-                    recipe, source, path, True, replace(controls, began=monotonic())
+                place, afresh = (
+                    run.folder if run else RunFolder(path),
+                    replace(controls, began=monotonic()),
                 )
+                outcome = launch(recipe, source, place, afresh, run)
             except DivergedError as error:
                 notices.say(str(error))
                 continue
             if outcome.signal:
                 return {"dir": folder, "signal": outcome.signal, "rows": []}
-    return {"dir": folder, **compare(list(trials))}
+    return {"dir": folder, **compare_trials(find_trials(list(trials)))}
 
 
 def _plan(
@@ -113,16 +102,15 @@ def _name(settings: Mapping[str, Any]) -> str:
     return f"{plain[:_LONGEST_NAME]}-{files.sha256_text(name)[:6]}"
 
 
-def _check(source: Path, trials: Mapping[Path, schema.Recipe]) -> None:
+def _check(
+    source: Path, trials: Mapping[Path, schema.Recipe], begun: Mapping[Path, StoredRun]
+) -> None:
     """Trace each setting once, and hold each trial that has begun to the recipe it began with."""
     traced = set()
     for path, recipe in trials.items():
         with in_recipe(f"{source} ({path.name})"):
-            if RunFolder(path).exists:
-                run = StoredRun.open(path)
-                own = changes.use_own_plugins(recipe, run)
-                changes.inherit(own, run)
-                keys = changes.compare(run.recipe, assembly.check(own).recipe)
+            if run := begun.get(path):
+                keys = changes.compare(run.recipe, resolve(changes.inherit(recipe, run)).recipe)
                 if changed := [key for key in keys if not key.startswith(INCIDENTAL)]:
                     raise InputError(
                         f"{path} began with another {changed[0]}, so its result would not "
@@ -130,9 +118,7 @@ def _check(source: Path, trials: Mapping[Path, schema.Recipe]) -> None:
                     )
                 continue
             RunFolder(path).check_unused()
-            setting = str(recipe.as_dict() | {"run": recipe.run.model_dump(exclude={"seed"})})
+            setting = str(recipe.with_values({"run.seed": 0}))
             if setting not in traced:
                 traced.add(setting)
-                experiment = Launch(assembly.assemble(assembly.check(recipe))).experiment
-                if recipe.warm_start:
-                    first_weights(experiment.recipe, experiment.learner.network.parameters)
+                make_plan(recipe)

@@ -1,14 +1,15 @@
 """`arrays` data: an .npz file, or a folder of .npy files, which are mapped and not loaded."""
 
+import os
 import zipfile
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from trainer.config.errors import InputError, listing
-from trainer.core import files
 from trainer.core.data import inputs
-from trainer.core.data.request import Request
 from trainer.core.data.sources import (
     ArraySource,
     as_in_training,
@@ -16,8 +17,10 @@ from trainer.core.data.sources import (
     count_outputs,
     example_of,
 )
-from trainer.core.source import Arrays, Dataset, Fitted, Source
-from trainer.core.spec import DataSpec
+from trainer.core.data.splitting import split
+from trainer.core.host import files
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
+from trainer.core.protocols.spec import DataSpec
 
 
 class ArrayData:
@@ -26,19 +29,19 @@ class ArrayData:
     def __init__(self, path: str) -> None:
         self._path = path
 
-    def open(self, request: Request) -> Dataset:
-        fingerprint = request.fingerprint(self._path, _files)
+    def open(self, request: DataRequest) -> Dataset:
+        fingerprint = inputs.fingerprints(request, self._path, _files)
         arrays = load_arrays(self._path)
-        fitted = request.fitted or self._fit(arrays, request, fingerprint)
-        return request.dataset(self, ArraySource(arrays), fitted)
+        schema = request.schema or self._fit(arrays, request, fingerprint)
+        return split(self, ArraySource(arrays), schema, request)
 
-    def read(self, path: str, fitted: Fitted) -> Source:
-        arrays = as_in_training(load_arrays(path), fitted.spec.example, path)
-        if fitted.encoder.get("label") == "classes":
-            check_classes(arrays["y"], fitted.spec.outputs or 0, path)
+    def read(self, path: str, schema: DataSchema) -> Source:
+        arrays = as_in_training(load_arrays(path), schema.spec.example, path)
+        if schema.encoder.get("label") == "classes":
+            check_classes(arrays["y"], schema.spec.outputs or 0, path)
         return ArraySource(arrays)
 
-    def _fit(self, arrays: Arrays, request: Request, fingerprint: dict[str, str]) -> Fitted:
+    def _fit(self, arrays: Arrays, request: DataRequest, fingerprint: dict[str, str]) -> DataSchema:
         example = example_of(ArraySource(arrays))
         outputs = count_outputs(arrays["y"], request.label, self._path) if "y" in arrays else None
         ids = arrays.get("ids")
@@ -47,9 +50,27 @@ class ArrayData:
             if ids.min() < 0 and request.label:
                 raise InputError(f"{self._path}: 'ids' holds {ids.min()}; categories count from 0.")
             vocabularies = {str(i): int(most) + 1 for i, most in enumerate(ids.max(axis=0))}
-        return Fitted(
+        return DataSchema(
             DataSpec(example, outputs, vocabularies), fingerprint, {"label": request.label}
         )
+
+
+def array_inputs(data: Any, schema: DataSchema) -> Inputs:
+    """An array `x`, a dict of arrays or a path to them, as rows to predict."""
+    example = schema.spec.example
+    if not (wanted := {name: example[name] for name in ("x", "ids") if name in example}):
+        raise InputError(
+            f"To predict, trainer calls model(x), but this run's arrays are {listing(example)}. "
+            "Call trainer.load(RUN).model from Python instead."
+        )
+    if isinstance(data, str | os.PathLike):
+        data = load_arrays(os.fspath(data))
+    given = data.items() if hasattr(data, "items") else [("x", data)]
+    arrays = {name: np.asarray(array) for name, array in given}
+    has_rows = all(array.size for array in arrays.values())
+    return Inputs(
+        [({}, as_in_training(arrays, wanted, "The input"))] if has_rows else [], [], Counter()
+    )
 
 
 def load_arrays(path: str) -> Arrays:

@@ -13,8 +13,8 @@ import numpy as np
 
 from trainer.config.errors import RunError
 from trainer.config.places import cache_folder
-from trainer.core import files, notices
-from trainer.core.source import Arrays
+from trainer.core.host import files, notices
+from trainer.core.protocols.data import Arrays
 
 # Raise this when a change to reading or encoding makes earlier entries wrong.
 _VERSION = 2

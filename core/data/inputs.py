@@ -5,14 +5,15 @@ import glob
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from trainer.config.errors import InputError, nearest
-from trainer.core import files
 from trainer.core.data.cache import cached_json
+from trainer.core.host import files
+from trainer.core.protocols.data import DataRequest
 
 # Hashing a file larger than this is worth remembering.
 _LARGE = 64 * 2**20
@@ -44,6 +45,27 @@ def fingerprint(paths: list[Path]) -> str:
         digests = [_digest(path) for path in paths]
     combined = digests[0] if len(paths) == 1 else files.sha256_text("".join(digests))
     return f"{size:,} bytes with SHA-256 {combined[:32]}"
+
+
+def fingerprints(
+    request: DataRequest, path: str, find: Callable[[str], list[Path]] = expand
+) -> dict[str, str]:
+    """The fingerprints of the files at `path` and `eval_path`, checked to be the run's."""
+    paths = {"data.path": path, "data.eval_path": request.eval_path}
+    return unchanged(request, {key: fingerprint(find(p)) for key, p in paths.items() if p})
+
+
+def unchanged(request: DataRequest, now: dict[str, str]) -> dict[str, str]:
+    """The fingerprints `now`, if they are those that the run began with."""
+    was = request.schema.fingerprint if request.schema else now
+    if keys := [key for key in {**was, **now} if was.get(key) != now.get(key)]:
+        raise InputError(
+            "The data has changed since this run began:",
+            *(f"  {key}: was {was.get(key)}, is now {now.get(key)}" for key in keys),
+            "If the original has moved, point to it with --set data.path=FILE. To go on with "
+            "new data, start a new run with [warm_start].",
+        )
+    return now
 
 
 def _digest(path: Path) -> str:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError
-from trainer.core.data.request import Request
+from trainer.core.data import inputs
 from trainer.core.data.sources import (
     check_classes,
     check_example,
@@ -17,8 +17,9 @@ from trainer.core.data.sources import (
     example_of,
     for_device,
 )
-from trainer.core.source import Arrays, Dataset, Fitted, Source
-from trainer.core.spec import DataSpec
+from trainer.core.data.splitting import split
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Source
+from trainer.core.protocols.spec import DataSpec
 
 _LABEL_SAMPLE = 4096
 _PROBE = 8
@@ -29,7 +30,7 @@ class Checked:
     """Calls a user's source one batch at a time, however the batches are grouped into chunks."""
 
     source: Any
-    fitted: Fitted | None = None
+    schema: DataSchema | None = None
 
     def __len__(self) -> int:
         return len(self.source)
@@ -48,12 +49,12 @@ class Checked:
                     f"{where} was given {len(indices)} indices but returned {name!r} in shape "
                     f"{array.shape}. Its first axis must have one entry for each index."
                 )
-        if self.fitted is None:
+        if self.schema is None:
             return arrays
-        spec = self.fitted.spec
+        spec = self.schema.spec
         found = {name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in arrays.items()}
         check_example(found, spec.example, where)
-        if self.fitted.encoder.get("label") == "classes" and spec.outputs:
+        if self.schema.encoder.get("label") == "classes" and spec.outputs:
             check_classes(
                 arrays["y"], spec.outputs, f"{where} (which may set an `outputs` attribute)"
             )
@@ -66,15 +67,14 @@ class PluginData:
     def __init__(self, make: Callable[..., Any]) -> None:
         self._make = make
 
-    def open(self, request: Request) -> Dataset:
+    def open(self, request: DataRequest) -> Dataset:
         source = self._source()
-        fingerprint = _fingerprint(Checked(source))
-        request.check_unchanged(fingerprint)
-        fitted = request.fitted or _fit(source, request, fingerprint)
-        return request.dataset(self, Checked(source, fitted), fitted)
+        fingerprint = inputs.unchanged(request, _fingerprint(Checked(source)))
+        schema = request.schema or _fit(source, request, fingerprint)
+        return split(self, Checked(source, schema), schema, request)
 
-    def read(self, path: str, fitted: Fitted) -> Source:
-        return Checked(self._source(path=path), fitted)
+    def read(self, path: str, schema: DataSchema) -> Source:
+        return Checked(self._source(path=path), schema)
 
     def _source(self, **changes: str) -> Any:
         source = self._make(**changes)
@@ -107,7 +107,7 @@ def _fingerprint(source: Checked) -> dict[str, str]:
     }
 
 
-def _fit(source: Any, request: Request, fingerprint: dict[str, str]) -> Fitted:
+def _fit(source: Any, request: DataRequest, fingerprint: dict[str, str]) -> DataSchema:
     checked = Checked(source)
     example = example_of(checked, len(source) - 1)
     outputs = getattr(source, "outputs", None)
@@ -120,4 +120,4 @@ def _fit(source: Any, request: Request, fingerprint: dict[str, str]) -> Fitted:
         labels = [checked[part]["y"] for part in np.array_split(sample, -(-count // 128))]
         outputs = count_outputs(np.concatenate(labels), request.label, type(source).__name__)
     spec = DataSpec(example, outputs and int(outputs), dict(getattr(source, "vocabularies", {})))
-    return Fitted(spec, fingerprint, {"label": request.label})
+    return DataSchema(spec, fingerprint, {"label": request.label})

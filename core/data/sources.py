@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.source import Arrays, Source
+from trainer.core.protocols.data import Arrays, Source
 
 MAX_CLASSES = 100_000
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,13 +13,13 @@ from pydantic import AfterValidator
 
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.schema import Count
-from trainer.core import hub, notices
 from trainer.core.data import inputs
+from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_arrays, cached_json
-from trainer.core.data.request import Request
-from trainer.core.data.tokenizer import load_tokenizer
-from trainer.core.source import Arrays, Dataset, Fitted, Source
-from trainer.core.spec import DataSpec
+from trainer.core.data.tokenizer import Tokenizer, load_tokenizer
+from trainer.core.host import hub, notices
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
+from trainer.core.protocols.spec import DataSpec
 
 _PIECE = 2**20
 # Subword tokenizers start a new token at a lone space, so cutting there changes no token.
@@ -65,13 +65,27 @@ class TextData:
         self._path, self._tokenizer, self._context = path, tokenizer, context
         self._field, self._encoding = field, encoding
 
-    def open(self, request: Request) -> Dataset:
+    @staticmethod
+    def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {"data.holdout": 0.1, "data.split": "order", "task.kind": "language"}
+
+    def tokenizer(self, schema: DataSchema) -> Tokenizer:
+        return load_tokenizer(schema.encoder)
+
+    def inputs(self, data: Any, schema: DataSchema) -> Inputs:
+        if isinstance(data, str | Path):
+            raise InputError(
+                "This is a language model. Use `trainer sample`, or `trainer eval --data`."
+            )
+        return array_inputs(data, schema)
+
+    def open(self, request: DataRequest) -> Dataset:
         if request.split != "order":
             raise RecipeError('data.split: text holds out its last part, so this must be "order".')
-        fingerprint = request.fingerprint(self._path)
+        fingerprint = inputs.fingerprints(request, self._path)
         paths = [path for path in (self._path, request.eval_path) if path]
-        fitted = request.fitted or self._fit(paths, fingerprint)
-        tokens, context = self._tokens(self._path, fitted), self._context
+        schema = request.schema or self._fit(paths, fingerprint)
+        tokens, context = self._tokens(self._path, schema), self._context
         kept = int(len(tokens) * (1 - request.holdout))
         if kept <= context or 0 < len(tokens) - kept < 2:
             raise RecipeError(
@@ -80,16 +94,16 @@ class TextData:
             )
         heldout: Source | None = None
         if request.eval_path:
-            heldout = self.read(request.eval_path, fitted)
+            heldout = self.read(request.eval_path, schema)
         elif kept < len(tokens):
             heldout = Windows(tokens[kept:], context, context, whole=True)
         train = Windows(tokens[:kept], context, stride=1 if request.shuffle else context)
-        return Dataset(train, heldout, fitted, epoch=(kept - 1) // context)
+        return Dataset(train, heldout, schema, epoch=(kept - 1) // context)
 
-    def read(self, path: str, fitted: Fitted) -> Source:
-        return Windows(self._tokens(path, fitted), self._context, self._context, whole=True)
+    def read(self, path: str, schema: DataSchema) -> Source:
+        return Windows(self._tokens(path, schema), self._context, self._context, whole=True)
 
-    def _fit(self, patterns: list[str], fingerprint: dict[str, str]) -> Fitted:
+    def _fit(self, patterns: list[str], fingerprint: dict[str, str]) -> DataSchema:
         encoder: dict[str, Any] = {}
         if self._tokenizer == "characters":
             key = [fingerprint, self._field, self._encoding]
@@ -108,7 +122,7 @@ class TextData:
                 encoder["definition"] = file.read_text("utf-8")
         window = jax.ShapeDtypeStruct((self._context,), np.int32)
         spec = DataSpec({"x": window, "y": window}, load_tokenizer(encoder).size)
-        return Fitted(spec, fingerprint, encoder)
+        return DataSchema(spec, fingerprint, encoder)
 
     def _alphabet(self, paths: list[Path]) -> str:
         characters: set[str] = set()
@@ -118,18 +132,18 @@ class TextData:
             raise InputError(f"{paths[0]} holds no text.")
         return "".join(sorted(characters))
 
-    def _tokens(self, path: str, fitted: Fitted) -> np.ndarray:
+    def _tokens(self, path: str, schema: DataSchema) -> np.ndarray:
         paths = inputs.expand(path)
 
         def encode() -> Iterator[Arrays]:
-            tokenizer = load_tokenizer(fitted.encoder)
+            tokenizer = load_tokenizer(schema.encoder)
             dtype = np.uint16 if tokenizer.size <= 2**16 else np.uint32
             yield {"tokens": np.zeros(0, dtype)}
             for piece in self._pieces(paths, "Tokenizing"):
                 ids = [tokenizer.separator] if piece is None else tokenizer.encode(piece)
                 yield {"tokens": np.asarray(ids, dtype)}
 
-        key = [inputs.fingerprint(paths), fitted.encoder, self._field, self._encoding]
+        key = [inputs.fingerprint(paths), schema.encoder, self._field, self._encoding]
         tokens = cached_arrays("text", [key, [_is_json_lines(p) for p in paths]], encode)["tokens"]
         if len(tokens) < 2:
             raise InputError(f"{path} holds fewer than two tokens, so there is nothing to predict.")

@@ -7,14 +7,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core import notices
+from trainer.core.host import notices
 
 
 class Tokenizer(Protocol):
-    """`separator` is the token between documents, which also starts an empty prompt."""
+    """`separator` is the token between documents, which also starts an empty prompt.
+
+    It is the `end_token` too, unless it is only a newline, which must not end generation.
+    """
 
     size: int
     separator: int
+    end_token: int | None
 
     @property
     def definition(self) -> str:
@@ -27,6 +31,8 @@ class Tokenizer(Protocol):
 
 class Characters:
     """One token for each character of `alphabet`, which is sorted."""
+
+    end_token: int | None = None
 
     def __init__(self, alphabet: str) -> None:
         self._alphabet, self._points = alphabet, _code_points(alphabet)
@@ -54,6 +60,7 @@ class Bytes:
     """One token for each byte of UTF-8."""
 
     size, separator = 256, ord("\n")
+    end_token: int | None = None
 
     @property
     def definition(self) -> str:
@@ -82,6 +89,7 @@ class Subwords:
         self.size = max(vocabulary.values()) + 1
         ends = [vocabulary[end] for end in ("<|endoftext|>", "</s>", "[SEP]") if end in vocabulary]
         self.separator = int([*ends, *self.encode("\n"), 0][0])
+        self.end_token: int | None = self.separator
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int64)

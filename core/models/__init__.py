@@ -1,1 +1,1 @@
-"""The built-in models."""
+"""The built-in models, written as a plug-in would be."""

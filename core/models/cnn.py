@@ -10,7 +10,7 @@ from flax import nnx
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count
 from trainer.core.models import layers
-from trainer.core.spec import DataSpec
+from trainer.core.protocols.spec import DataSpec
 
 
 class CNN(nnx.Module):

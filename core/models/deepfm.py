@@ -10,10 +10,10 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count, NonNegative
-from trainer.core.embedding import SparseEmbed
 from trainer.core.models import layers
 from trainer.core.models.mlp import joint_ids
-from trainer.core.spec import DataSpec
+from trainer.core.parameters.embedding import SparseEmbed
+from trainer.core.protocols.spec import DataSpec
 
 
 class DeepFM(nnx.Module):

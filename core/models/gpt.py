@@ -1,15 +1,18 @@
 """A decoder-only transformer in GPT-2's form."""
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from trainer.config.errors import RecipeError
+from trainer.config.overrides import flatten
 from trainer.config.schema import BelowOne, Count, Positive
-from trainer.core.spec import DataSpec
+from trainer.core.models import gpt2_format
+from trainer.core.protocols.spec import DataSpec
 
 _DEVIATION = 0.02
 
@@ -17,9 +20,22 @@ _DEVIATION = 0.02
 class GPT(nnx.Module):
     """Learned positions, pre-norm blocks, and an output layer tied to the token embedding.
 
-    `vocabulary` and `context` come from the data unless given. `pretrained` is read when the
-    recipe is assembled, which fills in the other keys and loads the weights.
+    `vocabulary` and `context` come from the data unless given. `pretrained` fills in the other
+    keys, and gives the first weights and the tokenizer.
     """
+
+    pretrained_weights = staticmethod(gpt2_format.pretrained_weights)
+    to_transformers = staticmethod(gpt2_format.to_transformers)
+
+    @staticmethod
+    def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = {**arguments, **gpt2_format.pretrained_form(arguments)}
+        text = {
+            "kind": "text",
+            "context": arguments.get("context"),
+            "tokenizer": arguments.get("pretrained"),
+        }
+        return flatten({"model": arguments, "data": {k: v for k, v in text.items() if v}})
 
     def __init__(
         self,
@@ -61,6 +77,9 @@ class GPT(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """The logits of the next token, (batch, length, vocabulary), for tokens (batch, length)."""
         return self.logits(self.features(x))
+
+    def next_token_logits(self, tokens: jax.Array, position: jax.Array) -> jax.Array:
+        return self.logits(self.features(tokens)[:, position])
 
     def features(self, x: jax.Array) -> jax.Array:
         batch, length = x.shape

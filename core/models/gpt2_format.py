@@ -1,11 +1,15 @@
 """Between the `gpt` model and the GPT-2 folders that `transformers` reads and writes."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from trainer.config.errors import RecipeError
+from trainer.core.host import hub
+from trainer.core.host.tensors import read_safetensors
+from trainer.core.protocols.model import Arguments, HostWeights
 
 _KEYS = {
     "layers": "n_layer",
@@ -15,7 +19,6 @@ _KEYS = {
     "vocabulary": "vocab_size",
     "norm_epsilon": "layer_norm_epsilon",
 }
-FORM = (*_KEYS, "bias", "gelu")
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "exact"}
 # Settings that the model has no switch for, with the one value that it implements.
 _FIXED = {
@@ -35,8 +38,26 @@ _BLOCK = {
 }
 
 
-def arguments_from(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's keys from a config.json."""
+def pretrained_form(arguments: Arguments) -> dict[str, Any]:
+    """The keys that `pretrained` decides. A run's recipe has them, and so needs no network."""
+    source = arguments.get("pretrained")
+    if not isinstance(source, str) or {*_KEYS, "bias", "gelu"} <= set(arguments):
+        return {}
+    try:
+        config = json.loads(hub.fetch(source, "config.json", "model.pretrained").read_bytes())
+    except ValueError as error:
+        raise RecipeError(f"model.pretrained: its config.json is not JSON ({error}).") from None
+    form = _form_of(config)
+    for key, value in form.items():
+        if arguments.get(key, value) != value:
+            hint = " For shorter windows, set data.context." if key == "context" else ""
+            raise RecipeError(
+                f"model.{key}: the pretrained model has {value}. Remove the key.{hint}"
+            )
+    return form
+
+
+def _form_of(config: Mapping[str, Any]) -> dict[str, Any]:
     config = {"layer_norm_epsilon": 1e-5, "activation_function": "gelu_new", **config}
     unlike = [key for key, value in _FIXED.items() if config.get(key, value) != value]
     unlike += [key for key in _KEYS.values() if key not in config]
@@ -53,38 +74,40 @@ def arguments_from(config: Mapping[str, Any]) -> dict[str, Any]:
     return arguments | {"bias": True, "gelu": _GELUS[config["activation_function"]]}
 
 
-def config_from(arguments: Mapping[str, Any], end_token: int | None) -> dict[str, Any]:
-    """A config.json from the model's keys."""
-    return {
+def pretrained_weights(arguments: Arguments) -> HostWeights | None:
+    if not (source := arguments.get("pretrained")):
+        return None
+    stored = read_safetensors(hub.fetch(source, "model.safetensors", "model.pretrained"))
+    theirs = {name.removeprefix("transformer."): array for name, array in stored.items()}
+    names = _names(int(arguments["layers"]))
+    if lacking := [name for name in names.values() if name not in theirs]:
+        raise RecipeError(f"model.pretrained: its weights lack {lacking[0]}.")
+    return {ours: theirs[name] for ours, name in names.items()}
+
+
+def to_transformers(
+    arguments: Arguments, weights: HostWeights, end_token: int | None
+) -> tuple[dict[str, Any], HostWeights]:
+    """A model without biases gets biases of zero."""
+    config = {
         "architectures": ["GPT2LMHeadModel"],
         **_FIXED,
-        **{theirs: arguments[ours] for ours, theirs in _KEYS.items()},
+        **{theirs: arguments.get(ours) for ours, theirs in _KEYS.items()},
+        "vocab_size": len(weights["token_embedding/embedding"]),
+        "n_positions": len(weights["position_embedding/embedding"]),
         "activation_function": "gelu" if arguments["gelu"] == "exact" else "gelu_new",
-        "embd_pdrop": arguments["dropout"],
-        "resid_pdrop": arguments["dropout"],
+        **dict.fromkeys(("embd_pdrop", "resid_pdrop"), arguments["dropout"]),
         "attn_pdrop": 0.0,
-        "bos_token_id": end_token,
-        "eos_token_id": end_token,
+        **dict.fromkeys(("bos_token_id", "eos_token_id"), end_token),
     }
-
-
-def weights_from(theirs: Mapping[str, np.ndarray], layers: int) -> dict[str, np.ndarray]:
-    theirs = {name.removeprefix("transformer."): array for name, array in theirs.items()}
-    if lacking := [name for name in _names(layers).values() if name not in theirs]:
-        raise RecipeError(f"model.pretrained: its weights lack {lacking[0]}.")
-    return {ours: theirs[name] for ours, name in _names(layers).items()}
-
-
-def weights_to(ours: Mapping[str, np.ndarray], layers: int) -> dict[str, np.ndarray]:
-    """The weights under their names there. A model without biases gets biases of zero."""
-    result: dict[str, np.ndarray] = {}
-    for name, theirs in _names(layers).items():
-        if name in ours:
-            result[f"transformer.{theirs}"] = ours[name]
+    result: HostWeights = {}
+    for name, theirs in _names(int(arguments["layers"])).items():
+        if name in weights:
+            result[f"transformer.{theirs}"] = weights[name]
         else:
             weight = result[f"transformer.{theirs.removesuffix('bias')}weight"]
             result[f"transformer.{theirs}"] = np.zeros(weight.shape[-1], weight.dtype)
-    return result
+    return config, result
 
 
 def _names(layers: int) -> dict[str, str]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainer.config.errors import RecipeError, listing
-from trainer.core.spec import DataSpec
+from trainer.core.protocols.spec import DataSpec
 
 Activation = Literal["relu", "gelu", "silu", "tanh"]
 

@@ -10,9 +10,9 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count, Natural
-from trainer.core.embedding import SparseEmbed, watch
 from trainer.core.models.layers import Activation, Hidden, as_float, input_shape, output_count
-from trainer.core.spec import DataSpec
+from trainer.core.parameters.embedding import SparseEmbed, watch
+from trainer.core.protocols.spec import DataSpec
 
 # A categorical column with more values than this gets a table that is updated by rows.
 SPARSE_FROM = 1000

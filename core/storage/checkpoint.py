@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import InputError, RunError
-from trainer.core import files
+from trainer.core.host import files
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

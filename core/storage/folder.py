@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.config.errors import InputError, RunError, listing
-from trainer.core import files, notices
+from trainer.core.host import files, notices
 from trainer.core.storage.checkpoint import Checkpoint, DamagedError, check_format
 
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ class RunFolder:
     path: Path
 
     recipe = property(lambda self: self.path / "recipe.toml")
-    facts = property(lambda self: self.path / "run.json")
+    metadata = property(lambda self: self.path / "run.json")
     data = property(lambda self: self.path / "data.json")
     history = property(lambda self: self.path / "metrics.jsonl")
     plugins = property(lambda self: self.path / "plugins")
@@ -36,7 +36,7 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return self.recipe.is_file() and self.facts.is_file()
+        return self.recipe.is_file() and self.metadata.is_file()
 
     @classmethod
     def locate(cls, path: "str | os.PathLike[str]") -> tuple["RunFolder", int | None]:
@@ -52,16 +52,23 @@ class RunFolder:
             raise InputError(
                 f"{path} {state}. A run is the folder that `trainer run` made, such as runs/NAME."
             )
-        check_format(folder.path, folder.read_facts().get("format"))
+        check_format(folder.path, folder.read_metadata().get("format"))
         return folder, step
 
-    def read_facts(self) -> dict[str, Any]:
-        return files.read_json(self.facts)
+    def read_metadata(self) -> dict[str, Any]:
+        return files.read_json(self.metadata)
 
-    def update_facts(self, **changes: Any) -> None:
-        facts = self.read_facts()
-        if any(facts.get(name) != value for name, value in changes.items()):
-            files.write_json(self.facts, facts | changes)
+    def update_metadata(self, **changes: Any) -> None:
+        metadata = self.read_metadata()
+        if any(metadata.get(name) != value for name, value in changes.items()):
+            files.write_json(self.metadata, metadata | changes)
+
+    def read_data_schema(self) -> dict[str, Any]:
+        stored = files.read_json(self.data)
+        # The first release kept the label's scale only in a table's encoder.
+        label = stored["encoder"].get("encoder", {}).get("label", {})
+        stored["spec"].setdefault("label_scale", label.get("scale", 1.0))
+        return stored
 
     def check_unused(self) -> None:
         """Refuse a folder that holds anything but the leftovers of a run killed as it began."""
@@ -103,7 +110,7 @@ class RunFolder:
                 return self.open(step).verify(), damaged
             except DamagedError as error:
                 damaged[step] = error
-        if damaged or self.read_facts().get("has_saved"):
+        if damaged or self.read_metadata().get("has_saved"):
             raise RunError(
                 *map(str, damaged.values()),
                 f"{self.path} has no sound checkpoint left. Restore one from a backup, or start "

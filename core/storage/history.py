@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trainer.core import files
+from trainer.core.host import files
 
 
 def read_history(path: Path, through: float = float("inf")) -> list[dict[str, Any]]:

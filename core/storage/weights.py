@@ -1,19 +1,12 @@
-"""A model's weights on their own: out of a checkpoint, and to and from safetensors files."""
+"""A model's weights on their own, out of a checkpoint."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
-import jax.numpy  # noqa: F401  It teaches NumPy the name "bfloat16".
-import numpy as np
-import safetensors
-import safetensors.numpy
-
-from trainer.config.errors import InputError, RunError, listing, suggestion
-from trainer.core import files
+from trainer.config.errors import InputError, listing, suggestion
+from trainer.core.host.tensors import read_safetensors
+from trainer.core.protocols.model import HostWeights
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
-
-HostWeights = dict[str, np.ndarray]
 
 
 def section(checkpoint: Checkpoint, prefix: str) -> HostWeights:
@@ -44,20 +37,3 @@ def check_alike(a: HostWeights, b: HostWeights, a_source: str, b_source: str) ->
     shapes = {n: [w[n].shape if n in w else "absent" for w in (a, b)] for n in sorted({*a, *b})}
     if unlike := [f"{name} is {x} against {y}" for name, (x, y) in shapes.items() if x != y]:
         raise InputError(f"{a_source} and {b_source} differ in shapes: {listing(unlike, 6)}.")
-
-
-def read_safetensors(path: Path) -> HostWeights:
-    try:
-        return safetensors.numpy.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        cause = files.reason(error) if path.exists() else "no such file"
-        raise InputError(f"{path}: cannot be read as safetensors: {cause}.") from None
-
-
-def write_safetensors(path: Path, weights: Mapping[str, np.ndarray], /, **metadata: str) -> None:
-    contiguous = {name: np.array(array, order="C", copy=None) for name, array in weights.items()}
-    with files.replacing(path) as partial:
-        try:
-            safetensors.numpy.save_file(contiguous, partial, metadata)
-        except safetensors.SafetensorError as error:
-            raise RunError(f"Could not write {path}: {files.reason(error)}.") from None

@@ -12,8 +12,9 @@ import jax
 
 from trainer.config import schema
 from trainer.config.errors import RunError
-from trainer.core import cluster, files, notices
-from trainer.core.stopping import in_background
+from trainer.core.devices import cluster
+from trainer.core.devices.stopping import in_background
+from trainer.core.host import files, notices
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import FORMAT, MANIFEST, hash_files, manifest_text
 from trainer.core.storage.folder import RunFolder
@@ -63,14 +64,14 @@ class CheckpointWriter:
     def has_failed(self) -> bool:
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
-    def save(self, leaves: Mapping[str, jax.Array], journal: dict[str, Any]) -> None:
+    def save(self, leaves: Mapping[str, jax.Array], progress: dict[str, Any]) -> None:
         """Start a save. When this returns, the arrays may be donated to the next step."""
         self.wait()
-        step = journal["step"]
+        step = progress["step"]
         if step == self._newest:
-            cluster.by_leader(lambda: self._amend(journal))
+            cluster.by_leader(lambda: self._amend(progress))
             return
-        manifest = {"format": FORMAT, "step": step, **self._origin, "journal": journal}
+        manifest = {"format": FORMAT, "step": step, **self._origin, "journal": progress}
         manifest["arrays"] = arrays.describe(leaves)
         staged = self._folder.staging / str(step)
         # Only other processes can be waited for in vain; a slow disk alone is no reason to fail.
@@ -113,12 +114,12 @@ class CheckpointWriter:
         folder.checkpoints.mkdir(exist_ok=True)
         staged.rename(folder.checkpoints / staged.name)
         files.sync(folder.checkpoints)
-        folder.update_facts(has_saved=True)
+        folder.update_metadata(has_saved=True)
         retire(folder, self._retention, manifest["journal"]["best_step"])
 
-    def _amend(self, journal: dict[str, Any]) -> None:
-        amend(self._folder, journal)
-        retire(self._folder, self._retention, journal["best_step"])
+    def _amend(self, progress: dict[str, Any]) -> None:
+        amend(self._folder, progress)
+        retire(self._folder, self._retention, progress["best_step"])
 
     def _failure(self, step: int, error: Exception) -> RunError:
         if cluster.is_leader():
@@ -131,10 +132,10 @@ class CheckpointWriter:
         )
 
 
-def amend(folder: RunFolder, journal: dict[str, Any]) -> None:
+def amend(folder: RunFolder, progress: dict[str, Any]) -> None:
     """Replace the journal of a checkpoint whose arrays are still the current ones."""
-    checkpoint = folder.open(journal["step"])
-    text = manifest_text(checkpoint.manifest | {"journal": journal})
+    checkpoint = folder.open(progress["step"])
+    text = manifest_text(checkpoint.manifest | {"journal": progress})
     files.write_text(checkpoint.folder / MANIFEST, text, folder.staging)
 
 

@@ -1,1 +1,1 @@
-"""The built-in tasks."""
+"""The built-in tasks, written as a plug-in would be."""

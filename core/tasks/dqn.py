@@ -1,23 +1,21 @@
 """Deep Q-learning (Mnih et al., 2015), with the environment and its replay inside the step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from trainer.config.errors import RecipeError, suggestion
 from trainer.config.schema import Count, Fraction
-from trainer.core.metrics import Loss
-from trainer.core.source import Arrays, Dataset, Fitted
-from trainer.core.spec import Batch, DataSpec
-from trainer.core.task import Context, Task
+from trainer.core.protocols.spec import Batch, DataSpec
+from trainer.core.protocols.task import Loss
 from trainer.core.tasks.environment import Environment, Outcome
 
 Policy = Callable[[jax.Array], jax.Array]
+Targets = Mapping[str, Policy]
 
 
 class Carry(NamedTuple):
@@ -30,22 +28,8 @@ class Carry(NamedTuple):
     filled: jax.Array
 
 
-@dataclass(frozen=True)
-class Episodes:
-    """Episodes by number, which stand in for examples."""
-
-    first: int
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, indices: np.ndarray) -> Arrays:
-        return {"episode": (self.first + indices).astype(np.int32)}
-
-
 @dataclass(eq=False)
-class DQN(Task):
+class DQN:
     """Each update first takes `steps_per_update` steps in each of `envs` environments.
 
     Before the first, the replay gets `warmup` random transitions. Exploration falls in a line
@@ -64,27 +48,21 @@ class DQN(Task):
     epsilon_end: Fraction = 0.05
     epsilon_steps: Count = 25_000
     eval_episodes: Count = 64
-    batch_size: int = field(default=64, init=False)
+    batch_size: int = 64
+    spec: DataSpec | None = None
 
     def __post_init__(self) -> None:
-        if (
-            self.envs * self.steps_per_update > self.buffer_size
-            or (self.warmup or 0) > self.buffer_size
-        ):
+        if self.spec:
+            raise RecipeError("data: the dqn task makes its own. Remove [data].")
+        if max(self.envs * self.steps_per_update, self.warmup or 0) > self.buffer_size:
             raise RecipeError(
                 "task.buffer_size: must be at least warmup, and envs x steps_per_update."
             )
         self._env = Environment(self.env)
-        self.modes = {"loss": "min", "return": "max"}
-
-    def dataset(self, batch_size: int) -> Dataset:
-        """In place of [data]: nothing to feed, and episodes to evaluate."""
-        self.batch_size = batch_size
+        self.modes, self.episodes = {"return": "max"}, self.eval_episodes
         observation, _ = jax.eval_shape(self._env.reset, jax.eval_shape(jax.random.key, 0))
         example = {"x": jax.ShapeDtypeStruct(observation.shape, observation.dtype)}
-        fitted = Fitted(DataSpec(example, self._env.actions))
-        count = self.eval_episodes
-        return Dataset(None, Episodes(0, count), fitted, fresh=Episodes(count, count))
+        self.spec = DataSpec(example, self._env.actions)
 
     def init(self, key: jax.Array) -> Carry:
         reset_key, play_key = jax.random.split(key)
@@ -104,17 +82,12 @@ class DQN(Task):
         )
 
     def prepare(
-        self, carry: Carry, feed: Batch, model: Any, context: Context
+        self, carry: Carry, batch: Batch, model: Any, key: jax.Array, step: jax.Array
     ) -> tuple[Carry, Batch]:
-        play_key, sample_key = jax.random.split(context.key)
+        play_key, sample_key = jax.random.split(key)
         epsilon = optax.linear_schedule(self.epsilon_start, self.epsilon_end, self.epsilon_steps)
         (observations, states), transitions = self._play(
-            carry.observations,
-            carry.states,
-            model,
-            epsilon(context.step),
-            play_key,
-            self.steps_per_update,
+            carry.observations, carry.states, model, epsilon(step), play_key, self.steps_per_update
         )
         count = self.envs * self.steps_per_update
         places = (carry.position + jnp.arange(count)) % self.buffer_size
@@ -126,17 +99,17 @@ class DQN(Task):
         )
         return carry, jax.tree.map(lambda ring: ring[sample], replay)
 
-    def loss(self, model: Any, batch: Batch, context: Context) -> Loss:
-        ahead = self._target(context)(batch["next_x"]).astype(jnp.float32)
+    def loss(self, model: Any, batch: Batch, targets: Targets) -> Loss:
+        ahead = self._target(targets)(batch["next_x"]).astype(jnp.float32)
         chooser = model(batch["next_x"]) if self.double else ahead
         # Only a true end has no future: an episode cut off by its time limit would have gone on.
         future = jnp.where(batch["terminated"], 0, _pick(ahead, chooser.argmax(axis=1)))
         q = _pick(model(batch["x"]).astype(jnp.float32), batch["action"])
         return Loss(optax.squared_error(q, batch["y"] + self.discount * future), metrics={"q": q})
 
-    def evaluate(self, model: Any, batch: Batch, context: Context) -> tuple[Loss, Batch]:
+    def evaluate(self, model: Any, batch: Batch, targets: Targets, key: jax.Array) -> Loss:
         """The return of each episode under the greedy policy, and its mean loss."""
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(context.key, batch["episode"])
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch["episode"])
 
         def act(observations: jax.Array, states: Any, time: Any) -> tuple[Outcome, Batch]:
             actions = model(observations).argmax(axis=1)
@@ -147,25 +120,17 @@ class DQN(Task):
         def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
             time, observations, states, running, returns, losses, steps = loop
             outcome, transitions = act(observations, states, time)
-            loss = self.loss(model, transitions, context).values
+            loss = self.loss(model, transitions, targets).values
             returns, losses = returns + running * outcome.reward, losses + running * loss
             going = running & ~(outcome.terminated | outcome.truncated)
-            return (
-                time + 1,
-                outcome.observation,
-                outcome.state,
-                going,
-                returns,
-                losses,
-                steps + running,
-            )
+            return time + 1, *outcome[:2], going, returns, losses, steps + running
 
         zeros = jnp.zeros(len(keys))
         start = 0, *jax.vmap(self._env.reset)(keys), zeros == 0, zeros, zeros, zeros
         *_, returns, losses, steps = jax.lax.while_loop(
             lambda loop: loop[3].any() & (loop[0] < self._env.time_limit), advance, start
         )
-        return Loss(losses / steps, metrics={"return": returns}), {}
+        return Loss(losses / steps, metrics={"return": returns})
 
     def _play(
         self,
@@ -196,10 +161,10 @@ class DQN(Task):
         standing, transitions = jax.lax.scan(act, (observations, states), draws)
         return standing, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), transitions)
 
-    def _target(self, context: Context) -> Policy:
-        names = list(context.targets)
+    def _target(self, targets: Targets) -> Policy:
+        names = list(targets)
         if self.target is None and len(names) == 1:
-            return context.targets[names[0]]
+            return targets[names[0]]
         if not names:
             raise RecipeError(
                 'targets: dqn needs a target. Add [targets.network] with kind = "periodic" and '
@@ -209,7 +174,7 @@ class DQN(Task):
             raise RecipeError(
                 f"task.target: must name a target. {suggestion(self.target or '', names)}"
             )
-        return context.targets[self.target]
+        return targets[self.target]
 
 
 def _transitions(observations: jax.Array, actions: jax.Array, outcome: Outcome) -> Batch:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from trainer.config.errors import RecipeError, suggestion
-from trainer.core import notices
-from trainer.core.state import definite
+from trainer.core.host import notices
+from trainer.core.protocols.spec import definite
 
 
 class Outcome(NamedTuple):

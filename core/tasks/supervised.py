@@ -12,11 +12,9 @@ import optax
 
 from trainer.config.errors import RecipeError, listing
 from trainer.config.schema import BelowOne
-from trainer.core import statistics
-from trainer.core.metrics import Loss
-from trainer.core.source import Fitted
-from trainer.core.spec import Batch
-from trainer.core.task import Context, Task
+from trainer.core.protocols.spec import Batch, DataSpec
+from trainer.core.protocols.task import Loss
+from trainer.core.tasks import statistics
 
 # AUC keeps a score for every class and example, so it is left out beyond this many classes.
 _MOST_AUC_CLASSES = 100
@@ -53,43 +51,41 @@ def class_logits(output: jax.Array, rows: tuple[int, ...], classes: int) -> jax.
     return output
 
 
-class Supervised(Task):
-    def attach(self, fitted: Fitted) -> None:
-        example = fitted.spec.example
-        if "y" not in example or not {"x", "ids"} & set(example):
-            raise RecipeError(
-                f"task.kind: the built-in tasks read the arrays 'x' and 'y', but the data has "
-                f"{listing(example)}. Rename them, or write a loss of your own."
-            )
-        self.outputs = fitted.spec.outputs or 1
+def label_shape(spec: DataSpec) -> tuple[int, ...]:
+    if "y" not in spec.example or not {"x", "ids"} & set(spec.example):
+        raise RecipeError(
+            f"task.kind: the built-in tasks read the arrays 'x' and 'y', but the data has "
+            f"{listing(spec.example)}. Rename them, or write a loss of your own."
+        )
+    return spec.example["y"].shape
 
 
-class Classification(Supervised):
+class Classification:
     """Cross-entropy of the model's logits. Only training smooths the labels."""
 
     label = "classes"
 
-    def __init__(self, label_smoothing: BelowOne = 0.0) -> None:
-        self._smoothing = label_smoothing
-        self.modes = {"loss": "min", "accuracy": "max", "auc": "max"}
-
-    def attach(self, fitted: Fitted) -> None:
-        super().attach(fitted)
-        shape = fitted.spec.example["y"].shape
+    def __init__(self, label_smoothing: BelowOne = 0.0, *, spec: DataSpec) -> None:
+        self._smoothing, self._classes, shape = (
+            label_smoothing,
+            spec.outputs or 1,
+            label_shape(spec),
+        )
         if math.prod(shape) != 1:
             raise RecipeError(
                 f"task.kind: classification needs one class number for each example, but 'y' has "
                 f"shape {shape}. For one-hot labels, store y.argmax(-1)."
             )
-        if self.outputs > _MOST_AUC_CLASSES:
-            self.modes = {"loss": "min", "accuracy": "max"}
+        self.modes = {"accuracy": "max"}
+        if self._classes <= _MOST_AUC_CLASSES:
+            self.modes["auc"] = "max"
 
-    def loss(self, model: Any, batch: Batch, context: Context) -> Loss:
+    def loss(self, model: Any, batch: Batch) -> Loss:
         logits, labels = self._logits(model, batch)
         truth = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), self._smoothing)
         return Loss(optax.softmax_cross_entropy(logits, truth), batch.get("weight"))
 
-    def evaluate(self, model: Any, batch: Batch, context: Context) -> tuple[Loss, Batch]:
+    def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
         logits, labels = self._logits(model, batch)
         kept = {"y": labels, "correct": logits.argmax(-1) == labels, "weight": _weights(batch)}
         if "auc" in self.modes:
@@ -118,27 +114,32 @@ class Classification(Supervised):
             metrics["auc"] = float(np.mean(areas))
         return metrics
 
+    def predict(self, model: Any, batch: Batch) -> jax.Array:
+        output = forward(model, batch)
+        logits = class_logits(output, output.shape[:1], self._classes)
+        return jax.nn.softmax(logits[:, : self._classes])
+
     def _logits(self, model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
         labels = batch["y"].reshape(-1).astype(jnp.int32)
-        return class_logits(forward(model, batch), labels.shape, self.outputs), labels
+        return class_logits(forward(model, batch), labels.shape, self._classes), labels
 
 
-class Regression(Supervised):
+class Regression:
     """Mean squared error. It trains on a table's scaled label, and reports in the label's units."""
 
     label = "values"
 
-    def __init__(self) -> None:
-        self.modes = {"loss": "min", "rmse": "min", "mae": "min", "r2": "max"}
+    def __init__(self, spec: DataSpec) -> None:
+        label_shape(spec)
+        self.modes, self._scale = {"rmse": "min", "mae": "min", "r2": "max"}, spec.label_scale
 
-    def attach(self, fitted: Fitted) -> None:
-        super().attach(fitted)
-        self._scale = fitted.encoder.get("encoder", {}).get("label", {}).get("scale", 1.0)
+    def predict(self, model: Any, batch: Batch) -> jax.Array:
+        return forward(model, batch)
 
-    def loss(self, model: Any, batch: Batch, context: Context) -> Loss:
-        return self.evaluate(model, batch, context)[0]
+    def loss(self, model: Any, batch: Batch) -> Loss:
+        return self.evaluate(model, batch)[0]
 
-    def evaluate(self, model: Any, batch: Batch, context: Context) -> tuple[Loss, Batch]:
+    def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
         output, truth = forward(model, batch), batch["y"].astype(jnp.float32)
         if output.size != truth.size:
             raise RecipeError(

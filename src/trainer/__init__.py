@@ -4,39 +4,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trainer.config.errors import InputError, RunError
-    from trainer.core.commands.count import count_params
-    from trainer.core.commands.load import load
-    from trainer.core.commands.run import resume, run
-    from trainer.core.embedding import SparseEmbed
-    from trainer.core.metrics import Loss
-    from trainer.core.spec import DataSpec
+    from trainer.config.errors import InputError as InputError
+    from trainer.config.errors import RunError as RunError
+    from trainer.core.commands.count_params import count_params as count_params
+    from trainer.core.commands.load import load as load
+    from trainer.core.commands.resume import resume as resume
+    from trainer.core.commands.run import run as run
+    from trainer.core.parameters.embedding import SparseEmbed as SparseEmbed
+    from trainer.core.protocols.spec import DataSpec as DataSpec
+    from trainer.core.protocols.task import Loss as Loss
 
 __version__ = "0.1.0"
-__all__ = [
-    "DataSpec",
-    "InputError",
-    "Loss",
-    "RunError",
-    "SparseEmbed",
-    "count_params",
-    "load",
-    "resume",
-    "run",
-]
 
 # Imported on first use, so that `trainer --help` does not wait for JAX.
 _HOMES = {
-    "DataSpec": "core.spec",
+    "DataSpec": "core.protocols.spec",
     "InputError": "config.errors",
-    "Loss": "core.metrics",
+    "Loss": "core.protocols.task",
     "RunError": "config.errors",
-    "SparseEmbed": "core.embedding",
-    "count_params": "core.commands.count",
+    "SparseEmbed": "core.parameters.embedding",
+    "count_params": "core.commands.count_params",
     "load": "core.commands.load",
-    "resume": "core.commands.run",
+    "resume": "core.commands.resume",
     "run": "core.commands.run",
 }
+
+
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,6 @@
 """`table` data: fitted and encoded once into the cache, and mapped from there."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -8,19 +9,17 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
-from trainer.core import notices
 from trainer.core.data import inputs
 from trainer.core.data.cache import cached_arrays, cached_json
-from trainer.core.data.request import Request
 from trainer.core.data.table import labels, survey
-from trainer.core.data.table.block import Block
-from trainer.core.data.table.census import no_column
 from trainer.core.data.table.encoder import Encoder
 from trainer.core.data.table.fitting import fit
 from trainer.core.data.table.options import TableOptions
-from trainer.core.data.table.reader import Rows, TableFiles
+from trainer.core.data.table.reader import Rows, TableFiles, TableInMemory
 from trainer.core.data.table.split import labelled_blocks
-from trainer.core.source import Arrays, Dataset, Fitted, Source
+from trainer.core.data.table.summary import no_column
+from trainer.core.host import notices
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,16 @@ class Encoded:
 class TableData(TableOptions):
     """A table of features and a label."""
 
-    def open(self, request: Request) -> Dataset:
+    @staticmethod
+    def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {"data.split": "group"} if "group" in arguments else {}
+
+    def open(self, request: DataRequest) -> Dataset:
         if (request.split == "group") != (self.group is not None) and request.holdout:
             raise RecipeError('data.group: split = "group" and a group column go together.')
         if request.label and self.label_type not in (None, request.label):
             raise RecipeError(f"data.label_type: the task needs {request.label!r}. Remove the key.")
-        fingerprint = request.fingerprint(self.path)
+        fingerprint = inputs.fingerprints(request, self.path)
 
         def fit_table() -> dict[str, Any]:
             table = TableFiles(self.path, self.hints())
@@ -53,14 +56,14 @@ class TableData(TableOptions):
             return fit(table, self, request)
 
         key = self._key(fingerprint["data.path"])
-        asked = asdict(replace(request, eval_path=None, shuffle=True, fitted=None))
+        asked = asdict(replace(request, eval_path=None, shuffle=True, schema=None))
         stored = (
-            request.fitted.encoder
-            if request.fitted
+            request.schema.encoder
+            if request.schema
             else cached_json("fit", [key, asked], fit_table)
         )
         encoder = Encoder.from_json(stored["encoder"])
-        fitted = Fitted(encoder.spec, fingerprint, stored)
+        schema = DataSchema(encoder.spec, fingerprint, stored)
 
         def encode() -> Iterator[Arrays]:
             table = TableFiles(self.path, self.hints())
@@ -72,14 +75,14 @@ class TableData(TableOptions):
         _report_unlabelled(self.path, stored["unlabelled"])
         train, heldout = (_part(arrays, part, encoder) for part in ("train", "held"))
         if request.eval_path:
-            return Dataset(train, self.read(request.eval_path, fitted), fitted)
-        return Dataset(train, heldout if len(heldout) else None, fitted)
+            return Dataset(train, self.read(request.eval_path, schema), schema)
+        return Dataset(train, heldout if len(heldout) else None, schema)
 
-    def read(self, path: str, fitted: Fitted) -> Source:
-        encoder = Encoder.from_json(fitted.encoder["encoder"])
+    def read(self, path: str, schema: DataSchema) -> Source:
+        encoder = Encoder.from_json(schema.encoder["encoder"])
 
         def encode() -> Iterator[Arrays]:
-            table = self.files(path, encoder)
+            table = self._files(path, encoder)
             has_weight = encoder.weight in table.names
             wanted = [*encoder.features, self.label, *([str(encoder.weight)] if has_weight else [])]
             readings, rows = self._survey(table, encoder, wanted)
@@ -87,31 +90,50 @@ class TableData(TableOptions):
             yield from self._encode(table, encoder, readings)
 
         key = self._key(inputs.fingerprint(inputs.expand(path)))
-        arrays = cached_arrays("table", [key, fitted.encoder], encode)
+        arrays = cached_arrays("table", [key, schema.encoder], encode)
         if "train.x" not in arrays:
             raise InputError(f"{path} has no row with a label in {self.label!r}.")
         source = _part(arrays, "train", encoder)
         _report_unlabelled(path, int(arrays["rows"][0]) - len(source))
         return source
 
-    def files(self, path: str, encoder: Encoder) -> TableFiles:
+    def inputs(self, data: Any, schema: DataSchema) -> Inputs:
+        encoder = Encoder.from_json(schema.encoder["encoder"])
+        is_path = isinstance(data, str | os.PathLike)
+        table = self._files(os.fspath(data), encoder) if is_path else TableInMemory(data)
+        unseen: Counter[str] = Counter()
+        return Inputs(self._unlabelled(table, encoder, unseen), table.names, unseen)
+
+    def decode(self, y: np.ndarray, schema: DataSchema) -> np.ndarray:
+        label = labels.Label(**schema.encoder["encoder"]["label"])
+        if label.classes:
+            return label.typed_classes()[y]
+        return y.astype(float) * label.scale + label.center
+
+    def _files(self, path: str, encoder: Encoder) -> TableFiles:
         """A file other than the training one, which may be saved in another form."""
         table = TableFiles(path, self.hints(encoder.features, encoder.columns))
         table.describe_skipped()
         return table
 
-    def unlabelled(
+    def _unlabelled(
         self, table: Rows, encoder: Encoder, unseen: Counter[str]
-    ) -> Iterator[tuple[Block, Arrays]]:
-        """Every row's features as the model takes them, with the block that they came from."""
+    ) -> Iterator[tuple[Mapping[str, Any], Arrays]]:
+        """Every row's features as the model takes them, with the columns that they came from."""
         readings, _ = self._survey(table, encoder, encoder.features)
         for block in table.blocks("Predicting"):
-            yield block, encoder.present(encoder.encode(block, readings, self.absent, unseen))
+            yield (
+                block.columns,
+                encoder.present(encoder.encode(block, readings, self.absent, unseen)),
+            )
         if table.blank_rows:
             notices.say(
                 f"{table}: passed over {table.blank_rows:,} row(s) with every cell empty. They get "
                 "no prediction."
             )
+        if unseen:
+            counts = listing(f"{count:,} in {name!r}" for name, count in unseen.items())
+            notices.say(f"Values that training never saw were taken as unknown: {counts}.")
 
     def _key(self, fingerprint: str) -> dict[str, Any]:
         return asdict(self) | {"path": fingerprint}

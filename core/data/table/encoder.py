@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.config.errors import InputError
+from trainer.core.data.order import mix
 from trainer.core.data.table import cells, dates
 from trainer.core.data.table.block import Block
 from trainer.core.data.table.labels import Label
 from trainer.core.data.table.survey import TYPES, parse
-from trainer.core.order import mix
-from trainer.core.source import Arrays
-from trainer.core.spec import DataSpec
+from trainer.core.protocols.data import Arrays
+from trainer.core.protocols.spec import DataSpec
 
 # No input is taken to lie further from the mean than this many deviations.
 _FARTHEST = 1e4
@@ -121,7 +121,7 @@ class Encoder:
         if self.weight:
             example["weight"] = (), "float32"  # type: ignore[assignment]
         forms = {name: jax.ShapeDtypeStruct(*form) for name, form in example.items()}
-        return DataSpec(forms, len(self.label.classes) or 1, sizes)
+        return DataSpec(forms, len(self.label.classes) or 1, sizes, self.label.scale)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
-from trainer.core import notices
-from trainer.core.data.request import Request
 from trainer.core.data.table import cells, survey
-from trainer.core.data.table.census import Census
 from trainer.core.data.table.encoder import Categorical, Encoder, Numeric, raw_features
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows
 from trainer.core.data.table.split import labelled_blocks, plan_split
+from trainer.core.data.table.summary import TableSummary
+from trainer.core.host import notices
+from trainer.core.protocols.data import DataRequest
 
 MAX_VOCABULARY = 1_000_000
 MAX_ONE_HOT = 20_000
@@ -43,20 +43,20 @@ class Moments:
         return np.where(deviation > 1e-12 * np.abs(self.mean), deviation, 0)
 
 
-def fit(table: Rows, options: TableOptions, request: Request) -> dict[str, Any]:
+def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, Any]:
     """The encoder, the plan of the split and the number of unlabelled rows, as JSON."""
-    census = Census(table, options, request.label, request.split_seed)
+    summary = TableSummary(table, options, request.label, request.split_seed)
     for block in table.blocks("Surveying"):
-        census.add(block)
-    label, sizes = census.label()
-    surveys = [s for s in census.surveys.values() if s.name != label.name or not label.classes]
+        summary.add(block)
+    label, sizes = summary.label()
+    surveys = [s for s in summary.surveys.values() if s.name != label.name or not label.classes]
     readings = survey.settle(surveys, table.separator, {})
-    plan = plan_split(request, sizes, census.buckets)
+    plan = plan_split(request, sizes, summary.buckets)
 
     empty = [s.name for s in surveys if s.type == "empty"]
-    moments = {name: Moments() for name in census.features if name in readings}
+    moments = {name: Moments() for name in summary.features if name in readings}
     words: dict[str, set[str]] = {
-        name: set() for name in census.features if name not in {*readings, *empty, *options.hashed}
+        name: set() for name in summary.features if name not in {*readings, *empty, *options.hashed}
     }
     label_moments = Moments()
     blocks = labelled_blocks(
@@ -86,7 +86,7 @@ def fit(table: Rows, options: TableOptions, request: Request) -> dict[str, Any]:
         numeric=[_numeric(name, column) for name, column in moments.items() if column.count],
         categorical=[
             Categorical(name, sorted(words.get(name, ())), options.hashed.get(name))
-            for name in census.features
+            for name in summary.features
             if name in words or name in options.hashed
         ],
         label=label,
@@ -97,7 +97,7 @@ def fit(table: Rows, options: TableOptions, request: Request) -> dict[str, Any]:
         proven=sorted({readings[s.name] for s in surveys if s.name in readings and s.is_telling}),
     )
     _check_usable(encoder, table)
-    return {"encoder": encoder.to_json(), "split": plan, "unlabelled": census.rows - sum(sizes)}
+    return {"encoder": encoder.to_json(), "split": plan, "unlabelled": summary.rows - sum(sizes)}
 
 
 def _numeric(name: str, moments: Moments) -> Numeric:

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 
 from trainer.core.data.table import cells
 from trainer.core.data.table.block import Block
-from trainer.core.data.table.census import Census
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows
+from trainer.core.data.table.summary import TableSummary
 
 # Values are counted over about this many cells from the table's start.
 _SAMPLED_CELLS = 4_000_000
@@ -46,15 +46,15 @@ class Values:
         return [int(text) for text in self.counts] if whole and self.counts else None
 
 
-def profile(table: Rows, options: TableOptions) -> tuple[Census, dict[str, Values], int]:
-    """The census of the whole table, each column's sampled values, and the rows sampled."""
-    census = Census(table, options, None)
+def profile(table: Rows, options: TableOptions) -> tuple[TableSummary, dict[str, Values], int]:
+    """The summary of the whole table, each column's sampled values, and the rows sampled."""
+    summary = TableSummary(table, options, None)
     values = {name: Values() for name in table.names}
     sampled = 0
     for block in table.blocks("Surveying"):
-        census.add(block)
+        summary.add(block)
         if sampled * len(values) < _SAMPLED_CELLS:
             sampled += block.length
             for name, column in values.items():
                 column.add(block, name, options.absent)
-    return census, values, sampled
+    return summary, values, sampled

@@ -11,11 +11,11 @@ import pyarrow.json
 import pyarrow.parquet
 
 from trainer.config.errors import InputError, listing
-from trainer.core import notices
 from trainer.core.data import inputs
 from trainer.core.data.table.block import Block, check_width, clean_name, from_values, make_block
 from trainer.core.data.table.delimited import read_delimited, read_lines
 from trainer.core.data.table.dialect import Dialect, Hints, sniff
+from trainer.core.host import notices
 
 _PARQUET_CELLS = 2**19
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from trainer.config.errors import RecipeError
-from trainer.core.data.request import Request
+from trainer.core.data.order import mix, permute
+from trainer.core.data.splitting import held_out
 from trainer.core.data.table import cells, labels
 from trainer.core.data.table.block import Block
 from trainer.core.data.table.encoder import stable_hashes
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows
-from trainer.core.order import mix, permute
+from trainer.core.protocols.data import DataRequest
 
 GROUP_BUCKETS = 2**18
 
@@ -25,7 +26,7 @@ def group_buckets(block: Block, options: TableOptions, seed: int) -> np.ndarray:
 
 
 def plan_split(
-    request: Request, sizes: list[int], buckets: np.ndarray
+    request: DataRequest, sizes: list[int], buckets: np.ndarray
 ) -> dict[str, list[int] | int]:
     """How many rows of each stratum to hold out, or from which bucket on, as JSON.
 
@@ -33,7 +34,7 @@ def plan_split(
     in each group bucket.
     """
     total = sum(sizes)
-    wanted = request.held_out(total)
+    wanted = held_out(request.holdout, total)
     if request.split == "group" and wanted:
         used = np.flatnonzero(buckets)
         if len(used) < 2:

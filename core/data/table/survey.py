@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core import notices
 from trainer.core.data.table import cells, dates
 from trainer.core.data.table.block import Block, Cell
+from trainer.core.host import notices
 
 # A reading is a decimal mark, an order of day and month, or "clock" for a time of day.
 TYPES = {".": "number", ",": "number", "dmy": "date", "mdy": "date", "clock": "time"}

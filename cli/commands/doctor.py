@@ -1,0 +1,37 @@
+from typing import Any
+
+from trainer.cli import text
+from trainer.cli.output import Result
+from trainer.config.errors import listing
+from trainer.core.host.notices import size_text
+
+
+def command() -> Any:
+    """Check that this machine's compiler and devices compute correctly."""
+    from trainer.core.commands.doctor import examine
+
+    return examine()
+
+
+def failed(result: Result) -> bool:
+    return not result["ok"]
+
+
+def show(result: Result) -> None:
+    devices = [
+        f"{d['kind']} ({size_text(d['memory']) if d['memory'] else 'memory unknown'})"
+        for d in result["devices"]
+    ]
+    rates = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in result["gflops"].items())
+    text.pairs(
+        [
+            ("versions", text.versions(result)),
+            ("devices", listing(devices)),
+            ("cores", result["cores"]),
+            ("matrix product", rates),
+        ]
+    )
+    failed = [check for check in result["checks"] if not check["ok"]]
+    for check in failed:
+        text.say(f"FAILED {check['name']}: {check['detail']}")
+    text.say(f"{len(result['checks']) - len(failed)} of {len(result['checks'])} checks passed.")

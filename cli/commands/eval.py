@@ -1,0 +1,31 @@
+from typing import Annotated, Any
+
+from typer import Option
+
+from trainer.cli import options as shared
+from trainer.cli import text
+from trainer.cli.output import Result
+from trainer.cli.text import number
+
+
+def command(
+    run: shared.Run,
+    data: Annotated[str | None, Option(metavar="FILE", help="Default: the held-out data.")] = None,
+    weights: shared.Weights = None,
+    step: shared.Step = None,
+    set: shared.SetData = None,
+) -> Any:
+    """Score a checkpoint."""
+    from trainer.core.commands.eval import evaluate_run
+
+    return evaluate_run(run, data, weights, step, set)
+
+
+def show(result: Result) -> None:
+    text.say(f"Step {result['step']:,}, weights {result['weights']}:")
+    shown = {
+        k: number(v) for k, v in result.items() if k not in ("step", "weights", "accuracy_interval")
+    }
+    if interval := result.get("accuracy_interval"):
+        shown["accuracy"] += "  (95% interval {:.4f} to {:.4f})".format(*interval)
+    text.pairs(shown.items())

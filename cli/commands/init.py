@@ -1,0 +1,29 @@
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from trainer.cli import options as shared
+from trainer.cli import text
+from trainer.cli.output import Result
+from trainer.config.errors import listing
+from trainer.config.overrides import parse_overrides
+
+
+def command(
+    data: Annotated[str, Argument(metavar="DATA", help="A table: one file, or a glob in quotes.")],
+    label: Annotated[str, Option(metavar="COLUMN", help="The column to predict.")],
+    out: Annotated[Path, Option(metavar="RECIPE", help="The TOML file to write.")],
+    set: shared.Set = None,
+) -> Any:
+    """Draft a recipe for a table."""
+    from trainer.core.commands.init import draft_recipe
+
+    return draft_recipe(data, label, out, parse_overrides(set))
+
+
+def show(result: Result) -> None:
+    text.say(f"Wrote {result['out']}: {result['task']} on {result['rows']:,} rows.")
+    text.pairs((kind, listing(names)) for kind, names in result["columns"].items())
+    text.say(f"Next: trainer run {shlex.quote(result['out'])}")

@@ -1,0 +1,48 @@
+from typing import Annotated, Any
+
+from typer import Option
+
+from trainer.cli import options as shared
+from trainer.cli import text
+from trainer.cli.output import Result
+from trainer.cli.text import number
+from trainer.config.errors import listing
+from trainer.core.host.notices import size_text
+
+
+def command(
+    run: shared.Run,
+    verify: Annotated[bool, Option("--verify", help="Check every checkpoint's files.")] = False,
+) -> Any:
+    """Show a run's latest checkpoint."""
+    from trainer.core.commands.inspect import inspect_run
+
+    return inspect_run(run, verify)
+
+
+def failed(result: Result) -> bool:
+    return bool(result.get("damaged"))
+
+
+def show(result: Result) -> None:
+    pairs = [
+        ("run", result["dir"]),
+        ("checkpoints", listing(result["checkpoints"], 30) or "none yet"),
+    ]
+    if result["step"] is not None:
+        best = result["best_step"]
+        pairs += [
+            ("step", f"{result['step']:,} of {result['steps']:,}"),
+            ("best", "-" if best is None else f"{number(result['best_value'])} at step {best:,}"),
+            ("size", f"{size_text(result['bytes'])}, format {result['format']}"),
+            (
+                "written by",
+                f"{result['devices']} x {result['device_kind']}, {text.versions(result)}",
+            ),
+            ("digest", result["digest"]),
+        ]
+    text.pairs(pairs + ([("failed", result["diverged"])] if result["diverged"] else []))
+    for step, fault in result.get("damaged", {}).items():
+        text.say(f"Step {step} is damaged: {fault}.")
+    if result.get("damaged") == {}:
+        text.say("Every checkpoint is sound.")

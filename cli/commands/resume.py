@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from trainer.cli import options as shared
+from trainer.cli.training import show_outcome, watched
+from trainer.config.overrides import parse_overrides
+
+
+def command(
+    context: typer.Context,
+    run: shared.Run,
+    set: shared.Set = None,
+    stop_at: shared.StopAt = None,
+    dir: Annotated[Path | None, Option(metavar="NEW", help="Fork into this folder.")] = None,
+    coordinator: shared.Coordinator = None,
+    processes: shared.Processes = None,
+    process_id: shared.ProcessId = None,
+) -> Any:
+    """Continue a run exactly where it stopped."""
+
+    overrides, cluster = parse_overrides(set), (coordinator, processes, process_id)
+    from trainer.core.commands.resume import resume_run
+
+    return watched(lambda c: resume_run(run, overrides, dir, c), context, cluster, stop_at)
+
+
+show = show_outcome

@@ -1,0 +1,48 @@
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from trainer.cli import options as shared
+from trainer.cli import text
+from trainer.cli.commands import compare
+from trainer.cli.output import Result
+from trainer.cli.training import find, watched
+from trainer.config.overrides import parse_overrides
+
+
+def command(
+    context: typer.Context,
+    recipe: shared.Recipe,
+    grid: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=VALUES",
+            help="A list (0.1,0.01), linspace(a,b,n), logspace(a,b,n) or range(a,b,step).",
+        ),
+    ] = None,
+    more: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUES]...", help="More of the grid.")
+    ] = None,
+    seeds: Annotated[int, Option(min=1, help="Runs for each setting.")] = 1,
+    dir: Annotated[Path | None, Option(help="Default: runs/<recipe name>-sweep.")] = None,
+    set: shared.Set = None,
+) -> Any:
+    """Train every setting of a grid, and rank them."""
+    from trainer.config.grid import parse_axis
+    from trainer.core.commands.sweep import sweep as run_sweep
+
+    source, overrides = find(recipe), parse_overrides(set)
+    axes = [parse_axis(text) for text in [*(grid or ()), *(more or ())]]
+    folder = dir or Path("runs", f"{source.stem}-sweep")
+    return watched(lambda c: run_sweep(source, axes, seeds, folder, overrides, c), context)
+
+
+def show(result: Result) -> None:
+    if result.get("signal"):
+        text.say("Stopped and saved. The same command continues the sweep.")
+    else:
+        compare.show(result)
+        text.say(f"Next: trainer report {shlex.quote(result['dir'])} --out report.html")

@@ -1,0 +1,60 @@
+"""Lines and tables for a terminal, in which a user's text is only ever shown."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import typer
+
+
+def printable(text: object) -> str:
+    """A user's text with its control characters spelt out, so that a terminal only shows it."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+
+
+def tell(message: str, label: str = "", colour: str | None = None) -> None:
+    """A line on standard error, which the progress display takes over while it runs."""
+    styled = typer.style(label, fg=colour, bold=True) if label and sys.stderr.isatty() else label
+    with suppress(OSError):  # A closed terminal or pipe must not end a run.
+        print(styled + printable(message), file=sys.stderr, flush=True)
+
+
+def number(value: Any) -> str:
+    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else f"{value:,}"
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return " x ".join(map(str, sizes)) or "scalar"
+
+
+def versions(result: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in result["versions"].items())
+
+
+def say(text: str) -> None:
+    print(printable(text))
+
+
+def pairs(named: Iterable[tuple[str, Any]]) -> None:
+    pairs = list(named)
+    for name, value in pairs:
+        say(f"  {name:<{max(len(name) for name, _ in pairs)}}  {value}")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: int | None = None) -> None:
+    """Columns from number `right` on are aligned right. Cells are Text, so nothing is markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(header):
+        justify: Any = "right" if right is not None and index >= right else "left"
+        table.add_column(Text(printable(name)), justify=justify, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=1000)).print(table)

@@ -1,0 +1,57 @@
+"""`count-params`: how many parameters a model trains, from shapes alone."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from flax import nnx
+
+from trainer.config import schema
+from trainer.config.errors import in_recipe
+from trainer.config.overrides import Overrides, parse_overrides
+from trainer.config.recipe import find_recipe, read_recipe
+from trainer.core.assembly import components, resolve
+from trainer.core.parameters.counting import Count, count
+from trainer.core.parameters.network import describe
+from trainer.core.protocols.spec import DataSpec
+from trainer.core.runs.stored import StoredRun
+
+
+def count_params(
+    source: str | os.PathLike[str] | nnx.Module,
+    scope: str | None = None,
+    exclude: str | Iterable[str] = (),
+    set: Overrides | None = None,
+) -> Count:
+    """Count the trainable parameters of a recipe, a run or a live module, allocating none.
+
+    Args:
+        scope: Count only under this path, such as "blocks/0".
+        exclude: Regexes for names to leave out, beside the recipe's `params.exclude`.
+        set: Overrides for the recipe.
+    """
+    exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+    if isinstance(source, nnx.Module):
+        parameters = sorted(describe(source).values(), key=lambda parameter: parameter.name)
+        return count(parameters, schema.Params(), scope, exclude)
+    run = StoredRun.open(source) if _is_run(Path(source)) else None
+    path = run.folder.recipe if run else find_recipe(source)
+    recipe = read_recipe(path, parse_overrides(set))
+    with in_recipe(path):
+        _, model, _ = resolve.resolve_model(recipe)
+        spec = (
+            run.data_schema.spec if run else _spec(recipe) if components.needs_data(model) else None
+        )
+        return count(
+            components.build_network(model, spec).parameters, recipe.params, scope, exclude
+        )
+
+
+def _is_run(path: Path) -> bool:
+    return (path / "recipe.toml").is_file() or path.absolute().parent.name == "checkpoints"
+
+
+def _spec(recipe: schema.Recipe) -> DataSpec | None:
+    resolved = resolve.resolve_components(recipe)
+    has_data = resolved.data or resolve.makes_own_data(resolved.task)
+    return resolve.open_data(resolved, None)[1].schema.spec if has_data else None

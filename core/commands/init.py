@@ -1,0 +1,189 @@
+"""`init`: a recipe drafted from what a table holds."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from trainer.config.errors import InputError, in_recipe, listing
+from trainer.config.overrides import apply_overrides
+from trainer.config.validation import validate
+from trainer.core.assembly import components
+from trainer.core.assembly.arguments import bind
+from trainer.core.assembly.experiment import assemble
+from trainer.core.assembly.resolve import resolve
+from trainer.core.data.table import survey
+from trainer.core.data.table.options import TableOptions
+from trainer.core.data.table.profile import profile
+from trainer.core.data.table.reader import TableFiles
+from trainer.core.data.table.roles import Roles, assign_roles, choose_task
+from trainer.core.host import files, notices
+from trainer.core.models.mlp import SPARSE_FROM
+
+
+def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Write a recipe for the table `data`. The overrides go into it, and into reading the table."""
+    files.check_output(out, (".toml",))
+    if out.exists():
+        raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
+    with in_recipe("init"):
+        reading = {k: v for k, v in overrides.items() if k.startswith(("data", "task"))}
+        stub = {"model": {"kind": "mlp"}, "data": {"path": data, "label": label}}
+        asked = validate(apply_overrides(stub, reading))
+        assert asked.data is not None
+        options: TableOptions = bind(
+            TableOptions, asked.data.arguments, "data", fields=type(asked.data).model_fields
+        )()
+        table = TableFiles(data, options.hints())
+        table.describe_skipped()
+        summary, values, sampled = profile(table, options)
+        roles = assign_roles(summary, values, sampled, options, SPARSE_FROM)
+        task = asked.task.kind or choose_task(summary, values[label], options, roles)
+        label_type = getattr(components.find("task", task), "label", None) or "values"
+        _, sizes = summary.label(label_type)
+        used = {name for kind, names in roles.types.items() if kind != "category" for name in names}
+        checked = [
+            s
+            for s in summary.surveys.values()
+            if s.name in used and not set(values[s.name].counts) & set(roles.missing)
+        ]
+        survey.settle(checked, table.separator, {})
+    if not roles.types and not roles.hashed:
+        raise InputError(
+            f"{data} has no column to learn from: "
+            f"{listing(f'{n} is {why}' for n, why in roles.dropped.items())}."
+        )
+
+    raw = _recipe(options, task, sizes, roles)
+    replaced = [
+        t
+        for t in ("model", "optimizer")
+        if overrides.get(f"{t}.kind", raw[t]["kind"]) != raw[t]["kind"]
+    ]
+    if "model" in replaced:
+        raw["model"] = {}
+        raw["optimizer"].pop("groups", None)
+        raw["targets"]["ema"].pop("exclude", None)
+    if "optimizer" in replaced:
+        del raw["optimizer"]["weight_decay"]
+    raw = apply_overrides(raw, {"data.path": data, **overrides})
+    if raw["data"].get("holdout") == 0:
+        del raw["eval"]
+    raw["data"] |= {
+        key: list(dict.fromkeys([*raw["data"].get(key, ()), *more]))
+        for key, more in _lists(roles).items()
+        if more
+    }
+    with in_recipe("init"):
+        resolved = resolve(validate(raw))
+        if "model" in replaced:  # Only the data can tell whether another model suits it.
+            tables = assemble(resolved).learner.optimizer.tables
+            if roles.large and tables:
+                raw["targets"]["ema"].setdefault("exclude", tables)
+    for key in ("path", "eval_path"):
+        if key in raw["data"]:
+            raw["data"][key] = _relative(raw["data"][key], out)
+    files.write_text(
+        out, tomlkit.dumps(_commented(raw, _comments(roles, sizes), tomlkit.document()))
+    )
+    for note in [
+        *(f"Left out {name!r}: it is {why}." for name, why in roles.dropped.items()),
+        *roles.notes,
+    ]:
+        notices.say(note)
+    return {
+        "out": out,
+        "task": task,
+        "rows": sum(sizes),
+        "columns": roles.types,
+        "dropped": roles.dropped,
+    }
+
+
+def _lists(roles: Roles) -> dict[str, list[str]]:
+    categorical = [name for name in roles.types.get("category", []) if name not in roles.hashed]
+    return {"categorical": categorical, "drop": list(roles.dropped), "missing": roles.missing}
+
+
+def _recipe(options: TableOptions, task: str, sizes: list[int], roles: Roles) -> dict[str, Any]:
+    """Settings that did well across the tables in docs/results.md, scaled to the number of rows."""
+    rows = sum(sizes)
+    batch = 2 ** min(max(round(math.log2(rows**0.5)), 5), 10)
+    every = min(max(10 * round(rows / batch / 20), 50), 2000)
+    numbers = len(roles.types.get("number", ()))
+    recipe: dict[str, Any] = {
+        "run": {"steps": max(100 * every, 10 * rows // batch), "batch_size": batch},
+        "data": {
+            "kind": "table",
+            "path": "",
+            "label": options.label,
+            "holdout": 0.2 if rows < 500_000 else 0.05,
+        },
+        "model": {
+            "kind": "mlp",
+            "hidden": [128, 128],
+            "dropout": 0.2,
+            "frequencies": 16 if 0 < numbers <= 100 else 0,
+        },
+        "task": {"kind": task},
+        "optimizer": {"kind": "adamw", "learning_rate": 2e-3, "weight_decay": 0.01},
+        "targets": {"ema": {"kind": "ema", "decay": 0.99, "warmup": True}},
+        "eval": {"every": every, "weights": "ema", "metric": "loss", "patience": 10},
+        "log": {"every": every},
+    }
+    if roles.hashed:
+        recipe["data"]["hashed"] = roles.hashed
+    if roles.large:
+        rule = {"match": "large/table", "kind": "sparse_adam", "learning_rate": 0.01}
+        recipe["optimizer"]["groups"] = [rule]
+        recipe["targets"]["ema"]["exclude"] = ["large/table"]
+    return recipe
+
+
+def _comments(roles: Roles, sizes: list[int]) -> dict[str, str]:
+    """The comment above each table or key, by its dotted name."""
+    found = [
+        f"{kind.capitalize()}s: {listing(names, 30)}"
+        for kind, names in roles.types.items()
+        if kind != "category"
+    ]
+    return {
+        "run": "Drafted by `trainer init`. Training stops early once the held-out loss stops "
+        "falling.",
+        "data": "\n".join([f"{sum(sizes):,} labelled rows.", *found]),
+        "data.drop": "\n".join(f"{name} is {why}." for name, why in roles.dropped.items()),
+        "data.hashed": "Too many values for a vocabulary, so they are hashed into this many "
+        "buckets.",
+        "model.frequencies": "Sines and cosines of each number, which help with sharp thresholds.",
+        "task": f"The label has {len(sizes)} classes." if sizes[1:] else "The label is a quantity.",
+        "optimizer.groups": f"Many values in {listing(roles.large)}: update only the rows that a "
+        "batch uses.",
+        "targets.ema": "A moving average of the weights, which usually scores better than the last "
+        "ones.",
+    }
+
+
+def _commented(
+    raw: Mapping[str, Any], comments: Mapping[str, str], table: Any, at: str = ""
+) -> Any:
+    """`table` filled with `raw`. A key's comment stands above it, and a table's at its top."""
+    for line in comments.get(at.rstrip("."), "").splitlines():
+        table.add(tomlkit.comment(line))
+    for key, value in raw.items():
+        if isinstance(value, dict) and at in ("", "targets."):
+            value = _commented(value, comments, tomlkit.table(key == "targets"), f"{at}{key}.")
+        elif key == "groups":
+            value = [_commented(group, comments, tomlkit.table(), f"{at}{key}.") for group in value]
+        else:
+            _commented({}, comments, table, at + key)
+        table.add(key, value)
+    return table
+
+
+def _relative(path: str, recipe: Path) -> str:
+    """The path as the recipe should name it: relative if it is nearby, so that both can move."""
+    relative = os.path.relpath(path, files.absolute(recipe).parent)
+    return path if relative.startswith("../../") else relative

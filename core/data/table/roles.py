@@ -1,0 +1,138 @@
+"""What `init` makes of each column of a table, and of its label."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from trainer.core.data.table import cells, survey
+from trainer.core.data.table.options import TableOptions
+from trainer.core.data.table.profile import Values
+from trainer.core.data.table.summary import TableSummary, is_slip
+
+_NAMES_AN_ID = re.compile(
+    r"(?:^|[\W_])(?i:id|uuid|key|index|zip|zipcode|postcode|sku)$|[a-z]I[dD]$|^Unnamed: "
+)
+_HASH_FROM = 100_000
+_MOST_NUMBERED_CLASSES = 20
+
+
+@dataclass
+class Roles:
+    """What the draft does with each column. `dropped` and `notes` give reasons."""
+
+    types: dict[str, list[str]] = field(default_factory=dict)
+    hashed: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    large: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def assign_roles(
+    summary: TableSummary,
+    values: dict[str, Values],
+    sampled: int,
+    options: TableOptions,
+    sparse_from: int,
+) -> Roles:
+    """A category column with over `sparse_from` values is `large`."""
+    roles = Roles()
+    for name in summary.features:
+        column, seen = summary.surveys.get(name), values[name]
+        kind = column.type if column else "category"
+        if (
+            column
+            and kind in survey.TYPES.values()
+            and column.best.stray
+            and not is_slip(column.best)
+        ):
+            kind = _mixed(column, seen, summary, roles)
+        if column and (
+            why := _useless(
+                name, kind, seen, complete=sampled == summary.rows == seen.counts.total()
+            )
+        ):
+            roles.dropped[name] = why
+            continue
+        if kind == "number" and seen.integers and _NAMES_AN_ID.search(name):
+            kind = "category"
+        expected = len(seen.counts) * (summary.rows / sampled) ** 0.7
+        if kind == "category" and expected > _HASH_FROM and name not in options.hashed:
+            roles.hashed[name] = 2 ** math.ceil(math.log2(2 * expected))
+        # The draft names the sparse table, so it must be sure to exist once rows are held out.
+        surely = sum(1 - 0.5**count for count in seen.counts.values())
+        if kind == "category" and (options.hashed | roles.hashed).get(name, surely) > sparse_from:
+            roles.large.append(name)
+        roles.types.setdefault(kind, []).append(name)
+    return roles
+
+
+def _mixed(column: survey.ColumnSurvey, seen: Values, summary: TableSummary, roles: Roles) -> str:
+    """The type of a column that has many words among its numbers or dates."""
+    assert column.best.stray is not None
+    stray, words = (
+        column.best.stray,
+        [text for text in seen.counts if not cells.looks_numeric(text)],
+    )
+    if (
+        column.type == "number"
+        and len(words) == 1
+        and len(seen.counts) > 20
+        and words[0] not in summary.classes
+    ):
+        roles.missing += words
+        roles.notes.append(
+            f"{stray.place()}: {stray.text!r} is the one word among the numbers of "
+            f"{column.name!r}; took it to mean missing."
+        )
+        return "number"
+    roles.notes.append(
+        f"{stray.place()}: {column.name!r} has {column.best.strays:,} values such as "
+        f"{stray.text!r} among its {column.type}s, so it is read as categories."
+    )
+    return "category"
+
+
+def _useless(name: str, kind: str, seen: Values, complete: bool) -> str | None:
+    """Why a column should be left out, if it should. If `complete`, `seen` has every row."""
+    if kind == "empty":
+        return "empty"
+    if complete and len(seen.counts) == 1:
+        return "the same in every row"
+    if seen.counts.total() < 20:
+        return None
+    if kind == "category" and seen.mean_words >= 4 and seen.unique_share > 0.3:
+        return "free text"
+    numbers = seen.integers if kind == "number" else None
+    counts_rows = (
+        numbers and seen.unique_share == 1 and max(numbers) - min(numbers) < 1.2 * len(numbers)
+    )
+    if seen.unique_share > 0.9 and (
+        kind == "category" or counts_rows or (numbers and _NAMES_AN_ID.search(name))
+    ):
+        return "an id, nearly unique to each row"
+    return None
+
+
+def choose_task(summary: TableSummary, seen: Values, options: TableOptions, roles: Roles) -> str:
+    """Classes for words, two values, or a few whole numbers that count up; else a quantity."""
+    column = summary.surveys.get(options.label)
+    is_class = summary.label_type == "classes"
+    if column and column.type == "number" and not options.label_type:
+        # Labels from 1 to 5 or to 10 are more often ratings.
+        is_class |= sorted(seen.integers or ()) == [*range(1, len(summary.classes) + 1)] and len(
+            summary.classes
+        ) not in (5, 10)
+        is_class &= len(summary.classes) <= _MOST_NUMBERED_CLASSES
+        is_class |= (
+            bool(column.best.strays)
+            and not is_slip(column.best)
+            and len(summary.classes) <= _MOST_NUMBERED_CLASSES
+        )
+        if seen.integers and 2 < len(summary.classes) <= _MOST_NUMBERED_CLASSES:
+            other = "regression" if is_class else "classification"
+            roles.notes.append(
+                f"The label has {len(summary.classes)} whole-number values. If you want {other}, "
+                f"add --set task.kind={other}."
+            )
+    return "classification" if is_class else "regression"

@@ -1,0 +1,1 @@
+"""Where the step runs: devices, sharding, clusters, compiler options and signals."""

@@ -1,0 +1,1 @@
+"""The train state and the step that advances it. All of it is pure, and compiled."""

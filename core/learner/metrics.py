@@ -1,0 +1,84 @@
+"""What a step tells the host, at as little cost to the step as possible."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from trainer.core.learner.optimizer import Gradients, gradient_norm
+from trainer.core.parameters.network import Weights
+
+_LARGE = 2**20
+_ZERO = np.float32(0)
+
+
+class StepMetrics(NamedTuple):
+    """One step's report, or several stacked.
+
+    Attributes:
+        means: The batch's mean loss and metrics.
+        gauges: The learning rate and the norms. They are measured only on logged steps.
+        table_squares: For each table that is updated by rows, what its sum of squares gained. The
+            host adds these tables to the weight norm, so that no step reads one whole.
+        finite: False if the step was skipped or, where none may be, if it went wrong.
+        strays: For each embedding table, an id that lay outside it, or NO_STRAY.
+    """
+
+    means: dict[str, Any]
+    gauges: dict[str, Any]
+    table_squares: dict[str, Any]
+    finite: Any
+    strays: dict[str, Any]
+
+
+def measure(
+    logged: jax.Array, rate: jax.Array, grads: Gradients, changes: Weights, params: Weights
+) -> tuple[dict[str, jax.Array], Weights]:
+    """The gauges, with zeros for the norms unless `logged`, and the dense `params` unchanged.
+
+    A large weight's gradient and change are measured on their own, and the weight is made to
+    wait for that. Otherwise XLA would keep them all until the step's end, for the norms alone.
+    """
+    grads, changes, params = dict(grads), dict(changes), dict(params)
+    for name in [name for name, weight in params.items() if weight.size >= _LARGE]:
+        grads[name], changes[name] = jax.lax.cond(
+            logged, _each_norm, lambda _: (_ZERO, _ZERO), (grads[name], changes[name])
+        )
+        params[name] = jnp.where(changes[name] < 0, 0, params[name])  # No norm is negative.
+
+    def norms() -> dict[str, jax.Array]:
+        return {
+            "grad_norm": gradient_norm(grads),
+            "update_norm": _norm(changes),
+            "weight_norm": _norm(params),
+        }
+
+    zeros = dict.fromkeys(("grad_norm", "update_norm", "weight_norm"), _ZERO)
+    return {"learning_rate": rate, **jax.lax.cond(logged, norms, lambda: zeros)}, params
+
+
+def looks_finite(loss: jax.Array, results: Weights) -> jax.Array:
+    """Whether the loss and the first few entries of each of an update's results are finite.
+
+    Reading every entry would slow each step. A bad gradient nearly always spreads to whole arrays;
+    one that does not shows in the next loss, and all the state is checked before it is saved.
+    """
+    samples = [jnp.float32(array.reshape(-1)[:8]) for array in results.values()]
+    return jnp.isfinite(jnp.concatenate([loss[None], *samples])).all()
+
+
+@jax.jit
+def sum_of_squares(weights: Any) -> jax.Array:
+    # As a dot product, because optax.tree.norm would first square a large array into a copy.
+    weights = optax.tree.cast(weights, jnp.float32)
+    return jnp.float32(optax.tree.vdot(weights, weights))
+
+
+def _each_norm(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return tuple(map(_norm, arrays))
+
+
+def _norm(weights: Any) -> jax.Array:
+    return jnp.sqrt(sum_of_squares(weights))

@@ -1,0 +1,54 @@
+"""All that training changes, as one pytree, and the names under which it is stored."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from trainer.core.parameters.network import Weights
+
+
+class TrainState(NamedTuple):
+    """The state after `step` updates.
+
+    Attributes:
+        key: The run's random key as raw words. Each step folds its number into it.
+        params: The weights that the optimizer updates.
+        buffers: The model's other arrays: frozen weights, BatchNorm statistics, constants.
+        targets: For each target, its own copies; it reads the model for the rest.
+        carry: What the task keeps between steps, such as a replay buffer.
+    """
+
+    step: jax.Array
+    key: jax.Array
+    params: Weights
+    buffers: Weights
+    optimizer: Any
+    targets: dict[str, Weights]
+    carry: Any
+
+    @property
+    def weights(self) -> Weights:
+        return self.params | self.buffers
+
+
+def to_leaves(state: TrainState) -> dict[str, Any]:
+    """The state's arrays under their stored names, in the order of `jax.tree.leaves`.
+
+    The names leave out positions in Optax's chains, which may differ between its releases;
+    arrays that would then share a name are numbered.
+    """
+    leaves = {}
+    seen: Counter[str] = Counter()
+    for (field, *path), leaf in jax.tree.leaves_with_path(state):
+        parts = [getattr(entry, "name", getattr(entry, "key", None)) for entry in path]
+        section = "model" if field.name in ("params", "buffers") else field.name
+        name = "/".join([section, *(str(part) for part in parts if part is not None)])
+        seen[name] += 1
+        leaves[name if seen[name] == 1 else f"{name}#{seen[name]}"] = leaf
+    return leaves
+
+
+def from_leaves(leaves: Mapping[str, Any], like: TrainState) -> TrainState:
+    return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in to_leaves(like)])

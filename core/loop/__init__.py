@@ -1,0 +1,1 @@
+"""The host's loop around the compiled step, and its parts."""

@@ -1,0 +1,107 @@
+"""The host's account of a run: from each step's metrics to records, the best step and patience."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainer.core.learner.metrics import StepMetrics
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The metric that picks the best checkpoint, and how many evaluations may pass with no gain."""
+
+    metric: str
+    mode: str
+    patience: int | None = None
+
+
+@dataclass
+class Progress:
+    """What the host knows after `step` updates. Each checkpoint stores it.
+
+    Attributes:
+        sums: Each training metric summed over the `summed` steps since the last logged one.
+        skipped: How many steps were skipped because they were not finite.
+        pending: The record of `step`, while it waits for its evaluation.
+        stale: The evaluations since the best one.
+        squares: The sum of squares of each table that is updated by rows.
+    """
+
+    step: int = 0
+    sums: dict[str, float] = field(default_factory=dict)
+    summed: int = 0
+    skipped: int = 0
+    pending: Record | None = None
+    best_step: int | None = None
+    best_value: float | None = None
+    stale: int = 0
+    squares: dict[str, float] = field(default_factory=dict)
+
+    def absorb(
+        self, metrics: StepMetrics, logged: np.ndarray, extra: Mapping[str, float]
+    ) -> list[Record]:
+        """Account for the next `len(logged)` steps, and return the records of the logged ones."""
+        records, start = [], 0
+        for end in (np.flatnonzero(logged) + 1).tolist():
+            self._add(metrics, start, end)
+            gauges = {name: float(values[end - 1]) for name, values in metrics.gauges.items()}
+            tables = math.sqrt(max(sum(self.squares.values()), 0))
+            gauges["weight_norm"] = math.hypot(gauges["weight_norm"], tables)
+            records.append(self.close_window({**gauges, **extra}))
+            start = end
+        self._add(metrics, start, len(logged))
+        return records
+
+    def close_window(self, extra: Mapping[str, float]) -> Record:
+        """This step's record, with the means since the last logged step."""
+        means = {name: total / self.summed for name, total in self.sums.items()}
+        values = {"loss": math.nan, **means, **extra}
+        if self.skipped:
+            values["skipped"] = self.skipped
+        self.sums, self.summed = {}, 0
+        return {"step": self.step} | {f"train/{name}": _plain(v) for name, v in values.items()}
+
+    def judge(self, metrics: Mapping[str, Any], goal: Goal | None) -> Record:
+        """Take in this step's evaluation, and return the record that it completes."""
+        assert self.pending is not None
+        record, self.pending = self.pending, None
+        if goal:
+            value, sign = metrics.get(goal.metric, math.nan), 1 if goal.mode == "max" else -1
+            gain = self.best_value is None or sign * value > sign * self.best_value
+            if gain and math.isfinite(value):
+                self.best_step, self.best_value, self.stale = self.step, value, 0
+            else:
+                self.stale += 1
+        if self.out_of_patience(goal) and self.summed:
+            record |= self.close_window({})
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        return record | {f"eval/{name}": _plain(value) for name, value in numbers.items()}
+
+    def out_of_patience(self, goal: Goal | None) -> bool:
+        return goal is not None and goal.patience is not None and self.stale >= goal.patience
+
+    def _add(self, metrics: StepMetrics, start: int, end: int) -> None:
+        counted = metrics.finite[start:end]
+        self.step += len(counted)
+        self.summed += int(counted.sum())
+        self.skipped += int((~counted).sum())
+        for name, values in metrics.means.items() if counted.any() else ():
+            self.sums[name] = _total(self.sums.get(name, 0.0), values[start:end][counted])
+        for name, values in metrics.table_squares.items():
+            self.squares[name] = _total(self.squares[name], values[start:end])
+
+
+def _total(start: float, terms: np.ndarray) -> float:
+    """The terms added one by one, so that the sum does not depend on where the chunks ended."""
+    return float(np.add.accumulate(np.append(np.float64(start), terms))[-1])
+
+
+def _plain(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if math.isfinite(value) else None

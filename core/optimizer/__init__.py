@@ -1,1 +1,0 @@
-"""Update rules, schedules and the groups that apply them."""

@@ -1,0 +1,1 @@
+"""A model as flat, named arrays: naming, selecting and counting them."""

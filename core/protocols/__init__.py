@@ -1,0 +1,1 @@
+"""What a model, a task and a kind of data must offer, whether built in or a plug-in."""

@@ -1,0 +1,117 @@
+"""What a kind of data offers: examples by index, and a schema for the run to keep."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from trainer.core.protocols.spec import DataSpec
+
+Arrays = dict[str, np.ndarray]
+
+
+class Source(Protocol):
+    """Examples by index. The arrays that come back have the shape of `indices` in front."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: np.ndarray) -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class DataSchema:
+    """All that a run keeps about its data, in data.json.
+
+    Attributes:
+        fingerprint: Descriptions of the content, which must be the same on resuming.
+        encoder: What turns raw input into arrays, as JSON: a table's encoder or a tokenizer.
+    """
+
+    spec: DataSpec
+    fingerprint: Mapping[str, str] = field(default_factory=dict)
+    encoder: Mapping[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        forms = self.spec.example.items()
+        example = {name: {"shape": a.shape, "dtype": a.dtype.name} for name, a in forms}
+        return {**vars(self), "spec": {**vars(self.spec), "example": example}}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "DataSchema":
+        forms = stored["spec"]["example"].items()
+        example = {n: jax.ShapeDtypeStruct(tuple(a["shape"]), a["dtype"]) for n, a in forms}
+        return cls(**{**stored, "spec": DataSpec(**stored["spec"] | {"example": example})})
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Data ready for training.
+
+    Attributes:
+        train: None for a task that makes its own batches.
+        epoch: The examples in an epoch, where that is not the length of `train`.
+        fresh: What `trainer eval` scores, where it can avoid the examples that chose the best
+            checkpoint.
+    """
+
+    train: Source | None
+    heldout: Source | None
+    schema: DataSchema
+    epoch: int | None = None
+    fresh: Source | None = None
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """The runner's keys of [data], and what the task and the model need.
+
+    Attributes:
+        label: The task's `label`, or None to let the data decide.
+        scale_label: Whether a label of values may be standardized.
+        takes_ids: Whether the model takes categories as `ids`; if not they join `x`, one-hot.
+        schema: What the run stored when it began, if it is being continued.
+    """
+
+    holdout: float = 0.0
+    eval_path: str | None = None
+    split: str = "random"
+    split_seed: int = 0
+    shuffle: bool = True
+    label: str | None = None
+    scale_label: bool = False
+    takes_ids: bool = True
+    schema: DataSchema | None = None
+
+
+class Inputs(NamedTuple):
+    """Rows to predict.
+
+    Attributes:
+        parts: Some rows at a time: the user's own columns, and the arrays for the model.
+        names: The names of the user's columns.
+        unseen: For each column, the rows read so far whose category training never saw.
+    """
+
+    parts: Iterable[tuple[Mapping[str, Any], Arrays]]
+    names: Sequence[str]
+    unseen: Counter[str]
+
+
+class DataKind(Protocol):
+    """A kind of data, built from the keys of [data]. A user's plain Source is wrapped in one.
+
+    It may also have `recipe_defaults` as a model may, and these:
+
+    - `inputs(data, schema) -> Inputs` reads rows to predict; without it they must be arrays.
+    - `decode(y, schema)` turns class numbers or scaled values back into the user's labels.
+    - `tokenizer(schema)` serves `sample` and `export`.
+    """
+
+    def open(self, request: DataRequest) -> Dataset:
+        """Fit, encode and split."""
+
+    def read(self, path: str, schema: DataSchema) -> Source:
+        """All the labelled examples of another file, encoded as the run's own were."""

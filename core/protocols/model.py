@@ -1,0 +1,43 @@
+"""What a model may offer beyond `__call__`. Each part is optional, and is found by its name.
+
+A model is an NNX module, a Linen module, or a function that makes one. Its constructor gets the
+keys of [model], which the static methods below get as `arguments`, and may ask for `rngs` and
+`spec`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+
+Arguments = Mapping[str, Any]
+HostWeights = dict[str, np.ndarray]
+
+
+@runtime_checkable
+class HasDefaults(Protocol):
+    """A model, a task or a kind of data that has a say in the rest of the recipe."""
+
+    def recipe_defaults(self, arguments: Arguments) -> Mapping[str, Any]:
+        """Values, by dotted key, for keys of [model], [data] or [task] that are left unset."""
+
+
+@runtime_checkable
+class Pretrained(Protocol):
+    def pretrained_weights(self, arguments: Arguments) -> HostWeights | None:
+        """The first weights by parameter name, or None to draw them at random."""
+
+
+@runtime_checkable
+class Exportable(Protocol):
+    def to_transformers(
+        self, arguments: Arguments, weights: HostWeights, end_token: int | None
+    ) -> tuple[dict[str, Any], HostWeights]:
+        """The content of config.json and of model.safetensors, as `transformers` reads them."""
+
+
+@runtime_checkable
+class QuickToSample(Protocol):
+    def next_token_logits(self, tokens: jax.Array, position: jax.Array) -> jax.Array:
+        """`model(tokens)[:, position]`, without the work of the other positions."""

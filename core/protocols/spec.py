@@ -1,0 +1,44 @@
+"""What a model may ask about its data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Batch = dict[str, jax.Array]
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """The form of the data, given to any constructor that has a `spec` argument.
+
+    Attributes:
+        example: The shape and dtype of each array of one example, without the batch axis.
+        outputs: The number of classes, values, tokens or actions; None without a label.
+        vocabularies: The size of each categorical column, in the order of the batch's `ids`.
+        label_scale: What one unit of `y` is in the label's own units.
+    """
+
+    example: Mapping[str, jax.ShapeDtypeStruct]
+    outputs: int | None = None
+    vocabularies: Mapping[str, int] = field(default_factory=dict)
+    label_scale: float = 1.0
+
+
+def batch_of(spec: DataSpec, *leading: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes of examples stacked along the `leading` axes."""
+    return {
+        name: jax.ShapeDtypeStruct((*leading, *array.shape), array.dtype)
+        for name, array in spec.example.items()
+    }
+
+
+def definite(tree: Any) -> Any:
+    """The tree with arrays of fixed dtypes in place of Python numbers and weakly typed arrays.
+
+    Those promote differently from the same values read back from a checkpoint.
+    """
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda a: a.astype(a.dtype) if jax.typeof(a).weak_type else a, arrays)

@@ -1,0 +1,108 @@
+"""What a task may offer. It needs no base class, and a loss function is a task with one method."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from trainer.config.errors import RecipeError
+from trainer.core.protocols.spec import Batch
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a loss function returns when it has weights or metrics of its own.
+
+    Attributes:
+        values: One loss per example or per token, or a scalar mean.
+        weights: Weights for the leading axes of `values`; 0 masks an entry.
+        metrics: Named values to average and log, each shaped like `values`, one per example,
+            or a scalar mean.
+    """
+
+    values: ArrayLike
+    weights: ArrayLike | None = None
+    metrics: Mapping[str, ArrayLike] | None = None
+
+
+class Context(NamedTuple):
+    """What `prepare`, `loss` and `evaluate` may ask for, by having an argument of that name.
+
+    Attributes:
+        targets: Each target as a module in evaluation mode.
+        key: A random key for this call alone.
+        step: The number of updates so far.
+    """
+
+    targets: Mapping[str, Any]
+    key: jax.Array
+    step: jax.Array
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        asked = list(inspect.signature(function).parameters)[len(arguments) :]
+        offered = self._replace(targets=_Targets(self.targets))._asdict()
+        return function(*arguments, **{name: offered[name] for name in asked if name in offered})
+
+
+class _Targets(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise RecipeError(f"targets: the loss reads the target {name!r}. Add [targets.{name}].")
+
+
+class Task:
+    """The object that [task] names, with a default for each part that it lacks.
+
+    Its constructor gets the table's keys, and may ask for the data's `spec` and the `batch_size`.
+    It must not change afterwards. Beside the methods below, it may have:
+
+    - `label`, on the class: "classes" or "values", for what the data's `y` should be.
+    - `modes`: whether "min" or "max" is best, for each metric.
+    - `predict(model, batch)`: each class's probability, or the values, for `trainer predict`.
+    - `spec` and `episodes`, if it needs no [data]: the form that the model is built for, and the
+      number of examples to evaluate, each of which is just its number under "episode".
+    - `tokens_per_example`, to log the speed in tokens too.
+    """
+
+    def __init__(self, own: Any) -> None:
+        self.own = own
+        self.modes: Mapping[str, str] = {"loss": "min", **getattr(own, "modes", {})}
+        self.tokens_per_example: int | None = getattr(own, "tokens_per_example", None)
+
+    def init(self, key: jax.Array) -> Any:
+        """The state that the task carries from step to step."""
+        return self.own.init(key) if hasattr(self.own, "init") else {}
+
+    def prepare(self, carry: Any, batch: Batch, model: Any, context: Context) -> tuple[Any, Batch]:
+        """The new carry, and the batch to train on. `model` is in evaluation mode."""
+        if not hasattr(self.own, "prepare"):
+            return carry, batch
+        return context.call(self.own.prepare, carry, batch, model)
+
+    def loss(self, model: Any, batch: Batch, context: Context) -> Loss:
+        """The only part that is differentiated."""
+        return _as_loss(context.call(self.own.loss, model, batch))
+
+    def evaluate(self, model: Any, batch: Batch, context: Context) -> tuple[Loss, Batch]:
+        """A held-out batch's loss and, if it gives a pair, per-example arrays for `summarize`."""
+        if not hasattr(self.own, "evaluate"):
+            return self.loss(model, batch, context), {}
+        result = context.call(self.own.evaluate, model, batch)
+        loss, kept = result if isinstance(result, tuple) else (result, {})
+        return _as_loss(loss), kept
+
+    def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """The whole set's metrics, on the host, from the means and the arrays of `evaluate`."""
+        return self.own.summarize(means, kept) if hasattr(self.own, "summarize") else means
+
+
+def _as_loss(result: Any) -> Loss:
+    if not isinstance(result, Loss | jax.Array | np.ndarray | float):
+        raise RecipeError(
+            f"task.kind: the loss returned {type(result).__name__}. It must return one loss "
+            "for each example, a scalar mean, or trainer.Loss(values, weights, metrics)."
+        )
+    return result if isinstance(result, Loss) else Loss(result)

@@ -1,0 +1,1 @@
+"""Starting, resuming, forking and opening a run. launch.py has the sequence."""

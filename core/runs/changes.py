@@ -1,0 +1,144 @@
+"""What may change when a run is resumed, and what the user is told about it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from trainer.config import schema
+from trainer.config.errors import InputError, RecipeError
+from trainer.config.overrides import flatten
+from trainer.config.validation import shown
+from trainer.core.assembly.experiment import Experiment
+from trainer.core.host import notices
+from trainer.core.learner.schedules import build_schedule
+from trainer.core.runs.stored import StoredRun, plugin_files, versions
+from trainer.core.storage.checkpoint import Checkpoint
+
+Changes = dict[str, tuple[Any, Any]]
+
+_NEW_RUN = "To change it, start a new run, which can take these weights with [warm_start]."
+_FIXED = {
+    "run.batch_size": "it decides which examples each step reads (run.microbatches saves memory)",
+    "run.seed": "it decides the order of the data",
+    "optimizer.kind": "the optimizer's state belongs to it",
+    "task.env": "the replay belongs to it",
+}
+_MOVABLE = ("data.path", "data.eval_path", "data.tokenizer")
+# These change no array's shape, but do change what the weights saved so far compute.
+REWIRING = ("model.activation", "model.heads", "model.gelu", "model.norm_epsilon")
+JUDGING = ("eval.metric", "eval.mode", "eval.weights", *REWIRING)
+
+
+def use_own_plugins(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
+    """The recipe with the run's copies in place of the plug-in files that they were made from."""
+    ours = {Path(path).name: path for path in plugin_files(run.recipe).values()}
+    named = plugin_files(recipe).items()
+    return recipe.with_values({key: ours.get(Path(path).name, path) for key, path in named})
+
+
+def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
+    """The recipe with what the run settled when it began, where it does not say otherwise."""
+    before = run.recipe
+    settled = {
+        "task.kind": before.task.kind,
+        "devices.platform": run.metadata["devices"].get("platform"),
+    }
+    if (recipe.eval.metric or "loss").removeprefix("eval/") == before.eval.metric:
+        settled["eval.mode"] = before.eval.mode
+    lengths = {
+        f"{key}.steps": s.steps for key, s in before.schedules.items() if key in recipe.schedules
+    }
+    return recipe.with_defaults(settled | lengths)
+
+
+def inherit_device_count(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
+    """The recipe with as few devices as the run was told to use, where this machine has more."""
+    count = run.metadata["devices"].get("count")
+    fits = count and jax.process_count() == 1 and count <= jax.device_count()
+    return recipe.with_defaults({"devices.count": count}) if fits else recipe
+
+
+def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
+    """The keys that differ, with both values. Refuses those that a run cannot change."""
+    old, new = flatten(before.as_dict()), flatten(after.as_dict())
+    changes = {
+        key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)
+    }
+    changes = {k: v for k, v in changes.items() if k not in ("devices.platform", "devices.count")}
+    refused = []
+    for key, (was, now) in changes.items():
+        why = _FIXED.get(key)
+        if key.startswith("data.") and not (key in _MOVABLE and was and now):
+            why = "the examples, or their order or encoding, would change"
+        if why:
+            refused.append(
+                f"{key}: was {_text(was)}, and cannot become {_text(now)}: {why}. {_NEW_RUN}"
+            )
+    if refused:
+        raise RecipeError(*refused)
+    return changes
+
+
+def check_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
+    """Refuse a state that does not have the checkpoint's arrays, and show the difference."""
+    stored = {
+        name: form for name, form in checkpoint.arrays.items() if not name.startswith("averaged/")
+    }
+
+    def form(arrays: Mapping[str, Any], name: str) -> str:
+        return f"{arrays[name]['dtype']}{arrays[name]['shape']}" if name in arrays else "absent"
+
+    names = [name for name in {**stored, **wanted} if stored.get(name) != wanted.get(name)]
+    lines = [f"  {name}: was {form(stored, name)}, is now {form(wanted, name)}" for name in names]
+    if lines:
+        more = [f"  and {len(lines) - 10} more"] if len(lines) > 10 else []
+        raise InputError(
+            f"The model, optimizer or targets no longer have the arrays of {checkpoint.folder}:",
+            *lines[:10],
+            *more,
+            _NEW_RUN,
+        )
+
+
+def report(changes: Changes, before: schema.Recipe, experiment: Experiment, step: int) -> None:
+    for key, (was, now) in changes.items():
+        notices.say(f"{key}: {_text(was)} -> {_text(now)}")
+    if not any(key.startswith(("run.steps", "run.epochs", "optimizer.")) for key in changes):
+        return
+    old, last = before.optimizer, experiment.steps - 1
+    now, end = (_rate(experiment.recipe.optimizer, at) for at in (step, last))
+    notices.say(
+        f"Learning rate at step {step + 1}: was {_rate(old, step):.4g}, is now {now:.4g}; at the "
+        f"end, {end:.4g}."
+    )
+    schedule = experiment.recipe.optimizer.schedule
+    if schedule and schedule.steps and schedule.steps < experiment.steps:
+        tell = notices.say if end else notices.warn
+        tell(
+            f"The schedule keeps its length of {schedule.steps} steps, and the rate then stays at "
+            f"{end:.4g}. To stretch it, add --set optimizer.schedule.steps={experiment.steps}."
+        )
+
+
+def report_machine(checkpoint: Checkpoint, origin: Mapping[str, Any]) -> None:
+    """Say why the result may differ in its last bits from an unbroken run's."""
+    was, now = ({**m["versions"], **m} for m in (checkpoint.manifest, origin))
+    keys = ["devices", "device_kind", *(name for name in versions() if name != "python")]
+    if unlike := [
+        f"{key} {was.get(key)} -> {now[key]}" for key in keys if was.get(key) != now[key]
+    ]:
+        notices.say(
+            f"This is not the set-up that wrote step {checkpoint.step} ({'; '.join(unlike)}). The "
+            "same examples follow, but the last bits may differ from an unbroken run."
+        )
+
+
+def _rate(optimizer: schema.Optimizer, step: int) -> float:
+    schedule = build_schedule(optimizer.schedule or schema.Schedule())
+    return float((optimizer.learning_rate or 0) * schedule(step))
+
+
+def _text(value: Any) -> str:
+    return "unset" if value is None else shown(value)

@@ -1,0 +1,55 @@
+"""A stored run as a model again."""
+
+from typing import Any
+
+import jax
+
+from trainer.config.errors import InputError, RecipeError, in_recipe, listing
+from trainer.core.assembly import components
+from trainer.core.assembly.resolve import resolve_model
+from trainer.core.parameters.network import Weights
+from trainer.core.protocols.model import HostWeights
+from trainer.core.runs.stored import Step, StoredRun
+
+
+class TrainedModel:
+    """A run's model, traced from its own recipe and plug-in copies, with no training data read."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self.run, self.data_schema = run, run.data_schema
+        run.report_changed_plugins()
+        with in_recipe(run.folder.recipe):
+            self.recipe, self.model, _ = resolve_model(run.recipe)
+            spec, precision = self.data_schema.spec, self.recipe.run.precision
+            self.network = components.build_network(self.model, spec, precision)
+
+    def load(self, weights: str | None, step: Step) -> tuple[int, Weights]:
+        """The step and the weights, on a device, that `--weights` and `--step` pick."""
+        checkpoint, arrays = self.run.weights(weights, step)
+        return checkpoint.step, jax.device_put(self.check(arrays))
+
+    def check(self, weights: HostWeights) -> HostWeights:
+        """The weights, if they are the ones that the model's code now asks for."""
+        shapes = {name: array.shape for name, array in weights.items()}
+        if unlike := [p.name for p in self.network.parameters if shapes.get(p.name) != p.shape]:
+            raise InputError(
+                f"The model's code no longer matches the stored weights, in {listing(unlike, 5)}. "
+                f"Has {self.recipe.model.kind} changed?"
+            )
+        return weights
+
+
+def data_kind(run: StoredRun) -> Any:
+    """The run's kind of data, for its optional parts. None if it has none that imports here."""
+    with in_recipe(run.folder.recipe):
+        data = components.read_data(run.recipe) if can_import(run, "data") else None
+        return data and components.build_data(data)
+
+
+def can_import(run: StoredRun, table: str) -> bool:
+    """A model may be served without the packages that its data or its loss needed."""
+    settings = getattr(run.recipe, table)
+    try:
+        return bool(settings and components.find(table, settings.kind))
+    except (RecipeError, ImportError):
+        return False

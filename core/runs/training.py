@@ -1,0 +1,177 @@
+"""One stretch of training in a folder that is ready for it, and what came of it."""
+
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from signal import raise_signal
+from typing import Any, NamedTuple
+
+import jax
+
+from trainer.config import schema
+from trainer.config.errors import DivergedError, InputError, RunError
+from trainer.core.assembly.experiment import Experiment, goal_of
+from trainer.core.devices import cluster, machine
+from trainer.core.devices.stopping import OUT_OF_TIME, Interrupted, Stop
+from trainer.core.host import notices
+from trainer.core.loop.loggers import open_loggers
+from trainer.core.loop.loop import ChunkEnded, Loop
+from trainer.core.loop.progress import Progress
+from trainer.core.runs.plan import Plan, memory_may_run_out
+from trainer.core.storage.checkpoint import Checkpoint
+from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.history import read_history
+
+_PROFILED_CHUNKS = 3
+
+
+class Started(NamedTuple):
+    """The run's folder is ready, and its step is being compiled."""
+
+    folder: Path
+    step: int
+    steps: int
+    parameters: int
+    devices: str
+
+
+@dataclass(frozen=True)
+class Controls:
+    """How to run, as against what to train. `watch` is called with Started and each ChunkEnded."""
+
+    stop_at: int | None = None
+    profile: bool = False
+    membership: cluster.Membership = field(default_factory=cluster.Membership)
+    watch: Callable[[Started | ChunkEnded], None] = lambda event: None
+    began: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        if self.stop_at is not None and (not isinstance(self.stop_at, int) or self.stop_at < 0):
+            raise InputError(f"stop_at must be a step, 0 or more, not {self.stop_at!r}.")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a call to `run` or `resume` ended.
+
+    Attributes:
+        status: "finished", "early_stopped", "stopped" (at `stop_at`), "out_of_time" or
+            "interrupted" (by `signal`).
+        metrics: The latest value of each key of metrics.jsonl.
+        best: The best evaluation's `step`, `metric` and `value`, if the recipe names a metric.
+    """
+
+    dir: Path
+    status: str
+    step: int
+    steps: int
+    metrics: dict[str, Any]
+    best: dict[str, Any] | None = None
+    signal: int | None = None
+
+
+def train(
+    plan: Plan, folder: RunFolder, start: Checkpoint | None, progress: Progress, controls: Controls
+) -> Outcome:
+    """Train from a checkpoint, or from the plan's first weights, which are then let go."""
+    experiment, recipe = plan.experiment, plan.experiment.recipe
+    limit = recipe.run.max_time
+    stop = Stop(controls.began + schema.seconds(limit) if limit else None, timeout_of(recipe))
+    leads = cluster.is_leader()
+    watch = controls.watch if leads else lambda event: None
+    with stop.listening(), memory_may_run_out(), cluster.peers_may_fail():
+        devices = machine.describe(experiment.layout.devices)
+        watch(Started(folder.path, progress.step, experiment.steps, experiment.counted, devices))
+        try:
+            loop = plan.loop(folder, start, progress, stop, controls.stop_at)
+        except Interrupted as interruption:
+            return outcome(folder, recipe, experiment.steps, progress, interruption.cause)
+        if plan.weights:
+            loop.save(always=True)  # The weights' source may change, or go, before the next save.
+            plan.weights.clear()
+        with closing(_logged(loop, plan.experiment, folder, controls.profile)) as events:
+            for event in events:
+                watch(event)
+        if leads:
+            folder.update_metadata(finished=is_finished(recipe, experiment.steps, progress))
+    return outcome(folder, recipe, experiment.steps, progress, loop.cause or stop.signal)
+
+
+def _logged(
+    loop: Loop, experiment: Experiment, folder: RunFolder, profile: bool
+) -> Generator[ChunkEnded, None, None]:
+    """Run the loop, and give each record to the loggers."""
+    leads = cluster.is_leader()
+    own = experiment.logger if leads else None
+    board = folder.path / "tensorboard" if leads and experiment.recipe.log.tensorboard else None
+    with (
+        open_loggers(own, board, lambda: read_history(folder.history)) as loggers,
+        closing(loop.run()) as chunks,
+    ):
+        try:
+            for event in _profiled(chunks, folder.path / "profile") if profile else chunks:
+                for record, log in itertools.product(event.records, loggers):
+                    log(dict(record))
+                yield event
+        except DivergedError as error:
+            if leads:
+                folder.update_metadata(diverged=str(error))
+            raise
+        except InputError as error:
+            # A data source can turn out to be wrong only now, when the folder has changed.
+            raise RunError(*error.problems) from None
+
+
+def is_finished(recipe: schema.Recipe, steps: int, progress: Progress) -> bool:
+    return not progress.pending and (
+        progress.step >= steps or progress.out_of_patience(goal_of(recipe))
+    )
+
+
+def outcome(
+    folder: RunFolder, recipe: schema.Recipe, steps: int, progress: Progress, cause: float = 0
+) -> Outcome:
+    if cause > OUT_OF_TIME:
+        status = "interrupted"
+    elif is_finished(recipe, steps, progress):
+        status = "finished" if progress.step >= steps else "early_stopped"
+    else:
+        status = "out_of_time" if cause else "stopped"
+    metrics = {
+        k: v for record in read_history(folder.history) for k, v in record.items() if k != "step"
+    }
+    best = {"step": progress.best_step, "metric": recipe.eval.metric, "value": progress.best_value}
+    signal = int(cause) if status == "interrupted" else None
+    return Outcome(
+        folder.path,
+        status,
+        progress.step,
+        steps,
+        metrics,
+        best if progress.best_step is not None else None,
+        signal,
+    )
+
+
+def pass_signal_on(ended: Outcome) -> Outcome:
+    """Now that the run is saved, let the signal that stopped it do what the program expects."""
+    if ended.signal:
+        raise_signal(ended.signal)
+    return ended
+
+
+def timeout_of(recipe: schema.Recipe) -> float:
+    return schema.seconds(recipe.devices.timeout)
+
+
+def _profiled(chunks: Iterator[ChunkEnded], folder: Path) -> Iterator[ChunkEnded]:
+    """The same events, with a trace taken of the first few chunks."""
+    with jax.profiler.trace(folder, create_perfetto_trace=True):
+        for _, event in zip(range(_PROFILED_CHUNKS), chunks, strict=False):
+            yield event
+    trace = max(folder.rglob("perfetto_trace.json.gz"), default=folder)
+    notices.say(f"Wrote a profile to {trace}. Open it at ui.perfetto.dev.")
+    yield from chunks

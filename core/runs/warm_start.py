@@ -1,0 +1,66 @@
+"""First weights that come from elsewhere: a pretrained model, another run or a safetensors file."""
+
+from pathlib import Path
+
+from trainer.config import schema
+from trainer.config.errors import InputError, RecipeError, listing
+from trainer.core.assembly.experiment import Experiment
+from trainer.core.host import notices
+from trainer.core.host.tensors import read_safetensors
+from trainer.core.parameters.names import Parameter, select
+from trainer.core.protocols.model import HostWeights, Pretrained
+from trainer.core.runs.stored import StoredRun
+
+
+def first_weights(experiment: Experiment) -> HostWeights:
+    """The arrays to use in place of random ones, in the model's dtypes. Reports what it found."""
+    recipe, model = experiment.recipe, experiment.model.factory
+    parameters = experiment.learner.network.parameters
+    loaded: HostWeights = {}
+    if isinstance(model, Pretrained) and (own := model.pretrained_weights(recipe.model.arguments)):
+        source = recipe.model.arguments.get("pretrained", recipe.model.kind)
+        loaded |= _take(own, parameters, source, "model.pretrained")
+    if settings := recipe.warm_start:
+        names = {p.name for p in parameters}
+        if settings.include:
+            names = select(parameters, settings.include, "warm_start.include")
+        names -= select(parameters, settings.exclude, "warm_start.exclude")
+        wanted = [p for p in parameters if p.name in names]
+        loaded |= _take(_read(settings), wanted, settings.path, "warm_start")
+    return loaded
+
+
+def _read(settings: schema.WarmStart) -> HostWeights:
+    try:
+        if Path(settings.path).is_dir():
+            return StoredRun.open(settings.path).weights(settings.weights)[1]
+        if settings.weights:
+            raise InputError("`weights` chooses among a run's, but this path is a file.")
+        return read_safetensors(Path(settings.path))
+    except InputError as error:
+        raise RecipeError(f"warm_start.path: {error}") from None
+
+
+def _take(offered: HostWeights, wanted: list[Parameter], source: str, key: str) -> HostWeights:
+    found = {p: name for p in wanted for name in reversed(p.names) if name in offered}
+    if unlike := [
+        f"{p.name} is {offered[name].shape} there and {p.shape} here"
+        for p, name in found.items()
+        if offered[name].shape != p.shape
+    ]:
+        raise RecipeError(f"{key}: {listing(unlike, 5)}. Leave them out with warm_start.exclude.")
+    if not found:
+        raise RecipeError(
+            f"{key}: {source} has none of the weights wanted. It has: {listing(offered, 6)}."
+        )
+    groups = {
+        "loaded": [p.name for p in found],
+        "missing, left random": [p.name for p in wanted if p not in found],
+        "unused": [name for name in offered if name not in found.values()],
+    }
+    lines = [
+        f"  {len(names)} {what}" + (f": {listing(names, 8)}" if names else "")
+        for what, names in groups.items()
+    ]
+    notices.say("\n".join([f"First weights from {source}:", *lines]))
+    return {p.name: offered[name].astype(p.dtype, copy=False) for p, name in found.items()}

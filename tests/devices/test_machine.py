@@ -1,0 +1,75 @@
+"""Devices, clusters and doctor."""
+
+import socket
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from trainer.core.devices import cluster, machine, probes
+
+
+def test_doctor_passes_here(sh):
+    report = sh.json("doctor")
+    assert all(check["ok"] for check in report["checks"])
+    names = {check["name"].split(" on ")[0] for check in report["checks"]}
+    assert {"betainc float64", "linspace bfloat16", "clip uint8", "select complex64"} <= names
+    assert report["gflops"]["float32"] > 0
+
+
+def test_doctor_names_what_differs(sh, monkeypatch):
+    monkeypatch.setattr(jnp, "clip", lambda x, low, high: jnp.maximum(x, low))
+    for group, dtypes in (("FLOATS", ()), ("INTEGERS", ("int32",)), ("COMPLEX", ())):
+        monkeypatch.setattr(probes, group, dtypes)
+    out = sh("doctor", status=1).out
+    assert "FAILED clip int32" in out
+    assert "entry 4 is 8, expected 6" in out
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no accelerator")
+def test_a_missing_gpu_is_an_error_and_an_unused_one_a_warning(sh, monkeypatch):
+    assert "found no GPU" in sh("run", sh.recipe(devices={"platform": "gpu"}), status=2).err
+    monkeypatch.setattr(machine, "has_gpu", lambda: True)
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    assert 'pip install "jax[cuda13]"' in sh("run", sh.recipe(), "--dry-run").err
+
+
+def test_running_out_of_memory_says_what_to_change(sh, monkeypatch):
+    assert "fsdp" in sh("run", sh.recipe(model={"hidden": [10**6, 10**6]}), status=1).err
+
+    def exhausted(self):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    monkeypatch.setattr("trainer.core.loop.loop.Loop._chunk", exhausted)
+    assert "run.microbatches" in sh("run", sh.recipe(), status=1).err
+
+
+def test_without_a_clusters_settings_no_socket_is_opened(sh, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")  # As in a batch script, outside srun.
+    monkeypatch.setattr(jax.distributed, "initialize", None)
+    for method in ("bind", "connect"):
+        monkeypatch.setattr(socket.socket, method, None, raising=False)
+    assert sh.json("run", sh.recipe())["step"] == 20
+    assert "together" in sh("run", "r.toml", "--processes", 2, status=2).err
+
+
+def test_srun_hands_over_to_jaxs_slurm_support(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        jax.distributed, "initialize", lambda *given, **named: calls.append((given, named))
+    )
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    cluster.join(cluster.Membership(), 30)
+    ((given, named),) = calls
+    assert given == (None, 4, None)
+    assert (named["cluster_detection_method"], named["heartbeat_timeout_seconds"]) == ("slurm", 30)
+
+
+def test_the_compiler_knows_our_options_and_an_unknown_one_does_no_harm(monkeypatch):
+    (cpu, *_), options = jax.devices("cpu"), machine._CPU_OPTIONS | machine._ROW_OPTIONS
+    one = jax.device_put(1.0, cpu)
+    program = jax.jit(lambda x: x + 1).lower(one)
+    assert program.compile(options)(one) == 2
+    monkeypatch.setitem(machine._CPU_OPTIONS, "xla_cpu_long_gone", True)
+    assert machine.compile_steps(program, cpu, by_rows=True)(one) == 2

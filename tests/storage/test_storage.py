@@ -1,0 +1,201 @@
+"""Damage, full disks, two writers and the stored format."""
+
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from trainer.core.host import files
+from trainer.core.storage import writer
+from trainer.core.storage.checkpoint import Checkpoint, DamagedError, manifest_text
+from trainer.core.storage.folder import RunFolder, locked
+
+LATEST = Path("runs/r/checkpoints/15")
+
+
+@pytest.fixture
+def stopped(sh):
+    sh("run", sh.recipe(checkpoint={"every": 5}), "--stop-at", 15)
+
+
+def flip(path, position, bit=1):
+    content = bytearray(path.read_bytes())
+    content[position % len(content)] ^= bit
+    path.write_bytes(content)
+
+
+def largest_file():
+    return max(
+        (p for p in (LATEST / "arrays").rglob("*") if p.is_file()), key=lambda p: p.stat().st_size
+    )
+
+
+def test_a_flipped_bit_in_any_file_is_named(sh, stopped):
+    paths = [path for path in LATEST.rglob("*") if path.is_file()]
+    assert len(paths) > 5
+    for path in paths:
+        flip(path, 101)
+        before = sh.contents("runs")
+        report = sh.json("inspect", "runs/r", "--verify", status=1)
+        assert path.name in report["damaged"]["15"]
+        assert (report["step"], list(report["damaged"])) == (10, ["15"])
+        assert sh.contents("runs") == before
+        flip(path, 101)
+    assert "sound" in sh("inspect", "runs/r", "--verify").out
+
+
+def test_no_bit_of_the_manifest_can_flip_unnoticed(stopped):
+    manifest = LATEST / "checkpoint.json"
+    size = manifest.stat().st_size
+    cases = [(p, 1 << b) for p in range(20) for b in range(8)] + [
+        (p, 1 << p % 8) for p in range(20, size, 7)
+    ]
+    for position, bit in cases:
+        flip(manifest, position, bit)
+        with pytest.raises(DamagedError):
+            Checkpoint.open(LATEST)
+        flip(manifest, position, bit)
+
+
+DAMAGE = {
+    "flipped": lambda: flip(largest_file(), -9),
+    "truncated": lambda: largest_file().write_bytes(b"1"),
+    "missing": lambda: largest_file().unlink(),
+    "empty": lambda: (shutil.rmtree(LATEST), LATEST.mkdir()),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_resume_sets_damage_aside_and_uses_the_previous_checkpoint(sh, stopped, damage):
+    sh("resume", "runs/r", "--dir", "sound")
+    DAMAGE[damage]()
+    with open("runs/r/metrics.jsonl", "a") as history:
+        history.write('{"step": 20, "train/lo')
+    err = sh("resume", "runs/r").err
+    assert "checkpoints/15 is damaged" in err
+    assert "from step 10" in err
+    assert Path("runs/r/damaged/15").is_dir()
+    assert sh.digest("runs/r") == sh.digest("sound")
+    assert sh.history("runs/r") == sh.history("sound")
+
+
+def test_with_no_sound_checkpoint_nothing_starts_afresh(sh, stopped):
+    for step in (5, 10, 15):
+        flip(Path(f"runs/r/checkpoints/{step}/checkpoint.json"), 50)
+    before = sh.contents("runs")
+    for command in (["resume", "runs/r"], ["run", "r.toml", "--resume"]):
+        assert "no sound checkpoint" in sh(*command, status=1).err
+    assert sh.contents("runs") == before
+    shutil.rmtree("runs/r/checkpoints")
+    assert "no sound checkpoint" in sh("resume", "runs/r", status=1).err
+
+
+def test_commands_that_read_change_nothing_and_work_beside_a_writer(sh, stopped):
+    before = sh.contents("runs")
+    with locked(Path("runs/r")):
+        assert "in use" in sh("resume", "runs/r", status=2).err
+        for command in ("inspect", "eval", "count-params", "compare"):
+            sh(command, "runs/r")
+        sh("predict", "runs/r", "blobs.npz", "--out", "p.csv")
+        sh.weights("runs/r")
+    assert sh.contents("runs") == before
+
+
+def test_a_reader_chooses_again_if_its_checkpoint_is_retired(stopped):
+    def use(checkpoint):
+        if checkpoint.step == 15:
+            shutil.rmtree(LATEST)
+            raise FileNotFoundError
+        return checkpoint.step
+
+    assert RunFolder(Path("runs/r")).read("latest", use) == 10
+
+
+def test_too_little_room_is_reported_at_the_start(sh, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=100))
+    assert "Too little room" in sh("run", sh.recipe(), status=1).err
+    assert not Path("runs").exists()
+
+
+def test_a_last_write_that_the_kernel_refuses_leaves_the_previous_checkpoint(sh):
+    """A limit on file size stands in for a full disk, which only root could mount."""
+    sh("run", sh.recipe(model={"hidden": [20_000]}), "--stop-at", 10)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        err = sh("resume", "runs/r", status=1).err
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Could not save step 20 in runs/r: File too large. The checkpoint at step 10" in err
+    assert sh.json("inspect", "runs/r", "--verify")["checkpoints"] == [10]
+    assert sh.json("resume", "runs/r")["step"] == 20
+
+
+def test_a_disk_that_fills_under_the_log_is_one_short_message(sh, stopped, monkeypatch):
+    real = Path.open
+    monkeypatch.setattr(
+        Path,
+        "open",
+        lambda p, mode="r", *a, **k: real(
+            Path("/dev/full") if (p.name, mode) == ("metrics.jsonl", "a") else p, mode, *a, **k
+        ),
+    )
+    err = sh("resume", "runs/r", status=1).err
+    assert err.endswith("error: Could not write runs/r/metrics.jsonl: No space left on device.\n")
+    monkeypatch.setattr(Path, "open", real)
+    assert "damaged" not in sh("resume", "runs/r").err
+    assert [record["step"] for record in sh.history("runs/r")] == [5, 10, 15, 20]
+
+
+def test_a_checkpoint_is_durable_before_an_old_one_goes(sh, monkeypatch):
+    events, sync, remove = [], files.sync, shutil.rmtree
+    monkeypatch.setattr(
+        files,
+        "sync",
+        lambda p: (events.append((str(p), RunFolder(Path("runs/r")).steps())), sync(p)),
+    )
+    monkeypatch.setattr(
+        writer.shutil,
+        "rmtree",
+        lambda p, **k: (events.append((f"remove {p}", None)), remove(p, **k)),
+    )
+    sh("run", sh.recipe(checkpoint={"every": 10, "keep": 1}))
+    staged = [
+        f"runs/r/.staging/20/{name}"
+        for name in RunFolder(Path("runs/r")).open(20).manifest["files"]
+    ]
+    committed = events.index(("runs/r/checkpoints", [10, 20]))
+    for path in (*staged, "runs/r/.staging/20/checkpoint.json"):
+        assert events.index((path, [10])) < committed
+    assert [path for path, _ in events[:committed]].count("runs/r/metrics.jsonl") >= 2
+    assert committed < events.index(("remove runs/r/.staging/retired-10", None))
+
+
+def test_the_leftovers_of_a_killed_start_or_save_need_no_cleaning(sh):
+    Path("runs/r/.staging/20/arrays").mkdir(parents=True)
+    for name in (".unfinished", ".lock", "run.json"):
+        Path("runs/r", name).touch()
+    sh("run", sh.recipe(), "--stop-at", 5)
+    Path("runs/r/.staging/20/arrays").mkdir(parents=True)
+    assert sh.json("resume", "runs/r")["step"] == 20
+
+
+def test_a_newer_format_is_refused_by_name(sh, stopped):
+    manifest = Checkpoint.open(LATEST).manifest
+    (LATEST / "checkpoint.json").write_text(manifest_text(manifest | {"format": 3}))
+    before = sh.contents("runs")
+    assert "has format 3" in sh("resume", "runs/r", status=2).err
+    assert sh.contents("runs") == before
+    RunFolder(Path("runs/r")).update_metadata(format=2)
+    assert "has format 2" in sh("inspect", "runs/r", status=2).err
+
+
+def test_readers_pass_over_a_damaged_best_unless_it_is_asked_for(sh):
+    sh("run", sh.recipe(eval={"every": 5, "metric": "loss", "mode": "max"}))
+    flip(Path("runs/r/checkpoints/5/checkpoint.json"), 50)
+    assert "using step 20" in sh("eval", "runs/r").err
+    assert "damaged" in sh("eval", "runs/r", "--step", "best", status=1).err
