@@ -17,6 +17,7 @@ BEGAN = time.monotonic()
 
 
 def main() -> NoReturn:
+    _fill_closed_streams()
     process.restart_with_tuned_allocator()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_on_signal)
@@ -33,6 +34,15 @@ def main() -> NoReturn:
     except BaseException:
         traceback.print_exc()
     _leave(1, tidy=True)
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise the next file to be opened, perhaps a run's, would get what is printed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
 
 
 def _leave_on_signal(number: int, frame: FrameType | None) -> None:

@@ -35,20 +35,33 @@ def as_command(module: ModuleType) -> Callable[..., None]:
             with _listening(), _stdout_kept_clean(as_json):
                 result = _plain(module.command(**arguments))
         except TrainerError as error:
-            tell(str(error), "error: ", "red")
+            tell(message := str(error), "error: ", "red")
             if as_json:
-                print(json.dumps({"error": str(error)}))
+                _print(lambda: print(json.dumps({"error": message})))
             raise typer.Exit(error.exit_status) from None
-        print(json.dumps(result)) if as_json else module.show(result)
+        shown = _print(lambda: print(json.dumps(result)) if as_json else module.show(result))
         if result.get("signal"):
             raise typer.Exit(128 + result["signal"])
-        if hasattr(module, "failed") and module.failed(result):
+        if not shown or (hasattr(module, "failed") and module.failed(result)):
             raise typer.Exit(1)
 
     flag = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json)
     parameters = [*signature(module.command).parameters.values(), flag]
     perform.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return perform
+
+
+def _print(show: Callable[[], None]) -> bool:
+    """False if standard output refused it. A reader that has gone, as `head` does, is no fault."""
+    try:
+        show()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        pass
+    except (OSError, UnicodeError) as error:
+        tell(f"Could not write to standard output: {error}.", "error: ", "red")
+        return False
+    return True
 
 
 def _plain(value: Any) -> Any:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from trainer.cli.text import number, printable, tell
+from trainer.cli.text import number, tell
+from trainer.config.errors import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

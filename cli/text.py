@@ -1,6 +1,5 @@
 """Lines and tables for a terminal, in which a user's text is only ever shown."""
 
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -8,10 +7,7 @@ from typing import Any
 
 import typer
 
-
-def printable(text: object) -> str:
-    """A user's text with its control characters spelt out, so that a terminal only shows it."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+from trainer.config.errors import printable
 
 
 def tell(message: str, label: str = "", colour: str | None = None) -> None:
@@ -57,4 +53,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: int | Non
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
-    (console if console.is_terminal else Console(width=1000)).print(table)
+    console = console if console.is_terminal else Console(width=1000)
+    with console.capture() as drawn:
+        console.print(table)
+    print(drawn.get(), end="")

@@ -13,13 +13,14 @@ from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.cli.progress import TrainingDisplay
 from trainer.cli.text import number, tell
+from trainer.config.places import user_path
 
 
 def find(recipe: Path) -> Path:
     from trainer.config.recipe import find_recipe
 
     source = find_recipe(recipe)
-    if recipe.suffix and source != recipe.expanduser():
+    if recipe.suffix and source != user_path(recipe):
         tell(f"There is no file {recipe} here, so this is the shipped recipe {source.stem!r}.")
     return source
 

@@ -1,6 +1,7 @@
 """Expected failures, which the command line shows without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ class TrainerError(Exception):
     exit_status = 1
 
     def __init__(self, *problems: str) -> None:
-        super().__init__("\n".join(problems))
+        super().__init__(printable("\n".join(problems)))
         self.problems = problems
 
 
@@ -61,6 +62,12 @@ def in_recipe(source: object) -> Iterator[None]:
         yield
     except RecipeError as error:
         raise InputError(*(f"{source}: {problem}" for problem in error.problems)) from None
+
+
+def printable(text: object) -> str:
+    """A user's text with its control characters spelt out, so that a terminal only shows it."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:

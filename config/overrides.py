@@ -4,12 +4,14 @@ import copy
 import os
 import re
 from collections.abc import Iterable, Mapping
+from datetime import date, time
 from pathlib import Path
 from typing import Any
 
 import tomli
 
 from trainer.config.errors import InputError
+from trainer.config.places import absolute, user_path
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
@@ -22,6 +24,8 @@ _ALTERNATIVES = {
 _PATHS = {("data", "path"), ("data", "eval_path"), ("warm_start", "path")}
 # These also take names, such as "bytes" or a model on the Hub.
 _PATHS_IF_PRESENT = {("data", "tokenizer"), ("model", "pretrained")}
+_DEEPEST = 50
+TOO_DEEP = "its lists or tables are nested too deeply."
 IMPORT_KEYS = ("kind", "env", "logger")
 
 
@@ -32,6 +36,8 @@ def parse_value(text: str) -> Any:
         return tomli.loads(f"value = {text}")["value"]
     except tomli.TOMLDecodeError:
         pass
+    except RecursionError:
+        raise InputError(f"{text[:20]}...: {TOO_DEEP}") from None
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"[+-]?(\d+\.|\.\d+)([eE][+-]?\d+)?", text):
@@ -44,7 +50,7 @@ def parse_value(text: str) -> Any:
 def parse_overrides(overrides: Overrides | None) -> dict[str, Any]:
     """Dotted keys and their values, from a mapping or from `KEY=VALUE` strings."""
     if isinstance(overrides, Mapping):
-        return {k: os.fspath(v) if isinstance(v, Path) else v for k, v in overrides.items()}
+        return {key: plain(value, f"--set {key}") for key, value in overrides.items()}
     parsed: dict[str, Any] = {}
     for item in [overrides] if isinstance(overrides, str) else overrides or ():
         key, equals, value = item.partition("=")
@@ -55,12 +61,30 @@ def parse_overrides(overrides: Overrides | None) -> dict[str, Any]:
     return parsed
 
 
+def plain(value: Any, where: object, depth: int = 0) -> Any:
+    """The value in TOML's own types. NumPy's numbers and arrays, tuples and paths are taken."""
+    if depth > _DEEPEST:
+        raise InputError(f"{str(where)[:200]}: {TOO_DEEP}")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(item, where, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item, where, depth + 1) for item in value]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str | int | float | date | time | None):
+        raise InputError(f"{where}: a recipe cannot hold a {type(value).__name__}.")
+    return value
+
+
 def apply_overrides(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `raw` with the overrides in it. Their paths are relative to the current folder."""
     raw = copy.deepcopy(raw)
     for key, value in overrides.items():
         location = tuple(re.sub(r"\[(\d+)\]", r".\1", key).split("."))
         parent: Any = raw
+        value = plain(value, f"--set {key}", len(location))
         for part in location[:-1]:
             slot = _slot(parent, part, key)
             if (
@@ -108,7 +132,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _absolute(path: str, folder: Path) -> str:
-    return os.path.abspath(folder / os.path.expanduser(path))
+    return str(absolute(user_path(folder / os.path.expanduser(path))))
 
 
 def _slot(parent: Any, part: str, key: str) -> Any:

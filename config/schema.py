@@ -167,6 +167,7 @@ class WarmStart(Table):
     include: list[Regex] = []
     exclude: list[Regex] = []
     weights: str | None = None
+    encoder: bool | None = None
 
 
 class Eval(Table):

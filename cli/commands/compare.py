@@ -23,4 +23,5 @@ def show(result: Result) -> None:
     from trainer.core.runs.ranking import table_of
 
     text.table(*table_of(result))
-    text.say(f"Best: {listing(result['rows'][0]['runs'], 3)}")
+    if result["comparable"]:
+        text.say(f"Best: {listing(result['rows'][0]['runs'], 3)}")

@@ -12,7 +12,7 @@ from trainer.core.host.notices import size_text
 
 def command(
     run: shared.Run,
-    verify: Annotated[bool, Option("--verify", help="Check every checkpoint's files.")] = False,
+    verify: Annotated[bool, Option("--verify", help="Check every file of the run.")] = False,
 ) -> Any:
     """Show a run's latest checkpoint."""
     from trainer.core.commands.inspect import inspect_run
@@ -42,7 +42,7 @@ def show(result: Result) -> None:
             ("digest", result["digest"]),
         ]
     text.pairs(pairs + ([("failed", result["diverged"])] if result["diverged"] else []))
-    for step, fault in result.get("damaged", {}).items():
-        text.say(f"Step {step} is damaged: {fault}.")
+    for name, fault in result.get("damaged", {}).items():
+        text.say(f"Step {name} is damaged: {fault}." if name.isdecimal() else f"{name} {fault}.")
     if result.get("damaged") == {}:
-        text.say("Every checkpoint is sound.")
+        text.say("Every file is sound.")

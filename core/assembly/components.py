@@ -85,7 +85,9 @@ def read_task(recipe: Recipe) -> Bound | None:
     positional = list(parameters_of(factory))[:2] if callable(factory) else ["", ""]
     if len(positional) < 2:
         raise RecipeError("task.kind: a loss must be a function of (model, batch, ...).")
-    return _bind(factory, task, "task", [*positional, *Context._fields])
+    # A key named `training` is older than the argument of that name, and wins.
+    offered = [name for name in Context._fields if name != "training" or name not in task.arguments]
+    return _bind(factory, task, "task", [*positional, *offered])
 
 
 def guess_data_kind(data: Component, preferred: str | None) -> str:

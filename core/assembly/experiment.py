@@ -17,7 +17,8 @@ from trainer.core.learner.step import Learner
 from trainer.core.learner.targets import Target
 from trainer.core.loop.progress import Goal
 from trainer.core.parameters.names import Parameter, select
-from trainer.core.protocols.data import DataSchema, Dataset
+from trainer.core.protocols.data import DataSchema, Dataset, Inherited
+from trainer.core.storage.formats import FORMAT
 
 # Averaging a table with more values than this costs more than a typical step.
 _LARGE_TABLE = 2**20
@@ -49,11 +50,19 @@ class Experiment:
         return {"steps": self.steps, "counted": self.counted, "parameters": parameters}
 
 
-def assemble(resolved: Resolved, stored: DataSchema | None = None) -> Experiment:
-    """Open the data, trace the model and set up its optimizer. A resumed run gives its schema."""
+def assemble(
+    resolved: Resolved,
+    stored: DataSchema | None = None,
+    inherited: Inherited | None = None,
+    began: int = FORMAT,
+) -> Experiment:
+    """Open the data, trace the model and set up its optimizer.
+
+    A resumed run gives its `stored` schema, and the format in which it `began`.
+    """
     layout = machine.find_layout(resolved.recipe.devices)
     _check_batch(resolved.recipe.run, len(layout.devices))
-    recipe, data, task = open_data(resolved, stored)
+    recipe, data, task = open_data(resolved, stored, inherited)
     recipe, steps = settle(recipe, data, task)
     network = components.build_network(resolved.model, data.schema.spec, recipe.run.precision)
 
@@ -65,7 +74,7 @@ def assemble(resolved: Resolved, stored: DataSchema | None = None) -> Experiment
     with problems.collect():
         uncounted = frozen | select(learnable, recipe.params.exclude, "params.exclude")
     with problems.collect():
-        optimizer = optimizers.build_optimizer(recipe.optimizer, network.parameters, frozen)
+        optimizer = optimizers.build_optimizer(recipe.optimizer, network.parameters, frozen, began)
     with problems.collect():
         targets = dict(_targets(recipe, network.parameters, frozen))
     if recipe.eval.metric and data.heldout is None:
@@ -74,6 +83,13 @@ def assemble(resolved: Resolved, stored: DataSchema | None = None) -> Experiment
         )
     problems.raise_any()
 
+    network.hold_statistics(frozen, recipe.params.freeze)
+    if recipe.run.batch_size == recipe.run.microbatches and network.statistics:
+        notices.warn(
+            "Each micro-batch has one example, so BatchNorm normalizes it against itself alone, "
+            "which leaves nothing of a dense layer's output. Raise run.batch_size, lower "
+            "run.microbatches, or use LayerNorm."
+        )
     skip = recipe.run.on_nonfinite == "skip"
     learner = Learner(
         network, task, optimizer, targets, recipe.run.microbatches, skip, layout.spread

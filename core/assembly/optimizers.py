@@ -3,37 +3,22 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError, listing, suggestion
-from trainer.config.schema import BelowOne, NonNegative
-from trainer.core.assembly import plugins
+from trainer.core.assembly import optax_rules, plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.host import notices
 from trainer.core.learner.optimizer import Group, Optimizer, RowGroup
 from trainer.core.learner.rows import ROW_RULES, RowRule
 from trainer.core.learner.schedules import build_schedule
 from trainer.core.parameters.names import Parameter, select
-
-_DEFAULT_RATE = 1e-3
-_WRAPS = "it wraps another optimizer. Build both in a function of your own, and name that"
-_REFUSED = {
-    "lbfgs": "its line search evaluates the loss many times in a step",
-    "sophia": "it needs the loss function itself, for products with the Hessian",
-    "sam": "it takes gradients at a second, perturbed point",
-    "dpsgd": "it needs a gradient for each example, and the step gives it their mean",
-    "mechanize": _WRAPS,
-    "schedule_free": f"{_WRAPS}, or use schedule_free_adamw or schedule_free_sgd",
-    "lookahead": "it keeps two sets of parameters. An EMA target does much the same",
-}
-_OWN_STEP_SIZES = [optax.rprop]
-# Optax does not check these, and a wrong one trains badly without a word.
-_RANGES: dict[str, Any] = dict.fromkeys(("b1", "b2", "b3", "momentum", "rho"), BelowOne)
-_RANGES |= dict.fromkeys(("eps", "eps_root", "weight_decay"), NonNegative)
+from trainer.core.storage.formats import FORMAT
 
 
 @dataclass(frozen=True)
@@ -50,9 +35,17 @@ class Rule:
     def by_rows(self) -> bool:
         return isinstance(self.bound(learning_rate=1.0), RowRule)
 
-    def make(self, rate: Any) -> Any:
+    @property
+    def rate_is_a_factor(self) -> bool:
+        return _rate_is_a_factor(self.bound.factory)
+
+    def make(self, members: Sequence[Parameter], began: int, rate: Any) -> Any:
         """The rule at this rate. One that takes no rate has its updates scaled by it."""
-        made = self.bound(learning_rate=rate)
+        factory, factor = self.bound.factory, rate / (self.settings.learning_rate or 1)
+        arguments = optax_rules.step_arguments(
+            factory, self.bound.arguments, members, factor, began
+        )
+        made = optax_rules.mended(factory, self.bound(learning_rate=rate, **arguments))
         if not (self.by_rows or isinstance(made, optax.GradientTransformation)):
             raise RecipeError(f"{self.key}.kind: it must return an optax.GradientTransformation.")
         return (
@@ -81,15 +74,23 @@ def read_rules(settings: schema.Optimizer) -> tuple[tuple[Rule, ...], dict[str, 
     return tuple(rules), defaults
 
 
-def _default_rate(factory: Callable[..., Any]) -> float:
-    rate = parameters_of(factory).get("learning_rate") if callable(factory) else None
-    return (
-        1.0 if rate is None else rate.default if isinstance(rate.default, float) else _DEFAULT_RATE
-    )
+def _rate_is_a_factor(factory: Any) -> bool:
+    takes_none = callable(factory) and "learning_rate" not in parameters_of(factory)
+    return takes_none or factory in optax_rules.RATE_IS_A_FACTOR
+
+
+def _default_rate(factory: Any) -> float:
+    if not callable(factory) or _rate_is_a_factor(factory):
+        return 1.0
+    default = parameters_of(factory)["learning_rate"].default
+    return default if isinstance(default, float) else optax_rules.DEFAULT_RATE
 
 
 def build_optimizer(
-    settings: schema.Optimizer, parameters: Sequence[Parameter], frozen: set[str]
+    settings: schema.Optimizer,
+    parameters: Sequence[Parameter],
+    frozen: set[str],
+    began: int = FORMAT,
 ) -> Optimizer:
     problems, (rules, _) = Problems(), read_rules(settings)
     learnable = [p for p in parameters if p.learnable]
@@ -101,6 +102,9 @@ def build_optimizer(
             else "model: it has no nnx.Param to train."
         )
     groups: dict[str, Group] = {}
+    for rule in rules:
+        for name, patterns in optax_rules.masks(rule.bound.factory, rule.bound.arguments).items():
+            select(learnable, patterns, f"{rule.key}.{name}")
     for index, (rule, group) in enumerate(zip(rules[1:], settings.groups, strict=True)):
         with problems.collect():
             matched = select(learnable, [group.match], f"{rule.key}.match")
@@ -111,29 +115,21 @@ def build_optimizer(
                     f"{rule.key} ('{group.match}') has no effect: all that it matches is frozen or "
                     "in an earlier group, and the first match wins."
                 )
-            groups |= _groups(f"group{index}", rule, members, group.arguments)
+            groups |= _groups(f"group{index}", rule, members, group, began)
     with problems.collect():
-        groups = _groups("main", rules[0], trained, None) | groups
+        groups = _groups("main", rules[0], trained, None, began) | groups
     problems.raise_any()
     return Optimizer(groups, settings.clip_norm)
-
-
-def known_optimizers() -> dict[str, Any]:
-    """The optimizers that have a short name: ours, and whatever in Optax takes a learning rate."""
-    known: dict[str, Any] = {"polyak_sgd": optax.polyak_sgd, **ROW_RULES}
-    for module in (optax.contrib, optax):
-        for name, found in vars(module).items():
-            code = getattr(getattr(found, "func", found), "__code__", None)
-            takes_rate = code and "learning_rate" in code.co_varnames[: code.co_argcount]
-            if takes_rate and not name.startswith(("_", "scale_by")) and name not in _REFUSED:
-                known[name] = found
-    return known
 
 
 def _group_rule(key: str, kind: str, group: schema.Group, main: schema.Optimizer) -> Rule:
     same = kind == main.kind
     inherited = ("learning_rate", "schedule", *(("clip_value", "bounds") if same else ()))
     unset = {name: getattr(main, name) for name in inherited if getattr(group, name) is None}
+    factory, main_factory = _find(kind, f"{key}.kind"), _find(main.kind, "optimizer.kind")
+    factors = [each in optax_rules.RATE_IS_A_FACTOR for each in (factory, main_factory)]
+    if "learning_rate" in unset and factors[0] != factors[1]:
+        unset["learning_rate"] = _default_rate(factory)  # A factor is no rate, nor a rate a factor.
     arguments = {**(main.arguments if same else {}), **group.arguments}
     return _rule(key, kind, arguments, group.model_copy(update=unset), group.kind is not None)
 
@@ -146,36 +142,38 @@ def _rule(
     names_kind: bool = True,
 ) -> Rule:
     factory = _find(kind, f"{key}.kind")
-    from_optax = getattr(factory, "__module__", "").startswith("optax")
-    if factory in _OWN_STEP_SIZES and settings.schedule not in (None, schema.Schedule()):
-        raise RecipeError(
-            f"{key}.schedule: {kind} sets its own step sizes, so it takes no schedule."
-        )
+    for_schedule = optax_rules.schedule_arguments(
+        factory, settings.schedule or schema.Schedule(), key
+    )
     bound = bind(
         factory,
-        arguments,
+        {**for_schedule, **arguments},
         key,
         supplied=["learning_rate"],
         fields=type(settings).model_fields,
-        types=_RANGES if from_optax else None,
+        types=optax_rules.argument_types(factory),
     )
+    if any(bound.arguments[name] != value for name, value in for_schedule.items()):
+        notices.warn(
+            f"{key}: under a warm-up, {kind} needs {listing(f'{n} = true' for n in for_schedule)}."
+        )
     return Rule(key, kind, bound, settings, names_kind)
 
 
 def _find(kind: str, key: str) -> Callable[..., Any]:
     name = re.sub(r"^(optax[.:])?(contrib[.:])?", "", kind)
-    if name in _REFUSED:
-        raise RecipeError(f"{key}: {name} cannot work here: {_REFUSED[name]}.")
+    if name in optax_rules.REFUSED:
+        raise RecipeError(f"{key}: {name} cannot work here: {optax_rules.REFUSED[name]}.")
     if ":" in kind:
         return plugins.resolve(kind, key)
-    known = known_optimizers()
+    known = optax_rules.known_optimizers()
     if name not in known:
         raise RecipeError(f"{key}: unknown optimizer {kind!r}. {suggestion(name, sorted(known))}")
     return known[name]
 
 
 def _groups(
-    label: str, rule: Rule, members: list[Parameter], own_arguments: Mapping[str, Any] | None
+    label: str, rule: Rule, members: list[Parameter], own: schema.Group | None, began: int
 ) -> dict[str, Group]:
     """A rule's group, and a sparse_adam group for any tables that nothing gave a rule."""
     tables = [p for p in members if p.role == "table"]
@@ -187,24 +185,37 @@ def _groups(
             "that matches only such tables."
         )
     shares = {label: (rule, members)}
-    if tables and not rule.by_rows and (own_arguments is None or not rule.names_kind):
+    if tables and not rule.by_rows and (own is None or not rule.names_kind):
         bound = bind(
-            ROW_RULES["sparse_adam"], own_arguments or {}, rule.key, supplied=["learning_rate"]
+            ROW_RULES["sparse_adam"],
+            own.arguments if own else {},
+            rule.key,
+            supplied=["learning_rate"],
         )
-        default = Rule(rule.key, "sparse_adam", bound, rule.settings)
+        settings = rule.settings
+        if rule.rate_is_a_factor and (own is None or own.learning_rate is None):
+            rate = optax_rules.DEFAULT_RATE * (settings.learning_rate or 0)
+            settings = settings.model_copy(update={"learning_rate": rate})
+        default = Rule(rule.key, "sparse_adam", bound, settings)
         shares = {label: (rule, dense), f"{label}_tables": (default, tables)}
-    return {name: _group(*share) for name, share in shares.items() if share[1]}
+    return {name: _group(*share, began) for name, share in shares.items() if share[1]}
 
 
-def _group(rule: Rule, members: list[Parameter]) -> Group:
+def _group(rule: Rule, members: list[Parameter], began: int) -> Group:
     settings = rule.settings
     assert settings.learning_rate is not None and settings.schedule is not None
+    schedule, warmup = build_schedule(settings.schedule), settings.schedule.warmup_steps
+    if warmup and rule.bound.factory in optax_rules.WARMS_ITSELF_UP:
+        notices.say(
+            f"{rule.key}: {rule.kind} makes its own warm-up, so it starts at the peak rate."
+        )
+        schedule = partial(lambda curve, step: curve(jnp.maximum(step, warmup)), schedule)
     return (RowGroup if rule.by_rows else Group)(
         kind=rule.kind,
         names=tuple(p.name for p in members),
-        make=rule.make,
+        make=partial(rule.make, members, began),
         learning_rate=settings.learning_rate,
-        schedule=build_schedule(settings.schedule),
+        schedule=schedule,
         clip_value=settings.clip_value,
         bounds=(settings.bounds[0], settings.bounds[1]) if settings.bounds else None,
     )

@@ -18,7 +18,7 @@ from trainer.core.assembly import components, optimizers, plugins
 from trainer.core.assembly.arguments import Bound, parameters_of
 from trainer.core.host import notices
 from trainer.core.learner.schedules import ENDING
-from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inherited
 from trainer.core.protocols.task import Task
 from trainer.core.tasks.supervised import takes_ids
 
@@ -42,9 +42,7 @@ def resolve(recipe: Recipe) -> Resolved:
     with problems.collect():
         _, defaults = optimizers.read_rules(recipe.optimizer)
     with problems.collect():
-        logger = plugins.resolve(recipe.log.logger, "log.logger") if recipe.log.logger else None
-        if logger is not None and not callable(logger):
-            problems.add("log.logger", "must name a function that takes a record, or a class.")
+        logger = _read_logger(recipe.log.logger) if recipe.log.logger else None
     if recipe.run.steps is None and recipe.run.epochs is None:
         problems.add(
             "run.steps", "is required to train. Add steps = 1000, or epochs = 10, to [run]."
@@ -57,6 +55,25 @@ def resolve(recipe: Recipe) -> Resolved:
     metric = (recipe.eval.metric or "").removeprefix("eval/") or (recipe.eval.patience and "loss")
     recipe = resolved.recipe.with_defaults(defaults).with_values({"eval.metric": metric})
     return replace(resolved, recipe=recipe, logger=logger)
+
+
+def _read_logger(path: str) -> Callable[..., Any]:
+    logger = plugins.resolve(path, "log.logger")
+    try:
+        if inspect.isclass(logger):
+            inspect.signature(logger).bind()
+            if "__call__" not in dir(logger):
+                raise TypeError("it has no __call__")
+        else:
+            inspect.signature(logger).bind("record")
+    except ValueError:
+        pass  # It is written in C, and has no signature to check.
+    except TypeError as error:
+        raise RecipeError(
+            "log.logger: must name a function that takes a record, or a class that needs no "
+            f"arguments and makes such a function ({error})."
+        ) from None
+    return logger
 
 
 def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
@@ -119,7 +136,9 @@ def makes_own_data(task: Bound | None) -> bool:
     return task is not None and hasattr(task.factory, "prepare") and not task.requires("spec")
 
 
-def open_data(resolved: Resolved, stored: DataSchema | None) -> tuple[Recipe, Dataset, Task]:
+def open_data(
+    resolved: Resolved, stored: DataSchema | None, inherited: Inherited | None = None
+) -> tuple[Recipe, Dataset, Task]:
     """The data, the task built for it, and the recipe, whose task the label may have decided."""
     recipe, bound, settings = resolved.recipe, resolved.task, resolved.recipe.data
     if resolved.data is None or settings is None:
@@ -137,6 +156,7 @@ def open_data(resolved: Resolved, stored: DataSchema | None) -> tuple[Recipe, Da
         # What a function will build cannot be known before it has the data's form.
         takes_ids=inspect.isclass(model) and takes_ids(model),
         schema=stored,
+        inherited=inherited,
     )
     data = components.build_data(resolved.data).open(request)
     if bound:
@@ -145,7 +165,7 @@ def open_data(resolved: Resolved, stored: DataSchema | None) -> tuple[Recipe, Da
     kind = "classification" if y is not None and y.dtype.kind in "iub" else "regression"
     notices.say(f'Going by the label, task.kind = "{kind}".')
     # Once more, now that the data can be checked against what the task needs of it.
-    return open_data(resolve_components(recipe.with_values({"task.kind": kind})), stored)
+    return open_data(resolve_components(recipe.with_values({"task.kind": kind})), stored, inherited)
 
 
 def settle(recipe: Recipe, data: Dataset, task: Task) -> tuple[Recipe, int]:

@@ -9,12 +9,14 @@ from flax import nnx
 from trainer.config import schema
 from trainer.config.errors import in_recipe
 from trainer.config.overrides import Overrides, parse_overrides
+from trainer.config.places import user_path
 from trainer.config.recipe import find_recipe, read_recipe
 from trainer.core.assembly import components, resolve
 from trainer.core.parameters.counting import Count, count
 from trainer.core.parameters.network import describe
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.runs.stored import StoredRun
+from trainer.core.storage.folder import RunFolder
 
 
 def count_params(
@@ -34,9 +36,9 @@ def count_params(
     if isinstance(source, nnx.Module):
         parameters = sorted(describe(source).values(), key=lambda parameter: parameter.name)
         return count(parameters, schema.Params(), scope, exclude)
-    run = StoredRun.open(source) if _is_run(Path(source)) else None
+    run = StoredRun.open(source) if _is_run(user_path(source)) else None
     path = run.folder.recipe if run else find_recipe(source)
-    recipe = read_recipe(path, parse_overrides(set))
+    recipe = read_recipe(path, parse_overrides(set), run.metadata.recipe if run else None)
     with in_recipe(path):
         _, model, _ = resolve.resolve_model(recipe)
         spec = (
@@ -48,7 +50,7 @@ def count_params(
 
 
 def _is_run(path: Path) -> bool:
-    return (path / "recipe.toml").is_file() or path.absolute().parent.name == "checkpoints"
+    return RunFolder(path).exists or path.absolute().parent.name == "checkpoints"
 
 
 def _spec(recipe: schema.Recipe) -> DataSpec | None:

@@ -21,10 +21,10 @@ def diff(
     """The distances between two sets of weights, for each parameter and in all."""
     (first, known), (second, also_known) = weights_at(a, weights), weights_at(b, weights)
     check_alike(first, second, a, b)
-    described = known or also_known or {name: {"names": [name]} for name in first}
+    described = known or also_known or {name: [name] for name in first}
     parameters = [
-        Parameter(tuple(metadata["names"]), first[name].shape, first[name].dtype)
-        for name, metadata in sorted(described.items())
+        Parameter(tuple(names), first[name].shape, first[name].dtype)
+        for name, names in sorted(described.items())
     ]
     kept = [p.name for p in narrow(parameters, scope, exclude)[0]]
     sums = {name: _sums(first[name], second[name]) for name in kept}

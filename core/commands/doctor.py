@@ -16,8 +16,7 @@ from trainer.core.devices import machine, probes
 from trainer.core.host import files
 from trainer.core.runs.stored import versions
 from trainer.core.storage import arrays
-from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.writer import CheckpointWriter, Retention
+from trainer.core.storage.checkpoint import Checkpoint, hash_files
 
 _WIDE = ("float64", "int64", "uint64", "complex128")
 
@@ -86,12 +85,10 @@ def _round_trip() -> dict[str, Any]:
     }
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            folder = RunFolder(Path(scratch))
-            files.write_json(folder.metadata, {})
-            writer = CheckpointWriter(folder, Retention(1), {})
-            writer.save(jax.device_put(saved), {"step": 1, "best_step": None})
-            writer.wait()
-            restored = arrays.read(folder.open(1).verify(), saved)
+            arrays.start_writing(Path(scratch), jax.device_put(saved), timeout=60)()
+            manifest = {"arrays": arrays.describe(saved), "files": hash_files(Path(scratch))}
+            files.sync_tree(Path(scratch))
+            restored = arrays.read(Checkpoint(Path(scratch), manifest).verify(), saved)
         wrong = [name for name in saved if restored[name].tobytes() != saved[name].tobytes()]
         fault = f"{', '.join(wrong)} came back changed" if wrong else ""
     except Exception as error:

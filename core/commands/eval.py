@@ -41,13 +41,12 @@ def evaluate_run(
             "Name a file to score with --data."
         )
     machine.configure(run.recipe.devices)
-    trained = TrainedModel(run)
-    recipe = trained.recipe
+    recipe = run.recipe
     name = weights or recipe.eval.weights
     layout = machine.find_layout(recipe.devices)
 
     def load(checkpoint: Checkpoint) -> EvalState:
-        model = layout.place_weights(trained.check(read_weights(checkpoint, "model", [])))
+        model = layout.place_weights(read_weights(checkpoint, "model", []))
         copies = {
             target: layout.place_weights(section(checkpoint, f"targets/{target}"))
             for target in recipe.targets
@@ -60,6 +59,8 @@ def evaluate_run(
 
     with in_recipe(run.folder.recipe), memory_may_run_out():
         eval_state = run.folder.read(run.choose(step), load)
+        trained = TrainedModel(run, int(eval_state.step))
+        trained.check(eval_state.model)
         source, task = _examples(run, data)
         evaluator = Evaluator(trained.network, task, source, eval_batch_size(recipe), layout)
         metrics = evaluator(eval_state, Stop())

@@ -17,6 +17,7 @@ def export_run(
 ) -> dict[str, Any]:
     run = StoredRun.open(path)
     name = weights or run.recipe.eval.weights
+    run.report_changes()
     if transformers:
         step, count = _write_folder(run, out, name, step)
     else:
@@ -28,19 +29,20 @@ def export_run(
 
 
 def _write_folder(run: StoredRun, out: Path, name: str, step: Step) -> tuple[int, int]:
+    (checkpoint, arrays), data = run.weights(name, step), data_kind(run)
+    settings = run.recipe_at(checkpoint.step).model
     with in_recipe(run.folder.recipe):
-        model = components.find("model", run.recipe.model.kind)
+        model = components.find("model", settings.kind)
     if not isinstance(model, Exportable):
         raise InputError(
             f"--format transformers: this is for gpt and other models that have to_transformers, "
-            f"and the model is {run.recipe.model.kind}."
+            f"and the model is {settings.kind}."
         )
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"--out {out}: must be a new or empty folder.")
-    (checkpoint, arrays), data = run.weights(name, step), data_kind(run)
     tokenizer = data.tokenizer(run.data_schema) if hasattr(data, "tokenizer") else None
     end_token = tokenizer.end_token if tokenizer else None
-    config, theirs = model.to_transformers(run.recipe.model.arguments, arrays, end_token)
+    config, theirs = model.to_transformers(settings.arguments, arrays, end_token)
     write_safetensors(out / "model.safetensors", theirs, format="pt")
     if tokenizer:
         files.write_text(out / "tokenizer.json", tokenizer.definition)

@@ -8,8 +8,9 @@ from typing import Any
 
 import tomlkit
 
-from trainer.config.errors import InputError, in_recipe, listing
+from trainer.config.errors import InputError, in_recipe, listing, printable
 from trainer.config.overrides import apply_overrides
+from trainer.config.places import absolute
 from trainer.config.validation import validate
 from trainer.core.assembly import components
 from trainer.core.assembly.arguments import bind
@@ -171,7 +172,7 @@ def _commented(
 ) -> Any:
     """`table` filled with `raw`. A key's comment stands above it, and a table's at its top."""
     for line in comments.get(at.rstrip("."), "").splitlines():
-        table.add(tomlkit.comment(line))
+        table.add(tomlkit.comment(printable(line)))
     for key, value in raw.items():
         if isinstance(value, dict) and at in ("", "targets."):
             value = _commented(value, comments, tomlkit.table(key == "targets"), f"{at}{key}.")
@@ -185,5 +186,7 @@ def _commented(
 
 def _relative(path: str, recipe: Path) -> str:
     """The path as the recipe should name it: relative if it is nearby, so that both can move."""
-    relative = os.path.relpath(path, files.absolute(recipe).parent)
-    return path if relative.startswith("../../") else relative
+    folder = absolute(recipe).parent
+    relative = os.path.relpath(path, folder)
+    is_near = not relative.startswith("../../") and absolute(folder / relative) == Path(path)
+    return relative if is_near else path

@@ -1,5 +1,6 @@
-"""`inspect`: what a run's latest checkpoint holds, and whether its checkpoints are sound."""
+"""`inspect`: what a run's latest checkpoint holds, and whether its files are sound."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +12,33 @@ from trainer.core.storage.folder import RunFolder
 
 
 def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
-    """With `verify`, the result has `damaged`: what is wrong with each checkpoint, by step."""
+    """With `verify`, the result has `damaged`: what is wrong with each checkpoint, by step, and
+    with each other file, by name.
+    """
     run = StoredRun.open(path)
     folder = run.folder
     result: dict[str, Any] = dict.fromkeys(("step", "digest", "devices"))
     if verify:
         result["damaged"] = _faults(folder)
     try:
-        if folder.steps() or run.metadata.get("has_saved") or run.pinned is not None:
-            result |= folder.read("latest" if run.pinned is None else run.pinned, _describe)
+        if folder.steps() or run.metadata.has_saved or run.pinned is not None:
+            result |= folder.read(
+                "latest" if run.pinned is None else run.pinned, partial(_describe, folder)
+            )
     except RunError:
         if not result.get("damaged"):
             raise
     return {
         "dir": folder.path,
         **result,
-        "steps": run.metadata["steps"],
+        "steps": run.metadata.steps,
         "checkpoints": folder.steps(),
-        "diverged": run.metadata.get("diverged"),
+        "diverged": run.metadata.diverged,
     }
 
 
-def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    manifest, progress = checkpoint.manifest, checkpoint.manifest["journal"]
+def _describe(folder: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
+    manifest, progress = checkpoint.manifest, folder.progress_at(checkpoint)
     return {
         **{key: manifest[key] for key in ("step", "format", "devices", "device_kind", "versions")},
         "digest": arrays.digest(checkpoint),
@@ -44,12 +49,15 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _faults(folder: RunFolder) -> dict[int, str]:
-    faults = {}
+def _faults(folder: RunFolder) -> dict[int | str, str]:
+    faults: dict[Any, str] = dict(folder.changed_files())
+    latest = None
     for step in folder.steps():
         try:
-            folder.open(step).verify()
+            latest = folder.open(step).verify()
         except DamagedError as error:
             if step in folder.steps():  # Else a live run has just retired it.
                 faults[step] = error.fault
+    if fault := folder.history_fault(latest):
+        faults[folder.history.name] = fault
     return faults

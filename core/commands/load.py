@@ -32,10 +32,10 @@ class Trained:
     """
 
     def __init__(self, run: StoredRun, weights: str | None, step: Step) -> None:
-        self._trained = TrainedModel(run)
-        self.step, self._weights = self._trained.load(weights, step)
+        self._trained, self._weights = TrainedModel.load(run, weights, step)
+        self.step: int = self._trained.step
         self.model: Any = self._trained.network.bind(self._weights, jax.random.key(0))
-        self.recipe: dict[str, Any] = run.recipe.as_dict()
+        self.recipe: dict[str, Any] = run.recipe_at(self.step).as_dict()
 
     @cached_property
     def _predictor(self) -> Predictor:

@@ -39,8 +39,7 @@ def predict_file(
             training += inputs.expand(data[key])
     given = [Path(file)] if Path(file).is_dir() else inputs.expand(file)
     files.check_output(out, (".csv", ".parquet"), (*given, *training))
-    trained = TrainedModel(run)
-    step, on_device = trained.load(weights, step)
+    trained, on_device = TrainedModel.load(run, weights, step)
     predictor = Predictor(trained, on_device)
     source = predictor.read(file)
     names = source.names
@@ -67,7 +66,7 @@ def predict_file(
             "These are the model's own outputs, not classes or actions. Where it has "
             "several, `prediction` repeats the first."
         )
-    return {"out": out, "rows": rows, "step": step, "unseen": dict(source.unseen)}
+    return {"out": out, "rows": rows, "step": trained.step, "unseen": dict(source.unseen)}
 
 
 def _flat(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -8,6 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from trainer.config.places import absolute
 from trainer.core.host import files, notices
 from trainer.core.runs.ranking import Trial, compare_trials, find_trials, ranking_of, table_of
 
@@ -44,14 +45,16 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     score, best = min(scores, key=lambda pair: sign * pair[0][1] if pair[0] else math.inf)
 
     lead = [f"{len(trials)} runs" if len(trials) > 1 else best.status.capitalize()]
-    if score:
+    if not comparison["comparable"]:
+        lead.append("scored on different data, so they cannot be compared")
+    elif score:
         where = f" in {best.folder.path.name}" if len(trials) > 1 else ""
         lead.append(
             f"{'best' if ranking.best else 'last'} {ranking.key} {score[1]:.5g} at step "
             f"{score[0]:,}{where}"
         )
-    lead.append(best.metadata.get("diverged") or f"{best.metadata['counted']:,} parameters")
-    title = escape(files.absolute(path).name)
+    lead.append(best.metadata.diverged or f"{best.metadata.counted:,} parameters")
+    title = escape(absolute(path).name)
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
     if len(trials) > 1:
         parts += ["<h2>Ranking</h2>", _table(*table_of(comparison), keyed=True)]
@@ -59,14 +62,14 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     charts = [_chart(key, settings, marked) for key in _curve_keys(trials, ranking.key)]
     parts += ["<h2>Curves</h2>", f'<div class="charts">{"".join(charts)}</div>']
     parameters = [
-        [" = ".join(p["names"]), " x ".join(map(str, p["shape"])), f"{math.prod(p['shape']):,}"]
-        for p in best.metadata["parameters"].values()
+        [" = ".join(p.names), " x ".join(map(str, p.shape)), f"{math.prod(p.shape):,}"]
+        for p in best.metadata.parameters.values()
     ]
-    of_best = " of the best run" if len(trials) > 1 else ""
+    of_best = f" of {escape(best.folder.path.name)}" if len(trials) > 1 else ""
     parts += [f"<h2>Parameters{of_best}</h2>", _table(["name", "shape", "count"], parameters)]
     parts += [
         f"<h2>Recipe{of_best}</h2>",
-        f"<pre>{escape(best.folder.recipe.read_text('utf-8'))}</pre>",
+        f"<pre>{escape(best.metadata.recipe or best.folder.recipe.read_text('utf-8'))}</pre>",
     ]
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))

@@ -1,18 +1,16 @@
 """`resume`: continue a run in its folder, or in a fork of it."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from trainer.config.errors import InputError
 from trainer.config.overrides import Overrides, parse_overrides
+from trainer.config.places import Place, user_path
 from trainer.config.recipe import read_recipe
 from trainer.core.runs.launch import launch
 from trainer.core.runs.stored import StoredRun
 from trainer.core.runs.training import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
-
-Place = str | os.PathLike[str]
 
 
 def resume(
@@ -26,8 +24,22 @@ def resume_run(
     run: Place, overrides: Mapping[str, Any], dir: Place | None, controls: Controls
 ) -> Outcome:
     stored = StoredRun.open(run)
-    recipe = read_recipe(stored.folder.recipe, overrides)
-    if recipe.eval.metric != stored.recipe.eval.metric and "eval.mode" not in overrides:
+    try:
+        return _resume(stored, overrides, dir, controls)
+    except InputError as error:
+        if stored.folder.recipe.name not in stored.changed_files:
+            raise
+        undo = f"{stored.folder.recipe} has been edited. To undo that, delete it and resume."
+        raise InputError(*error.problems, undo) from None
+
+
+def _resume(
+    stored: StoredRun, overrides: Mapping[str, Any], dir: Place | None, controls: Controls
+) -> Outcome:
+    path, before = stored.folder.recipe, stored.recipe.eval
+    recipe = read_recipe(path, overrides, None if path.exists() else stored.metadata.recipe)
+    inherits_mode = recipe.eval.mode == before.mode and "eval.mode" not in overrides
+    if recipe.eval.metric != before.metric and inherits_mode:
         recipe = recipe.with_values({"eval.mode": None})  # That one belongs to the old metric.
-    folder = RunFolder(Path(dir).expanduser()) if dir else stored.folder
-    return launch(recipe, stored.folder.recipe, folder, controls, stored)
+    folder = RunFolder(user_path(dir)) if dir else stored.folder
+    return launch(recipe, path, folder, controls, stored)

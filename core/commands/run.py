@@ -1,6 +1,5 @@
 """`run`: train a recipe, or only describe what that would take."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from trainer.config import schema
 from trainer.config.errors import in_recipe
 from trainer.config.overrides import Overrides, parse_overrides
+from trainer.config.places import Place, user_path
 from trainer.config.recipe import find_recipe, read_recipe
 from trainer.core.devices import machine
 from trainer.core.runs.changes import use_own_plugins
@@ -16,8 +16,6 @@ from trainer.core.runs.plan import device_bytes
 from trainer.core.runs.stored import StoredRun
 from trainer.core.runs.training import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
-
-Place = str | os.PathLike[str]
 
 
 def run(
@@ -48,7 +46,7 @@ def run(
 def run_recipe(
     recipe: schema.Recipe, source: Path, dir: Place | None, resume: bool, controls: Controls
 ) -> Outcome:
-    folder = RunFolder(Path(dir or Path("runs", source.stem)).expanduser())
+    folder = RunFolder(user_path(dir or Path("runs", source.stem)))
     if resume and folder.exists:
         stored = StoredRun.open(folder.path)
         return launch(use_own_plugins(recipe, stored), source, stored.folder, controls, stored)

@@ -30,8 +30,7 @@ def sample_text(
         raise InputError(f"{run.folder.path} was not trained on text, so it has no tokenizer.")
     tokenizer = data.tokenizer(run.data_schema)
     ids = tokenizer.encode(prompt).tolist()
-    trained = TrainedModel(run)
-    step, on_device = trained.load(weights, step)
+    trained, on_device = TrainedModel.load(run, weights, step)
     (context,) = run.data_schema.spec.example["x"].shape
     # One window, padded on the right, serves every token: a causal model cannot see the padding.
     length = min(context, max(len(ids), 1) + tokens)
@@ -52,7 +51,7 @@ def sample_text(
         recent = ((ids or [tokenizer.separator]) + written)[-length:]
         window = np.pad(np.array(recent, np.int32), (0, length - len(recent)))
         written.append(int(draw(on_device, window, len(recent) - 1, index)))
-    return {"text": tokenizer.decode(ids + written), "tokens": written, "step": step}
+    return {"text": tokenizer.decode(ids + written), "tokens": written, "step": trained.step}
 
 
 def _next_logits(model: Any, tokens: jax.Array, position: jax.Array) -> jax.Array:

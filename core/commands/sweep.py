@@ -45,7 +45,9 @@ def sweep(
     with locked(folder):
         for number, (path, recipe) in enumerate(trials.items(), 1):
             run, title = begun.get(path), f"Trial {number} of {len(trials)}: {path.name}"
-            if done := [end for end in ("diverged", "finished") if run and run.metadata.get(end)]:
+            if done := [
+                end for end in ("diverged", "finished") if run and getattr(run.metadata, end)
+            ]:
                 notices.say(f"{title} has already {done[0]}.")
                 continue
             notices.say(title)

@@ -1,8 +1,9 @@
-"""`arrays` data: an .npz file, or a folder of .npy files, which are mapped and not loaded."""
+"""`arrays` data: an .npz file, or a folder of .npy files, which may be larger than memory."""
 
 import os
 import zipfile
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from trainer.config.errors import InputError, listing
 from trainer.core.data import inputs
+from trainer.core.data.npy import load_npy
 from trainer.core.data.sources import (
     ArraySource,
     as_in_training,
@@ -32,19 +34,26 @@ class ArrayData:
     def open(self, request: DataRequest) -> Dataset:
         fingerprint = inputs.fingerprints(request, self._path, _files)
         arrays = load_arrays(self._path)
+        fingerprint["data.path"].check()
         schema = request.schema or self._fit(arrays, request, fingerprint)
         return split(self, ArraySource(arrays), schema, request)
 
     def read(self, path: str, schema: DataSchema) -> Source:
         arrays = as_in_training(load_arrays(path), schema.spec.example, path)
         if schema.encoder.get("label") == "classes":
-            check_classes(arrays["y"], schema.spec.outputs or 0, path)
+            check_classes(np.asarray(arrays["y"]), schema.spec.outputs or 0, path)
         return ArraySource(arrays)
 
-    def _fit(self, arrays: Arrays, request: DataRequest, fingerprint: dict[str, str]) -> DataSchema:
+    def _fit(
+        self, arrays: Arrays, request: DataRequest, fingerprint: Mapping[str, str]
+    ) -> DataSchema:
         example = example_of(ArraySource(arrays))
-        outputs = count_outputs(arrays["y"], request.label, self._path) if "y" in arrays else None
-        ids = arrays.get("ids")
+        outputs = (
+            count_outputs(np.asarray(arrays["y"]), request.label, self._path)
+            if "y" in arrays
+            else None
+        )
+        ids = np.asarray(arrays["ids"]) if "ids" in arrays else None
         vocabularies = {}
         if ids is not None and ids.ndim == 2 and ids.dtype.kind in "iu":
             if ids.min() < 0 and request.label:
@@ -76,7 +85,7 @@ def array_inputs(data: Any, schema: DataSchema) -> Inputs:
 def load_arrays(path: str) -> Arrays:
     try:
         if Path(path).is_dir():
-            arrays = {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in _files(path)}
+            arrays = {file.stem: load_npy(file) for file in _files(path)}
         else:
             file = _files(path)[0]
             if not zipfile.is_zipfile(file):
@@ -86,7 +95,10 @@ def load_arrays(path: str) -> Arrays:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: cannot be read as arrays: {files.reason(error)}.") from None
     # Taking rows from an array in Fortran order would copy all of it each time.
-    arrays = {name: np.array(array, order="C", copy=None) for name, array in arrays.items()}
+    arrays = {
+        name: np.array(a, order="C", copy=None) if isinstance(a, np.ndarray) else a
+        for name, a in arrays.items()
+    }
     lengths = {array.shape[:1] for array in arrays.values()}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         found = listing(f"{name} {array.shape}" for name, array in arrays.items()) or "no arrays"

@@ -1,9 +1,15 @@
-"""Encoded data on disk, keyed by what it was made from and mapped into memory."""
+"""Encoded data on disk, keyed by what it was made from, hashed, and mapped into memory.
+
+An entry is made under an exclusive lock on the file beside it, and used under a shared lock on its
+index, which keeps it from being evicted.
+"""
 
 import fcntl
 import json
 import math
+import os
 import shutil
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -11,32 +17,91 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.errors import RunError
+from trainer.config.errors import InputError, RunError
 from trainer.config.places import cache_folder
 from trainer.core.host import files, notices
 from trainer.core.protocols.data import Arrays
 
 # Raise this when a change to reading or encoding makes earlier entries wrong.
-_VERSION = 2
+_VERSION = 3
 _INDEX = "index.json"
+_DEFAULT_GIB = 10
+
+Check = Callable[[], None]
 
 
-def cached_json(kind: str, key: Any, compute: Callable[[], Any]) -> Any:
-    """The JSON value of `compute`, which runs only if `key` is new."""
-    return _entry(kind, key, lambda folder: {"value": compute(), "sizes": {}})[1]["value"]
+class _Entry:
+    """An entry whose files are as they were written. It is in use for as long as this lives."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        descriptor = os.open(folder / _INDEX, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            os.utime(folder)
+        digest, _, text = (folder / _INDEX).read_text().partition("\n")
+        if files.sha256_text(text) != digest:
+            raise ValueError("the index has changed")
+        self.index = json.loads(text)
+        if any(files.sha256(folder / n) != digest for n, digest in self.index["hashes"].items()):
+            raise ValueError("a file has changed")
+
+    def array(self, name: str, dtype: str, shape: list[int]) -> np.ndarray:
+        if not math.prod(shape):
+            return np.zeros(shape, dtype)
+        mapped: Any = np.memmap(self.folder / name, dtype, "r", shape=tuple(shape))
+        mapped.entry = self
+        return np.asarray(mapped)
+
+
+def cached_json(kind: str, key: Any, compute: Callable[[], Any], check: Check) -> Any:
+    """The JSON value of `compute`, which runs only if `key` is new.
+
+    `check` raises if the files that `key` stands for changed while they were being read.
+    """
+    return _entry(kind, key, lambda folder: compute(), check).index["value"]
 
 
 def cached_arrays(
-    kind: str, key: Any, produce: Callable[[], Iterable[Mapping[str, np.ndarray]]]
+    kind: str, key: Any, produce: Callable[[], Iterable[Mapping[str, np.ndarray]]], check: Check
 ) -> Arrays:
     """Read-only maps of the arrays whose consecutive pieces `produce` yields, if `key` is new."""
-    folder, index = _entry(kind, key, lambda folder: _write_arrays(folder, produce()))
-    return {
-        name: np.asarray(np.memmap(folder / name, form["dtype"], "r", shape=tuple(form["shape"])))
-        if math.prod(form["shape"])
-        else np.zeros(form["shape"], form["dtype"])
-        for name, form in index["value"].items()
-    }
+    entry = _entry(kind, key, lambda folder: _write_arrays(folder, produce()), check)
+    return {name: entry.array(name, **form) for name, form in entry.index["value"].items()}
+
+
+def trim() -> None:
+    """Evict the data and compiled programs used longest ago, down to the limit."""
+    limit, found = cache_limit(), []
+    for path in cache_folder().glob("*/*"):
+        with suppress(OSError):
+            if path.parent.name == ("data" if path.is_dir() else "compiled"):
+                size = sum(p.stat().st_size for p in (path.iterdir() if path.is_dir() else [path]))
+                status = path.stat()
+                found.append((status.st_mtime if path.is_dir() else status.st_atime, size, path))
+    total = sum(size for _, size, _ in found)
+    for _, size, path in sorted(found):
+        with suppress(OSError):  # Such as that it is in use.
+            if total > limit:
+                _evict(path) if path.is_dir() else path.unlink()
+                total -= size
+
+
+def cache_limit() -> float:
+    text = os.environ.get("TRAINER_CACHE_GIB") or str(_DEFAULT_GIB)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 2**30
+    raise InputError(f"TRAINER_CACHE_GIB={text}: must be a number of GiB, such as 10.")
+
+
+def _evict(folder: Path) -> None:
+    with folder.with_suffix(".lock").open("a") as making, (folder / _INDEX).open("a") as using:
+        for lock in (making, using):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)
+        folder.with_suffix(".lock").unlink()
 
 
 def _write_arrays(folder: Path, pieces: Iterable[Mapping[str, np.ndarray]]) -> dict[str, Any]:
@@ -50,48 +115,51 @@ def _write_arrays(folder: Path, pieces: Iterable[Mapping[str, np.ndarray]]) -> d
                     forms[name] = {"dtype": array.dtype.name, "shape": [0, *array.shape[1:]]}
                 outputs[name].write(array.tobytes())
                 forms[name]["shape"][0] += len(array)
-    return {"value": forms, "sizes": {name: (folder / name).stat().st_size for name in forms}}
+    return forms
 
 
-def _entry(kind: str, key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]:
+def _entry(kind: str, key: Any, fill: Callable[[Path], Any], check: Check) -> _Entry:
     name = files.sha256_text(json.dumps([_VERSION, key], sort_keys=True))[:32]
     folder = cache_folder() / "data" / f"{kind}-{name}"
-    if index := _read_index(folder):
-        notices.repeat(index.get("notices", ()))
-        return folder, index
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # Processes that want the same entry wait for the first, rather than all making it.
-        with folder.with_suffix(".lock").open("a") as lock:
-            with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            if not _read_index(folder):
-                _fill(folder, fill)
-    except OSError as error:
-        raise RunError(
-            f"Could not write to the cache in {cache_folder()}: {files.reason(error)}. "
-            "Free some space, or choose another folder with TRAINER_CACHE."
-        ) from None
-    return folder, _read_index(folder)
+    if not (entry := _open(folder)):
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            # Processes that want the same entry wait for the first, rather than all making it.
+            with folder.with_suffix(".lock").open("a") as lock:
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if not (entry := _open(folder)):
+                    entry = _fill(folder, fill, check)
+                    trim()
+                    return entry
+        except OSError as error:
+            raise RunError(
+                f"Could not write to the cache in {cache_folder()}: {files.reason(error)}. "
+                "Free some space, or choose another folder with TRAINER_CACHE."
+            ) from None
+    notices.repeat(entry.index["notices"])
+    return entry
 
 
-def _fill(folder: Path, fill: Callable[[Path], Any]) -> None:
+def _open(folder: Path) -> _Entry | None:
+    with suppress(OSError, ValueError):
+        return _Entry(folder)
+    return None
+
+
+def _fill(folder: Path, fill: Callable[[Path], Any], check: Check) -> _Entry:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:
         with notices.recording() as said:
-            index = fill(folder) | {"notices": said}
-        files.sync_tree(folder)
-        (folder / _INDEX).write_text(json.dumps(index))  # Last: it marks the entry as complete.
+            try:
+                value = fill(folder)
+            finally:
+                check()  # A file that changed is the cause of any other error, too.
+        hashes = {path.name: files.sha256(path) for path in folder.iterdir()}
+        text = json.dumps({"value": value, "notices": said, "hashes": hashes})
+        (folder / _INDEX).write_text(f"{files.sha256_text(text)}\n{text}")
+        return _Entry(folder)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-
-
-def _read_index(folder: Path) -> Any:
-    """The entry's index, if it and the files that it lists are whole."""
-    with suppress(OSError, ValueError):
-        index = json.loads((folder / _INDEX).read_bytes())
-        if all((folder / name).stat().st_size == size for name, size in index["sizes"].items()):
-            return index
-    return None

@@ -4,13 +4,15 @@ import codecs
 import glob
 import gzip
 import io
+import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from trainer.config.errors import InputError, nearest
+from trainer.config.places import user_path
 from trainer.core.data.cache import cached_json
 from trainer.core.host import files
 from trainer.core.protocols.data import DataRequest
@@ -21,7 +23,7 @@ _LARGE = 64 * 2**20
 
 def expand(pattern: str) -> list[Path]:
     """The file at `pattern`, or else the files that it matches as a glob, in order."""
-    path = Path(pattern).expanduser()
+    path = user_path(pattern)
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -38,25 +40,49 @@ def expand(pattern: str) -> list[Path]:
     raise InputError(f"{pattern}: no such file. {advice}")
 
 
-def fingerprint(paths: list[Path]) -> str:
-    """The size and hash of the files' content, whatever their names."""
-    with reading(paths[0]):
-        size = sum(path.stat().st_size for path in paths)
-        digests = [_digest(path) for path in paths]
-    combined = digests[0] if len(paths) == 1 else files.sha256_text("".join(digests))
-    return f"{size:,} bytes with SHA-256 {combined[:32]}"
+class Fingerprint(str):
+    """The size and hash of the content of the files at `pattern`, whatever their names."""
+
+    check: Callable[[], None]  # Raises if the files have changed since.
+
+    @classmethod
+    def of(cls, pattern: str, find: Callable[[str], list[Path]] = expand) -> "Fingerprint":
+        paths = find(pattern)
+        with reading(paths[0]):
+            stamps = [stamp(path.stat()) for path in paths]
+
+        def check() -> None:
+            with reading(paths[0]):
+                if [stamp(path.stat()) for path in find(pattern)] != stamps:
+                    raise InputError(f"{pattern} changed while it was being read. Try again.")
+
+        with reading(paths[0]):
+            size = sum(path.stat().st_size for path in paths)
+            digests = [_digest(path, check) for path in paths]
+        check()
+        combined = digests[0] if len(paths) == 1 else files.sha256_text("".join(digests))
+        fingerprint = cls(f"{size:,} bytes with SHA-256 {combined[:32]}")
+        fingerprint.check = check
+        return fingerprint
+
+
+def stamp(status: os.stat_result) -> list[int]:
+    """What changes whenever a file is written or replaced."""
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def fingerprints(
     request: DataRequest, path: str, find: Callable[[str], list[Path]] = expand
-) -> dict[str, str]:
+) -> dict[str, Fingerprint]:
     """The fingerprints of the files at `path` and `eval_path`, checked to be the run's."""
     paths = {"data.path": path, "data.eval_path": request.eval_path}
-    return unchanged(request, {key: fingerprint(find(p)) for key, p in paths.items() if p})
+    found = {key: Fingerprint.of(pattern, find) for key, pattern in paths.items() if pattern}
+    check_unchanged(request, found)
+    return found
 
 
-def unchanged(request: DataRequest, now: dict[str, str]) -> dict[str, str]:
-    """The fingerprints `now`, if they are those that the run began with."""
+def check_unchanged(request: DataRequest, now: Mapping[str, str]) -> None:
+    """Refuse fingerprints that are not those that the run began with."""
     was = request.schema.fingerprint if request.schema else now
     if keys := [key for key in {**was, **now} if was.get(key) != now.get(key)]:
         raise InputError(
@@ -65,15 +91,14 @@ def unchanged(request: DataRequest, now: dict[str, str]) -> dict[str, str]:
             "If the original has moved, point to it with --set data.path=FILE. To go on with "
             "new data, start a new run with [warm_start].",
         )
-    return now
 
 
-def _digest(path: Path) -> str:
+def _digest(path: Path, check: Callable[[], None]) -> str:
     status = path.stat()
     if status.st_size < _LARGE:
         return files.sha256(path)
-    identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_ctime_ns]
-    return cached_json("hash", identity, lambda: files.sha256(path))
+    identity = [str(path.resolve()), *stamp(status)]
+    return cached_json("hash", identity, lambda: files.sha256(path), check)
 
 
 @contextmanager

@@ -69,7 +69,8 @@ class PluginData:
 
     def open(self, request: DataRequest) -> Dataset:
         source = self._source()
-        fingerprint = inputs.unchanged(request, _fingerprint(Checked(source)))
+        fingerprint = _fingerprint(Checked(source))
+        inputs.check_unchanged(request, fingerprint)
         schema = request.schema or _fit(source, request, fingerprint)
         return split(self, Checked(source, schema), schema, request)
 

@@ -14,7 +14,7 @@ MAX_CLASSES = 100_000
 
 @dataclass(frozen=True)
 class ArraySource:
-    """Arrays of one length, in memory or mapped."""
+    """Arrays of one length, in memory or on disk."""
 
     arrays: Mapping[str, np.ndarray]
 
@@ -87,6 +87,7 @@ def as_in_training(
         array = alike[name] = arrays[name]
         as_floats = form.dtype.kind == "f" and array.dtype.kind != "f"
         if as_floats or (form.dtype == np.uint8) != (array.dtype == np.uint8):
+            array = np.asarray(array)
             with np.errstate(invalid="ignore"):
                 alike[name] = array.astype(form.dtype)
             if not as_floats and (changed := alike[name] != array).any():

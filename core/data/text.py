@@ -16,12 +16,23 @@ from trainer.config.schema import Count
 from trainer.core.data import inputs
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_arrays, cached_json
+from trainer.core.data.inheriting import keep_places, misfit
+from trainer.core.data.inputs import Fingerprint
 from trainer.core.data.tokenizer import Tokenizer, load_tokenizer
 from trainer.core.host import hub, notices
-from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
+from trainer.core.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    Inherited,
+    Inputs,
+    Source,
+)
 from trainer.core.protocols.spec import DataSpec
 
 _PIECE = 2**20
+_LONGEST_LINE = 64 * 2**20
 # Subword tokenizers start a new token at a lone space, so cutting there changes no token.
 _LAST_LONE_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -84,7 +95,7 @@ class TextData:
             raise RecipeError('data.split: text holds out its last part, so this must be "order".')
         fingerprint = inputs.fingerprints(request, self._path)
         paths = [path for path in (self._path, request.eval_path) if path]
-        schema = request.schema or self._fit(paths, fingerprint)
+        schema = request.schema or self._fit(paths, fingerprint, request.inherited)
         tokens, context = self._tokens(self._path, schema), self._context
         kept = int(len(tokens) * (1 - request.holdout))
         if kept <= context or 0 < len(tokens) - kept < 2:
@@ -97,18 +108,27 @@ class TextData:
             heldout = self.read(request.eval_path, schema)
         elif kept < len(tokens):
             heldout = Windows(tokens[kept:], context, context, whole=True)
+        for content in fingerprint.values():
+            content.check()
         train = Windows(tokens[:kept], context, stride=1 if request.shuffle else context)
         return Dataset(train, heldout, schema, epoch=(kept - 1) // context)
 
     def read(self, path: str, schema: DataSchema) -> Source:
         return Windows(self._tokens(path, schema), self._context, self._context, whole=True)
 
-    def _fit(self, patterns: list[str], fingerprint: dict[str, str]) -> DataSchema:
+    def _fit(
+        self, patterns: list[str], fingerprint: dict[str, Fingerprint], inherited: Inherited | None
+    ) -> DataSchema:
         encoder: dict[str, Any] = {}
         if self._tokenizer == "characters":
             key = [fingerprint, self._field, self._encoding]
             paths = [path for pattern in patterns for path in inputs.expand(pattern)]
-            encoder["alphabet"] = cached_json("alphabet", key, lambda: self._alphabet(paths))
+
+            def check() -> None:
+                for content in fingerprint.values():
+                    content.check()
+
+            encoder["alphabet"] = cached_json("alphabet", key, lambda: self._alphabet(paths), check)
         elif self._tokenizer != "bytes":
             file = Path(self._tokenizer)
             if not file.is_file():
@@ -120,6 +140,11 @@ class TextData:
                 file = hub.fetch(self._tokenizer, "tokenizer.json", "data.tokenizer")
             with inputs.reading(file):
                 encoder["definition"] = file.read_text("utf-8")
+        if inherited and "alphabet" in encoder and "alphabet" in inherited.encoder:
+            before, now = list(inherited.encoder["alphabet"]), list(encoder["alphabet"])
+            encoder["alphabet"] = "".join(keep_places(before, now, "characters"))
+        elif inherited and encoder != inherited.encoder:
+            misfit(inherited, "it had another data.tokenizer")
         window = jax.ShapeDtypeStruct((self._context,), np.int32)
         spec = DataSpec({"x": window, "y": window}, load_tokenizer(encoder).size)
         return DataSchema(spec, fingerprint, encoder)
@@ -133,7 +158,7 @@ class TextData:
         return "".join(sorted(characters))
 
     def _tokens(self, path: str, schema: DataSchema) -> np.ndarray:
-        paths = inputs.expand(path)
+        content, paths = Fingerprint.of(path), inputs.expand(path)
 
         def encode() -> Iterator[Arrays]:
             tokenizer = load_tokenizer(schema.encoder)
@@ -143,8 +168,10 @@ class TextData:
                 ids = [tokenizer.separator] if piece is None else tokenizer.encode(piece)
                 yield {"tokens": np.asarray(ids, dtype)}
 
-        key = [inputs.fingerprint(paths), schema.encoder, self._field, self._encoding]
-        tokens = cached_arrays("text", [key, [_is_json_lines(p) for p in paths]], encode)["tokens"]
+        key = [content, schema.encoder, self._field, self._encoding]
+        tokens = cached_arrays(
+            "text", [key, [_is_json_lines(p) for p in paths]], encode, content.check
+        )["tokens"]
         if len(tokens) < 2:
             raise InputError(f"{path} holds fewer than two tokens, so there is nothing to predict.")
         return tokens
@@ -163,11 +190,16 @@ class TextData:
                     done(raw.tell())
 
     def _documents(self, text: Any, path: Path) -> Iterator[str | None]:
-        lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
-        for index, (number, line) in enumerate(lines):
+        bounded = enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1)
+        for index, (number, line) in enumerate(pair for pair in bounded if pair[1].strip()):
+            if len(line) == _LONGEST_LINE:
+                raise InputError(
+                    f"{path}, line {number}: over the limit of 64 MiB. JSON Lines has one document "
+                    "on each line; split this one, or save it as plain text."
+                )
             try:
                 record = json.loads(line)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise InputError(f"{path}, line {number}: not JSON ({error}).") from None
             if not isinstance(record, dict) or not isinstance(record.get(self._field), str):
                 keys = listing(record) if isinstance(record, dict) else "none"

@@ -30,12 +30,13 @@ class Tokenizer(Protocol):
 
 
 class Characters:
-    """One token for each character of `alphabet`, which is sorted."""
+    """One token for each character of `alphabet`."""
 
     end_token: int | None = None
 
     def __init__(self, alphabet: str) -> None:
         self._alphabet, self._points = alphabet, _code_points(alphabet)
+        self._order = np.argsort(self._points)
         self.size, self.separator = len(alphabet), max(alphabet.find("\n"), 0)
 
     @property
@@ -44,7 +45,7 @@ class Characters:
 
     def encode(self, text: str) -> np.ndarray:
         points = _code_points(text)
-        ids = np.searchsorted(self._points, points).clip(max=self.size - 1)
+        ids = self._order.take(np.searchsorted(self._points[self._order], points), mode="clip")
         if (unknown := self._points[ids] != points).any():
             raise InputError(
                 f"The character {text[unknown.argmax()]!r} is not among the {self.size} that this "

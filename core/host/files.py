@@ -10,11 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import InputError, RunError
-
-
-def absolute(path: "str | os.PathLike[str]") -> Path:
-    """The path from the root, without `..`, and with its symbolic links left as they are."""
-    return Path(os.path.abspath(path))
+from trainer.config.places import user_path
 
 
 def sha256(path: Path) -> str:
@@ -58,7 +54,7 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 
 def write_text(path: Path, text: str, scratch: Path | None = None) -> None:
     with replacing(path, scratch) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -68,7 +64,7 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise RunError(f"{path} is missing or damaged ({reason(error)}).") from None
 
 
@@ -95,7 +91,7 @@ def reason(error: BaseException) -> str:
 
 def check_output(out: Path, suffixes: tuple[str, ...], inputs: tuple[Path, ...] = ()) -> None:
     """Refuse an `--out` of the wrong kind, or one that would overwrite any of `inputs`."""
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+    if user_path(out).exists() and any(path.exists() and out.samefile(path) for path in inputs):
         raise InputError(f"--out {out}: that would overwrite an input. Choose another name.")
     if out.is_dir() or out.suffix.lower() not in suffixes:
         raise InputError(f"--out {out}: must be a file whose name ends in {' or '.join(suffixes)}.")

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
 
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, printable
 
 Meter = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
 
@@ -22,12 +22,12 @@ class TrainerWarning(UserWarning):
 
 def say(message: str) -> None:
     _record("say", message)
-    logger.info(message)
+    logger.info(printable(message))
 
 
 def warn(message: str) -> None:
     _record("warn", message)
-    warnings.warn(message, TrainerWarning, stacklevel=2)
+    warnings.warn(printable(message), TrainerWarning, stacklevel=2)
 
 
 @contextmanager

@@ -22,7 +22,10 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
 def write_safetensors(path: Path, weights: Mapping[str, np.ndarray], /, **metadata: str) -> None:
     contiguous = {name: np.array(array, order="C", copy=None) for name, array in weights.items()}
     with files.replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # The library puts a file of mode 0600 in this one's place.
         try:
             safetensors.numpy.save_file(contiguous, partial, metadata)
+            partial.chmod(mode)
         except safetensors.SafetensorError as error:
             raise RunError(f"Could not write {path}: {files.reason(error)}.") from None

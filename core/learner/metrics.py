@@ -18,7 +18,7 @@ class StepMetrics(NamedTuple):
     """One step's report, or several stacked.
 
     Attributes:
-        means: The batch's mean loss and metrics.
+        sums: The weighted sum of the loss and of each metric, with the sum of its weights.
         gauges: The learning rate and the norms. They are measured only on logged steps.
         table_squares: For each table that is updated by rows, what its sum of squares gained. The
             host adds these tables to the weight norm, so that no step reads one whole.
@@ -26,11 +26,16 @@ class StepMetrics(NamedTuple):
         strays: For each embedding table, an id that lay outside it, or NO_STRAY.
     """
 
-    means: dict[str, Any]
+    sums: dict[str, Any]
     gauges: dict[str, Any]
     table_squares: dict[str, Any]
     finite: Any
     strays: dict[str, Any]
+
+    def means(self, name: str) -> np.ndarray:
+        """On the host, a metric's mean in each step that has one and was not skipped."""
+        total, weight = self.sums[name][self.finite & (self.sums[name][:, 1] != 0)].T
+        return total / weight
 
 
 def measure(

@@ -1,7 +1,9 @@
 """The training step, the same for every task: prepare, differentiate, update, advance targets."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -79,21 +81,9 @@ class Learner:
     ) -> tuple[TrainState, StepMetrics]:
         """One update."""
         prepare_key, loss_key = jax.random.split(_key(state.key, _TRAIN, state.step))
-
-        acting = self.network.bind(state.weights, prepare_key)
-        context = _context(self.network, state.weights, state.targets, prepare_key, state.step)
-        carry, batch = self.task.prepare(state.carry, feed, acting, context)
-
-        def objective(params: Weights, buffers: Weights, batch: Batch, key: jax.Array) -> Forward:
-            model_key, task_key = jax.random.split(key)
-            model = self.network.bind(params | buffers, model_key, training=True)
-            context = _context(self.network, state.weights, state.targets, task_key, state.step)
-            loss = self.task.loss(model, self.network.cast(batch), context)
-            changed = self.network.read(model, self.network.changing)
-            return Forward(*sum_loss(loss, _length(batch)), buffers | changed)
-
+        carry, batch = self.prepare(state, feed, prepare_key)
         grads, (loss_sum, metrics, buffers), strays = differentiate(
-            objective,
+            partial(self.forward, state),
             state.params,
             state.buffers,
             self.spread(batch),
@@ -123,9 +113,9 @@ class Learner:
         }
 
         finite = ok if self.skip_nonfinite else looks_finite(loss_sum.mean, dense | table_squares)
-        means = {name: each.mean for name, each in metrics.items()}
+        sums = {name: jnp.stack(each) for name, each in metrics.items()}
         state = TrainState(step, state.key, params, buffers, optimizer, targets, carry)
-        return state, StepMetrics(means, gauges, table_squares, finite, strays)
+        return state, StepMetrics(sums, gauges, table_squares, finite, strays)
 
     def steps(
         self, state: TrainState, feeds: Batch, logged: jax.Array, count: jax.Array
@@ -145,12 +135,27 @@ class Learner:
             return state, jax.tree.map(lambda rows, row: rows.at[index].set(row), metrics, row)
 
         _, row = jax.eval_shape(step, state, *jax.tree.map(lambda a: a[0], (feeds, logged)))
-        metrics = jax.tree.map(lambda a: jnp.zeros(len(logged), a.dtype), row)
+        metrics = jax.tree.map(lambda a: jnp.zeros((len(logged), *a.shape), a.dtype), row)
         return jax.lax.fori_loop(0, count, advance, (state, metrics))
 
-    def eval_state(self, state: TrainState, weights: str) -> EvalState:
-        """What to evaluate: the model, or the target called `weights`."""
-        model = state.weights | self.optimizer.averaged(state.optimizer, state.params)
+    def prepare(self, state: TrainState, feed: Batch, key: jax.Array) -> tuple[Any, Batch]:
+        context = _context(self.network, state.weights, state.targets, key, state.step)
+        acting = self.network.bind(state.weights, _fold(key, "model"))
+        return self.task.prepare(state.carry, feed, acting, context)
+
+    def forward(
+        self, state: TrainState, params: Weights, buffers: Weights, batch: Batch, key: jax.Array
+    ) -> Forward:
+        model_key, task_key = jax.random.split(key)
+        model = self.network.bind(params | buffers, model_key, training=True)
+        context = _context(self.network, state.weights, state.targets, task_key, state.step)
+        loss = self.task.loss(model, batch, context._replace(training=True))
+        changed = self.network.read(model, self.network.changing)
+        return Forward(*sum_loss(loss, _length(batch)), buffers | changed)
+
+    def eval_state(self, state: TrainState, weights: str, averaged: Weights) -> EvalState:
+        """What to evaluate: the model with its `averaged` arrays, or the target `weights`."""
+        model = state.weights | averaged
         chosen = model if weights == "model" else model | state.targets[weights]
         return EvalState(chosen, model, state.targets, state.key, state.step)
 
@@ -163,19 +168,23 @@ def score(
     context = _context(network, eval_state.model, eval_state.targets, task_key, eval_state.step)
     with embedding.recording() as tape:
         model = network.bind(eval_state.weights, model_key)
-        loss, kept = task.evaluate(model, network.cast(batch), context)
+        loss, kept = task.evaluate(model, batch, context)
     return Scores(sum_loss(loss, _length(batch))[1], kept, tape.strays)
 
 
 def _context(
     network: Network, model: Weights, copies: Mapping[str, Weights], key: jax.Array, step: jax.Array
 ) -> Context:
-    targets = {name: network.bind(model | copy, key) for name, copy in copies.items()}
+    targets = {name: network.bind(model | copy, _fold(key, name)) for name, copy in copies.items()}
     return Context(targets, key, step)
 
 
 def _key(seed: jax.Array, purpose: int, number: jax.Array | int) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed), purpose), number)
+
+
+def _fold(key: jax.Array, name: str) -> jax.Array:
+    return jax.random.fold_in(key, zlib.crc32(name.encode()))
 
 
 def _length(batch: Batch) -> int:

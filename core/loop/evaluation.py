@@ -29,23 +29,14 @@ class Evaluator:
         self._score = jax.jit(partial(score, network, task), out_shardings=layout.replicated)
         self._compiled: dict[int, Callable[..., Any]] = {}
 
-    def shapes(self, eval_state: EvalState) -> Scores:
-        """The form of a batch's scores, found by tracing."""
-        batch = self._source[np.arange(min(self._batch_size, len(self._source)))]
-        return self._score.eval_shape(eval_state, batch, np.int32(0))
-
     def __call__(self, eval_state: EvalState, stop: Stop) -> dict[str, Any]:
         """The task's metrics and the number of `examples`. Raises Interrupted if told to stop."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         kept = defaultdict(list)
         for index, start in enumerate(range(0, len(self._source), self._batch_size)):
             stop.check()
-            length = min(self._batch_size, len(self._source) - start)
-            arrays = self._source[start + self._layout.share(length)]
-            arguments = eval_state, self._layout.place(arrays, 0, length), np.int32(index)
-            if length not in self._compiled:
-                self._compiled[length] = stop.abandonable(self._score.lower(*arguments).compile)
-            scores = jax.device_get(self._compiled[length](*arguments))
+            rows = np.arange(start, min(start + self._batch_size, len(self._source)))
+            scores = self.score(eval_state, rows, index, stop)
             report_strays(self._network, scores.strays, "In evaluation")
             for name, pair in scores.sums.items():
                 sums[name] += pair
@@ -54,6 +45,14 @@ class Evaluator:
         means = {name: float(t / w) if w else float("nan") for name, (t, w) in sums.items()}
         whole = {name: np.concatenate(parts) for name, parts in kept.items()}
         return {"examples": len(self._source), **self._task.summarize(means, whole)}
+
+    def score(self, eval_state: EvalState, rows: np.ndarray, index: int, stop: Stop) -> Scores:
+        """These examples as one batch, whose random numbers `index` picks."""
+        arrays = self._source[rows[self._layout.share(len(rows))]]
+        arguments = eval_state, self._layout.place(arrays, 0, len(rows)), np.int32(index)
+        if len(rows) not in self._compiled:
+            self._compiled[len(rows)] = stop.abandonable(self._score.lower(*arguments).compile)
+        return jax.device_get(self._compiled[len(rows)](*arguments))
 
 
 def report_strays(network: Network, strays: Mapping[str, Any], where: str) -> None:

@@ -20,6 +20,7 @@ from trainer.core.loop.feed import Feed
 from trainer.core.loop.progress import Goal, Progress, Record
 from trainer.core.loop.snapshot import snapshot
 from trainer.core.parameters.embedding import NO_STRAY
+from trainer.core.parameters.network import Weights
 from trainer.core.storage import arrays
 from trainer.core.storage.history import History
 from trainer.core.storage.writer import CheckpointWriter
@@ -42,12 +43,14 @@ class Loop:
 
     Attributes:
         advance: `Learner.steps`, compiled. It consumes the state that it is given.
+        averaged: From a state to the arrays that stand in for its own in evaluation.
         evaluate: From a state to its metrics; None without held-out data.
         cause: Why the loop stopped early, as in `Stop.cause`.
     """
 
     learner: Learner
     advance: Callable[..., tuple[TrainState, StepMetrics]]
+    averaged: Callable[[TrainState], Weights]
     evaluate: Callable[[TrainState], dict[str, Any]] | None
     feed: Feed
     history: History
@@ -142,8 +145,13 @@ class Loop:
         self.history.append(records)
         if good < count:
             self._fail(jax.tree.map(lambda rows: rows[good], metrics), step + good + 1)
+        if self.progress.skipped == self.cadence.steps:
+            raise DivergedError(
+                f"Nothing was learned: all {self.cadence.steps:,} steps were skipped, because the "
+                'loss or its gradient was not finite. Set run.on_nonfinite = "stop" to see why.'
+            )
         self._accounted = True
-        losses = metrics.means["loss"][metrics.finite]
+        losses = metrics.means("loss")
         loss = float(losses.mean()) if losses.size else None
         return ChunkEnded(step + count, loss, records), seconds_a_step
 
@@ -159,7 +167,7 @@ class Loop:
 
     def _fail(self, row: StepMetrics, step: int) -> None:
         report_strays(self.learner.network, row.strays, f"At step {step}")
-        loss = row.means["loss"]
+        loss = row.sums["loss"][0]
         fault = "the update was not finite" if np.isfinite(loss) else f"the loss was {loss}"
         remedy = "Try a lower optimizer.learning_rate, optimizer.clip_norm"
         if spoiled := self.feed.not_finite(step - 1):
@@ -186,8 +194,8 @@ class Loop:
         """Start to save, if anything has happened since the last time."""
         progress = asdict(self.progress)
         if always or _moment(progress) != self._saved:
-            self.history.sync()
-            self.checkpoints.save(snapshot(self.learner, self.state), progress)
+            leaves = snapshot(self.learner, self.state, self.averaged(self.state))
+            self.checkpoints.save(leaves, progress, self.history.sync())
             self._saved, self._saved_at = _moment(progress), time.monotonic()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trainer.core.host import notices
 from trainer.core.learner.metrics import StepMetrics
 
 Record = dict[str, Any]
@@ -26,7 +27,8 @@ class Progress:
     """What the host knows after `step` updates. Each checkpoint stores it.
 
     Attributes:
-        sums: Each training metric summed over the `summed` steps since the last logged one.
+        sums: Each training metric summed over the steps since the last logged one.
+        counts: How many of those steps gave it a value.
         skipped: How many steps were skipped because they were not finite.
         pending: The record of `step`, while it waits for its evaluation.
         stale: The evaluations since the best one.
@@ -35,7 +37,7 @@ class Progress:
 
     step: int = 0
     sums: dict[str, float] = field(default_factory=dict)
-    summed: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
     skipped: int = 0
     pending: Record | None = None
     best_step: int | None = None
@@ -60,11 +62,14 @@ class Progress:
 
     def close_window(self, extra: Mapping[str, float]) -> Record:
         """This step's record, with the means since the last logged step."""
-        means = {name: total / self.summed for name, total in self.sums.items()}
-        values = {"loss": math.nan, **means, **extra}
+        means = {
+            name: total / self.counts[name] if self.counts[name] else math.nan
+            for name, total in self.sums.items()
+        }
+        values = {**means, **extra}
         if self.skipped:
             values["skipped"] = self.skipped
-        self.sums, self.summed = {}, 0
+        self.sums, self.counts = {}, {}
         return {"step": self.step} | {f"train/{name}": _plain(v) for name, v in values.items()}
 
     def judge(self, metrics: Mapping[str, Any], goal: Goal | None) -> Record:
@@ -74,11 +79,16 @@ class Progress:
         if goal:
             value, sign = metrics.get(goal.metric, math.nan), 1 if goal.mode == "max" else -1
             gain = self.best_value is None or sign * value > sign * self.best_value
-            if gain and math.isfinite(value):
+            if math.isnan(value):
+                notices.warn(
+                    f"The held-out {goal.metric} is undefined, as an AUC of one class is. Such an "
+                    "evaluation neither chooses a checkpoint nor counts against eval.patience."
+                )
+            elif gain and math.isfinite(value):
                 self.best_step, self.best_value, self.stale = self.step, value, 0
-            else:
+            elif self.skipped < self.step:
                 self.stale += 1
-        if self.out_of_patience(goal) and self.summed:
+        if self.out_of_patience(goal) and any(self.counts.values()):
             record |= self.close_window({})
         numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
         return record | {f"eval/{name}": _plain(value) for name, value in numbers.items()}
@@ -87,12 +97,14 @@ class Progress:
         return goal is not None and goal.patience is not None and self.stale >= goal.patience
 
     def _add(self, metrics: StepMetrics, start: int, end: int) -> None:
-        counted = metrics.finite[start:end]
-        self.step += len(counted)
-        self.summed += int(counted.sum())
-        self.skipped += int((~counted).sum())
-        for name, values in metrics.means.items() if counted.any() else ():
-            self.sums[name] = _total(self.sums.get(name, 0.0), values[start:end][counted])
+        sums = {name: rows[start:end] for name, rows in metrics.sums.items()}
+        steps = metrics._replace(sums=sums, finite=metrics.finite[start:end])
+        self.step += len(steps.finite)
+        self.skipped += int((~steps.finite).sum())
+        for name in steps.sums if len(steps.finite) else ():
+            means = steps.means(name)
+            self.sums[name] = _total(self.sums.get(name, 0.0), means)
+            self.counts[name] = self.counts.get(name, 0) + len(means)
         for name, values in metrics.table_squares.items():
             self.squares[name] = _total(self.squares[name], values[start:end])
 

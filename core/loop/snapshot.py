@@ -9,11 +9,11 @@ import numpy as np
 from trainer.config.errors import DivergedError, listing
 from trainer.core.learner.state import TrainState, to_leaves
 from trainer.core.learner.step import Learner
+from trainer.core.parameters.network import Weights
 
 
-def snapshot(learner: Learner, state: TrainState) -> dict[str, Any]:
+def snapshot(learner: Learner, state: TrainState, averaged: Weights) -> dict[str, Any]:
     """The state by name and, under "averaged/", a schedule-free optimizer's evaluation weights."""
-    averaged = learner.optimizer.averaged(state.optimizer, state.params)
     leaves = to_leaves(state) | {f"averaged/{name}": array for name, array in averaged.items()}
     floats = {name: a for name, a in leaves.items() if jnp.issubdtype(a.dtype, jnp.floating)}
     # A finite sum proves its terms finite, and needs no memory. Only the others need a closer look.

@@ -86,7 +86,8 @@ class GPT(nnx.Module):
         hidden = self.token_embedding(x) + self.position_embedding(jnp.arange(length))
         # As one matrix of all tokens: XLA's products on a CPU are much quicker in two dimensions.
         hidden = self.dropout(hidden.reshape(batch * length, -1))
-        apply = nnx.remat(Block.__call__, static_argnums=2) if self.remat else Block.__call__
+        remat = self.remat and not self.dropout.deterministic  # Only a backward pass gains by it.
+        apply = nnx.remat(Block.__call__, static_argnums=2) if remat else Block.__call__
         for block in self.blocks:
             hidden = apply(block, hidden, length)
         return self.norm(hidden).reshape(batch, length, -1)

@@ -12,6 +12,8 @@ import numpy as np
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.host import notices
 
+_PATIENCE = 1
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -48,7 +50,15 @@ class Parameter:
         return {"name": self.name, "shape": list(self.shape), "dtype": self.dtype.name}
 
     def matches(self, pattern: str) -> bool:
-        return any(re.search(pattern, name) for name in self.names)
+        import regex  # Unlike re, it can give up.
+
+        try:
+            return any(regex.search(pattern, name, timeout=_PATIENCE) for name in self.names)
+        except TimeoutError:
+            raise InputError(
+                f"The regex '{pattern}' takes over {_PATIENCE} s on the name {self.name}. "
+                "Write it without one repetition inside another."
+            ) from None
 
     def within(self, scope: str) -> bool:
         """Whether `scope` is a prefix, in whole path segments, of one of its names."""

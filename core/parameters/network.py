@@ -1,5 +1,6 @@
 """The bridge between an NNX module and the flat, named arrays that everything else works on."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -10,13 +11,13 @@ from flax import nnx
 
 from trainer.core.host import notices
 from trainer.core.parameters.embedding import SparseEmbed
+from trainer.core.parameters.linen import LinenModel
 from trainer.core.parameters.names import Parameter
-from trainer.core.protocols.spec import Batch
 
 Weights = dict[str, jax.Array]
 
-# Labels and example weights feed the loss, which is computed in float32.
-_FULL_PRECISION = ("y", "weight")
+# The attributes by which NNX's layers know that they are in evaluation mode.
+_MODE_FLAGS = ("deterministic", "use_running_average")
 
 
 class Network:
@@ -31,6 +32,7 @@ class Network:
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module], precision: str = "float32") -> None:
         self._build = build
         self._compute_dtype = jnp.bfloat16 if precision == "bfloat16" else None
+        self._held: set[str] = set()
         self.initialize = jax.jit(self._construct)
         self.initialize.eval_shape(jax.eval_shape(jax.random.key, 0))
 
@@ -46,8 +48,14 @@ class Network:
         self.changing = [p.name for p in self.parameters if not p.learnable]
         self._prepare_layers(module, by_path)
         self._graphs = {}
+        layers = [layer for _, layer in nnx.iter_modules(module)]
+        chosen = [(layer, f) for layer in layers for f in _MODE_FLAGS if vars(layer).get(f) is True]
+        if self._compute_dtype:
+            _cast_input(module, self._lowered)
         for training in (True, False):
             (module.train if training else module.eval)()
+            for layer, flag in chosen:  # What the constructor put in evaluation mode stays there.
+                setattr(layer, flag, True)
             module.set_attributes(SparseEmbed, learning=training, raise_if_not_found=False)
             self._graphs[training] = nnx.graphdef(module)
         self._template = jax.tree.map(
@@ -66,6 +74,22 @@ class Network:
             if self._compute_dtype and getattr(layer, "dtype", False) is None:
                 layer.dtype = self._compute_dtype  # type: ignore[attr-defined]
 
+    @property
+    def statistics(self) -> list[str]:
+        """The running statistics that training updates."""
+        return [
+            p.name for p in self.parameters if p.role == "statistic" and p.name in self.changing
+        ]
+
+    def hold_statistics(self, frozen: Collection[str], patterns: Collection[str]) -> None:
+        """Keep in evaluation mode each layer with statistics that is frozen whole."""
+        for statistic in [p for p in self.parameters if p.role == "statistic"]:
+            layer = statistic.name.rpartition("/")[0]
+            own = [p.name for p in self.parameters if p.learnable and p.within(layer)]
+            if set(own) <= set(frozen) and (own or any(map(statistic.matches, patterns))):
+                self._held.add(layer)
+                self.changing.remove(statistic.name)
+
     def bind(
         self, weights: Mapping[str, jax.Array], key: jax.Array, *, training: bool = False
     ) -> Any:
@@ -78,7 +102,13 @@ class Network:
             value = values[path] if path in values else _stream(blank, key, index)
             flat[path] = jax.tree.unflatten(jax.tree.structure(blank), [value])
         with nnx.use_eager_sharding(False):
-            return nnx.merge(self._graphs[training], nnx.from_flat_state(flat), copy=True)
+            module = nnx.merge(self._graphs[training], nnx.from_flat_state(flat), copy=True)
+        for path, layer in nnx.iter_modules(module) if training and self._held else ():
+            if isinstance(layer, LinenModel):
+                layer.hold(path, self._held)
+            elif "/".join(map(str, path)) in self._held:
+                layer.eval()
+        return module
 
     def read(self, module: nnx.Module, names: Collection[str]) -> Weights:
         """The named arrays of a module, in the dtypes that the model declared."""
@@ -90,21 +120,18 @@ class Network:
             for name in names
         }
 
-    def cast(self, batch: Batch) -> Batch:
-        """The batch with its floating-point inputs in the compute precision."""
-        return {
-            name: array if name in _FULL_PRECISION else self._lowered(array)
-            for name, array in batch.items()
-        }
-
     def _for_compute(self, parameter: Parameter, value: jax.Array) -> jax.Array:
         if value.dtype != parameter.dtype:
             value = value.astype(parameter.dtype)
         # A table is cast row by row, after the lookup.
         return self._lowered(value) if parameter.role == "weight" else value
 
-    def _lowered(self, array: jax.Array) -> jax.Array:
-        if self._compute_dtype and jnp.issubdtype(array.dtype, jnp.floating):
+    def _lowered(self, array: Any) -> Any:
+        if (
+            self._compute_dtype
+            and hasattr(array, "astype")
+            and jnp.issubdtype(array.dtype, jnp.floating)
+        ):
             return array.astype(self._compute_dtype)
         return array
 
@@ -135,6 +162,19 @@ def describe(module: nnx.Module) -> dict[tuple, Parameter]:
         role = role if jnp.issubdtype(dtype, jnp.floating) else "buffer"
         described[path] = Parameter(tuple(sorted(held)), jnp.shape(array), dtype, role)
     return described
+
+
+def _cast_input(module: nnx.Module, cast: Callable[[Any], Any]) -> None:
+    """Have the module cast its first argument, so that what only a loss reads stays exact."""
+    if not callable(module):
+        return
+    own: Any = type(module)
+
+    @functools.wraps(own.__call__)
+    def call(self: Any, *arguments: Any, **named: Any) -> Any:
+        return own.__call__(self, *jax.tree.map(cast, arguments[:1]), *arguments[1:], **named)
+
+    object.__setattr__(module, "__class__", type(own)(own.__name__, (own,), {"__call__": call}))
 
 
 def _keep_bare_arrays(module: nnx.Module) -> None:

@@ -64,6 +64,13 @@ class Dataset:
     fresh: Source | None = None
 
 
+class Inherited(NamedTuple):
+    """The encoder of the run that the first weights come from, and whether they all do."""
+
+    encoder: Mapping[str, Any]
+    whole: bool
+
+
 @dataclass(frozen=True)
 class DataRequest:
     """The runner's keys of [data], and what the task and the model need.
@@ -84,6 +91,7 @@ class DataRequest:
     scale_label: bool = False
     takes_ids: bool = True
     schema: DataSchema | None = None
+    inherited: Inherited | None = None
 
 
 class Inputs(NamedTuple):

@@ -5,7 +5,7 @@ keys of [model], which the static methods below get as `arguments`, and may ask 
 `spec`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -41,3 +41,15 @@ class Exportable(Protocol):
 class QuickToSample(Protocol):
     def next_token_logits(self, tokens: jax.Array, position: jax.Array) -> jax.Array:
         """`model(tokens)[:, position]`, without the work of the other positions."""
+
+
+_WHILE_TRAINING = ("train", "training", "is_train", "is_training", "train_mode")
+_WHILE_EVALUATING = ("deterministic", "use_running_average", "inference", "is_eval", "eval_mode")
+
+
+def mode_arguments(names: Collection[str], training: bool) -> dict[str, bool]:
+    """The values for those of a model's argument `names` by which it asks for its mode."""
+    values = dict.fromkeys(_WHILE_TRAINING, training) | dict.fromkeys(
+        _WHILE_EVALUATING, not training
+    )
+    return {name: value for name, value in values.items() if name in names}

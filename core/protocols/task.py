@@ -36,14 +36,17 @@ class Context(NamedTuple):
         targets: Each target as a module in evaluation mode.
         key: A random key for this call alone.
         step: The number of updates so far.
+        training: A Python bool: whether the model is in training mode.
     """
 
     targets: Mapping[str, Any]
     key: jax.Array
     step: jax.Array
+    training: bool = False
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         asked = list(inspect.signature(function).parameters)[len(arguments) :]
+        asked = [name for name in asked if name not in getattr(function, "keywords", ())]
         offered = self._replace(targets=_Targets(self.targets))._asdict()
         return function(*arguments, **{name: offered[name] for name in asked if name in offered})
 

@@ -11,6 +11,7 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.validation import shown
 from trainer.core.assembly.experiment import Experiment
+from trainer.core.assembly.resolve import open_data, resolve
 from trainer.core.host import notices
 from trainer.core.learner.schedules import build_schedule
 from trainer.core.runs.stored import StoredRun, plugin_files, versions
@@ -26,9 +27,6 @@ _FIXED = {
     "task.env": "the replay belongs to it",
 }
 _MOVABLE = ("data.path", "data.eval_path", "data.tokenizer")
-# These change no array's shape, but do change what the weights saved so far compute.
-REWIRING = ("model.activation", "model.heads", "model.gelu", "model.norm_epsilon")
-JUDGING = ("eval.metric", "eval.mode", "eval.weights", *REWIRING)
 
 
 def use_own_plugins(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
@@ -43,7 +41,7 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     before = run.recipe
     settled = {
         "task.kind": before.task.kind,
-        "devices.platform": run.metadata["devices"].get("platform"),
+        "devices.platform": run.metadata.devices.get("platform"),
     }
     if (recipe.eval.metric or "loss").removeprefix("eval/") == before.eval.metric:
         settled["eval.mode"] = before.eval.mode
@@ -55,7 +53,7 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
 
 def inherit_device_count(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     """The recipe with as few devices as the run was told to use, where this machine has more."""
-    count = run.metadata["devices"].get("count")
+    count = run.metadata.devices.get("count")
     fits = count and jax.process_count() == 1 and count <= jax.device_count()
     return recipe.with_defaults({"devices.count": count}) if fits else recipe
 
@@ -79,6 +77,17 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
     if refused:
         raise RecipeError(*refused)
     return changes
+
+
+def check_encoder(experiment: Experiment) -> None:
+    """Refuse a tokenizer that has not merely moved. The run would go on using its own."""
+    if (
+        open_data(resolve(experiment.recipe), None)[1].schema.encoder
+        != experiment.data.schema.encoder
+    ):
+        raise RecipeError(
+            f"data.tokenizer: this is not the one that the run began with. {_NEW_RUN}"
+        )
 
 
 def check_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from trainer.config import schema
@@ -15,12 +16,18 @@ from trainer.core.devices import cluster, machine
 from trainer.core.devices.stopping import Stop, in_background
 from trainer.core.host import notices
 from trainer.core.learner.state import TrainState, from_leaves, to_leaves
+from trainer.core.learner.step import Scores, score
+from trainer.core.loop.averaged import Averaged
 from trainer.core.loop.cadence import Cadence
 from trainer.core.loop.evaluation import Evaluator
 from trainer.core.loop.feed import Feed
 from trainer.core.loop.loop import Loop
 from trainer.core.loop.progress import Progress
+from trainer.core.parameters.network import Network
 from trainer.core.protocols.model import HostWeights
+from trainer.core.protocols.spec import Batch
+from trainer.core.protocols.task import Task
+from trainer.core.runs.coupling import warn_of_coupling
 from trainer.core.runs.stored import versions
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
@@ -69,14 +76,24 @@ class Plan:
         if recipe.eval.metric and recipe.eval.metric not in learner.task.modes:
             self._check_metric(recipe.eval.metric)
 
+    def lower_scoring(self, network: Network, task: Task) -> jax.stages.Lowered:
+        """The evaluation of one batch, from shapes alone."""
+        recipe, data = self.experiment.recipe, self.experiment.data
+        source = data.heldout or data.train
+        assert source is not None
+        batch = source[np.arange(min(eval_batch_size(recipe), len(source)))]
+
+        def scores(state: TrainState, batch: Batch) -> Scores:
+            chosen = self.experiment.learner.eval_state(state, recipe.eval.weights, {})
+            return score(network, task, chosen, batch, jnp.int32(0))
+
+        return jax.jit(scores).lower(self.shapes, batch)
+
     def _check_metric(self, metric: str) -> None:
         """Refuse a metric that the task does not declare, unless it reports it and has a mode."""
         learner, settings = self.experiment.learner, self.experiment.recipe.eval
-        state = jax.eval_shape(
-            lambda state: learner.eval_state(state, settings.weights), self.shapes
-        )
-        assert self._evaluator
-        known = {**learner.task.modes, **self._evaluator.shapes(state).sums}
+        reported = self.lower_scoring(learner.network, learner.task).out_info.sums
+        known = {**learner.task.modes, **reported}
         if metric not in known:
             raise RecipeError(
                 f"eval.metric: this task has no {metric!r}. It has: {listing(known)}."
@@ -132,15 +149,21 @@ class Plan:
             inputs = np.uint32(recipe.run.seed), experiment.layout.place_weights(self.weights)
             init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
             state = stop.abandonable(init.lower(*inputs).compile)(*inputs)
-        retention, newest = Retention.of(recipe.checkpoint), start.step if start else None
+        retention, newest = Retention.of(recipe.checkpoint, folder), start.step if start else None
+
+        learner, averaged = experiment.learner, Averaged(experiment.learner, self._feed)
+        warn_of_coupling(experiment, learner.eval_state(state, "model", {}), stop)
 
         def evaluate(state: TrainState) -> dict[str, Any]:
             assert self._evaluator
-            return self._evaluator(experiment.learner.eval_state(state, recipe.eval.weights), stop)
+            return self._evaluator(
+                learner.eval_state(state, recipe.eval.weights, averaged(state)), stop
+            )
 
         return Loop(
-            learner=experiment.learner,
+            learner=learner,
             advance=stop.abandonable(compiling.result),
+            averaged=averaged,
             evaluate=evaluate if self._evaluator else None,
             feed=self._feed,
             history=History(folder.history if cluster.is_leader() else None),

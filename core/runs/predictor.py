@@ -68,7 +68,7 @@ class Predictor:
         predict = self.task.predict if self.task else forward
         with embedding.recording() as tape:
             model = self._network.bind(weights, jax.random.key(0))
-            return predict(model, self._network.cast(batch)), tape.strays
+            return predict(model, batch), tape.strays
 
     def _outputs(self, arrays: Arrays) -> np.ndarray:
         count = len(next(iter(arrays.values())))

@@ -2,16 +2,21 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from trainer.config.errors import listing
 from trainer.config.overrides import flatten
+from trainer.config.places import absolute, user_path
 from trainer.config.recipe import read_recipe
-from trainer.core.host import files
+from trainer.core.host import files, notices
+from trainer.core.storage.checkpoint import DamagedError
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
+from trainer.core.storage.metadata import Metadata
 
 _LEVEL = 0.05
 # The keys that never change a result.
@@ -24,15 +29,54 @@ class Trial:
 
     folder: RunFolder
     recipe: dict[str, Any]
-    metadata: dict[str, Any]
+    metadata: Metadata
     history: list[dict[str, Any]]
+    progress: dict[str, Any] | None  # That of its latest checkpoint.
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Trial":
+        metadata, latest = folder.read_metadata(), None
+        for step in reversed(folder.steps()):
+            with suppress(DamagedError):
+                latest = latest or folder.open(step)
+        faults = folder.changed_files() | {folder.history.name: folder.history_fault(latest)}
+        for name in filter(faults.get, faults):
+            notices.warn(f"{folder.path / name} {faults[name]} since the run wrote it.")
+        recipe = read_recipe(folder.recipe, text=metadata.recipe).as_dict()
+        progress = folder.progress_at(latest) if latest else None
+        return cls(folder, recipe, metadata, read_history(folder.history), progress)
+
+    def scored_on(self, key: str) -> dict[str, Any]:
+        """All that decides which examples its metric `key` was measured on, and in what units."""
+        recipe, stored = flatten(self.recipe), files.read_json(self.folder.data)
+        content = dict(stored.get("fingerprint", {}) if isinstance(stored, dict) else {})
+        keys = ["task.env", *(f"data.{name}" for name in ("label", "weight", "field"))]
+        keys += ["task.kind"] if key.endswith("/loss") else []
+        separate = content.pop("data.eval_path", recipe.get("data.eval_path"))
+        if key.startswith("eval/") and separate:
+            content = {"data.eval_path": separate}
+        elif key.startswith("eval/"):
+            keys += [f"data.{name}" for name in ("holdout", "split", "split_seed", "group")]
+        keys += [name for name in recipe if name.startswith("data.label_map.")]
+        named = {
+            k: Path(str(recipe.get(k))).name if ".py:" in str(recipe.get(k)) else recipe.get(k)
+            for k in keys
+        }
+        tokens = "data.tokenizer" in recipe and (
+            "alphabet" in stored["encoder"] or stored["encoder"]
+        )
+        return (
+            {f"the data's {name.removeprefix('data.')}": v for name, v in content.items()}
+            | named
+            | {"data.tokenizer": tokens}
+        )
 
     @property
     def settings(self) -> dict[str, Any]:
         """The recipe's keys, with each plug-in's content standing beside its name."""
         ignored = ("run.seed", *INCIDENTAL)
         settings = {k: v for k, v in flatten(self.recipe).items() if not k.startswith(ignored)}
-        root = f"{files.absolute(self.folder.plugins)}/"
+        root = f"{absolute(self.folder.plugins)}/"
         for key, value in settings.items():
             if isinstance(value, str) and value.startswith(root):
                 content = files.sha256(Path(value.rpartition(":")[0]))[:6]
@@ -41,18 +85,20 @@ class Trial:
 
     @property
     def status(self) -> str:
-        if self.metadata.get("diverged"):
+        if self.metadata.diverged:
             return "diverged"
-        return "finished" if self.metadata.get("finished") else "unfinished"
+        return "finished" if self.metadata.finished else "unfinished"
 
     def curve(self, key: str) -> list[tuple[int, float]]:
         return [(r["step"], r[key]) for r in self.history if r.get(key) is not None]
 
     def score(self, key: str, mode: str, best: bool) -> tuple[int, float] | None:
         """The step and value that stand for this run: its best, or else its last."""
-        points = self.curve(key)
+        points = [p for p in self.curve(key) if not best or p[0] > self.metadata.scored_after]
         if not points or self.status == "diverged":
             return None
+        if best and self.progress and self.progress["best_step"] is not None:
+            return self.progress["best_step"], self.progress["best_value"]
         return (min if mode == "min" else max)(points, key=lambda p: p[1]) if best else points[-1]
 
 
@@ -68,15 +114,12 @@ class Ranking:
 def find_trials(paths: Sequence[Path]) -> list[Trial]:
     """The runs at `paths`, each of which is a run or a folder of runs, such as a sweep."""
     folders: dict[Path, RunFolder] = {}
-    for path in paths:
+    for path in map(user_path, paths):
         inside = sorted(path.iterdir()) if path.is_dir() and not RunFolder(path).exists else []
         for run in [child for child in inside if RunFolder(child).exists] or [path]:
             folder = RunFolder.locate(run)[0]
             folders.setdefault(folder.path.resolve(), folder)
-    return [
-        Trial(f, read_recipe(f.recipe).as_dict(), f.read_metadata(), read_history(f.history))
-        for f in folders.values()
-    ]
+    return [Trial.read(folder) for folder in folders.values()]
 
 
 def ranking_of(trials: Sequence[Trial]) -> Ranking:
@@ -109,10 +152,23 @@ def compare_trials(trials: Sequence[Trial]) -> dict[str, Any]:
     rows = [_row(json.loads(setting), group, ranking) for setting, group in groups.items()]
     sign = 1 if ranking.mode == "min" else -1
     rows.sort(key=lambda row: (row["mean"] is None, row["diverged"] > 0, sign * (row["mean"] or 0)))
-    for row in rows[1:]:
+    bases = [trial.scored_on(ranking.key) for trial in trials]
+    if unlike := sorted({k for a in bases for k in a | bases[0] if a.get(k) != bases[0].get(k)}):
+        notices.warn(
+            "These runs were scored on different data or in different ways, so their "
+            f"{ranking.key} cannot be compared, and none is named best. They differ in: "
+            f"{listing(unlike)}."
+        )
+    for row in [] if unlike else rows[1:]:
         row["p_value"] = _welch(rows[0]["values"], row["values"])
         row["differs"] = None if row["p_value"] is None else row["p_value"] < _LEVEL
-    return {"metric": ranking.key, "mode": ranking.mode, "keys": keys, "rows": rows}
+    return {
+        "metric": ranking.key,
+        "mode": ranking.mode,
+        "keys": keys,
+        "comparable": not unlike,
+        "rows": rows,
+    }
 
 
 def _row(settings: dict[str, Any], trials: list[Trial], ranking: Ranking) -> dict[str, Any]:
@@ -159,7 +215,9 @@ def table_of(comparison: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     lines = []
     for rank, row in enumerate(comparison["rows"]):
         notes = [f"{row[what]} {what}" for what in ("diverged", "unfinished") if row[what]]
-        if rank == 0 and row["mean"] is not None:
+        if not comparison["comparable"]:
+            notes.insert(0, "not comparable")
+        elif rank == 0 and row["mean"] is not None:
             notes.insert(0, "best")
         elif row["p_value"] is not None:
             verdict = "differs" if row["differs"] else "not shown to differ"

@@ -1,25 +1,32 @@
-"""Continuing a run in its folder or in a fork: where from, and what becomes of its files."""
+"""Continuing a run in its folder or in a fork: what a change does to it and to its files."""
 
+import copy
 import shutil
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict
+from functools import partial
+from typing import Any
 
 from trainer.config import schema
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, listing
+from trainer.config.places import absolute
 from trainer.core.assembly.resolve import resolve
 from trainer.core.devices import cluster
 from trainer.core.host import files, notices
 from trainer.core.learner.state import to_leaves
 from trainer.core.loop.progress import Progress
 from trainer.core.runs import changes
+from trainer.core.runs.meaning import Effect, effect_of
 from trainer.core.runs.plan import Plan
-from trainer.core.runs.stored import StoredRun, plugin_files, write_recipe
+from trainer.core.runs.recording import record
+from trainer.core.runs.starting_point import HeldCheckpoints, Point, find_point
+from trainer.core.runs.stored import StoredRun, plugin_files
 from trainer.core.runs.training import Controls, Outcome, is_finished, outcome, train
 from trainer.core.storage import arrays
-from trainer.core.storage.checkpoint import Checkpoint, DamagedError
+from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.history import read_history, write_history
-from trainer.core.storage.writer import Retention, amend, retire
+from trainer.core.storage.history import History, read_history, write_history
+from trainer.core.storage.writer import Retention, retire
 
 
 class Resumption:
@@ -29,19 +36,37 @@ class Resumption:
         checkpoint: None if the run never saved.
     """
 
-    def __init__(self, run: StoredRun, folder: RunFolder, stop_at: int | None) -> None:
+    def __init__(
+        self, run: StoredRun, folder: RunFolder, stop_at: int | None, closing: ExitStack
+    ) -> None:
         self.run, self._folder, self._stop_at = run, folder, stop_at
-        self._forks = folder is not run.folder
-        self._point = Point(**cluster.by_leader(lambda: asdict(_starting_point(run, self._forks))))
-        self.checkpoint = None if self._point.step is None else run.folder.open(self._point.step)
-        self.progress = Progress(**self.checkpoint.manifest["journal"] if self.checkpoint else {})
-        run.report_changed_plugins()
+        self._forked = None if folder is run.folder else HeldCheckpoints(closing)
+        find = partial(run.folder.retrying, lambda: asdict(find_point(run, self._forked)))
+        self._point = Point(**cluster.by_leader(find))
+        self.progress, manifest = (
+            Progress(**copy.deepcopy(self._point.progress)),
+            self._point.manifest,
+        )
+        self.checkpoint = (
+            Checkpoint(folder.checkpoints / str(manifest["step"]), manifest) if manifest else None
+        )
+        # The last step whose record is in the history. Nothing later has happened, from here on.
+        self._written = self.progress.step - (self.progress.pending is not None)
+        self._kept = set() if self._forked else set(run.metadata.kept)
+        self._scored_after = min(run.metadata.scored_after, self._written)
+        self._earlier = [
+            {"through": min(each.through, self.progress.step), "recipe": each.recipe}
+            for each in run.metadata.earlier
+        ]
+        run.report_changes(resuming=True)
 
     def has_nothing_to_do(self, recipe: schema.Recipe) -> bool:
         """Asked before the data is opened, so that a refusal or a finished run is quick."""
-        changed = changes.compare(self.run.recipe, resolve(recipe).recipe)
-        untouched = not (changed or self._forks or self._point.damaged)
-        return untouched and is_finished(recipe, self.run.metadata["steps"], self.progress)
+        changed = changes.compare(self.run.recipe, resolve(recipe).recipe) or self.run.changed_files
+        untouched = not (
+            changed or self._forked or self._point.damaged or self._point.history_fault
+        )
+        return untouched and is_finished(recipe, self.run.metadata.steps, self.progress)
 
     def review(self, plan: Plan) -> None:
         """Refuse a plan that cannot go on from here, and tell what it changes."""
@@ -56,25 +81,82 @@ class Resumption:
             changes.check_arrays(self.checkpoint, arrays.describe(to_leaves(plan.shapes)))
             changes.report_machine(self.checkpoint, plan.origin)
         changed = changes.compare(self.run.recipe, experiment.recipe)
+        if "data.tokenizer" in changed:
+            changes.check_encoder(experiment)
         changes.report(changed, self.run.recipe, experiment, step)
-        _review_best(self.progress, changed, experiment.steps, self._point.best_is_lost)
+        if self.checkpoint:
+            self._review_meaning(effect_of(changed, self.run.recipe, plan), experiment.steps)
+        if "checkpoint.keep_every" in changed and not self._forked:
+            retention = Retention.of(self.run.recipe.checkpoint, self._folder)
+            if for_good := list(filter(retention.is_for_good, self._folder.steps())):
+                notices.say(f"The steps that were kept for good stay: {listing(for_good)}.")
+                self._kept.update(for_good)
 
-    def take_over(self, plan: Plan) -> None:
+    def _review_meaning(self, effect: Effect, steps: int) -> None:
+        """Choose the best step anew if its checkpoint is gone, or its score no longer compares."""
+        progress, best = self.progress, self.progress.best_step
+        at_the_end = progress.step >= steps and not progress.pending
+        if effect.rewired_by and progress.step:
+            message = f"{effect.rewired_by}: this changes what the weights saved so far compute"
+            if at_the_end:
+                raise InputError(
+                    f"{message}, and no step is left to train them. Raise run.steps too."
+                )
+            notices.warn(f"{message}. The earlier checkpoints are still read with the old model.")
+            text = self.run.metadata.recipe or self.run.folder.recipe.read_text("utf-8")
+            self._earlier.append({"through": progress.step, "recipe": text})
+        edited = any(name.endswith(".py") for name in self.run.changed_files) and not at_the_end
+        if not (self._point.best_is_lost or effect.rescored or edited):
+            return
+        if self._point.best_is_lost:
+            notices.say(f"The best step, {best}, has no sound checkpoint any more.")
+        elif best is not None and at_the_end:
+            raise InputError(
+                "That change would discard the best checkpoint, with no step left to choose "
+                "another. To score other weights, use: trainer eval RUN --weights NAME"
+            )
+        elif best is not None:
+            notices.say(
+                "Earlier evaluations no longer compare, so the best step is chosen anew. The "
+                f"checkpoint of step {best} stays in {self.run.folder.path}."
+            )
+            self._kept |= set() if self._forked else {best}
+        self._scored_after = self._written
+        progress.best_step, progress.best_value, progress.stale = None, None, 0
+
+    def take_over(self, plan: Plan, metadata: dict[str, Any]) -> None:
         """Bring the folder to this point: undo what came after it, and store the new recipe."""
-        folder, progress, recipe = self._folder, self.progress, plan.experiment.recipe
-        with folder.creating() if self._forks else nullcontext():
-            if self._forks:
-                _copy(self.run, folder, self._point, progress)
-                recipe = _rehomed(recipe, self.run, folder)
-            for step in () if self._forks else self._point.damaged:
-                notices.say(f"Set the damaged step {step} aside in {folder.set_aside(step)}.")
-            written = progress.step - (progress.pending is not None)
-            write_history(folder.history, read_history(folder.history, through=written))
-            if self.checkpoint and self.checkpoint.manifest["journal"] != asdict(progress):
-                amend(folder, asdict(progress))
-            folder.update_metadata(**plan.experiment.metadata, diverged=None, finished=False)
-            write_recipe(folder, recipe, self.run.metadata["plugins"])
-            self._tidy(recipe)
+        folder, source, recipe = self._folder, self.run.folder, plan.experiment.recipe
+        with folder.creating() if self._forked else nullcontext():
+            if self._forked:
+                self._forked.copy_to(folder, {self.progress.step, self.progress.best_step})
+                recipe = _copy_files(source, folder, recipe)
+            else:
+                self._set_damage_aside()
+            write_history(folder.history, read_history(source.history, through=self._written))
+            if self.checkpoint and self._point.history_fault:
+                amended = self.checkpoint.amended(
+                    self._point.progress, History(folder.history).sync()
+                )
+                amended.write_manifest(folder.staging)
+            now = {
+                "kept": sorted(self._kept),
+                "scored_after": self._scored_after,
+                "earlier": self._earlier,
+            }
+            now |= {"diverged": None, "finished": False, "has_saved": bool(self.checkpoint)}
+            record(folder, recipe, self.run.metadata.model_dump() | metadata | now)
+        self._tidy(recipe)
+
+    def _set_damage_aside(self) -> None:
+        folder = self._folder
+        for step in self._point.damaged:
+            place = folder.set_aside(folder.checkpoints / str(step))
+            notices.say(f"Set the damaged step {step} aside in {place}.")
+        if self._point.history_fault and folder.history.exists():
+            notices.say(
+                f"Kept the history as it was in {folder.set_aside(folder.history, keep=True)}."
+            )
 
     def go_on(self, plan: Plan, controls: Controls) -> Outcome:
         recipe, steps = plan.experiment.recipe, plan.experiment.steps
@@ -82,8 +164,7 @@ class Resumption:
             return self.already_finished(recipe, steps)
         if not self.checkpoint:
             notices.say("The run had not saved yet, so it goes on from step 0.")
-        start = self.checkpoint and self._folder.open(self.checkpoint.step)
-        return train(plan, self._folder, start, self.progress, controls)
+        return train(plan, self._folder, self.checkpoint, self.progress, controls)
 
     def already_finished(self, recipe: schema.Recipe, steps: int) -> Outcome:
         folder, step = self._folder, self.progress.step
@@ -96,83 +177,15 @@ class Resumption:
         return outcome(folder, recipe, steps, self.progress)
 
     def _tidy(self, recipe: schema.Recipe) -> None:
-        """Remove what a killed process would have removed."""
-        self._folder.clear_staging()
-        retire(self._folder, Retention.of(recipe.checkpoint), self.progress.best_step)
+        self._folder.clear_leftovers()
+        retire(self._folder, Retention.of(recipe.checkpoint, self._folder), self.progress.best_step)
 
 
-def _review_best(progress: Progress, changed: changes.Changes, steps: int, is_lost: bool) -> None:
-    """Forget the best step if its checkpoint is gone, or the changes make its score meaningless."""
-    at_the_end = progress.step >= steps and not progress.pending
-    if rewired := [key for key in changes.REWIRING if key in changed and progress.step]:
-        message = f"{rewired[0]}: this changes what the weights saved so far compute"
-        if at_the_end:
-            raise InputError(f"{message}, and no step is left to train them. Raise run.steps too.")
-        notices.warn(f"{message}, in the earlier checkpoints too.")
-    if progress.best_step is None:
-        return
-    if is_lost:
-        notices.say(f"The best step, {progress.best_step}, has no sound checkpoint any more.")
-    elif not changed.keys() & changes.JUDGING:
-        return
-    elif at_the_end:
-        raise InputError(
-            "That change would discard the best checkpoint, with no step left to choose "
-            "another. To score other weights, use: trainer eval RUN --weights NAME"
-        )
-    else:
-        notices.say("Earlier evaluations no longer compare, so the best step is chosen anew.")
-    progress.best_step, progress.best_value, progress.stale = None, None, 0
-
-
-@dataclass(frozen=True)
-class Point:
-    """The checkpoint to continue from, if there is one, and those found damaged on the way."""
-
-    step: int | None
-    damaged: list[int]
-    best_is_lost: bool
-
-
-def _starting_point(run: StoredRun, forking: bool) -> Point:
-    folder = run.folder
-    checkpoint: Checkpoint | None
-    faults: dict[int, DamagedError] = {}
-    if run.pinned is None:
-        checkpoint, faults = folder.latest_sound()
-    else:
-        checkpoint = folder.read(run.pinned, lambda chosen: chosen)
-        if run.pinned != folder.steps()[-1] and not forking:
-            raise InputError(
-                f"{folder.path} has gone on to step {folder.steps()[-1]}. To go back to step "
-                f"{run.pinned} without losing that work, fork it: add --dir NEW."
-            )
-    best = checkpoint.manifest["journal"]["best_step"] if checkpoint else None
-    if checkpoint and best != checkpoint.step and best in folder.steps():
-        try:
-            folder.open(best).verify()
-        except DamagedError as error:
-            faults[best] = error
-    for fault in faults.values():
-        notices.warn(f"{fault} Going on from step {checkpoint and checkpoint.step}.")
-    is_lost = best is not None and (best in faults or best not in folder.steps())
-    return Point(checkpoint.step if checkpoint else None, sorted(faults), is_lost)
-
-
-def _copy(run: StoredRun, fork: RunFolder, point: Point, progress: Progress) -> None:
-    """Give a fork all but the recipe of what the run had at its starting point."""
-    source = run.folder
-    for step in {point.step, progress.best_step} & set(source.steps()) - set(point.damaged):
-        shutil.copytree(source.checkpoints / str(step), fork.checkpoints / str(step))
+def _copy_files(source: RunFolder, fork: RunFolder, recipe: schema.Recipe) -> schema.Recipe:
+    """Give a fork the run's data schema and plug-ins, and return the recipe that names those."""
     if source.plugins.is_dir():
         shutil.copytree(source.plugins, fork.plugins)
     shutil.copyfile(source.data, fork.data)
-    files.write_json(fork.metadata, run.metadata)
-    write_history(fork.history, read_history(source.history))
     files.sync_tree(fork.path)
-
-
-def _rehomed(recipe: schema.Recipe, run: StoredRun, fork: RunFolder) -> schema.Recipe:
-    """The recipe with the fork's copies of the plug-ins in place of the run's."""
-    old, new = (f"{files.absolute(folder.plugins)}/" for folder in (run.folder, fork))
+    old, new = (f"{absolute(folder.plugins)}/" for folder in (source, fork))
     return recipe.with_values({k: v.replace(old, new, 1) for k, v in plugin_files(recipe).items()})

@@ -1,10 +1,10 @@
-"""A run folder's recipe, metadata and plug-ins: writing them, and opening them again."""
+"""A run folder's recipe, metadata and data schema, checked to be as they were written."""
 
 import importlib.metadata
-import os
 import platform
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import Any
 
 from trainer import __version__
 from trainer.config import schema
-from trainer.config.errors import InputError
-from trainer.config.overrides import IMPORT_KEYS, Overrides, flatten, parse_overrides
-from trainer.config.recipe import read_recipe, recipe_text
+from trainer.config.errors import InputError, RunError
+from trainer.config.overrides import IMPORT_KEYS, Overrides, flatten, parse_overrides, plain
+from trainer.config.places import Place
+from trainer.config.recipe import read_recipe
 from trainer.core.assembly import plugins
 from trainer.core.host import files, notices
 from trainer.core.host.tensors import read_safetensors
@@ -22,6 +23,7 @@ from trainer.core.protocols.data import DataSchema
 from trainer.core.protocols.model import HostWeights
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.metadata import Metadata
 from trainer.core.storage.weights import read_weights
 
 Step = int | str | None
@@ -38,7 +40,7 @@ class StoredRun:
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, path: "str | os.PathLike[str]", reading: Overrides | None = None) -> "StoredRun":
+    def open(cls, path: Place, reading: Overrides | None = None) -> "StoredRun":
         """The run at `path`. `reading` overrides keys of [data], for a file in another form."""
         overrides = parse_overrides(reading)
         for key in overrides:
@@ -47,19 +49,45 @@ class StoredRun:
         return cls(*RunFolder.locate(path), overrides)
 
     @cached_property
-    def recipe(self) -> schema.Recipe:
-        return read_recipe(self.folder.recipe, self.overrides)
-
-    @cached_property
-    def metadata(self) -> dict[str, Any]:
+    def metadata(self) -> Metadata:
         return self.folder.read_metadata()
 
     @cached_property
+    def changed_files(self) -> dict[str, str]:
+        return self.folder.changed_files()
+
+    @cached_property
+    def recipe(self) -> schema.Recipe:
+        """The recipe that the run trained with, whatever recipe.toml now says."""
+        return read_recipe(self.folder.recipe, self.overrides, self.metadata.recipe)
+
+    def recipe_at(self, step: int) -> schema.Recipe:
+        """The recipe, with the model that the weights of this step were trained with."""
+        for earlier in self.metadata.earlier:
+            if step <= earlier.through:
+                model = read_recipe(self.folder.recipe, text=earlier.recipe).as_dict()["model"]
+                return self.recipe.with_values({"model": model})
+        return self.recipe
+
+    @cached_property
     def data_schema(self) -> DataSchema:
-        return DataSchema.from_json(self.folder.read_data_schema())
+        path = self.folder.data
+        fault = self.changed_files.get(path.name)
+        if not fault:
+            with suppress(KeyError, TypeError, AttributeError):
+                stored = files.read_json(path)
+                # Format 1 kept the label's scale only in a table's encoder.
+                label = stored["encoder"].get("encoder", {}).get("label", {})
+                stored["spec"].setdefault("label_scale", label.get("scale", 1.0))
+                return DataSchema.from_json(stored)
+        raise RunError(
+            f"{path} {fault or 'is damaged'}, and the weights mean nothing without it. Restore it "
+            "from a backup, or from a new run of the same recipe with --stop-at 0."
+        )
 
     def choose(self, step: Step) -> int | str:
         """What `--step` and the path together ask for, as `RunFolder.read` takes it."""
+        step = plain(step, "step")
         if isinstance(step, str) and step not in ("latest", "best"):
             if not step.isdecimal():
                 raise InputError(f"--step {step}: must be a number, latest or best.")
@@ -75,16 +103,30 @@ class StoredRun:
         name, targets = which or self.recipe.eval.weights, list(self.recipe.targets)
         return self.folder.read(self.choose(step), lambda c: (c, read_weights(c, name, targets)))
 
-    def report_changed_plugins(self) -> None:
-        for copy, original in self.metadata["plugins"].items():
+    def report_changes(self, resuming: bool = False) -> None:
+        """Warn of edits to the run's recipe and plug-ins, and to the plug-ins' originals."""
+        for name, fault in self.changed_files.items():
+            if name.endswith(".py"):
+                notices.warn(f"{self.folder.path / name} {fault} since the run last trained.")
+            elif name == self.folder.recipe.name and not resuming:
+                notices.warn(
+                    f"{self.folder.recipe} {fault}. Using the recipe that the run trained with; "
+                    "`trainer resume` takes up an edit."
+                )
+        for copy, original in self.metadata.plugins.items():
             ours, theirs = self.folder.path / copy, Path(original)
-            if ours.is_file() and theirs.is_file() and ours.read_bytes() != theirs.read_bytes():
+            if (
+                copy not in self.changed_files
+                and ours.is_file()
+                and theirs.is_file()
+                and ours.read_bytes() != theirs.read_bytes()
+            ):
                 notices.warn(
                     f"{theirs} has changed since this run began. Using the run's own copy, {ours}."
                 )
 
 
-def weights_at(source: str, weights: str | None) -> tuple[HostWeights, dict[str, Any] | None]:
+def weights_at(source: str, weights: str | None) -> tuple[HostWeights, dict[str, list[str]] | None]:
     """The weights of a file, a run or `RUN:TARGET`, and for a run its parameters' tied names."""
     path, colon, name = source.rpartition(":")
     if Path(source).exists() or not colon:
@@ -92,7 +134,9 @@ def weights_at(source: str, weights: str | None) -> tuple[HostWeights, dict[str,
     if Path(path).is_file() or path.endswith(".safetensors"):
         return read_safetensors(Path(path)), None
     run = StoredRun.open(path)
-    return run.weights(name or weights or "model")[1], run.metadata["parameters"]
+    return run.weights(name or weights or "model")[1], {
+        name: p.names for name, p in run.metadata.parameters.items()
+    }
 
 
 def versions() -> dict[str, str]:
@@ -105,46 +149,3 @@ def plugin_files(recipe: schema.Recipe) -> dict[str, str]:
     flat = flatten(recipe.as_dict()).items()
     key_of_a_table = rf"(\w+|optimizer\.groups\.\d+)\.({'|'.join(IMPORT_KEYS)})"
     return {k: v for k, v in flat if re.fullmatch(key_of_a_table, k) and plugins.file_of(v)}
-
-
-def write_recipe(folder: RunFolder, recipe: schema.Recipe, origins: Mapping[str, str]) -> None:
-    """Store the recipe with copies of its plug-in files, whose `origins` so far are given.
-
-    The platform and the count of devices belong to the machine, so they go in the metadata.
-    """
-    machine = recipe.devices.model_dump(include={"platform", "count"}, exclude_none=True)
-    origins, stored = dict(origins), dict.fromkeys(f"devices.{key}" for key in machine)
-    homes: dict[Path, Path] = {}
-    for key, value in plugin_files(recipe).items():
-        path, _, name = value.rpartition(":")
-        file, root = Path(path), files.absolute(folder.path)
-        if file.is_relative_to(root / "plugins"):
-            copy = file.relative_to(root)
-        else:
-            sources = plugins.with_neighbours(file)
-            home = homes.setdefault(file.parent, _free_home(folder, sources))
-            for source in sources:
-                code = source.read_bytes()
-                if b"__file__" in code:
-                    notices.warn(
-                        f"{source} uses __file__, but resume, eval and predict execute a copy in "
-                        "the run folder, with only Python files beside it. Name any other file "
-                        "by an absolute path in the recipe."
-                    )
-                place = home / source.relative_to(file.parent)
-                with files.replacing(folder.path / place) as partial:
-                    partial.write_bytes(code)
-                origins[place.as_posix()] = str(source)
-            copy = home / file.name
-        stored[key] = f"{copy.as_posix()}:{name}"
-    folder.update_metadata(plugins=origins, devices=machine)
-    files.write_text(folder.recipe, recipe_text(recipe.with_values(stored).as_dict()))
-
-
-def _free_home(folder: RunFolder, sources: list[Path]) -> Path:
-    """Where in the run these files can be copied without replacing a copy that it already has."""
-    home, number = Path("plugins"), 1
-    while any((folder.path / home / s.relative_to(sources[0].parent)).exists() for s in sources):
-        number += 1
-        home = Path("plugins", str(number))
-    return home

@@ -8,27 +8,30 @@ from trainer.config.errors import InputError, RecipeError, in_recipe, listing
 from trainer.core.assembly import components
 from trainer.core.assembly.resolve import resolve_model
 from trainer.core.parameters.network import Weights
-from trainer.core.protocols.model import HostWeights
 from trainer.core.runs.stored import Step, StoredRun
 
 
 class TrainedModel:
-    """A run's model, traced from its own recipe and plug-in copies, with no training data read."""
+    """The model that a run had at `step`, traced from its own files with no training data read."""
 
-    def __init__(self, run: StoredRun) -> None:
-        self.run, self.data_schema = run, run.data_schema
-        run.report_changed_plugins()
+    def __init__(self, run: StoredRun, step: int) -> None:
+        self.run, self.step, self.data_schema = run, step, run.data_schema
+        run.report_changes()
         with in_recipe(run.folder.recipe):
-            self.recipe, self.model, _ = resolve_model(run.recipe)
+            self.recipe, self.model, _ = resolve_model(run.recipe_at(step))
             spec, precision = self.data_schema.spec, self.recipe.run.precision
             self.network = components.build_network(self.model, spec, precision)
 
-    def load(self, weights: str | None, step: Step) -> tuple[int, Weights]:
-        """The step and the weights, on a device, that `--weights` and `--step` pick."""
-        checkpoint, arrays = self.run.weights(weights, step)
-        return checkpoint.step, jax.device_put(self.check(arrays))
+    @classmethod
+    def load(
+        cls, run: StoredRun, weights: str | None, step: Step
+    ) -> tuple["TrainedModel", Weights]:
+        """The model and its weights, on a device, that `--weights` and `--step` pick."""
+        checkpoint, arrays = run.weights(weights, step)
+        trained = cls(run, checkpoint.step)
+        return trained, jax.device_put(trained.check(arrays))
 
-    def check(self, weights: HostWeights) -> HostWeights:
+    def check(self, weights: dict[str, Any]) -> dict[str, Any]:
         """The weights, if they are the ones that the model's code now asks for."""
         shapes = {name: array.shape for name, array in weights.items()}
         if unlike := [p.name for p in self.network.parameters if shapes.get(p.name) != p.shape]:

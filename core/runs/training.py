@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from signal import raise_signal
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import jax
 
 from trainer.config import schema
 from trainer.config.errors import DivergedError, InputError, RunError
+from trainer.config.overrides import plain
 from trainer.core.assembly.experiment import Experiment, goal_of
 from trainer.core.devices import cluster, machine
 from trainer.core.devices.stopping import OUT_OF_TIME, Interrupted, Stop
@@ -49,8 +51,11 @@ class Controls:
     began: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        if self.stop_at is not None and (not isinstance(self.stop_at, int) or self.stop_at < 0):
+        if self.stop_at is not None and (
+            not isinstance(self.stop_at, Integral) or self.stop_at < 0
+        ):
             raise InputError(f"stop_at must be a step, 0 or more, not {self.stop_at!r}.")
+        object.__setattr__(self, "stop_at", plain(self.stop_at, "stop_at"))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from trainer.core.assembly.experiment import Experiment
 from trainer.core.host import notices
 from trainer.core.host.tensors import read_safetensors
 from trainer.core.parameters.names import Parameter, select
+from trainer.core.protocols.data import Inherited
 from trainer.core.protocols.model import HostWeights, Pretrained
 from trainer.core.runs.stored import StoredRun
 
@@ -28,6 +29,18 @@ def first_weights(experiment: Experiment) -> HostWeights:
         wanted = [p for p in parameters if p.name in names]
         loaded |= _take(_read(settings), wanted, settings.path, "warm_start")
     return loaded
+
+
+def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
+    """The encoder that the weights of [warm_start] were trained with, if they come from a run."""
+    settings = recipe.warm_start
+    if not settings or settings.encoder is False or not Path(settings.path).is_dir():
+        return None
+    try:
+        encoder = StoredRun.open(settings.path).data_schema.encoder
+    except InputError as error:
+        raise RecipeError(f"warm_start.path: {error}") from None
+    return Inherited(encoder, whole=not (settings.include or settings.exclude))
 
 
 def _read(settings: schema.WarmStart) -> HostWeights:

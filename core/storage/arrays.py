@@ -1,7 +1,13 @@
 """Named arrays to and from disk. Only this module imports Orbax, and it does so late."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+import math
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer.config.places import absolute
 from trainer.core.storage.checkpoint import Checkpoint
 
 _FOLDER = "arrays"
 _LARGE = 64 * 2**20
+_INDEX = "manifest.ocdbt"
+# Orbax takes a path for a glob, and TensorStore gives other characters a meaning or refuses them.
+_PLAIN = re.compile(r"(/[\w,=+-][\w.,=+-]*|/\.\w+)+", re.ASCII)
 
 
 def describe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -44,8 +54,20 @@ def start_writing(
         # Orbax would hold these very buffers, and the next step would have to copy them while the
         # writers compete with it for the cores. Copying first is several times as quick.
         stored = jax.block_until_ready(jax.device_put(stored, may_alias=False))
-    checkpointer.save(folder.absolute() / _FOLDER, args=ocp.args.PyTreeSave(stored))
-    return checkpointer.close
+    with ExitStack() as held:
+        checkpointer.save(
+            held.enter_context(_plainly(folder)) / _FOLDER, args=ocp.args.PyTreeSave(stored)
+        )
+        held.callback(checkpointer.close)
+        return held.pop_all().close
+
+
+def check_opens(checkpoint: Checkpoint) -> None:
+    """Read a new checkpoint's smallest array, which needs Orbax's index of them all."""
+    if not (checkpoint.folder / _FOLDER / _INDEX).is_file():
+        raise OSError("Orbax wrote no index of the arrays")
+    sizes = {name: _bytes(form) for name, form in checkpoint.arrays.items() if _bytes(form)}
+    read(checkpoint, [min(sizes, key=lambda name: sizes[name])])
 
 
 def restore(
@@ -78,27 +100,66 @@ def read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, np.ndarray]:
 
 def digest(checkpoint: Checkpoint) -> str:
     """A hash of the names, forms and values of all the arrays, whatever their layout on disk."""
-    total = hashlib.sha256()
-    for name, array in sorted(read(checkpoint, checkpoint.arrays).items()):
-        total.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
-        total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    total, names = hashlib.sha256(), sorted(checkpoint.arrays)
+    ends = dict(zip(names, accumulate(_bytes(checkpoint.arrays[n]) for n in names), strict=True))
+    for _, some in groupby(names, lambda name: ends[name] // _LARGE):  # A few in memory at a time.
+        for name, array in sorted(read(checkpoint, some).items()):
+            total.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
+            total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return total.hexdigest()
+
+
+def _bytes(form: Mapping[str, Any]) -> int:
+    return math.prod(form["shape"]) * jnp.dtype(form["dtype"]).itemsize
 
 
 def _read(checkpoint: Checkpoint, wanted: dict[str, Any]) -> dict[str, Any]:
     import orbax.checkpoint as ocp
+    from etils import epath
 
     if not wanted:
         return {}
     request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
     # The handler itself, as the checkpointer around it would wait for other processes to read too.
-    return dict(ocp.PyTreeCheckpointHandler().restore(_path(checkpoint), args=request))
+    handler, folder = ocp.PyTreeCheckpointHandler(), checkpoint.folder / _FOLDER
+    is_indexed = f"{_FOLDER}/{_INDEX}" in checkpoint.manifest["files"]
+    with _plainly(folder) if is_indexed else _indexed(folder, handler) as path:
+        return dict(handler.restore(epath.Path(path), args=request))
 
 
-def _path(checkpoint: Checkpoint) -> Any:
-    from etils import epath
+@contextmanager
+def _plainly(folder: Path) -> Iterator[Path]:
+    """The folder under a name that Orbax takes literally: its own, or else that of a link to it."""
+    if _PLAIN.fullmatch(str(folder := absolute(folder))) and "__lock" not in str(folder):
+        yield folder
+        return
+    with _scratch() as scratch:
+        (link := Path(scratch, folder.name)).symlink_to(folder)
+        yield link
 
-    return epath.Path(checkpoint.folder.absolute() / _FOLDER)
+
+@contextmanager
+def _indexed(folder: Path, handler: Any) -> Iterator[Path]:
+    """A view, with the index added, of arrays that format 1 saved under a name such as `a[1]`."""
+    with _scratch() as scratch:
+        for entry in folder.iterdir():
+            if entry.name.startswith("ocdbt.process_"):
+                Path(scratch, entry.name).symlink_to(absolute(entry))
+            else:
+                (shutil.copytree if entry.is_dir() else shutil.copy)(
+                    entry, Path(scratch, entry.name)
+                )
+        from etils import epath
+
+        handler.finalize(epath.Path(scratch))
+        yield Path(scratch)
+
+
+def _scratch() -> "tempfile.TemporaryDirectory[str]":
+    usual = tempfile.gettempdir()
+    return tempfile.TemporaryDirectory(
+        prefix="trainer-", dir=usual if _PLAIN.fullmatch(usual) else "/tmp"
+    )
 
 
 def _is_key(array: Any) -> bool:

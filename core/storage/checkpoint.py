@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError, RunError
+from trainer.config.errors import RunError
 from trainer.core.host import files
+from trainer.core.storage.formats import FORMAT, SEAL, check_format, seal_of, sealed
 
-FORMAT = 1
 MANIFEST = "checkpoint.json"
 
 
@@ -36,12 +36,21 @@ class Checkpoint:
         """The shape and dtype of each stored array."""
         return self.manifest["arrays"]
 
+    @property
+    def progress(self) -> dict[str, Any]:
+        """The fields of the loop's Progress."""
+        if "progress" in self.manifest:
+            return self.manifest["progress"]
+        progress = dict(self.manifest["journal"])  # Format 1 had one count for all metrics.
+        progress["counts"] = dict.fromkeys(progress["sums"], progress.pop("summed"))
+        return progress
+
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         try:
             content = (folder / MANIFEST).read_bytes()
             manifest = json.loads(content)
-            seal, version = manifest.pop("sha256", None), manifest["format"]
+            seal, version = manifest.pop(SEAL, None), manifest["format"]
         except OSError as error:
             raise DamagedError(
                 folder, f"{MANIFEST} cannot be read ({files.reason(error)})"
@@ -49,14 +58,25 @@ class Checkpoint:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise DamagedError(folder, f"{MANIFEST} has changed") from None
         # One flipped bit can make our format's number look like a later one.
-        flipped = isinstance(version, int) and (version ^ FORMAT).bit_count() == 1
-        if not (flipped and seal == _seal(manifest | {"format": FORMAT})):
+        ours = range(1, FORMAT + 1) if isinstance(version, int) else ()
+        flipped = [number for number in ours if (version ^ number).bit_count() == 1]
+        if not any(seal == seal_of(manifest | {"format": number}) for number in flipped):
             check_format(folder, version)
-        if content != manifest_text(manifest).encode():
+        if content != sealed(manifest).encode():
             raise DamagedError(folder, f"{MANIFEST} has changed")
         if folder.name != str(manifest["step"]):
             raise DamagedError(folder, f"it holds step {manifest['step']}")
         return cls(folder, manifest)
+
+    def amended(self, progress: dict[str, Any], history: dict[str, Any]) -> "Checkpoint":
+        """The same arrays, with a later account of the run at their step."""
+        rest = {key: value for key, value in self.manifest.items() if key != "journal"}
+        return Checkpoint(
+            self.folder, rest | {"format": FORMAT, "progress": progress, "history": history}
+        )
+
+    def write_manifest(self, scratch: Path | None = None) -> None:
+        files.write_text(self.folder / MANIFEST, sealed(self.manifest), scratch)
 
     def verify(self) -> "Checkpoint":
         """This checkpoint, if every file is as it was written. Orbax would not notice otherwise."""
@@ -75,14 +95,6 @@ class Checkpoint:
         return self
 
 
-def check_format(path: Path, version: object) -> None:
-    if isinstance(version, int) and version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this trainer reads up to format {FORMAT}. "
-            "Open it with a newer trainer."
-        )
-
-
 def hash_files(folder: Path) -> dict[str, dict[str, Any]]:
     return {
         path.relative_to(folder).as_posix(): {
@@ -92,12 +104,3 @@ def hash_files(folder: Path) -> dict[str, dict[str, Any]]:
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
-
-
-def manifest_text(manifest: dict[str, Any]) -> str:
-    """The manifest with a hash of itself, so that it can be replaced in one atomic write."""
-    return json.dumps(manifest | {"sha256": _seal(manifest)}, indent=1) + "\n"
-
-
-def _seal(manifest: dict[str, Any]) -> str:
-    return files.sha256_text(json.dumps(manifest))

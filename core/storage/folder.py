@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.config.errors import InputError, RunError, listing
+from trainer.config.places import Place, absolute, user_path
 from trainer.core.host import files, notices
-from trainer.core.storage.checkpoint import Checkpoint, DamagedError, check_format
+from trainer.core.storage.checkpoint import Checkpoint, DamagedError
+from trainer.core.storage.history import history_fault
+from trainer.core.storage.metadata import Metadata, read_metadata, write_metadata
 
 Result = TypeVar("Result")
 
@@ -22,7 +25,7 @@ _UNFINISHED = ".unfinished"
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The paths of a run. The recipe is written last, so a folder that has one is complete."""
+    """The paths of a run. run.json is written last, so a folder that has one is complete."""
 
     path: Path
 
@@ -36,39 +39,82 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return self.recipe.is_file() and self.metadata.is_file()
+        began = self.recipe.is_file() or (self.data.is_file() and not self._is_marked)
+        return began and self.metadata.is_file()
+
+    @property
+    def _is_marked(self) -> bool:
+        return (self.path / _UNFINISHED).exists()
 
     @classmethod
-    def locate(cls, path: "str | os.PathLike[str]") -> tuple["RunFolder", int | None]:
+    def locate(cls, path: Place) -> tuple["RunFolder", int | None]:
         """The run at `path`, and a step if `path` is one of its checkpoints."""
-        path = Path(path).expanduser()
-        whole = files.absolute(path)
+        path = user_path(path)
+        whole = absolute(path)
         folder, step = cls(path), None
         if whole.parent.name == "checkpoints" and whole.name.isdecimal() and not folder.exists:
             root = path.parent.parent if path.parent.name == "checkpoints" else whole.parent.parent
             folder, step = cls(root), int(whole.name)
+        if folder._is_marked and not folder.exists:
+            raise InputError(
+                f"{path} was stopped while it was being made, before any step. Give the command "
+                "that made it again."
+            )
+        if folder.data.is_file() and not folder.metadata.is_file():
+            raise RunError(f"{folder.metadata} is missing. Restore it from a backup.")
         if not folder.exists:
             state = "is not a run folder" if path.exists() else "does not exist"
             raise InputError(
                 f"{path} {state}. A run is the folder that `trainer run` made, such as runs/NAME."
             )
-        check_format(folder.path, folder.read_metadata().get("format"))
+        folder.read_metadata()
         return folder, step
 
-    def read_metadata(self) -> dict[str, Any]:
-        return files.read_json(self.metadata)
+    def read_metadata(self) -> Metadata:
+        return read_metadata(self.metadata)[0]
 
     def update_metadata(self, **changes: Any) -> None:
         metadata = self.read_metadata()
-        if any(metadata.get(name) != value for name, value in changes.items()):
-            files.write_json(self.metadata, metadata | changes)
+        if any(getattr(metadata, name) != value for name, value in changes.items()):
+            write_metadata(self.metadata, metadata.model_copy(update=changes))
 
-    def read_data_schema(self) -> dict[str, Any]:
-        stored = files.read_json(self.data)
-        # The first release kept the label's scale only in a table's encoder.
-        label = stored["encoder"].get("encoder", {}).get("label", {})
-        stored["spec"].setdefault("label_scale", label.get("scale", 1.0))
-        return stored
+    def hash_files(self) -> dict[str, str]:
+        """The hashes for `Metadata.hashes`."""
+        paths = [
+            path for path in (self.data, *sorted(self.plugins.rglob("*.py"))) if path.is_file()
+        ]
+        named = {path.relative_to(self.path).as_posix(): path for path in paths}
+        return {
+            name: files.sha256(path) for name, path in named.items() if "/.partial-" not in name
+        }
+
+    def changed_files(self) -> dict[str, str]:
+        """What is wrong with each file, beside the checkpoints and the history, by its name."""
+        metadata, unsealed = read_metadata(self.metadata)
+        expected, found = dict(metadata.hashes), self.hash_files()
+        if metadata.recipe is not None:
+            expected[self.recipe.name] = files.sha256_text(metadata.recipe)
+        if self.recipe.is_file():
+            found[self.recipe.name] = files.sha256(self.recipe)
+        faults = {self.metadata.name: "has lost its hash"} if unsealed else {}
+        for name in (name for name in expected if found.get(name) != expected[name]):
+            faults[name] = "has changed" if name in found else "is missing"
+        return faults
+
+    def history_fault(self, checkpoint: Checkpoint | None) -> str | None:
+        """What is wrong with the history that led up to this checkpoint."""
+        if not (checkpoint and (written := checkpoint.manifest.get("history"))):
+            return None
+        metadata = self.read_metadata()
+        is_whole = metadata.finished and checkpoint.step == max(self.steps(), default=None)
+        return history_fault(self.history, written, is_whole)
+
+    def progress_at(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """A checkpoint's progress, without a best step that a change of recipe has made void."""
+        progress = checkpoint.progress
+        if (best := progress["best_step"]) is None or best > self.read_metadata().scored_after:
+            return progress
+        return progress | {"best_step": None, "best_value": None, "stale": 0}
 
     def check_unused(self) -> None:
         """Refuse a folder that holds anything but the leftovers of a run killed as it began."""
@@ -79,7 +125,8 @@ class RunFolder:
             )
         if self.path.exists():
             entries = set(os.listdir(self.path)) if self.path.is_dir() else {self.path.name}
-            if entries - {_LOCK} and _UNFINISHED not in entries:
+            has_trained = self.metadata.is_file() and self.steps()
+            if has_trained or (entries - {_LOCK} and not self._is_marked):
                 raise InputError(f"{self.path} is not empty. Choose another folder with --dir.")
 
     @contextmanager
@@ -88,10 +135,12 @@ class RunFolder:
         self.check_unused()
         with files.writing(self.path):
             (self.path / _UNFINISHED).touch()
-            for leftover in (self.checkpoints, self.plugins, self.staging):
+            files.sync(self.path)
+            self.metadata.unlink(missing_ok=True)
+            for leftover in (self.checkpoints, self.plugins):
                 shutil.rmtree(leftover, ignore_errors=True)
             yield
-            (self.path / _UNFINISHED).unlink()
+            self.clear_leftovers()
             files.sync(self.path.absolute().parent)
 
     def steps(self) -> list[int]:
@@ -109,8 +158,10 @@ class RunFolder:
             try:
                 return self.open(step).verify(), damaged
             except DamagedError as error:
+                if step not in self.steps():  # A live run has retired it meanwhile.
+                    return self.latest_sound()
                 damaged[step] = error
-        if damaged or self.read_metadata().get("has_saved"):
+        if damaged or self.read_metadata().has_saved:
             raise RunError(
                 *map(str, damaged.values()),
                 f"{self.path} has no sound checkpoint left. Restore one from a backup, or start "
@@ -124,10 +175,14 @@ class RunFolder:
         "preferred" is the best where there is one. A live run may retire a checkpoint while it is
         being read; then the choice is made again.
         """
+        return self.retrying(lambda: use(self._choose(step)))
+
+    def retrying(self, work: Callable[[], Result]) -> Result:
+        """The result of `work`, which is begun again if it fails and a checkpoint has gone."""
         while True:
             before = self.steps()
             try:
-                return use(self._choose(step))
+                return work()
             except Exception:
                 if set(before) <= set(self.steps()):
                     raise
@@ -141,9 +196,9 @@ class RunFolder:
         latest, damaged = self.latest_sound()
         if latest is None:
             raise InputError(f"{self.path} has no checkpoint yet.")
-        for error in (error for number, error in damaged.items() if number in self.steps()):
+        for error in damaged.values():
             notices.warn(f"{error} Going by step {latest.step} instead.")
-        best = latest.manifest["journal"]["best_step"]
+        best = self.progress_at(latest)["best_step"]
         if step == "best" and best is None:
             raise InputError(
                 f"{self.path} has no best checkpoint: that needs eval.metric and one evaluation."
@@ -153,22 +208,28 @@ class RunFolder:
         try:
             return self._choose(best)
         except (DamagedError, InputError) as error:
+            if best not in self.steps() and self.steps()[-1] > max([latest.step, *damaged]):
+                return self._choose(step)  # A live run has found a new best meanwhile.
             if step == "best":
                 raise
             notices.warn(f"{error} That was the best step; using step {latest.step} instead.")
             return latest
 
-    def set_aside(self, step: int) -> Path:
-        """Move a damaged checkpoint out of the way, never over an earlier one."""
-        names = itertools.chain([str(step)], (f"{step}-{n}" for n in itertools.count(2)))
+    def set_aside(self, path: Path, keep: bool = False) -> Path:
+        """Move or, with `keep`, copy something damaged out of the way, replacing nothing."""
+        names = itertools.chain([path.name], (f"{path.name}-{n}" for n in itertools.count(2)))
         place = next(p for name in names if not (p := self.path / "damaged" / name).exists())
         with files.writing(place):
             place.parent.mkdir(exist_ok=True)
-            (self.checkpoints / str(step)).rename(place)
+            shutil.copyfile(path, place) if keep else path.rename(place)
         return place
 
-    def clear_staging(self) -> None:
+    def clear_leftovers(self) -> None:
+        """Remove what a killed process would have removed."""
         shutil.rmtree(self.staging, ignore_errors=True)
+        with files.writing(self.path):
+            for leftover in (self.path / _UNFINISHED, *self.path.glob(".partial-*")):
+                leftover.unlink(missing_ok=True)
 
 
 @contextmanager

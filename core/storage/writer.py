@@ -1,7 +1,7 @@
-"""Saving checkpoints in the background: write aside, hash, sync, rename, and only then retire."""
+"""Saving in the background: write aside, hash, open, sync, rename, and only then retire."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,8 +16,9 @@ from trainer.core.devices import cluster
 from trainer.core.devices.stopping import in_background
 from trainer.core.host import files, notices
 from trainer.core.storage import arrays
-from trainer.core.storage.checkpoint import FORMAT, MANIFEST, hash_files, manifest_text
+from trainer.core.storage.checkpoint import MANIFEST, Checkpoint, hash_files
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.formats import FORMAT, sealed
 
 # A save may take the cluster's timeout plus the time to write at this many bytes a second.
 _SLOWEST_DISK = 10 * 2**20
@@ -25,18 +26,21 @@ _SLOWEST_DISK = 10 * 2**20
 
 @dataclass(frozen=True)
 class Retention:
-    """Keep the `last` so many checkpoints, the best, and those at multiples of `every`."""
+    """Keep the `last` so many checkpoints, the best, those at multiples of `every`, and `kept`."""
 
     last: int
     every: int | None = None
+    kept: Collection[int] = ()
 
     @classmethod
-    def of(cls, settings: schema.Checkpoint) -> "Retention":
-        return cls(settings.keep, settings.keep_every)
+    def of(cls, settings: schema.Checkpoint, folder: RunFolder) -> "Retention":
+        return cls(settings.keep, settings.keep_every, folder.read_metadata().kept)
+
+    def is_for_good(self, step: int) -> bool:
+        return step in self.kept or bool(self.every and step % self.every == 0)
 
     def retires(self, steps: list[int], best: int | None) -> list[int]:
-        older = steps[: -self.last]
-        return [s for s in older if s != best and not (self.every and s % self.every == 0)]
+        return [step for step in steps[: -self.last] if step != best and not self.is_for_good(step)]
 
 
 class CheckpointWriter:
@@ -64,15 +68,17 @@ class CheckpointWriter:
     def has_failed(self) -> bool:
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
-    def save(self, leaves: Mapping[str, jax.Array], progress: dict[str, Any]) -> None:
+    def save(
+        self, leaves: Mapping[str, jax.Array], progress: dict[str, Any], history: dict[str, Any]
+    ) -> None:
         """Start a save. When this returns, the arrays may be donated to the next step."""
         self.wait()
         step = progress["step"]
         if step == self._newest:
-            cluster.by_leader(lambda: self._amend(progress))
+            cluster.by_leader(lambda: self._amend(progress, history))
             return
-        manifest = {"format": FORMAT, "step": step, **self._origin, "journal": progress}
-        manifest["arrays"] = arrays.describe(leaves)
+        manifest = {"format": FORMAT, "step": step, **self._origin, "progress": progress}
+        manifest |= {"history": history, "arrays": arrays.describe(leaves)}
         staged = self._folder.staging / str(step)
         # Only other processes can be waited for in vain; a slow disk alone is no reason to fail.
         patience = 7 * 86400.0 if cluster.is_alone() else self._patience(leaves)
@@ -103,40 +109,35 @@ class CheckpointWriter:
         try:
             written()
             if cluster.is_leader():
-                self._commit(staged, manifest | {"files": hash_files(staged)})
+                self._commit(Checkpoint(staged, manifest | {"files": hash_files(staged)}))
         except Exception as error:
             raise self._failure(manifest["step"], error) from None
 
-    def _commit(self, staged: Path, manifest: dict[str, Any]) -> None:
+    def _commit(self, staged: Checkpoint) -> None:
         folder = self._folder
-        (staged / MANIFEST).write_text(manifest_text(manifest))
-        files.sync_tree(staged)
+        arrays.check_opens(staged)
+        (staged.folder / MANIFEST).write_text(sealed(staged.manifest))
+        files.sync_tree(staged.folder)
         folder.checkpoints.mkdir(exist_ok=True)
-        staged.rename(folder.checkpoints / staged.name)
+        staged.folder.rename(folder.checkpoints / str(staged.step))
         files.sync(folder.checkpoints)
         folder.update_metadata(has_saved=True)
-        retire(folder, self._retention, manifest["journal"]["best_step"])
+        retire(folder, self._retention, staged.progress["best_step"])
 
-    def _amend(self, progress: dict[str, Any]) -> None:
-        amend(self._folder, progress)
-        retire(self._folder, self._retention, progress["best_step"])
+    def _amend(self, progress: dict[str, Any], history: dict[str, Any]) -> None:
+        folder = self._folder
+        folder.open(progress["step"]).amended(progress, history).write_manifest(folder.staging)
+        retire(folder, self._retention, progress["best_step"])
 
     def _failure(self, step: int, error: Exception) -> RunError:
         if cluster.is_leader():
-            self._folder.clear_staging()
+            shutil.rmtree(self._folder.staging, ignore_errors=True)
         steps = self._folder.steps()
         kept = f"The checkpoint at step {steps[-1]} is whole" if steps else "Nothing was saved yet"
         return RunError(
             f"Could not save step {step} in {self._folder.path}: {files.reason(error)}. {kept}. "
             f"When that is mended, run: trainer resume {self._folder.path}"
         )
-
-
-def amend(folder: RunFolder, progress: dict[str, Any]) -> None:
-    """Replace the journal of a checkpoint whose arrays are still the current ones."""
-    checkpoint = folder.open(progress["step"])
-    text = manifest_text(checkpoint.manifest | {"journal": progress})
-    files.write_text(checkpoint.folder / MANIFEST, text, folder.staging)
 
 
 def retire(folder: RunFolder, retention: Retention, best: int | None) -> None:

@@ -178,7 +178,6 @@ class DQN:
 
 
 def _transitions(observations: jax.Array, actions: jax.Array, outcome: Outcome) -> Batch:
-    # The reward is "y" because that array keeps its precision under bfloat16.
     return {
         "x": observations,
         "action": actions,

@@ -29,16 +29,16 @@ class Language:
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {"data.kind": "text"}
 
-    def loss(self, model: Any, batch: Batch) -> Loss:
+    def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
         labels = batch["y"].astype(jnp.int32)
-        logits = class_logits(forward(model, batch), labels.shape, self._vocabulary)
+        logits = class_logits(forward(model, batch, training), labels.shape, self._vocabulary)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         return Loss(losses, batch.get("weight"))
 
     def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
         counted = batch.get("weight", jnp.ones(len(batch["y"]))).reshape(len(batch["y"]), -1) > 0
         tokens = jnp.broadcast_to(counted, batch["y"].shape).sum(axis=1)
-        return self.loss(model, batch), {"tokens": tokens}
+        return self.loss(model, batch, False), {"tokens": tokens}
 
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
         perplexity = math.inf if means["loss"] > 700 else math.exp(means["loss"])

@@ -12,6 +12,7 @@ import optax
 
 from trainer.config.errors import RecipeError, listing
 from trainer.config.schema import BelowOne
+from trainer.core.protocols.model import mode_arguments
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
 from trainer.core.tasks import statistics
@@ -24,12 +25,13 @@ def takes_ids(model: type | object) -> bool:
     return "ids" in inspect.signature(model.__call__).parameters  # type: ignore[operator]
 
 
-def forward(model: Any, batch: Batch) -> jax.Array:
+def forward(model: Any, batch: Batch, training: bool = False) -> jax.Array:
     """The model's output in float32."""
+    mode = mode_arguments(inspect.signature(model.__call__).parameters, training)
     if "ids" in batch and takes_ids(model):
-        output = model(batch.get("x"), ids=batch["ids"])
+        output = model(batch.get("x"), ids=batch["ids"], **mode)
     else:
-        output = model(batch["x"])
+        output = model(batch["x"], **mode)
     if not isinstance(output, jax.Array):
         raise RecipeError(
             f"model.kind: the built-in tasks need the model to return one array, not "
@@ -80,8 +82,8 @@ class Classification:
         if self._classes <= _MOST_AUC_CLASSES:
             self.modes["auc"] = "max"
 
-    def loss(self, model: Any, batch: Batch) -> Loss:
-        logits, labels = self._logits(model, batch)
+    def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
+        logits, labels = self._logits(model, batch, training)
         truth = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), self._smoothing)
         return Loss(optax.softmax_cross_entropy(logits, truth), batch.get("weight"))
 
@@ -96,7 +98,7 @@ class Classification:
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
         correct, weights = kept["correct"], kept["weight"].astype(float)
         metrics: dict[str, Any] = means | {"accuracy": _average(correct, weights)}
-        if np.all(weights == weights[0]):
+        if weights[0] > 0 and np.all(weights == weights[0]):
             metrics["accuracy_interval"] = statistics.clopper_pearson(
                 int(correct.sum()), len(correct)
             )
@@ -119,9 +121,11 @@ class Classification:
         logits = class_logits(output, output.shape[:1], self._classes)
         return jax.nn.softmax(logits[:, : self._classes])
 
-    def _logits(self, model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    def _logits(
+        self, model: Any, batch: Batch, training: bool = False
+    ) -> tuple[jax.Array, jax.Array]:
         labels = batch["y"].reshape(-1).astype(jnp.int32)
-        return class_logits(forward(model, batch), labels.shape, self._classes), labels
+        return class_logits(forward(model, batch, training), labels.shape, self._classes), labels
 
 
 class Regression:
@@ -136,16 +140,18 @@ class Regression:
     def predict(self, model: Any, batch: Batch) -> jax.Array:
         return forward(model, batch)
 
-    def loss(self, model: Any, batch: Batch) -> Loss:
-        return self.evaluate(model, batch)[0]
+    def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
+        return self.evaluate(model, batch, training)[0]
 
-    def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
-        output, truth = forward(model, batch), batch["y"].astype(jnp.float32)
+    def evaluate(self, model: Any, batch: Batch, training: bool) -> tuple[Loss, Batch]:
+        output, truth = forward(model, batch, training), batch["y"].astype(jnp.float32)
         if output.size != truth.size:
             raise RecipeError(
                 f"model.kind: the model returns shape {output.shape}, but 'y' has {truth.shape}."
             )
         output, truth = output.reshape(len(truth), -1), truth.reshape(len(truth), -1)
+        # A row of weight 0 may hold a placeholder, even NaN, which would spoil the gradient.
+        truth = jnp.where(_weights(batch)[:, None] != 0, truth, 0) if "weight" in batch else truth
         losses = optax.squared_error(output, truth).mean(axis=1)
         kept = {"y": truth, "error": output - truth, "weight": _weights(batch)}
         return Loss(losses, batch.get("weight"), {"loss": losses * self._scale**2}), kept

@@ -10,7 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from trainer.config import schema
-from trainer.core.assembly.optimizers import build_optimizer, known_optimizers
+from trainer.core.assembly.optax_rules import known_optimizers
+from trainer.core.assembly.optimizers import build_optimizer
 from trainer.core.learner.optimizer import Moment
 from trainer.core.learner.schedules import build_schedule
 from trainer.core.parameters.names import Parameter

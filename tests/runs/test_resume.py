@@ -255,7 +255,7 @@ def test_a_change_to_what_the_weights_compute_needs_steps_and_a_new_best(sh):
     assert "no step is left" in sh("resume", "runs/r", *change, status=2).err
     assert sh.contents("runs/r") == before
     ended = sh("resume", "runs/r", *change, "--set", "run.steps=25", "--json")
-    assert "earlier checkpoints too" in ended.err
+    assert "still read with the old model" in ended.err
     assert ended.json["best"]["step"] == 25
 
 

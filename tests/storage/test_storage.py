@@ -9,8 +9,9 @@ import pytest
 
 from trainer.core.host import files
 from trainer.core.storage import writer
-from trainer.core.storage.checkpoint import Checkpoint, DamagedError, manifest_text
+from trainer.core.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.storage.folder import RunFolder, locked
+from trainer.core.storage.formats import sealed
 
 LATEST = Path("runs/r/checkpoints/15")
 
@@ -141,7 +142,7 @@ def test_a_disk_that_fills_under_the_log_is_one_short_message(sh, stopped, monke
         Path,
         "open",
         lambda p, mode="r", *a, **k: real(
-            Path("/dev/full") if (p.name, mode) == ("metrics.jsonl", "a") else p, mode, *a, **k
+            Path("/dev/full") if (p.name, mode) == ("metrics.jsonl", "ab") else p, mode, *a, **k
         ),
     )
     err = sh("resume", "runs/r", status=1).err
@@ -186,12 +187,12 @@ def test_the_leftovers_of_a_killed_start_or_save_need_no_cleaning(sh):
 
 def test_a_newer_format_is_refused_by_name(sh, stopped):
     manifest = Checkpoint.open(LATEST).manifest
-    (LATEST / "checkpoint.json").write_text(manifest_text(manifest | {"format": 3}))
+    (LATEST / "checkpoint.json").write_text(sealed(manifest | {"format": 3}))
     before = sh.contents("runs")
     assert "has format 3" in sh("resume", "runs/r", status=2).err
     assert sh.contents("runs") == before
-    RunFolder(Path("runs/r")).update_metadata(format=2)
-    assert "has format 2" in sh("inspect", "runs/r", status=2).err
+    RunFolder(Path("runs/r")).update_metadata(format=3)
+    assert "has format 3" in sh("inspect", "runs/r", status=2).err
 
 
 def test_readers_pass_over_a_damaged_best_unless_it_is_asked_for(sh):

@@ -55,12 +55,12 @@ class TableData(TableOptions):
             table.describe_skipped()
             return fit(table, self, request)
 
-        key = self._key(fingerprint["data.path"])
+        key, check = self._key(fingerprint["data.path"]), fingerprint["data.path"].check
         asked = asdict(replace(request, eval_path=None, shuffle=True, schema=None))
         stored = (
             request.schema.encoder
             if request.schema
-            else cached_json("fit", [key, asked], fit_table)
+            else cached_json("fit", [key, asked], fit_table, check)
         )
         encoder = Encoder.from_json(stored["encoder"])
         schema = DataSchema(encoder.spec, fingerprint, stored)
@@ -71,11 +71,13 @@ class TableData(TableOptions):
                 table, encoder, encoder.readings, stored["split"], request.split_seed
             )
 
-        arrays = cached_arrays("table", [key, stored, request.split_seed], encode)
+        arrays = cached_arrays("table", [key, stored, request.split_seed], encode, check)
         _report_unlabelled(self.path, stored["unlabelled"])
         train, heldout = (_part(arrays, part, encoder) for part in ("train", "held"))
         if request.eval_path:
-            return Dataset(train, self.read(request.eval_path, schema), schema)
+            separate = self.read(request.eval_path, schema)
+            fingerprint["data.eval_path"].check()
+            return Dataset(train, separate, schema)
         return Dataset(train, heldout if len(heldout) else None, schema)
 
     def read(self, path: str, schema: DataSchema) -> Source:
@@ -89,8 +91,8 @@ class TableData(TableOptions):
             yield {"rows": np.array([rows])}
             yield from self._encode(table, encoder, readings)
 
-        key = self._key(inputs.fingerprint(inputs.expand(path)))
-        arrays = cached_arrays("table", [key, schema.encoder], encode)
+        content = inputs.Fingerprint.of(path)
+        arrays = cached_arrays("table", [self._key(content), schema.encoder], encode, content.check)
         if "train.x" not in arrays:
             raise InputError(f"{path} has no row with a label in {self.label!r}.")
         source = _part(arrays, "train", encoder)

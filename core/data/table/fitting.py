@@ -6,6 +6,7 @@ import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.data.table import cells, survey
+from trainer.core.data.table.carrying import carry_classes, carry_encoder
 from trainer.core.data.table.encoder import Categorical, Encoder, Numeric, raw_features
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows
@@ -49,6 +50,8 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     for block in table.blocks("Surveying"):
         summary.add(block)
     label, sizes = summary.label()
+    if request.inherited:
+        label, sizes = carry_classes(label, sizes, request.inherited)
     surveys = [s for s in summary.surveys.values() if s.name != label.name or not label.classes]
     readings = survey.settle(surveys, table.separator, {})
     plan = plan_split(request, sizes, summary.buckets)
@@ -63,8 +66,14 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
         table, "Fitting", options, label, readings.get(label.name), plan, request.split_seed
     )
     for block, values, held in blocks:
-        block = block.keep(~held)
-        label_moments.add(values[~held, None])
+        counted = ~held
+        if options.weight:  # A row of weight 0 may hold placeholders.
+            counted &= (
+                survey.parse(block, options.weight, readings[options.weight], options.absent)[0]
+                != 0
+            )
+        block = block.keep(counted)
+        label_moments.add(values[counted, None])
         for name, column in moments.items():
             column.add(raw_features(block, name, readings[name], options.absent))
         for name, vocabulary in words.items():
@@ -75,6 +84,8 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
                     f'a vocabulary. Hash it with hashed = {{ "{name}" = 4000000 }}, or drop it.'
                 )
 
+    if not label_moments.count and options.weight:
+        raise RecipeError("data.weight: every row to train on has a weight of 0.")
     if not label_moments.count:
         raise RecipeError("data.holdout: that leaves no labelled row to train on.")
     if request.scale_label and not label.classes:
@@ -96,6 +107,8 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
         one_hot=not request.takes_ids,
         proven=sorted({readings[s.name] for s in surveys if s.name in readings and s.is_telling}),
     )
+    if request.inherited:
+        encoder = carry_encoder(encoder, request.inherited, request.scale_label)
     _check_usable(encoder, table)
     return {"encoder": encoder.to_json(), "split": plan, "unlabelled": summary.rows - sum(sizes)}
 

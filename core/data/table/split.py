@@ -44,7 +44,7 @@ def plan_split(
     if request.split == "order" or not wanted:
         return {"from_row": total - wanted}
     # Largest remainders make the strata add up, and each class keeps a row to train on.
-    exact, most = np.array(sizes) * wanted / total, np.array(sizes) - 1
+    exact, most = np.array(sizes) * wanted / total, np.maximum(np.array(sizes) - 1, 0)
     held = np.minimum(exact.astype(int), most)
     spare = [i for i in np.argsort(held - exact, kind="stable") if held[i] < most[i]]
     held[spare[: wanted - held.sum()]] += 1

@@ -1,0 +1,59 @@
+"""A new table encoded as the one that a warm start's weights were trained on."""
+
+from dataclasses import replace
+from typing import Any
+
+from trainer.config.errors import listing
+from trainer.core.data.inheriting import AFRESH, keep_places, misfit
+from trainer.core.data.table.encoder import Categorical, Encoder
+from trainer.core.data.table.labels import Label
+from trainer.core.host import notices
+from trainer.core.protocols.data import Inherited
+
+
+def carry_classes(label: Label, sizes: list[int], inherited: Inherited) -> tuple[Label, list[int]]:
+    """The label with its classes in their old order, and the rows of each."""
+    before = inherited.encoder.get("encoder", {}).get("label", {}).get("classes")
+    if not (before and label.classes and (inherited.whole or set(before) & set(label.classes))):
+        return label, sizes
+    classes, rows = (
+        keep_places(before, label.classes, "classes"),
+        dict(zip(label.classes, sizes, strict=True)),
+    )
+    return Label(label.name, classes), [rows.get(name, 0) for name in classes]
+
+
+def carry_encoder(now: Encoder, inherited: Inherited, scale_label: bool) -> Encoder:
+    """`now` with the old scales, vocabularies and order, for each column that both have."""
+    if "encoder" not in inherited.encoder:
+        misfit(inherited, "it was not trained on a table")
+        return now
+    before = Encoder.from_json(inherited.encoder["encoder"])
+    old = {_form(column): column for column in (*before.numeric, *before.categorical)}
+    new: dict[Any, Any] = {_form(column): column for column in (*now.numeric, *now.categorical)}
+    if unlike := sorted({name for name, *_ in old.keys() ^ new.keys()}):
+        misfit(inherited, f"its table differed in the columns {listing(map(repr, unlike))}")
+    columns = [old.get(form) or new[form] for form in {**old, **new} if form in new]
+    categorical = [column for column in columns if isinstance(column, Categorical)]
+    for column in categorical:
+        if unknown := sorted(set(new[_form(column)].vocabulary) - set(column.vocabulary)):
+            notices.warn(
+                f"warm_start: {column.name!r} keeps the other run's categories, so its new values "
+                f"({listing(map(repr, unknown), 5)}) are all read as unknown. {AFRESH}"
+            )
+    label = now.label
+    if before.label.name == label.name and not (label.classes or before.label.classes):
+        if scale_label:
+            label = before.label
+        elif before.label != label:
+            misfit(inherited, "its label was standardized, and this loss gets it as it is")
+    notices.say(
+        f"warm_start: {len(old.keys() & new.keys())} column(s) are encoded as in the other run."
+    )
+    numeric: Any = [column for column in columns if not isinstance(column, Categorical)]
+    return replace(now, numeric=numeric, categorical=categorical, label=label)
+
+
+def _form(column: Any) -> tuple[Any, ...]:
+    is_category = isinstance(column, Categorical)
+    return column.name, is_category, column.buckets if is_category else len(column.center)

@@ -1,0 +1,69 @@
+"""Writing into a run folder the recipe that it is about to train, with its plug-ins."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.config import schema
+from trainer.config.places import absolute
+from trainer.config.recipe import recipe_text
+from trainer.core.assembly import plugins
+from trainer.core.host import files, notices
+from trainer.core.runs.stored import plugin_files
+from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.formats import FORMAT
+from trainer.core.storage.metadata import Metadata, write_metadata
+
+
+def record(folder: RunFolder, recipe: schema.Recipe, metadata: dict[str, Any]) -> None:
+    """Store the recipe and then the metadata, whose one atomic write commits both.
+
+    A kill between the two leaves what looks like an edited recipe, which resuming takes up again.
+    """
+    machine = recipe.devices.model_dump(include={"platform", "count"}, exclude_none=True)
+    copies, origins = _copy_plugins(folder, recipe)
+    unset = dict.fromkeys(f"devices.{key}" for key in machine)
+    text = recipe_text(recipe.with_values(copies | unset).as_dict())
+    files.write_text(folder.recipe, text)
+    metadata = metadata | {"format": FORMAT, "recipe": text, "devices": machine}
+    metadata |= {"plugins": metadata.get("plugins", {}) | origins, "hashes": folder.hash_files()}
+    write_metadata(folder.metadata, Metadata.model_validate(metadata))
+
+
+def _copy_plugins(
+    folder: RunFolder, recipe: schema.Recipe
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each plug-in's import path inside the run, by key, and where each new copy came from."""
+    stored, origins = {}, {}
+    homes: dict[Path, Path] = {}
+    for key, value in plugin_files(recipe).items():
+        path, _, name = value.rpartition(":")
+        file, root = Path(path), absolute(folder.path)
+        if file.is_relative_to(root / "plugins"):
+            copy = file.relative_to(root)
+        else:
+            sources = plugins.with_neighbours(file)
+            home = homes.setdefault(file.parent, _free_home(folder, sources))
+            for source in sources:
+                code = source.read_bytes()
+                if b"__file__" in code:
+                    notices.warn(
+                        f"{source} uses __file__, but resume, eval and predict execute a copy in "
+                        "the run folder, with only Python files beside it. Name any other file "
+                        "by an absolute path in the recipe."
+                    )
+                place = home / source.relative_to(file.parent)
+                with files.replacing(folder.path / place) as partial:
+                    partial.write_bytes(code)
+                origins[place.as_posix()] = str(source)
+            copy = home / file.name
+        stored[key] = f"{copy.as_posix()}:{name}"
+    return stored, origins
+
+
+def _free_home(folder: RunFolder, sources: list[Path]) -> Path:
+    """Where in the run these files can be copied without replacing a copy that it already has."""
+    home, number = Path("plugins"), 1
+    while any((folder.path / home / s.relative_to(sources[0].parent)).exists() for s in sources):
+        number += 1
+        home = Path("plugins", str(number))
+    return home

@@ -1,0 +1,88 @@
+"""run.json: what a run knows about itself. Writing it is what commits a start or a change."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from trainer.config.errors import RunError
+from trainer.config.validation import dotted
+from trainer.core.host import files
+from trainer.core.storage.formats import SEAL, check_format, seal_of, sealed
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
+
+
+class StoredParameter(_Strict):
+    names: list[str]
+    shape: list[int]
+
+
+class Earlier(_Strict):
+    """The text of the recipe whose model the checkpoints `through` this step were trained with."""
+
+    through: int
+    recipe: str
+
+
+class Metadata(_Strict):
+    """Format 1 lacks the fields from `began` on.
+
+    Attributes:
+        plugins: For each copy of a plug-in file, where the original was.
+        devices: The recipe's `platform` and `count`, which belong to the machine.
+        began: The format in which the run was started.
+        recipe: The text of recipe.toml as it was last accepted.
+        hashes: The SHA-256 of data.json and of each plug-in file.
+        kept: Steps that an earlier recipe kept for good or as its best.
+        scored_after: Evaluations up to this step do not compare with later ones.
+    """
+
+    format: int
+    versions: dict[str, str]
+    threads: int
+    steps: int
+    counted: int
+    parameters: dict[str, StoredParameter]
+    plugins: dict[str, str]
+    devices: dict[str, Any]
+    has_saved: bool = False
+    finished: bool = False
+    diverged: str | None = None
+    began: int = 1
+    recipe: str | None = None
+    hashes: dict[str, str] = {}
+    kept: list[int] = []
+    scored_after: int = -1
+    earlier: list[Earlier] = []
+
+
+def read_metadata(path: Path) -> tuple[Metadata, bool]:
+    """The metadata, and whether it has lost the hash that it was written with."""
+    stored = files.read_json(path)
+    seal = stored.pop(SEAL, None) if isinstance(stored, dict) else None
+    check_format(path.parent, stored.get("format") if isinstance(stored, dict) else None)
+    try:
+        metadata = Metadata.model_validate(stored)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise RunError(
+            f"{path} is damaged ({dotted(error['loc']) or 'all of it'}: {error['msg']}). "
+            "Restore it from a backup."
+        ) from None
+    if seal not in (None, seal_of(stored)):
+        raise RunError(
+            f"{path} has changed since it was written. Restore it from a backup or, if all that "
+            f'it says is right, remove its last entry, "{SEAL}".'
+        )
+    return metadata, seal is None and metadata.format > 1
+
+
+def write_metadata(path: Path, metadata: Metadata) -> None:
+    content = metadata.model_dump(exclude_unset=metadata.format == 1)
+    files.write_text(
+        path, sealed(content) if metadata.format > 1 else json.dumps(content, indent=1)
+    )
