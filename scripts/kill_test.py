@@ -1,22 +1,27 @@
 """Kill a real run with SIGKILL at random moments, and check that resuming loses nothing.
 
-    python scripts/kill_test.py --kills 100
+    python scripts/kill_test.py --kills 1000
 
 A third of the kills wait for a save to be under way. Whenever the run manages to finish, it must
-have the digest, history and best step of an unbroken run; then another begins.
+have the digest, history and best step of an unbroken run; then another begins. Each process
+is forked from this one, which spares it the imports.
 """
 
 import argparse
 import json
 import os
 import random
-import subprocess
+import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from trainer.cli import process
+from trainer.cli.main import main as trainer_main
 
 RECIPE = """
 run = {{ steps = {steps}, batch_size = 32 }}
@@ -29,14 +34,38 @@ eval = {{ every = 170, weights = "ema", metric = "accuracy", batch_size = 512 }}
 checkpoint = {{ every = 110, keep = 2 }}
 log = {{ every = 7 }}
 """
-TRAINER = [sys.executable, "-m", "trainer"]
+
+
+class Command:
+    """`trainer` with these words, in a process of its own whose output goes to the file `log`."""
+
+    def __init__(self, log: Path, *words: object) -> None:
+        self.log, self.status = log, None
+        with log.open("w") as file:
+            self.pid = os.fork()
+            if not self.pid:
+                for stream in (1, 2):
+                    os.dup2(file.fileno(), stream)
+                sys.argv = ["forked", *map(str, words)]
+                trainer_main()
+
+    def wait(self, seconds: float, until: Callable[[], bool] = bool) -> None:
+        deadline = time.monotonic() + seconds
+        while self.status is None and time.monotonic() < deadline and not until():
+            time.sleep(0.002)
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            self.status = os.waitstatus_to_exitcode(status) if pid else None
 
 
 def result_of(run: Path) -> dict[str, Any]:
-    report = json.loads(subprocess.check_output([*TRAINER, "inspect", run, "--verify", "--json"]))
+    command = Command(run.parent / "log", "inspect", run, "--verify", "--json")
+    command.wait(120)
+    report = json.loads(command.log.read_text())
     records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     history = [{k: v for k, v in record.items() if "per_second" not in k} for record in records]
-    return {key: report[key] for key in ("digest", "best_step", "checkpoints")} | {"log": history}
+    return {key: report[key] for key in ("digest", "best_step", "checkpoints", "damaged")} | {
+        "log": history
+    }
 
 
 def is_saving(run: Path) -> bool:
@@ -48,37 +77,26 @@ def size_of_history(run: Path) -> int:
     return history.stat().st_size if history.exists() else 0
 
 
-def wait(process: subprocess.Popen[str], seconds: float, until: Callable[[], bool] = bool) -> None:
-    deadline = time.monotonic() + seconds
-    while process.poll() is None and time.monotonic() < deadline and not until():
-        time.sleep(0.001)
-
-
 def attempt(recipe: Path, run: Path, moment: str | None, chance: random.Random) -> bool:
     """Start or resume the run, and kill it at a `moment` of this kind. True if it was killed."""
-    command = [*TRAINER, "run", recipe, "--dir", run, "--resume"]
-    with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    ) as process:  # type: ignore[arg-type]
-        assert process.stderr is not None
-        said = ""
-        if moment == "starting":
-            wait(process, chance.uniform(0, 4))
-        elif moment:
-            while "Training" not in said and (line := process.stderr.readline()):
-                said += line
-            before = size_of_history(run)
-            wait(process, 60, lambda: size_of_history(run) > before)
-            wait(process, chance.uniform(0, 0.5))
-            if moment == "saving":
-                wait(process, 30, lambda: is_saving(run))
-                wait(process, chance.uniform(0, 0.1))
-        if moment:
-            process.kill()
-        said += process.communicate()[1]
-    if process.returncode not in (0, -9) or "damaged" in said:
-        sys.exit(f"The run failed with status {process.returncode}:\n{said}")
-    return process.returncode == -9
+    command = Command(run.parent / "log", "run", recipe, "--dir", run, "--resume")
+    if moment == "starting":
+        command.wait(chance.uniform(0, 1.5))
+    elif moment:
+        command.wait(60, lambda: "Training" in command.log.read_text())
+        before = size_of_history(run)
+        command.wait(60, lambda: size_of_history(run) > before)
+        command.wait(chance.uniform(0, 0.5))
+        if moment == "saving":
+            command.wait(30, lambda: is_saving(run))
+            command.wait(chance.uniform(0, 0.1))
+    if moment and command.status is None:
+        os.kill(command.pid, signal.SIGKILL)
+    command.wait(600)
+    said = command.log.read_text()
+    if command.status not in (0, -9) or "damaged" in said or "warning" in said:
+        sys.exit(f"The run failed with status {command.status}:\n{said}")
+    return command.status == -9
 
 
 def main() -> None:
@@ -87,6 +105,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    process.prepare()
+    for module in (
+        "trainer.cli.app",
+        "trainer.core.commands.run",
+        "orbax.checkpoint",
+        "scipy.special",
+    ):
+        import_module(module)
     chance = random.Random(options.seed)
     with tempfile.TemporaryDirectory() as scratch:
         recipe = Path(scratch, "recipe.toml")

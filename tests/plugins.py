@@ -192,3 +192,57 @@ class Shrinking(Counting):
 def one_by_one(model, batch):
     outputs = jax.vmap(lambda x, ids: model(x[None], ids[None])[0])(batch["x"], batch["ids"])
     return (outputs**2).mean(axis=1)
+
+
+class Negated(Annotated):
+    def __call__(self, x):
+        return -self.dense(x)
+
+
+def scaled(model, batch, scale: float = 1.0):
+    return scale * optax.softmax_cross_entropy_with_integer_labels(model(batch["x"]), batch["y"])
+
+
+def contrastive(model, batch):
+    views = model(batch["x"]), model(batch["x"] + 0.1)
+    matches = jnp.arange(len(batch["x"]))
+    return optax.softmax_cross_entropy_with_integer_labels(views[0] @ views[1].T, matches).mean()
+
+
+class Normed(nnx.Module):
+    def __init__(self, rngs, settled: bool = False):
+        self.dense = nnx.Linear(4, 3, rngs=rngs)
+        self.norm = nnx.BatchNorm(3, use_running_average=settled, rngs=rngs)
+
+    def __call__(self, x, is_training=False):
+        seen.append(("training", is_training))
+        return self.norm(self.dense(x))
+
+
+class OldFlags(linen.Module):
+    deterministic: bool = True
+
+    @linen.compact
+    def __call__(self, x, is_training=False):
+        seen.append(("training", is_training, not self.deterministic))
+        return linen.BatchNorm(use_running_average=not is_training, name="norm")(
+            linen.Dense(3, name="dense")(x)
+        )
+
+
+def timed(model, batch):
+    return trainer.Loss(model(batch["x"]) ** 2, metrics={"late": batch["time"] - 100_000})
+
+
+class Noisy(Line):
+    def __init__(self, rngs):
+        super().__init__()
+        self.rngs = rngs.fork()
+
+    def noise(self):
+        return jax.random.uniform(self.rngs())
+
+
+def noises(model, batch, targets, training):
+    gap = jnp.abs(targets["a"].noise() - targets["b"].noise())
+    return trainer.Loss(model(batch["x"]) ** 2, metrics={"gap": gap, "training": training * 1.0})

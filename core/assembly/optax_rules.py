@@ -34,6 +34,13 @@ RATE_IS_A_FACTOR = [
 # from a tiny step of its own accord, and is given the peak rate from the beginning.
 WARMS_ITSELF_UP = [contrib.dadapt_adamw]
 
+# On mini-batches these often go wrong at Optax's own defaults, with a loss that stays finite.
+FRAGILE = {
+    optax.rprop: "is meant for full batches; on small ones its steps can grow without bound",
+    contrib.dowg: "can run away on small batches; if it does, try learning_rate = 0.3 or less",
+    contrib.acprop: "can take huge first steps; if it does, add a warm-up or raise eps",
+}
+
 _MASKS = ("mask", "weight_decay_mask", "trust_ratio_mask")
 # Optax does not check these, and a wrong one trains badly without a word.
 _TYPES: dict[str, Any] = dict.fromkeys(("b1", "b2", "b3", "momentum", "rho"), BelowOne)

@@ -205,6 +205,8 @@ def _group(rule: Rule, members: list[Parameter], began: int) -> Group:
     settings = rule.settings
     assert settings.learning_rate is not None and settings.schedule is not None
     schedule, warmup = build_schedule(settings.schedule), settings.schedule.warmup_steps
+    if caution := optax_rules.FRAGILE.get(rule.bound.factory):
+        notices.warn(f"{rule.key}: {rule.kind} {caution}.")
     if warmup and rule.bound.factory in optax_rules.WARMS_ITSELF_UP:
         notices.say(
             f"{rule.key}: {rule.kind} makes its own warm-up, so it starts at the peak rate."

@@ -14,7 +14,7 @@ from trainer import __version__
 from trainer.config import schema
 from trainer.config.errors import InputError, RunError
 from trainer.config.overrides import IMPORT_KEYS, Overrides, flatten, parse_overrides, plain
-from trainer.config.places import Place
+from trainer.config.places import Place, user_path
 from trainer.config.recipe import read_recipe
 from trainer.core.assembly import plugins
 from trainer.core.host import files, notices
@@ -129,7 +129,7 @@ class StoredRun:
 def weights_at(source: str, weights: str | None) -> tuple[HostWeights, dict[str, list[str]] | None]:
     """The weights of a file, a run or `RUN:TARGET`, and for a run its parameters' tied names."""
     path, colon, name = source.rpartition(":")
-    if Path(source).exists() or not colon:
+    if user_path(source).exists() or not colon:
         path, name = source, ""
     if Path(path).is_file() or path.endswith(".safetensors"):
         return read_safetensors(Path(path)), None

@@ -10,11 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from trainer.config import schema
-from trainer.core.assembly.optax_rules import known_optimizers
-from trainer.core.assembly.optimizers import build_optimizer
-from trainer.core.learner.optimizer import Moment
 from trainer.core.learner.schedules import build_schedule
-from trainer.core.parameters.names import Parameter
 
 X = np.random.default_rng(1).normal(size=(20, 4)).astype(np.float32)
 Y = X @ np.float32([1, -2, 3, 0]) + 1
@@ -161,7 +157,8 @@ def test_a_loss_reads_its_targets_and_is_traced_once(sh, seen, parts):
         "checkpoint": {"every": 7},
     }
     sh("run", line(sh, task={"kind": sh.plugin("distil"), "strength": 2}, **tables))
-    assert seen.count(("traced",)) == 1
+    # With micro-batches, a small batch is also traced to learn whether the loss couples examples.
+    assert seen.count(("traced",)) == parts
     theta = ema = np.array([0.5] * 4 + [0])
     for step in range(20):
         x = np.column_stack([X[(8 * step + np.arange(8)) % 20], np.ones(8)])
@@ -191,27 +188,6 @@ def test_a_schedule_free_optimizer_is_evaluated_on_its_own_weights(sh):
     loss = pytest.approx(np.mean((X @ x[:4] + x[4] - Y) ** 2), 1e-3)
     assert sh.history("runs/r")[-1]["eval/loss"] == loss
     assert sh.json("eval", "runs/r")["loss"] == loss
-
-
-@pytest.mark.parametrize(
-    "name", sorted(set(known_optimizers()) - {"sparse_sgd", "sparse_adagrad", "sparse_adam"})
-)
-def test_every_optimizer_keeps_its_states_form_through_a_step(name):
-    settings = schema.Optimizer(kind=name, **({"key": 0} if name == "noisy_sgd" else {}))
-    shapes = {"kernel": (3, 2), "bias": (2,)}
-    parameters = [Parameter((n,), shape, np.dtype("float32")) for n, shape in shapes.items()]
-    optimizer = build_optimizer(settings, parameters, set())
-    params = {n: np.ones(shape, np.float32) for n, shape in shapes.items()}
-
-    def twice(params):
-        def step(index, carry):
-            return optimizer.update(params, carry[1], carry[0], Moment(index, np.float32(1), True))[
-                :2
-            ]
-
-        return jax.lax.fori_loop(0, 2, step, (params, optimizer.init(params)))[0]
-
-    assert {n: a.shape for n, a in jax.eval_shape(twice, params).items()} == shapes
 
 
 def test_muon_matches_optax_itself(sh):

@@ -60,3 +60,18 @@ def test_a_sweep_ranks_as_it_did_and_its_grid_can_grow(sh):
     grid = "optimizer.learning_rate=0.01,0.5,0.1"
     ended = sh("sweep", "old/sweep.toml", "--grid", grid, "--dir", "old/sweep", "--json")
     assert (ended.err.count("has already finished"), len(ended.json["rows"])) == (2, 3)
+
+
+def test_a_folder_that_was_saved_under_a_name_with_brackets_opens_and_resumes(sh):
+    run, twin = "old/lr[0.1]", "old/sweep/learning_rate=0.5,seed=0"
+    assert not Path(run, "checkpoints/3/arrays/manifest.ocdbt").exists()
+    before = sh.contents(run)
+    assert sh.json("eval", run)["step"] == 3
+    assert sh.contents(run) == before
+    sh("resume", run)
+    assert_allclose(sh.weights(run)["output/kernel"], sh.weights(twin)["output/kernel"], atol=1e-6)
+
+
+def test_muon_goes_on_with_the_state_that_it_had_for_embeddings(sh):
+    sh("resume", "old/muon", "--stop-at", 4)
+    assert sh.json("resume", "old/muon")["step"] == 6
