@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _PATIENCE = 1.0
 
 
+def is_training_loss(key: str) -> bool:
+    return key.startswith("train/") and key.endswith("/loss")
+
+
 @contextmanager
 def meter(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """A bar for reading or encoding a file, which appears once that has proved slow."""
@@ -72,16 +76,20 @@ class TrainingDisplay:
                 f"{key} {number(value)}" for key, value in record.items() if key.startswith("eval/")
             ]
             due = time.monotonic() - self._last_line > _PATIENCE or record["step"] == self._steps
-            trains = "train/loss" in record and not self._bar
+            losses = {k.removeprefix("train/"): v for k, v in record.items() if is_training_loss(k)}
+            trains = losses and not self._bar
             if scores or (trains and due):
                 self._last_line = time.monotonic()
                 where = f"step {record['step']:>{len(str(self._steps))}}/{self._steps}"
-                status = [self._status(record["train/loss"])] if trains else []
+                status = [self._status(losses)] if trains else []
                 tell("  ".join([where, *status, *scores]))
-        if self._bar and event.loss is not None:
+        if self._bar and event.losses:
             task = self._bar.task_ids[0]
             self._bar.update(
-                task, completed=event.step, description="training", status=self._status(event.loss)
+                task,
+                completed=event.step,
+                description="training",
+                status=self._status(event.losses),
             )
 
     def _start(self, event: "Started") -> None:
@@ -96,8 +104,8 @@ class TrainingDisplay:
             self._bar = _bar("{task.completed}/{task.total}  {task.fields[status]}")
             self._bar.add_task("compiling", total=event.steps, completed=event.step, status="")
 
-    def _status(self, loss: float | None) -> str:
-        parts = [f"loss {number(loss)}"]
+    def _status(self, losses: dict[str, Any]) -> str:
+        parts = [f"{name} {number(loss)}" for name, loss in losses.items()]
         if (rate := self._latest.get("train/learning_rate")) is not None:
             parts.append(f"lr {rate:.3g}")
         for unit in ("tokens", "examples"):

@@ -11,7 +11,7 @@ import typer
 
 from trainer.cli import text
 from trainer.cli.output import Result
-from trainer.cli.progress import TrainingDisplay
+from trainer.cli.progress import TrainingDisplay, is_training_loss
 from trainer.cli.text import number, tell
 from trainer.config.places import user_path
 
@@ -59,7 +59,7 @@ def show_outcome(result: Result) -> None:
     text.pairs(
         (k, number(v))
         for k, v in metrics.items()
-        if k.startswith("eval/") or k in ("train/loss", "train/skipped")
+        if k.startswith("eval/") or is_training_loss(k) or k == "train/skipped"
     )
     if best := result["best"]:
         text.say(f"Best {best['metric']}: {number(best['value'])} at step {best['step']:,}.")
@@ -67,7 +67,11 @@ def show_outcome(result: Result) -> None:
         text.say(f"Next: trainer resume {folder}")
     elif "train/tokens_per_second" in metrics:
         text.say(f"Next: trainer sample {folder} --prompt TEXT")
-    elif "eval/loss" in metrics:
+    elif Path(result["dir"], "snapshots").is_dir():
+        text.say(f"Next: trainer ema {folder}")
+    elif Path(result["dir"], "media").is_dir():
+        text.say(f"Next: trainer report {folder} --out report.html")
+    elif any(key.startswith("eval/") for key in metrics):
         text.say(f"Next: trainer eval {folder}")
     else:
         text.say(f"Next: trainer export {folder} --out model.safetensors")

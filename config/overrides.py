@@ -111,9 +111,9 @@ def anchor_paths(value: Any, folder: Path, location: tuple[str, ...] = ()) -> An
     file, colon, name = value.rpartition(":")
     if colon and file.endswith(".py") and location[-1] in IMPORT_KEYS:
         return f"{_absolute(file, folder)}:{name}"
-    if location in _PATHS and "://" not in value:
+    if (location in _PATHS or location[::2] == ("targets", "path")) and "://" not in value:
         return _absolute(value, folder)
-    if location in _PATHS_IF_PRESENT and os.path.exists(_absolute(value, folder)):
+    if location[-2:] in _PATHS_IF_PRESENT and os.path.exists(_absolute(value, folder)):
         return value if value in ("characters", "bytes") else _absolute(value, folder)
     return value
 

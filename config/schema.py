@@ -52,10 +52,21 @@ def _ordered(bounds: list[float]) -> list[float]:
     return bounds
 
 
+def _word(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name):
+        raise ValueError("may hold only letters, digits, '_' and '-'")
+    return name
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _named(value: Any) -> Any:
     return {"kind": value} if isinstance(value, str) else value
 
 
+WIDEST = 0.2887  # The width of a power average that is the plain mean.
 # Steps are counted in 32 bits on the device.
 Count = Annotated[int, BeforeValidator(whole), Field(ge=1, lt=2**31)]
 Natural = Annotated[int, BeforeValidator(whole), Field(ge=0, lt=2**31)]
@@ -65,6 +76,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Regex = Annotated[str, AfterValidator(_regex)]
+Width = Annotated[float, Field(ge=0.001, le=WIDEST)]
 Duration = Annotated[str, AfterValidator(_duration)]
 Bounds = Annotated[list[float], AfterValidator(_ordered)]
 
@@ -111,6 +123,17 @@ class Task(Component):
     kind: str | None = None
 
 
+class Loss(Component):
+    name: Annotated[str, AfterValidator(_word)]
+    kind: str
+    train: Annotated[list[Regex], BeforeValidator(_listed), Field(min_length=1)]
+    every: Count = 1
+
+
+class Hook(Component):
+    kind: str
+
+
 class Schedule(Table):
     kind: Literal["constant", "linear", "cosine", "warmup_stable_decay", "inverse_sqrt"] = (
         "constant"
@@ -144,16 +167,26 @@ class Optimizer(Rule):
 # The keys that only some kinds take, with their defaults. A default of ... must be given.
 SCHEDULE_KEYS: dict[str, dict[str, Any]] = {"warmup_stable_decay": {"decay_steps": None}}
 TARGET_KEYS: dict[str, dict[str, Any]] = {
-    "ema": {"decay": 0.999, "every": 1, "warmup": False},
+    "ema": {"decay": 0.999, "every": 1, "warmup": False, "final_decay": None},
     "periodic": {"every": ...},
+    "power": {"width": 0.05, "snapshot_every": None},
+    "frozen": dict.fromkeys(("path", "weights", "model", "outputs")),
 }
 
 
 class Target(Table):
-    kind: Literal["ema", "periodic"]
+    kind: Literal["ema", "periodic", "power", "frozen"]
     decay: Fraction | None = None
     every: Count | None = None
     warmup: bool | None = None
+    final_decay: Fraction | None = None
+    width: Width | None = None
+    snapshot_every: Count | None = None
+    path: str | None = None
+    weights: str | None = None
+    model: Model | None = None
+    outputs: Count | None = None
+    include: list[Regex] | None = None
     exclude: list[Regex] = []
 
 
@@ -177,6 +210,7 @@ class Eval(Table):
     mode: Literal["min", "max"] | None = None
     patience: Count | None = None
     batch_size: Count | None = None
+    hooks: list[Hook] | None = None
 
 
 class Checkpoint(Table):
@@ -207,6 +241,7 @@ class Recipe(Table):
     data: Data | None = None
     model: Model
     task: Task = Field(default_factory=Task)
+    losses: list[Loss] | None = None
     optimizer: Optimizer = Field(default_factory=Optimizer)
     targets: dict[str, Target] = {}
     params: Params = Field(default_factory=Params)
@@ -249,6 +284,6 @@ def _kind_first(value: Any) -> Any:
     if isinstance(value, list):
         return [_kind_first(item) for item in value]
     if isinstance(value, dict):
-        keys = sorted(value, key=lambda key: key not in ("match", "kind"))
+        keys = sorted(value, key=lambda key: key not in ("name", "match", "kind"))
         return {key: _kind_first(value[key]) for key in keys}
     return value

@@ -92,7 +92,8 @@ def wrong_value(error: Mapping[str, Any]) -> str:
         close = nearest(value, re.findall(r"'([^']*)'", rule))
         advice = f" Did you mean {close!r}?" if close else ""
     elif error["type"] in ("list_type", "tuple_type"):
-        advice = f" Write [{shown(value)}]."
+        twice = f" Write its header as [[{dotted(error['loc'])}]]."
+        advice = twice if isinstance(value, dict) and error["loc"] else f" Write [{shown(value)}]."
     elif error["type"] in ("int_type", "float_type", "bool_type") and isinstance(value, str):
         advice = " Numbers, true and false are written without quotes."
     elif error["type"] == "string_type" and not isinstance(value, list | dict):
@@ -151,6 +152,16 @@ def _conflicts(raw: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if isinstance(weights, str) and weights not in ("model", *targets):
         advice = suggestion(weights, ["model", *targets])
         yield "eval.weights", f"there is no [targets.{weights}]. {advice}"
+    elif isinstance(weights, str) and "model" in _table(targets, weights):
+        yield "eval.weights", f"{weights!r} is a model of its own, and not this one's weights."
+    losses = raw.get("losses")
+    names = (
+        [str(loss.get("name")) for loss in losses if isinstance(loss, dict)]
+        if isinstance(losses, list)
+        else []
+    )
+    if len(set(names)) < len(names):
+        yield "losses", "each needs a name of its own."
     if "patience" in evaluation and "every" not in evaluation:
         yield "eval.patience", "counts evaluations, so it needs eval.every."
 
@@ -174,6 +185,9 @@ def _target_conflicts(name: str, target: dict[str, Any]) -> Iterator[tuple[str, 
         yield key, "the name 'model' is reserved for the trained weights. Choose another."
     elif not re.fullmatch(r"[\w-]+", name):
         yield key, "a target's name may hold only letters, digits, '_' and '-'."
+    for extra in ("weights", "model", "outputs"):
+        if extra in target and "path" not in target:
+            yield f"{key}.{extra}", "describes the weights at `path`, which is not given."
     if str(target.get("kind")) in schema.TARGET_KEYS:
         yield from _kind_conflicts(key, target, schema.TARGET_KEYS)
 

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 import trainer
+from trainer.cli import process
 from trainer.core.commands.inspect import inspect_run
 
 RECIPE = """
@@ -146,6 +147,7 @@ def fail_each(scene: str, errors: bool) -> tuple[int, int]:
 
 
 def main() -> None:
+    process.prepare()
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         set_up()
         for scene in SCENES:

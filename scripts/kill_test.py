@@ -8,6 +8,7 @@ is forked from this one, which spares it the imports.
 """
 
 import argparse
+import atexit
 import json
 import os
 import random
@@ -46,6 +47,7 @@ class Command:
             if not self.pid:
                 for stream in (1, 2):
                     os.dup2(file.fileno(), stream)
+                atexit._clear()  # Those are for this script to run.
                 sys.argv = ["forked", *map(str, words)]
                 trainer_main()
 

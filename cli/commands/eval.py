@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -14,11 +15,14 @@ def command(
     weights: shared.Weights = None,
     step: shared.Step = None,
     set: shared.SetData = None,
+    media: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Where the hooks' pictures and text go.")
+    ] = None,
 ) -> Any:
     """Score a checkpoint."""
     from trainer.core.commands.eval import evaluate_run
 
-    return evaluate_run(run, data, weights, step, set)
+    return evaluate_run(run, data, weights, step, set, media)
 
 
 def show(result: Result) -> None:

@@ -1,5 +1,6 @@
 """The second pass over a recipe: a table's keys against its component's signature."""
 
+import functools
 import inspect
 import json
 import sys
@@ -30,6 +31,10 @@ class Bound:
     factory: Callable[..., Any]
     arguments: dict[str, Any]
     defaults: dict[str, Any]
+
+    @property
+    def partial(self) -> Callable[..., Any]:
+        return functools.partial(self.factory, **self.arguments)
 
     def asks_for(self, name: str) -> bool:
         return name in parameters_of(self.factory)

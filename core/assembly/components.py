@@ -1,18 +1,18 @@
 """The components that [model], [data] and [task] name, found and checked but not yet built."""
 
 import inspect
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from flax import linen, nnx
 
 from trainer.config.errors import RecipeError
-from trainer.config.schema import Component, Recipe
+from trainer.config.schema import Component, Model, Recipe
 from trainer.core.assembly import plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.data.plugin import PluginData
+from trainer.core.loop import hooks
 from trainer.core.parameters.linen import LinenModel
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataKind
@@ -53,10 +53,10 @@ def defaults_from(factory: Any, table: Component) -> dict[str, Any]:
     )
 
 
-def read_model(recipe: Recipe) -> Bound:
-    factory = find("model", recipe.model.kind)
+def read_model(table: Model, key: str = "model") -> Bound:
+    factory = plugins.resolve(table.kind, f"{key}.kind", BUILT_IN["model"])
     supplied = ["rngs", "spec", *(("parent", "name") if _is_linen(factory) else ())]
-    return _bind(factory, recipe.model, "model", supplied)
+    return _bind(factory, table, key, supplied)
 
 
 def read_data(recipe: Recipe) -> Bound | None:
@@ -79,15 +79,49 @@ def read_task(recipe: Recipe) -> Bound | None:
         return None
     factory = find("task", task.kind)
     if inspect.isclass(factory):
-        if not hasattr(factory, "loss"):
-            raise RecipeError(f"task.kind: {factory.__name__} needs a method loss(model, batch).")
+        if not (hasattr(factory, "loss") or recipe.losses):
+            raise RecipeError(
+                f"task.kind: {factory.__name__} has no loss, and there are no [[losses]]."
+            )
         return _bind(factory, task, "task", ["spec", "batch_size"])
-    positional = list(parameters_of(factory))[:2] if callable(factory) else ["", ""]
-    if len(positional) < 2:
-        raise RecipeError("task.kind: a loss must be a function of (model, batch, ...).")
-    # A key named `training` is older than the argument of that name, and wins.
-    offered = [name for name in Context._fields if name != "training" or name not in task.arguments]
-    return _bind(factory, task, "task", [*positional, *offered])
+    if recipe.losses:
+        raise RecipeError(
+            "task.kind: beside [[losses]] it must be a class. Make this loss one of them."
+        )
+    return _read_function(factory, task, "task", ["model", "batch"], Context._fields)
+
+
+def read_losses(recipe: Recipe) -> dict[str, Bound]:
+    """Those of [[losses]], by the prefix of their metrics."""
+    found = {}
+    for index, loss in enumerate(recipe.losses or ()):
+        function = plugins.resolve(loss.kind, f"losses.{index}.kind")
+        found[f"{loss.name}/"] = _read_function(
+            function, loss, f"losses.{index}", ["model", "batch"], Context._fields
+        )
+    return found
+
+
+def read_hooks(recipe: Recipe) -> list[Bound]:
+    keys = {f"eval.hooks.{index}": hook for index, hook in enumerate(recipe.eval.hooks or ())}
+    return [
+        _read_function(
+            plugins.resolve(hook.kind, f"{key}.kind"), hook, key, ["model"], hooks.OFFERED
+        )
+        for key, hook in keys.items()
+    ]
+
+
+def _read_function(
+    function: Any, table: Component, key: str, first: list[str], offered: Sequence[str]
+) -> Bound:
+    """A function that gets the `first` arguments by position, and may ask for those `offered`."""
+    names = list(parameters_of(function)) if callable(function) else []
+    if len(names) < len(first) or inspect.isclass(function):
+        raise RecipeError(f"{key}.kind: must name a function of ({', '.join(first)}, ...).")
+    # A key of the table wins over what is offered under its name.
+    supplied = [*names[: len(first)], *(name for name in offered if name not in table.arguments)]
+    return _bind(function, table, key, supplied)
 
 
 def guess_data_kind(data: Component, preferred: str | None) -> str:
@@ -108,14 +142,17 @@ def build_data(data: Bound) -> DataKind:
     return data() if is_data_kind(data.factory) else PluginData(data)
 
 
-def build_task(task: Bound, spec: DataSpec | None, batch_size: int) -> Task:
-    if not inspect.isclass(task.factory):
-        return Task(SimpleNamespace(loss=partial(task.factory, **task.arguments)))
+def build_task(
+    task: Bound | None, losses: Mapping[str, Bound], spec: DataSpec | None, batch_size: int
+) -> Task:
+    functions = {prefix: loss.partial for prefix, loss in losses.items()}
+    if task is None or not inspect.isclass(task.factory):
+        return Task(None, {"": task.partial} if task else functions)
     offered: dict[str, Any] = {"spec": spec, "batch_size": batch_size}
     if isinstance(env := task.arguments.get("env"), str) and ":" in env:
         found = plugins.resolve(env, "task.env")
         offered["env"] = found() if callable(found) else found
-    return Task(task(**offered))
+    return Task(task(**offered), functions)
 
 
 def needs_data(model: Bound) -> bool:

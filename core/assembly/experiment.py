@@ -1,7 +1,7 @@
 """A whole recipe as objects, checked before anything is allocated or written."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,19 +9,22 @@ from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError
 from trainer.core.assembly import components, optimizers
 from trainer.core.assembly.arguments import Bound
+from trainer.core.assembly.objectives import build_objectives
 from trainer.core.assembly.resolve import Resolved, open_data, settle
+from trainer.core.assembly.targets import build_targets, build_teachers
 from trainer.core.devices import machine
 from trainer.core.devices.sharding import Layout
 from trainer.core.host import notices
+from trainer.core.learner.forward import Problem
+from trainer.core.learner.optimizer import Optimizer
 from trainer.core.learner.step import Learner
-from trainer.core.learner.targets import Target
 from trainer.core.loop.progress import Goal
-from trainer.core.parameters.names import Parameter, select
+from trainer.core.parameters.names import select
+from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataSchema, Dataset, Inherited
+from trainer.core.protocols.spec import DataSpec
+from trainer.core.protocols.task import Task
 from trainer.core.storage.formats import FORMAT
-
-# Averaging a table with more values than this costs more than a typical step.
-_LARGE_TABLE = 2**20
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,17 @@ class Experiment:
     layout: Layout
     steps: int
     counted: int
+    hooks: list[Callable[..., Any]]
     logger: Callable[..., Any] | None
+
+    @property
+    def network(self) -> Network:
+        return self.learner.problem.network
 
     @property
     def metadata(self) -> dict[str, Any]:
         """What a run folder records, so that some commands need not run the model's code."""
-        learnable = [p for p in self.learner.network.parameters if p.learnable]
+        learnable = [p for p in self.network.parameters if p.learnable]
         parameters = {p.name: {"names": list(p.names), "shape": list(p.shape)} for p in learnable}
         return {"steps": self.steps, "counted": self.counted, "parameters": parameters}
 
@@ -64,7 +72,8 @@ def assemble(
     _check_batch(resolved.recipe.run, len(layout.devices))
     recipe, data, task = open_data(resolved, stored, inherited)
     recipe, steps = settle(recipe, data, task)
-    network = components.build_network(resolved.model, data.schema.spec, recipe.run.precision)
+    problem = build_problem(resolved, data.schema.spec, task)
+    network = problem.network
 
     problems = Problems()
     learnable = [p for p in network.parameters if p.learnable]
@@ -75,9 +84,9 @@ def assemble(
         uncounted = frozen | select(learnable, recipe.params.exclude, "params.exclude")
     with problems.collect():
         optimizer = optimizers.build_optimizer(recipe.optimizer, network.parameters, frozen, began)
-    with problems.collect():
-        targets = dict(_targets(recipe, network.parameters, frozen))
-    if recipe.eval.metric and data.heldout is None:
+        # A run of format 1 has whole copies of its tables' averages, and goes on with them.
+        targets = build_targets(recipe, problem, frozen, optimizer.tables if began > 1 else ())
+    if recipe.eval.metric and data.heldout is None and not resolved.hooks:
         problems.add(
             "eval.metric", "there is no held-out data. Set data.holdout or data.eval_path."
         )
@@ -90,14 +99,26 @@ def assemble(
             "which leaves nothing of a dense layer's output. Raise run.batch_size, lower "
             "run.microbatches, or use LayerNorm."
         )
+    objectives = build_objectives(recipe.losses, network, optimizer)
+    optimizer = Optimizer(
+        {name: group for o in objectives for name, group in o.optimizer.groups.items()}
+    )
     skip = recipe.run.on_nonfinite == "skip"
     learner = Learner(
-        network, task, optimizer, targets, recipe.run.microbatches, skip, layout.spread
+        problem, objectives, optimizer, targets, recipe.run.microbatches, skip, layout.spread
     )
-    counted = sum(p.size for p in learnable if p.name not in uncounted)
+    counted, hooks = (
+        sum(p.size for p in learnable if p.name not in uncounted),
+        [h.partial for h in resolved.hooks],
+    )
     return Experiment(
-        recipe, resolved.model, data, learner, layout, steps, counted, resolved.logger
+        recipe, resolved.model, data, learner, layout, steps, counted, hooks, resolved.logger
     )
+
+
+def build_problem(resolved: Resolved, spec: DataSpec, task: Task) -> Problem:
+    network = components.build_network(resolved.model, spec, resolved.recipe.run.precision)
+    return Problem(network, task, build_teachers(resolved.recipe, spec), resolved.data is not None)
 
 
 def goal_of(recipe: schema.Recipe) -> Goal | None:
@@ -119,23 +140,3 @@ def _check_batch(run: schema.Run, devices: int) -> None:
             f"Use a multiple of {unit}, such as {math.ceil(run.batch_size / unit) * unit}, "
             "or set devices.count."
         )
-
-
-def _targets(
-    recipe: schema.Recipe, parameters: list[Parameter], frozen: set[str]
-) -> Iterator[tuple[str, Target]]:
-    for name, settings in recipe.targets.items():
-        # A frozen weight never moves, so a copy of it would only take memory.
-        live = frozen | select(parameters, settings.exclude, f"targets.{name}.exclude")
-        copied = [p for p in parameters if p.name not in live]
-        keys = settings.model_dump(include=set(schema.TARGET_KEYS[settings.kind]))
-        target = Target(tuple(p.name for p in copied), **keys)
-        for table in copied:
-            if table.role == "table" and table.size > _LARGE_TABLE and target.every == 1:
-                notices.warn(
-                    f"targets.{name} reads and writes all of {table.name} "
-                    f"({notices.size_text(table.bytes)}) on every step, while the optimizer "
-                    "touches only a batch's rows. "
-                    f'Set every = 100, or exclude = ["{table.name}"].'
-                )
-        yield name, target

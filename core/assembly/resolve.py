@@ -19,6 +19,7 @@ from trainer.core.assembly.arguments import Bound, parameters_of
 from trainer.core.host import notices
 from trainer.core.learner.schedules import ENDING
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inherited
+from trainer.core.protocols.spec import DataSpec
 from trainer.core.protocols.task import Task
 from trainer.core.tasks.supervised import takes_ids
 
@@ -31,7 +32,13 @@ class Resolved:
     model: Bound
     data: Bound | None
     task: Bound | None
+    losses: dict[str, Bound]
+    hooks: list[Bound]
     logger: Callable[..., Any] | None = None
+
+    def build_task(self, spec: DataSpec) -> Task:
+        given = spec if self.data else None
+        return components.build_task(self.task, self.losses, given, self.recipe.run.batch_size)
 
 
 def resolve(recipe: Recipe) -> Resolved:
@@ -80,7 +87,7 @@ def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
     """The recipe with [model] filled in, the model, and its wishes for the other tables."""
     wishes = components.defaults_from(components.find("model", recipe.model.kind), recipe.model)
     recipe = recipe.with_defaults({k: v for k, v in wishes.items() if k.startswith("model.")})
-    model = components.read_model(recipe)
+    model = components.read_model(recipe.model)
     return recipe.with_defaults(model.defaults), model, wishes
 
 
@@ -100,9 +107,14 @@ def resolve_components(recipe: Recipe) -> Resolved:
         data = components.read_data(recipe)
     with problems.collect():
         task = components.read_task(recipe)
+    with problems.collect():
+        losses = components.read_losses(recipe)
+    with problems.collect():
+        hooks = components.read_hooks(recipe)
     problems.raise_any()
-    defaults = {key: value for part in (data, task) if part for key, value in part.defaults.items()}
-    return Resolved(recipe.with_defaults(defaults), model, data, task)
+    parts = [part for part in (data, task, *losses.values(), *hooks) if part]
+    defaults = {key: value for part in parts for key, value in part.defaults.items()}
+    return Resolved(recipe.with_defaults(defaults), model, data, task, losses, hooks)
 
 
 def _data_defaults(recipe: Recipe, wishes: dict[str, Any]) -> dict[str, Any]:
@@ -115,6 +127,8 @@ def _data_defaults(recipe: Recipe, wishes: dict[str, Any]) -> dict[str, Any]:
         keys = [f"data.{name}" for name in parameters_of(factory)]
         defaults |= components.defaults_from(factory, data)
         defaults |= {key: wishes[key] for key in keys if key in wishes}
+    if recipe.losses:
+        defaults.pop("task.kind", None)
     return defaults | ({"data.holdout": None} if data.eval_path else {})
 
 
@@ -144,23 +158,32 @@ def open_data(
     if resolved.data is None or settings is None:
         if bound is None or not makes_own_data(bound):
             raise RecipeError('data: is required to train. Add [data] with path = "...".')
-        task = components.build_task(bound, None, recipe.run.batch_size)
-        count = getattr(task.own, "episodes", 0)
-        heldout, fresh = Episodes(0, count) or None, Episodes(count, count)
-        return recipe, Dataset(None, heldout, DataSchema(task.own.spec), fresh=fresh), task
+        task = resolved.build_task(DataSpec({}))
+        count = getattr(task.own, "episodes", 1) if hasattr(task.own, "evaluate") else 0
+        heldout, fresh = Episodes(0, count) or None, Episodes(count, count) or None
+        return (
+            recipe,
+            Dataset(
+                None,
+                heldout,
+                DataSchema(getattr(task.own, "spec", None) or DataSpec({})),
+                fresh=fresh,
+            ),
+            task,
+        )
     label, model = getattr(bound and bound.factory, "label", None), resolved.model.factory
     request = DataRequest(
         **settings.model_dump(include={*schema.Data.model_fields} - {"kind"}, exclude_none=True),
         label=label,
-        scale_label=bound is None or label is not None,
+        scale_label=not (bound or resolved.losses) or label is not None,
         # What a function will build cannot be known before it has the data's form.
         takes_ids=inspect.isclass(model) and takes_ids(model),
         schema=stored,
         inherited=inherited,
     )
     data = components.build_data(resolved.data).open(request)
-    if bound:
-        return recipe, data, components.build_task(bound, data.schema.spec, recipe.run.batch_size)
+    if bound or resolved.losses:
+        return recipe, data, resolved.build_task(data.schema.spec)
     y = data.schema.spec.example.get("y")
     kind = "classification" if y is not None and y.dtype.kind in "iub" else "regression"
     notices.say(f'Going by the label, task.kind = "{kind}".')
@@ -179,5 +202,7 @@ def settle(recipe: Recipe, data: Dataset, task: Task) -> tuple[Recipe, int]:
         if steps >= 2**31:
             raise RecipeError(f"run.epochs: that is {steps:,} steps, and the limit is 2**31 - 1.")
     lengths = {f"{key}.steps": steps for key, s in recipe.schedules.items() if s.kind in ENDING}
+    if any(target.final_decay is not None for target in recipe.targets.values()):
+        lengths["optimizer.schedule.steps"] = steps  # That decay runs over the schedule's length.
     mode = task.modes.get(recipe.eval.metric or "")
     return recipe.with_defaults({**lengths, "eval.mode": mode}), steps

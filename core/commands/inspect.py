@@ -9,6 +9,7 @@ from trainer.core.runs.stored import StoredRun
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.snapshots import snapshots_in
 
 
 def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
@@ -58,6 +59,9 @@ def _faults(folder: RunFolder) -> dict[int | str, str]:
         except DamagedError as error:
             if step in folder.steps():  # Else a live run has just retired it.
                 faults[step] = error.fault
+    for snapshot in snapshots_in(folder.path):
+        if not snapshot.is_sound():
+            faults[snapshot.path.relative_to(folder.path).as_posix()] = "has changed"
     if fault := folder.history_fault(latest):
         faults[folder.history.name] = fault
     return faults

@@ -1,8 +1,9 @@
-"""`report`: one HTML page about a run or a sweep, with no script and nothing to fetch."""
+"""`report`: one HTML page about a run or a sweep, with nothing to fetch."""
 
 import io
 import math
 import re
+from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -11,9 +12,11 @@ from typing import Any
 from trainer.config.places import absolute
 from trainer.core.host import files, notices
 from trainer.core.runs.ranking import Trial, compare_trials, find_trials, ranking_of, table_of
+from trainer.core.storage.media import media_at, media_steps
 
 _COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
 _MOST_POINTS = 1000
+_MOST_FRAMES = 50
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{title}</title><style>{style}</style></head>
@@ -31,7 +34,10 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #e7e5e4 }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 2px }
 pre { background: #f5f5f4; padding: 1em; border-radius: 6px; overflow-x: auto; font-size: 13px }
+.media img { width: 100%; image-rendering: pixelated } .media input { width: 100% }
+.media pre { white-space: pre-wrap; margin: 0 }
 """
+_SLIDE = "[...this.nextElementSibling.children].forEach((f, i) => f.hidden = i != this.value)"
 
 
 def write_report(path: Path, out: Path) -> dict[str, Any]:
@@ -60,6 +66,9 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
         parts += ["<h2>Ranking</h2>", _table(*table_of(comparison), keyed=True)]
     marked = score[0] if score and ranking.best else None
     charts = [_chart(key, settings, marked) for key in _curve_keys(trials, ranking.key)]
+    if shown := _media(best.folder.path):
+        whose = f" of {escape(best.folder.path.name)}" if len(trials) > 1 else ""
+        parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
     parts += ["<h2>Curves</h2>", f'<div class="charts">{"".join(charts)}</div>']
     parameters = [
         [" = ".join(p.names), " x ".join(map(str, p.shape)), f"{math.prod(p.shape):,}"]
@@ -74,6 +83,35 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
     return {"out": out, "runs": len(trials)}
+
+
+def _media(run: Path) -> list[str]:
+    """A figure for each name that the hooks have shown, with a slider over its steps."""
+    series: dict[str, list[tuple[int, Path]]] = {}
+    for step in media_steps(run):
+        for name, path in media_at(run, step).items():
+            series.setdefault(name, []).append((step, path))
+    figures = []
+    for name, every in series.items():
+        shown = every[:: -math.ceil(len(every) / _MOST_FRAMES)][::-1]
+        last = len(shown) - 1
+        frames = [
+            f"<div{' hidden' * (i < last)}>step {step:,}{_frame(path)}</div>"
+            for i, (step, path) in enumerate(shown)
+        ]
+        limits = f'max="{last}" value="{last}" autocomplete="off" aria-label="step"'
+        slider = f'<input type="range" {limits} oninput="{_SLIDE}">'
+        caption = f"<figcaption>{escape(name)}</figcaption>"
+        figures.append(
+            f"<figure>{caption}{slider * bool(last)}<div>{''.join(frames)}</div></figure>"
+        )
+    return figures
+
+
+def _frame(path: Path) -> str:
+    if path.suffix == ".txt":
+        return f"<pre>{escape(path.read_text('utf-8'))}</pre>"
+    return f'<img alt="" src="data:image/png;base64,{b64encode(path.read_bytes()).decode()}">'
 
 
 def _curve_keys(trials: Sequence[Trial], first: str) -> list[str]:

@@ -75,7 +75,7 @@ def dry_run(recipe: schema.Recipe, source: Path) -> Mapping[str, Any]:
         "devices": machine.describe(experiment.layout.devices),
         "parameters": [
             p.as_dict() | {"group": groups.get(p.name, "frozen" if p.learnable else p.role)}
-            for p in experiment.learner.network.parameters
+            for p in experiment.network.parameters
         ],
         "total": experiment.counted,
         "memory": memory | {"total": sum(memory.values())},

@@ -68,11 +68,15 @@ class Layout:
             for name, array in share.items()
         }
 
-    def place_weights(self, weights: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
-        """Weights that every process holds whole, on the devices."""
-        return {
-            name: jax.make_array_from_callback(
-                array.shape, self.of_weight(array.shape), array.__getitem__
-            )
-            for name, array in weights.items()
-        }
+    def place_weights(self, weights: Any) -> Any:
+        """A tree of arrays that every process holds whole, on the devices."""
+        return jax.tree.map(
+            lambda a: jax.make_array_from_callback(a.shape, self.of_weight(a.shape), a.__getitem__),
+            weights,
+        )
+
+    def fetch(self, array: jax.Array) -> np.ndarray:
+        """The whole of an array, in the memory of every process."""
+        return jax.device_get(
+            array if array.is_fully_addressable else jax.device_put(array, self.replicated)
+        )

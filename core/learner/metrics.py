@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trainer.core.learner.optimizer import Gradients, gradient_norm
+from trainer.core.learner.gradients import Backward
+from trainer.core.learner.optimizer import Gradients, Update, gradient_norm
+from trainer.core.parameters.embedding import NO_STRAY
 from trainer.core.parameters.network import Weights
 
 _LARGE = 2**20
@@ -19,7 +21,8 @@ class StepMetrics(NamedTuple):
 
     Attributes:
         sums: The weighted sum of the loss and of each metric, with the sum of its weights.
-        gauges: The learning rate and the norms. They are measured only on logged steps.
+        gauges: The learning rate and the norms. They are measured only on logged steps, and
+            are negative for a loss that sat the step out.
         table_squares: For each table that is updated by rows, what its sum of squares gained. The
             host adds these tables to the weight norm, so that no step reads one whole.
         finite: False if the step was skipped or, where none may be, if it went wrong.
@@ -37,8 +40,44 @@ class StepMetrics(NamedTuple):
         total, weight = self.sums[name][self.finite & (self.sums[name][:, 1] != 0)].T
         return total / weight
 
+    def idle(self) -> "StepMetrics":
+        """From the shapes of a loss's report, its report of a step in which it does not run."""
+        sums, squares = optax.tree.zeros_like((self.sums, self.table_squares))
+        gauges = dict.fromkeys(self.gauges, np.float32(-1))
+        return StepMetrics(
+            sums, gauges, squares, np.True_, dict.fromkeys(self.strays, np.int32(NO_STRAY))
+        )
 
-def measure(
+
+def report(
+    prefix: str, backward: Backward, update: Update, ok: Any, rate: jax.Array, is_logged: jax.Array
+) -> tuple[Weights, StepMetrics]:
+    """The update's weights, and its metrics under names that begin with `prefix`."""
+    squares = update.table_squares
+    dense = {name: array for name, array in update.params.items() if name not in squares}
+    gauges, dense = _measure(is_logged, rate, backward.grads, update.changes, dense)
+    finite = _looks_finite(backward.forward.loss.mean, dense | squares) if ok is True else ok
+    sums = {name: jnp.stack(each) for name, each in backward.forward.metrics.items()}
+    named = [{prefix + name: v for name, v in part.items()} for part in (sums, gauges, squares)]
+    return update.params | dense, StepMetrics(named[0], named[1], named[2], finite, backward.strays)
+
+
+def combine(reports: list[StepMetrics]) -> StepMetrics:
+    """One step's report from those of its losses."""
+    whole, *rest = reports
+    for part in rest:
+        strays = {n: jnp.maximum(s, whole.strays.get(n, NO_STRAY)) for n, s in part.strays.items()}
+        whole = StepMetrics(
+            whole.sums | part.sums,
+            whole.gauges | part.gauges,
+            whole.table_squares | part.table_squares,
+            whole.finite & part.finite,
+            whole.strays | strays,
+        )
+    return whole
+
+
+def _measure(
     logged: jax.Array, rate: jax.Array, grads: Gradients, changes: Weights, params: Weights
 ) -> tuple[dict[str, jax.Array], Weights]:
     """The gauges, with zeros for the norms unless `logged`, and the dense `params` unchanged.
@@ -64,7 +103,7 @@ def measure(
     return {"learning_rate": rate, **jax.lax.cond(logged, norms, lambda: zeros)}, params
 
 
-def looks_finite(loss: jax.Array, results: Weights) -> jax.Array:
+def _looks_finite(loss: jax.Array, results: Weights) -> jax.Array:
     """Whether the loss and the first few entries of each of an update's results are finite.
 
     Reading every entry would slow each step. A bad gradient nearly always spreads to whole arrays;

@@ -10,9 +10,11 @@ import optax
 
 from trainer.config.errors import RecipeError
 from trainer.core.learner.rows import PADDING, RowRule, Rows
+from trainer.core.parameters.lag import Lag
 from trainer.core.parameters.network import Weights
 
 Gradients = dict[str, Any]  # An array for each weight, and Rows for each table trained by rows.
+Lags = dict[str, dict[str, Lag]]  # By table, and then by target.
 
 # Row state is padded to a multiple of this, so that it divides among devices whatever the table.
 _ROW_MULTIPLE = 64
@@ -25,20 +27,29 @@ class Update(NamedTuple):
     Attributes:
         changes: Each weight's change or, for a table updated by rows, the norm of its change.
         table_squares: For each such table, what its sum of squares gained.
+        lags: For each such table, its moving averages after the change.
     """
 
     params: Weights
     state: Any
     changes: Weights
     table_squares: Weights
+    lags: Lags
 
 
-class Moment(NamedTuple):
-    """An update's circumstances: the updates so far, the loss, and whether to apply it at all."""
+class Occasion(NamedTuple):
+    """An update's circumstances.
+
+    Attributes:
+        step: The steps so far.
+        ok: Whether to apply the update at all.
+        lags: The moving averages that follow each table's rows.
+    """
 
     step: jax.Array
     loss: jax.Array
     ok: Any
+    lags: Lags
 
 
 @dataclass(frozen=True)
@@ -76,7 +87,7 @@ class Group:
         twins = {name: exact[name] for name in params if params[name].dtype != jnp.float32}
         return {"state": self.make(self.learning_rate).init(exact), "float32": twins}
 
-    def update(self, grads: Gradients, state: Any, params: Weights, now: Moment) -> Update:
+    def update(self, grads: Gradients, state: Any, params: Weights, now: Occasion) -> Update:
         exact = params | state["float32"]
         rule = optax.with_extra_args_support(self.make(self.rate(now.step)))
         grads = jax.tree.map(self.clip, grads)
@@ -97,7 +108,7 @@ class Group:
             {"state": inner, "float32": {name: moved[name] for name in state["float32"]}},
         )
         params, state = new if now.ok is True else optax.tree.where(now.ok, new, (params, state))
-        return Update(params, state, changes, {})
+        return Update(params, state, changes, {}, {})
 
     def averaged(self, state: Any, params: Weights) -> Weights:
         """The weights to evaluate, if the rule is schedule-free and so trains on other ones."""
@@ -123,12 +134,12 @@ class RowGroup(Group):
                 state[name] = jnp.broadcast_to(row, (rows, row.size))
         return {"rows": state}
 
-    def update(self, grads: Gradients, state: Any, params: Weights, now: Moment) -> Update:
+    def update(self, grads: Gradients, state: Any, params: Weights, now: Occasion) -> Update:
         rule = self.make(self.rate(now.step))
-        result = Update({}, {"rows": {}}, {}, {})
+        result = Update({}, {"rows": {}}, {}, {}, {})
         for name, table in params.items():
-            table, rows, (squares, result.table_squares[name]) = self._apply(
-                rule, grads[name], state["rows"].get(name), table, now.ok
+            table, rows, result.lags[name], (squares, result.table_squares[name]) = self._apply(
+                rule, grads[name], state["rows"].get(name), table, now.lags.get(name, {}), now.ok
             )
             result.params[name], result.changes[name] = table, jnp.sqrt(squares)
             if rows is not None:
@@ -136,9 +147,15 @@ class RowGroup(Group):
         return result
 
     def _apply(
-        self, rule: RowRule, gradient: Rows, state: jax.Array | None, table: jax.Array, ok: Any
-    ) -> tuple[jax.Array, jax.Array | None, jax.Array]:
-        """The new table and row state, and the sums of `change**2` and of `new**2 - old**2`.
+        self,
+        rule: RowRule,
+        gradient: Rows,
+        state: jax.Array | None,
+        table: jax.Array,
+        lags: Any,
+        ok: Any,
+    ) -> tuple[jax.Array, jax.Array | None, Any, jax.Array]:
+        """The new table, row state and lags, and the sums of `change**2` and `new**2 - old**2`.
 
         A CPU takes the rows in blocks: it then stops where the padding starts, and writes each
         row while that is still in its cache.
@@ -147,7 +164,7 @@ class RowGroup(Group):
         size = min(count, _CPU_BLOCK) if jax.default_backend() == "cpu" else count
 
         def block(index: jax.Array, carry: Any) -> Any:
-            table, state, sums = carry
+            table, state, lags, sums = carry
             # The last block may overlap the one before; it skips what that one has done.
             start = jnp.minimum(index * size, count - size)
             ids, g = (jax.lax.dynamic_slice_in_dim(part, start, size) for part in gradient)
@@ -161,11 +178,12 @@ class RowGroup(Group):
             return (
                 table.at[ids].set(new, mode="drop"),
                 None if state is None else state.at[ids].set(rows, mode="drop"),
+                {target: lag.moved(ids, change) for target, lag in lags.items()},
                 sums + jnp.stack([squares, squares + 2 * jnp.vdot(change, old)]),
             )
 
         blocks = jnp.where(ok, -(-jnp.sum(gradient.ids != PADDING) // size), 0)
-        return jax.lax.fori_loop(0, blocks, block, (table, state, jnp.zeros(2)))
+        return jax.lax.fori_loop(0, blocks, block, (table, state, lags, jnp.zeros(2)))
 
 
 @dataclass(frozen=True)
@@ -185,25 +203,30 @@ class Optimizer:
         """The learning rate that is logged: the first group's."""
         return next(iter(self.groups.values())).rate(step)
 
-    def bound(self, weights: Weights) -> Weights:
+    @property
+    def names(self) -> list[str]:
+        return [name for group in self.groups.values() for name in group.names]
+
+    def first_params(self, weights: Weights) -> Weights:
         """The trained ones among `weights`, each held within its group's bounds."""
         return {n: g.bound(weights[n]) for g in self.groups.values() for n in g.names}
 
     def init(self, params: Weights) -> dict[str, Any]:
         return {key: group.init(_part(params, group)) for key, group in self.groups.items()}
 
-    def update(self, grads: Gradients, state: Any, params: Weights, now: Moment) -> Update:
+    def update(self, grads: Gradients, state: Any, params: Weights, now: Occasion) -> Update:
         """One update. Unless `now.ok`, weights and state stay as they were."""
         if self.clip_norm:
             factor = self.clip_norm / jnp.maximum(gradient_norm(grads), self.clip_norm)
             grads = scale_gradients(factor, grads)
-        result = Update({}, {}, {}, {})
+        result = Update({}, {}, {}, {}, {})
         for key, group in self.groups.items():
             part = group.update(_part(grads, group), state[key], _part(params, group), now)
             result.params.update(part.params)
             result.state[key] = part.state
             result.changes.update(part.changes)
             result.table_squares.update(part.table_squares)
+            result.lags.update(part.lags)
         return result
 
     def averaged(self, state: Any, params: Weights) -> Weights:

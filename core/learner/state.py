@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from trainer.core.parameters.lag import overlay
 from trainer.core.parameters.network import Weights
 
 
@@ -25,12 +26,29 @@ class TrainState(NamedTuple):
     params: Weights
     buffers: Weights
     optimizer: Any
-    targets: dict[str, Weights]
+    targets: dict[str, dict[str, Any]]
     carry: Any
 
     @property
     def weights(self) -> Weights:
         return self.params | self.buffers
+
+    def for_evaluation(self, which: str, averaged: Weights) -> "EvalState":
+        """With the model or the target `which` chosen. `averaged` arrays replace the model's."""
+        model = self.weights | averaged
+        chosen = overlay(model, self.targets.get(which, {}))
+        return EvalState(chosen, self.step, self.key, model, self.targets, self.carry)
+
+
+class EvalState(NamedTuple):
+    """The weights `chosen` to be evaluated, with the parts of the state that a loss may read."""
+
+    chosen: Weights
+    step: jax.Array
+    key: jax.Array
+    weights: Weights
+    targets: dict[str, dict[str, Any]]
+    carry: Any
 
 
 def to_leaves(state: TrainState) -> dict[str, Any]:

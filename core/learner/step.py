@@ -1,46 +1,42 @@
-"""The training step, the same for every task: prepare, differentiate, update, advance targets."""
+"""The training step, the same for every task: prepare a batch, descend each loss, move the targets.
 
-import zlib
+runs/plan.py compiles `Learner.steps` with a plain `jax.jit` that donates the state.
+"""
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from trainer.core.learner.averages import WeightedSum, sum_loss
-from trainer.core.learner.gradients import Forward, differentiate
-from trainer.core.learner.metrics import StepMetrics, looks_finite, measure
-from trainer.core.learner.optimizer import Moment, Optimizer, gradient_norm
+from trainer.core.learner import keys
+from trainer.core.learner.forward import Problem
+from trainer.core.learner.gradients import differentiate
+from trainer.core.learner.metrics import StepMetrics, combine, report
+from trainer.core.learner.optimizer import Occasion, Optimizer, gradient_norm
 from trainer.core.learner.state import TrainState
-from trainer.core.learner.targets import Target
-from trainer.core.parameters import embedding
-from trainer.core.parameters.network import Network, Weights
+from trainer.core.learner.targets import Target, lags_of, when, with_lags
+from trainer.core.parameters.network import Weights
 from trainer.core.protocols.spec import Batch, definite
-from trainer.core.protocols.task import Context, Task
-
-# The run's key is folded with one of these, and then with a step's or batch's number. They lie
-# far above the counters with which NNX folds the same key to draw the first weights.
-_INIT, _TRAIN, _EVALUATE = range(2**30, 2**30 + 3)
 
 
-class EvalState(NamedTuple):
-    """The `weights` to evaluate, with the parts of the state that a loss may read beside them."""
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """One loss, and what it trains on every step whose number is a multiple of `every`.
 
-    weights: Weights
-    model: Weights
-    targets: dict[str, Weights]
-    key: jax.Array
-    step: jax.Array
+    Attributes:
+        prefix: Its key in `Task.losses`, with which its metrics' names begin.
+        optimizer: The groups of its parameters.
+        buffers: The other arrays that its forward pass may change, such as BatchNorm statistics.
+    """
 
-
-class Scores(NamedTuple):
-    """The evaluation of one batch."""
-
-    sums: dict[str, WeightedSum]
-    kept: Batch
-    strays: dict[str, jax.Array]
+    prefix: str
+    optimizer: Optimizer
+    buffers: tuple[str, ...]
+    every: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,144 +44,128 @@ class Learner:
     """The pure functions of a run, to be compiled.
 
     Attributes:
+        optimizer: The groups of all the objectives.
         spread: Lays a batch out over the devices.
     """
 
-    network: Network
-    task: Task
+    problem: Problem
+    objectives: tuple[Objective, ...]
     optimizer: Optimizer
     targets: Mapping[str, Target]
-    microbatches: int = 1
-    skip_nonfinite: bool = False
-    spread: Callable[[Batch], Batch] = lambda batch: batch
+    microbatches: int
+    skip_nonfinite: bool
+    spread: Callable[[Batch], Batch]
 
-    def init(self, seed: jax.Array, loaded: Weights) -> TrainState:
-        """The state before the first update. `loaded` weights replace the random ones."""
+    def init(self, seed: jax.Array, loaded: Mapping[str, Weights]) -> TrainState:
+        """The state before the first step. "model" and targets may have `loaded` weights."""
         key = jax.random.key(seed)
-        weights = self.network.initialize(key) | loaded
-        params = self.optimizer.bound(weights)
+        weights = self.problem.network.initialize(key) | loaded.get("model", {})
+        params = self.optimizer.first_params(weights)
         buffers = {name: array for name, array in weights.items() if name not in params}
-        state = TrainState(
-            step=jnp.int32(0),
-            key=jax.random.key_data(key),
-            params=params,
-            buffers=buffers,
-            optimizer=self.optimizer.init(params),
-            targets={name: t.init(params | buffers) for name, t in self.targets.items()},
-            carry=self.task.init(_key(jax.random.key_data(key), _INIT, 0)),
-        )
-        return definite(state)
+        targets = {
+            name: t.init(
+                (t.network.initialize(key) if t.network else params | buffers)
+                | loaded.get(name, {})
+            )
+            for name, t in self.targets.items()
+        }
+        words = jax.random.key_data(key)
+        carry = self.problem.task.init(keys.key_for(words, keys.INIT, 0))
+        optimizer = self.optimizer.init(params)
+        return definite(TrainState(jnp.int32(0), words, params, buffers, optimizer, targets, carry))
 
     def step(
-        self, state: TrainState, feed: Batch, logged: jax.Array
+        self, state: TrainState, batch: Batch, is_logged: jax.Array
     ) -> tuple[TrainState, StepMetrics]:
-        """One update."""
-        prepare_key, loss_key = jax.random.split(_key(state.key, _TRAIN, state.step))
-        carry, batch = self.prepare(state, feed, prepare_key)
-        grads, (loss_sum, metrics, buffers), strays = differentiate(
-            partial(self.forward, state),
-            state.params,
-            state.buffers,
-            self.spread(batch),
-            loss_key,
-            tables=self.optimizer.tables,
+        prepare_key, loss_key = jax.random.split(keys.key_for(state.key, keys.TRAIN, state.step))
+        carry, batch = self.problem.prepare(state, batch, prepare_key)
+        state, batch, number = state._replace(carry=carry), self.spread(batch), state.step + 1
+
+        reports = []
+        for objective in self.objectives:
+            key = keys.named(loss_key, objective.prefix)
+            descend = partial(self.descend, objective, batch, key, is_logged)
+            state, reported = _every(objective.every, number, descend, state)
+            reports.append(reported)
+        metrics = combine(reports)
+
+        applied = metrics.finite if self.skip_nonfinite else True
+        targets = {
+            name: target.advance(state.targets[name], state.weights, number, applied)
+            for name, target in self.targets.items()
+        }
+        return state._replace(step=number, targets=targets), metrics
+
+    def descend(
+        self,
+        objective: Objective,
+        batch: Batch,
+        key: jax.Array,
+        is_logged: jax.Array,
+        state: TrainState,
+    ) -> tuple[TrainState, StepMetrics]:
+        """One update of all that this loss trains, and of nothing else."""
+        optimizer = objective.optimizer
+        params = {name: state.params[name] for name in optimizer.names}
+        before = {name: state.buffers[name] for name in objective.buffers}
+        forward = partial(self.problem.forward, objective.prefix, state)
+        backward = differentiate(
+            forward,
+            params,
+            before,
+            batch,
+            key,
+            tables=optimizer.tables,
             microbatches=self.microbatches,
         )
 
         ok: Any = True
+        loss, buffers = backward.forward.loss.mean, backward.forward.buffers
         if self.skip_nonfinite:
-            ok = jnp.isfinite(loss_sum.mean) & jnp.isfinite(gradient_norm(grads))
-            buffers |= {
-                n: jnp.where(ok, buffers[n], state.buffers[n]) for n in self.network.changing
-            }
-        params, optimizer, changes, table_squares = self.optimizer.update(
-            grads, state.optimizer, state.params, Moment(state.step, loss_sum.mean, ok)
+            ok = jnp.isfinite(loss) & jnp.isfinite(gradient_norm(backward.grads))
+            buffers = optax.tree.where(ok, buffers, before)
+        occasion = Occasion(state.step, loss, ok, lags_of(state.targets, optimizer.tables))
+        update = optimizer.update(backward.grads, state.optimizer, params, occasion)
+
+        # The weights come back unchanged, but tied to their norms so that XLA frees memory sooner.
+        params, metrics = report(
+            objective.prefix, backward, update, ok, optimizer.rate(state.step), is_logged
         )
-
-        dense = {name: array for name, array in params.items() if name not in table_squares}
-        gauges, dense = measure(logged, self.optimizer.rate(state.step), grads, changes, dense)
-        params |= dense
-
-        step = state.step + 1
-        targets = {
-            name: target.advance(state.targets[name], params | buffers, step, ok)
-            for name, target in self.targets.items()
-        }
-
-        finite = ok if self.skip_nonfinite else looks_finite(loss_sum.mean, dense | table_squares)
-        sums = {name: jnp.stack(each) for name, each in metrics.items()}
-        state = TrainState(step, state.key, params, buffers, optimizer, targets, carry)
-        return state, StepMetrics(sums, gauges, table_squares, finite, strays)
+        return state._replace(
+            params=state.params | params,
+            buffers=state.buffers | buffers,
+            optimizer=state.optimizer | update.state,
+            targets=with_lags(state.targets, update.lags),
+        ), metrics
 
     def steps(
-        self, state: TrainState, feeds: Batch, logged: jax.Array, count: jax.Array
+        self, state: TrainState, batches: Batch, is_logged: jax.Array, count: jax.Array
     ) -> tuple[TrainState, StepMetrics]:
-        """`count` updates on the first `count` feeds, and their metrics stacked.
+        """`count` steps on the first `count` batches, and their metrics stacked.
 
         The count is a run-time value, so one compilation serves chunks of every length and gives
         the same bits however a run is cut into them.
         """
         step = jax.jit(self.step)  # Finding its shapes and looping over it then share one trace.
 
-        def advance(
-            index: Any, carry: tuple[TrainState, StepMetrics]
+        def body(
+            index: Any, so_far: tuple[TrainState, StepMetrics]
         ) -> tuple[TrainState, StepMetrics]:
-            state, metrics = carry
-            state, row = step(state, *jax.tree.map(lambda a: a[index], (feeds, logged)))
+            state, metrics = so_far
+            state, row = step(state, *jax.tree.map(lambda a: a[index], (batches, is_logged)))
             return state, jax.tree.map(lambda rows, row: rows.at[index].set(row), metrics, row)
 
-        _, row = jax.eval_shape(step, state, *jax.tree.map(lambda a: a[0], (feeds, logged)))
-        metrics = jax.tree.map(lambda a: jnp.zeros((len(logged), *a.shape), a.dtype), row)
-        return jax.lax.fori_loop(0, count, advance, (state, metrics))
-
-    def prepare(self, state: TrainState, feed: Batch, key: jax.Array) -> tuple[Any, Batch]:
-        context = _context(self.network, state.weights, state.targets, key, state.step)
-        acting = self.network.bind(state.weights, _fold(key, "model"))
-        return self.task.prepare(state.carry, feed, acting, context)
-
-    def forward(
-        self, state: TrainState, params: Weights, buffers: Weights, batch: Batch, key: jax.Array
-    ) -> Forward:
-        model_key, task_key = jax.random.split(key)
-        model = self.network.bind(params | buffers, model_key, training=True)
-        context = _context(self.network, state.weights, state.targets, task_key, state.step)
-        loss = self.task.loss(model, batch, context._replace(training=True))
-        changed = self.network.read(model, self.network.changing)
-        return Forward(*sum_loss(loss, _length(batch)), buffers | changed)
-
-    def eval_state(self, state: TrainState, weights: str, averaged: Weights) -> EvalState:
-        """What to evaluate: the model with its `averaged` arrays, or the target `weights`."""
-        model = state.weights | averaged
-        chosen = model if weights == "model" else model | state.targets[weights]
-        return EvalState(chosen, model, state.targets, state.key, state.step)
+        _, row = jax.eval_shape(step, state, *jax.tree.map(lambda a: a[0], (batches, is_logged)))
+        metrics = jax.tree.map(lambda a: jnp.zeros((len(is_logged), *a.shape), a.dtype), row)
+        return jax.lax.fori_loop(0, count, body, (state, metrics))
 
 
-def score(
-    network: Network, task: Task, eval_state: EvalState, batch: Batch, index: jax.Array
-) -> Scores:
-    """Evaluate the held-out batch number `index`."""
-    model_key, task_key = jax.random.split(_key(eval_state.key, _EVALUATE, index))
-    context = _context(network, eval_state.model, eval_state.targets, task_key, eval_state.step)
-    with embedding.recording() as tape:
-        model = network.bind(eval_state.weights, model_key)
-        loss, kept = task.evaluate(model, batch, context)
-    return Scores(sum_loss(loss, _length(batch))[1], kept, tape.strays)
-
-
-def _context(
-    network: Network, model: Weights, copies: Mapping[str, Weights], key: jax.Array, step: jax.Array
-) -> Context:
-    targets = {name: network.bind(model | copy, _fold(key, name)) for name, copy in copies.items()}
-    return Context(targets, key, step)
-
-
-def _key(seed: jax.Array, purpose: int, number: jax.Array | int) -> jax.Array:
-    return jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed), purpose), number)
-
-
-def _fold(key: jax.Array, name: str) -> jax.Array:
-    return jax.random.fold_in(key, zlib.crc32(name.encode()))
-
-
-def _length(batch: Batch) -> int:
-    return len(jax.tree.leaves(batch)[0])
+def _every(
+    period: int, number: jax.Array, descend: Callable[..., Any], state: TrainState
+) -> tuple[TrainState, StepMetrics]:
+    """`descend(state)` if the step's `number` is a multiple of `period`."""
+    if period == 1:
+        return descend(state)
+    descend = jax.jit(descend)
+    idle = jax.eval_shape(descend, state)[1].idle()
+    return when(number % period == 0, lambda both: descend(both[0]), (state, idle))

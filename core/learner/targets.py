@@ -1,67 +1,113 @@
-"""Targets: lagging copies of the weights."""
+"""Targets: lagging copies of the weights. Their kinds differ in the rate at which they follow."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from trainer.core.parameters.network import Weights
+from trainer.core.learner.optimizer import Lags
+from trainer.core.learner.power import exponent_of
+from trainer.core.parameters.lag import Lag
+from trainer.core.parameters.network import Network, Weights
 
 Value = TypeVar("Value")
+Copies = dict[str, dict[str, Any]]
+Rate = Callable[[jax.Array], Any]  # From an update's number, counted from 1, to the model's share.
 
 
 @dataclass(frozen=True)
 class Target:
-    """A copy of the arrays in `names` that follows the model every `every` updates.
+    """A copy of the arrays in `names` that follows the model `every` so many updates, or never.
 
-    Without a `decay` it becomes the model. With one it becomes, in float32,
-    `decay * target + (1 - decay) * model`; `warmup` lowers the decay of the kth averaging to at
-    most `(1 + k) / (10 + k)`.
+    Without a `rate` it becomes the model. With one it becomes, in float32,
+    `(1 - rate) * target + rate * model`.
+
+    Attributes:
+        lazy: The tables among `names` whose average is kept as a Lag.
+        network: Its form, if it is a teacher that does not have the model's.
     """
 
     names: tuple[str, ...]
-    every: int = 1
-    decay: float | None = None
-    warmup: bool = False
+    every: int | None = None
+    rate: Rate | None = None
+    lazy: tuple[str, ...] = ()
+    network: Network | None = None
 
-    def init(self, weights: Mapping[str, jax.Array]) -> Weights:
+    def init(self, weights: Mapping[str, jax.Array]) -> dict[str, Any]:
         return {
-            name: weights[name].astype(jnp.float32)
-            if self._averages(weights[name])
-            else weights[name]
-            for name in self.names
+            n: Lag.none(weights[n]) if n in self.lazy else self._exact(weights[n])
+            for n in self.names
         }
 
     def advance(
-        self, copy: Weights, weights: Weights, updates: jax.Array, applied: jax.Array | bool
-    ) -> Weights:
-        """The copy after update number `updates`. A skipped update is not averaged in."""
+        self, copy: dict[str, Any], model: Weights, updates: jax.Array, applied: Any
+    ) -> dict[str, Any]:
+        """The copy after update number `updates`. One that was not `applied` is not averaged in."""
 
-        def follow(copy: Weights) -> Weights:
-            model = self.init(weights)
-            return {
-                name: optax.incremental_update(model[name], copy[name], self._rate(updates))
-                if self._averages(copy[name])
-                else model[name]
-                for name in self.names
-            }
+        def follow(name: str, own: Any) -> Any:
+            if self.rate is None or not jnp.issubdtype(model[name].dtype, jnp.floating):
+                return model[name]
+            if isinstance(own, Lag):
+                return own.decayed(self.rate(updates))
+            return optax.incremental_update(self._exact(model[name]), own, self.rate(updates))
 
+        def follow_all(copy: dict[str, Any]) -> dict[str, Any]:
+            return {name: follow(name, own) for name, own in copy.items()}
+
+        if self.every is None:
+            return copy
         if self.every == 1 and applied is True:
-            return follow(copy)
+            return follow_all(copy)
         due = updates % self.every == 0
-        return when(due if self.decay is None else due & applied, follow, copy)
+        return when(due if self.rate is None else due & applied, follow_all, copy)
 
-    def _averages(self, array: jax.Array) -> bool:
-        return self.decay is not None and jnp.issubdtype(array.dtype, jnp.floating)
+    def _exact(self, array: jax.Array) -> jax.Array:
+        averages = self.rate is not None and jnp.issubdtype(array.dtype, jnp.floating)
+        return array.astype(jnp.float32) if averages else array
 
-    def _rate(self, updates: jax.Array) -> jax.Array | float:
-        assert self.decay is not None
-        if not self.warmup:
-            return 1 - self.decay
-        return jnp.maximum(1 - self.decay, 9 / jnp.float32(10 + updates // self.every))
+
+def lags_of(copies: Copies, tables: Collection[str]) -> Lags:
+    """For each of these tables, the lazy averages that must be told when its rows move."""
+    return {
+        table: {
+            name: copy[table] for name, copy in copies.items() if isinstance(copy.get(table), Lag)
+        }
+        for table in tables
+    }
+
+
+def with_lags(copies: Copies, lags: Lags) -> Copies:
+    return {
+        name: copy | {table: each[name] for table, each in lags.items() if name in each}
+        for name, copy in copies.items()
+    }
+
+
+def ema_rate(
+    decay: float, final_decay: float | None, length: int, warmup: bool, every: int
+) -> Rate:
+    """`1 - decay`, which follows half a cosine to `1 - final_decay` over `length` updates.
+
+    `warmup` lowers the decay of the kth averaging to at most `(1 + k) / (10 + k)`.
+    """
+
+    def rate(updates: jax.Array) -> Any:
+        share: Any = 1 - decay
+        if final_decay is not None:
+            turn = jnp.float32(jnp.minimum(updates - 1, length)) / length
+            share = 1 - final_decay + (final_decay - decay) * (jnp.cos(jnp.pi * turn) + 1) / 2
+        return jnp.maximum(share, 9 / jnp.float32(10 + updates // every)) if warmup else share
+
+    return rate
+
+
+def power_rate(width: float) -> Rate:
+    """`1 - (1 - 1/t)^(g + 1)` at update `t`, so that step `s` weighs about `s^g`."""
+    power = exponent_of(width) + 1
+    return lambda updates: -jnp.expm1(power * jnp.log1p(-1 / jnp.float32(updates)))
 
 
 def when(due: jax.Array, change: Callable[[Value], Value], value: Value) -> Value:

@@ -26,7 +26,7 @@ class Averaged:
 
     def __call__(self, state: TrainState) -> Weights:
         averaged = self._learner.optimizer.averaged(state.optimizer, state.params)
-        if not (averaged and self._learner.network.statistics):
+        if not (averaged and self._learner.problem.network.statistics):
             return averaged
         each = [
             self._measure(state, state.params | averaged, self._feed.take(n, 1), n)
@@ -43,12 +43,20 @@ def _settled_statistics(
     A forward pass turns `s` into `(1 - rate) * s + rate * settled`, so one pass from 0 and one from
     1 give both unknowns.
     """
-    key, names = jax.random.key(index), learner.network.statistics
-    _, batch = learner.prepare(state, {name: array[0] for name, array in feeds.items()}, key)
+    key, names = jax.random.key(index), learner.problem.network.statistics
+    _, batch = learner.problem.prepare(
+        state, {name: array[0] for name, array in feeds.items()}, key
+    )
 
     def after(start: float) -> Weights:
         starts = {name: jnp.full_like(state.buffers[name], start) for name in names}
-        return learner.forward(state, params, state.buffers | starts, batch, key).buffers
+        settled: Weights = {}
+        for objective in learner.objectives:
+            own = {name: array for name, array in starts.items() if name in objective.buffers}
+            settled |= learner.problem.forward(
+                objective.prefix, state, params, own, batch, key
+            ).buffers
+        return settled
 
     zero, one = after(0), after(1)
     rates = {name: 1 - (one[name] - zero[name]) for name in names}

@@ -13,6 +13,7 @@ class Cadence:
     log_every: int
     eval_every: int | None = None
     save_every: tuple[int, ...] = ()
+    snapshot_every: tuple[int, ...] = ()
     save_seconds: float = float("inf")
     stop_at: int | None = None
 
@@ -32,5 +33,9 @@ class Cadence:
 
     def until_pause(self, step: int) -> int:
         """The steps from `step` to the next one at which the host needs the state."""
-        periods = [*self.save_every, *([self.eval_every] if self.eval_every else [])]
+        periods = [
+            *self.save_every,
+            *self.snapshot_every,
+            *([self.eval_every] if self.eval_every else []),
+        ]
         return min([self.end - step, *(period - step % period for period in periods)])

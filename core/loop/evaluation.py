@@ -1,32 +1,27 @@
 """Scoring weights on held-out data: every example once, whatever the batch size."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from trainer.config.errors import RunError
 from trainer.core.devices.sharding import Layout
 from trainer.core.devices.stopping import Stop
-from trainer.core.learner.step import EvalState, Scores, score
-from trainer.core.parameters.embedding import NO_STRAY, stray_message
-from trainer.core.parameters.network import Network
+from trainer.core.learner.forward import Problem, Scores
+from trainer.core.learner.state import EvalState
+from trainer.core.loop.faults import report_strays
 from trainer.core.protocols.data import Source
-from trainer.core.protocols.task import Task
 
 
 class Evaluator:
     """The last batch is scored at its own length, never padded, so any loss is exact on it."""
 
-    def __init__(
-        self, network: Network, task: Task, source: Source, batch_size: int, layout: Layout
-    ) -> None:
-        self._network, self._task, self._source, self._layout = network, task, source, layout
-        self._batch_size = batch_size
-        self._score = jax.jit(partial(score, network, task), out_shardings=layout.replicated)
+    def __init__(self, problem: Problem, source: Source, batch_size: int, layout: Layout) -> None:
+        self._network, self._task, self._source = problem.network, problem.task, source
+        self._batch_size, self._layout = batch_size, layout
+        self._score = jax.jit(problem.score, out_shardings=layout.replicated)
         self._compiled: dict[int, Callable[..., Any]] = {}
 
     def __call__(self, eval_state: EvalState, stop: Stop) -> dict[str, Any]:
@@ -53,11 +48,3 @@ class Evaluator:
         if len(rows) not in self._compiled:
             self._compiled[len(rows)] = stop.abandonable(self._score.lower(*arguments).compile)
         return jax.device_get(self._compiled[len(rows)](*arguments))
-
-
-def report_strays(network: Network, strays: Mapping[str, Any], where: str) -> None:
-    """Raise if a lookup went outside its table."""
-    for name, stray in strays.items():
-        if stray != NO_STRAY:
-            rows = next(p.shape[0] for p in network.parameters if p.name == name)
-            raise RunError(f"{where}: {stray_message(name, int(stray), rows)}")

@@ -1,4 +1,8 @@
-"""The loop on the host: feed a chunk of steps, account for it, evaluate, save, stop."""
+"""The loop on the host: feed a chunk of steps, account for it, evaluate, save, stop.
+
+A run saves when its cadence says so, at a new best, before its last evaluation, and whenever it
+stops with steps that are sound and not yet saved.
+"""
 
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -8,18 +12,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from trainer.config.errors import DivergedError, RunError
+from trainer.config.errors import RunError
 from trainer.core.devices import cluster
 from trainer.core.devices.stopping import Interrupted, Stop
-from trainer.core.learner.metrics import StepMetrics, sum_of_squares
+from trainer.core.learner.metrics import StepMetrics
 from trainer.core.learner.state import TrainState
 from trainer.core.learner.step import Learner
+from trainer.core.loop import faults
 from trainer.core.loop.cadence import Cadence
-from trainer.core.loop.evaluation import report_strays
 from trainer.core.loop.feed import Feed
 from trainer.core.loop.progress import Goal, Progress, Record
-from trainer.core.loop.snapshot import snapshot
-from trainer.core.parameters.embedding import NO_STRAY
+from trainer.core.loop.saving import checked_leaves
 from trainer.core.parameters.network import Weights
 from trainer.core.storage import arrays
 from trainer.core.storage.history import History
@@ -33,7 +36,7 @@ class ChunkEnded(NamedTuple):
     """A chunk has ended, and these records were added to the history."""
 
     step: int
-    loss: float | None
+    losses: dict[str, float]
     records: list[Record]
 
 
@@ -45,6 +48,7 @@ class Loop:
         advance: `Learner.steps`, compiled. It consumes the state that it is given.
         averaged: From a state to the arrays that stand in for its own in evaluation.
         evaluate: From a state to its metrics; None without held-out data.
+        keep_snapshots: Given the state at a pause, writes those targets' snapshots that are due.
         cause: Why the loop stopped early, as in `Stop.cause`.
     """
 
@@ -52,6 +56,7 @@ class Loop:
     advance: Callable[..., tuple[TrainState, StepMetrics]]
     averaged: Callable[[TrainState], Weights]
     evaluate: Callable[[TrainState], dict[str, Any]] | None
+    keep_snapshots: Callable[[TrainState, int], None]
     feed: Feed
     history: History
     checkpoints: CheckpointWriter
@@ -63,34 +68,29 @@ class Loop:
     cause: float = 0
 
     def __post_init__(self) -> None:
-        known, params = self.progress.squares, self.state.params
-        self.progress.squares = {
-            name: known[name] if name in known else float(sum_of_squares(params[name]))
-            for name in self.learner.optimizer.tables
-        }
-        self._saved = _moment(asdict(self.progress))
+        self._saved = _position(asdict(self.progress))
         self._saved_at = time.monotonic()
-        self._pace = 1  # The most steps for the next chunk.
-        self._count = self._plan(self.progress.step)
+        self._pace = 1  # The most steps for a chunk.
+        self._count = self._length_from(self.progress.step)  # The steps of the next chunk.
         self._accounted = True  # Whether the progress and history describe the state.
 
     def run(self) -> Generator[ChunkEnded, None, None]:
         """Train to the end, or until told to stop. Either way every finished step is saved."""
         try:
-            yield from self._train()
-        except Interrupted as interruption:
-            self.cause = interruption.cause
-        except RunError:
-            self.checkpoints.settle()
-            raise
+            try:
+                yield from self._train()
+            except Interrupted as interruption:
+                self.cause = interruption.cause
+            except (Exception, GeneratorExit) as error:
+                # A fault in the user's data source or logger need not cost the steps before it.
+                if self._accounted and cluster.is_alone() and not isinstance(error, RunError):
+                    self.save()
+                raise
+            self.save(always=self.cadence.stop_at == 0)
+            self.checkpoints.wait()
         except (Exception, GeneratorExit):
-            # A fault in the user's data source or logger need not cost the steps before it.
-            if self._accounted and cluster.is_alone():
-                self.save()
-            self.checkpoints.settle()
+            self.checkpoints.settle()  # No save may outlive the lock on the folder.
             raise
-        self.save(always=self.cadence.stop_at == 0)
-        self.checkpoints.wait()
 
     def _train(self) -> Iterator[ChunkEnded]:
         progress = self.progress
@@ -99,82 +99,72 @@ class Loop:
         while progress.step < self.cadence.end and not progress.out_of_patience(self.goal):
             event, seconds_a_step = self._chunk()
             yield event
-            arrays.preload()  # Only the first call imports: after the first step, before a save.
+            arrays.import_orbax()  # Now, so that neither the first step nor the first save waits.
             if progress.pending:
                 if progress.step == self.cadence.steps:
                     self.save()  # What may be the run's first evaluation must not risk its steps.
                 yield self._evaluate()
 
-            overdue = time.monotonic() - self._saved_at > self.cadence.save_seconds
-            cause, overdue_anywhere, failed, seconds_a_step = cluster.greatest(
-                [self.stop.cause, overdue, self.checkpoints.has_failed, seconds_a_step],
-                self.stop.timeout,
-            )
-            self._pace = int(np.clip(_CHUNK_SECONDS / seconds_a_step, 1, 8 * self._pace))
-            self._pace = min(self._pace, self.feed.capacity)
-            if failed:
-                self.checkpoints.wait()
-            if cause:
-                raise Interrupted(cause)
-            if overdue_anywhere or self.cadence.saves(progress.step):
-                self.save()
+            self._between_chunks(seconds_a_step)
+
+    def _between_chunks(self, seconds_a_step: float) -> None:
+        """Stop or save if it is time. All processes act alike, on the greatest of their values."""
+        overdue: float = time.monotonic() - self._saved_at > self.cadence.save_seconds
+        cause, overdue, save_failed, seconds_a_step = cluster.greatest(
+            [self.stop.cause, overdue, self.checkpoints.has_failed, seconds_a_step],
+            self.stop.timeout,
+        )
+        self._pace = int(np.clip(_CHUNK_SECONDS / seconds_a_step, 1, 8 * self._pace))
+        self._pace = min(self._pace, self.feed.capacity)
+        if save_failed:
+            self.checkpoints.wait()  # It raises the failure.
+        if cause:
+            raise Interrupted(cause)
+        if overdue or self.cadence.saves(self.progress.step):
+            self.save()
 
     def _chunk(self) -> tuple[ChunkEnded, float]:
         began, step, count = time.monotonic(), self.progress.step, self._count
-        logged = self.cadence.logs(step + 1 + np.arange(self.feed.capacity))
-        feed = self.feed.take(step, count)
+        is_logged, end = self.cadence.logs(step + 1 + np.arange(self.feed.capacity)), step + count
+        batches = self.feed.take(step, count)
         self._accounted = False
         self.state, metrics = self.advance(
-            self.state, feed, *jax.device_put((logged, np.int32(count)))
+            self.state, batches, *jax.device_put((is_logged, np.int32(count)))
         )
 
-        self._count = self._plan(step + count)
-        if self._count:
-            self.feed.prepare(step + count, self._count)
+        self._count = self._length_from(end)
+        if self._count:  # The next chunk's batches are read while the devices work on this one.
+            self.feed.prepare(end, self._count)
         metrics = jax.tree.map(lambda rows: rows[:count], jax.device_get(metrics))
         seconds_a_step = (time.monotonic() - began) / count
 
-        good = self._good_steps(metrics)
-        speed = self.feed.batch_size / seconds_a_step
-        rates = {"examples_per_second": speed}
-        if tokens := self.learner.task.tokens_per_example:
-            rates["tokens_per_second"] = speed * tokens
-        records = self.progress.absorb(metrics, logged[:good], rates)
-        if good == count and self.evaluate and self.cadence.evaluates(step + count):
-            self.progress.pending = records.pop() if logged[count - 1] else {"step": step + count}
+        sound = faults.sound_steps(self.learner, metrics)
+        records = self.progress.absorb(metrics, is_logged[:sound], self._speeds(seconds_a_step))
+        if sound == count and self.evaluate and self.cadence.evaluates(end):
+            # This step's record waits for its evaluation, which a stop may put off until a resume.
+            self.progress.pending = records.pop() if is_logged[count - 1] else {"step": end}
         self.history.append(records)
-        if good < count:
-            self._fail(jax.tree.map(lambda rows: rows[good], metrics), step + good + 1)
-        if self.progress.skipped == self.cadence.steps:
-            raise DivergedError(
-                f"Nothing was learned: all {self.cadence.steps:,} steps were skipped, because the "
-                'loss or its gradient was not finite. Set run.on_nonfinite = "stop" to see why.'
-            )
+        if sound < count:
+            faults.fail(self.learner, self.feed, metrics, sound, step + sound + 1)
+        faults.check_something_was_learned(self.progress.skipped, self.cadence.steps)
+        self.keep_snapshots(self.state, end)
         self._accounted = True
-        losses = metrics.means("loss")
-        loss = float(losses.mean()) if losses.size else None
-        return ChunkEnded(step + count, loss, records), seconds_a_step
+        means = {
+            f"{o.prefix}loss": metrics.means(f"{o.prefix}loss") for o in self.learner.objectives
+        }
+        losses = {name: float(each.mean()) for name, each in means.items() if each.size}
+        return ChunkEnded(end, losses, records), seconds_a_step
 
-    def _plan(self, step: int) -> int:
+    def _length_from(self, step: int) -> int:
         return min(self._pace, self.cadence.until_pause(step))
 
-    def _good_steps(self, metrics: StepMetrics) -> int:
-        """How many steps came before the first that ends the run."""
-        good = metrics.finite | self.learner.skip_nonfinite
-        for strays in metrics.strays.values():
-            good = good & (strays == NO_STRAY)
-        return len(good) if good.all() else int(good.argmin())
-
-    def _fail(self, row: StepMetrics, step: int) -> None:
-        report_strays(self.learner.network, row.strays, f"At step {step}")
-        loss = row.sums["loss"][0]
-        fault = "the update was not finite" if np.isfinite(loss) else f"the loss was {loss}"
-        remedy = "Try a lower optimizer.learning_rate, optimizer.clip_norm"
-        if spoiled := self.feed.not_finite(step - 1):
-            remedy = f"That batch's {spoiled[0]!r} holds NaN or infinity. Mend the data"
-        raise DivergedError(
-            f"Training diverged at step {step}: {fault}. Earlier checkpoints are kept. {remedy}, "
-            'or set run.on_nonfinite = "skip".'
+    def _speeds(self, seconds_a_step: float) -> dict[str, float]:
+        speed, tokens = (
+            self.feed.batch_size / seconds_a_step,
+            self.learner.problem.task.tokens_per_example,
+        )
+        return {"examples_per_second": speed} | (
+            {"tokens_per_second": speed * tokens} if tokens else {}
         )
 
     def _evaluate(self) -> ChunkEnded:
@@ -188,16 +178,16 @@ class Loop:
         self.history.append([record])
         if self.progress.best_step == self.progress.step:
             self.save()
-        return ChunkEnded(self.progress.step, None, [record])
+        return ChunkEnded(self.progress.step, {}, [record])
 
     def save(self, always: bool = False) -> None:
         """Start to save, if anything has happened since the last time."""
         progress = asdict(self.progress)
-        if always or _moment(progress) != self._saved:
-            leaves = snapshot(self.learner, self.state, self.averaged(self.state))
+        if always or _position(progress) != self._saved:
+            leaves = checked_leaves(self.learner, self.state, self.averaged(self.state))
             self.checkpoints.save(leaves, progress, self.history.sync())
-            self._saved, self._saved_at = _moment(progress), time.monotonic()
+            self._saved, self._saved_at = _position(progress), time.monotonic()
 
 
-def _moment(progress: dict[str, Any]) -> tuple[int, bool]:
+def _position(progress: dict[str, Any]) -> tuple[int, bool]:
     return progress["step"], progress["pending"] is None

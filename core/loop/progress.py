@@ -30,7 +30,7 @@ class Progress:
         sums: Each training metric summed over the steps since the last logged one.
         counts: How many of those steps gave it a value.
         skipped: How many steps were skipped because they were not finite.
-        pending: The record of `step`, while it waits for its evaluation.
+        pending: The record of `step`, held back from the history until its evaluation is done.
         stale: The evaluations since the best one.
         squares: The sum of squares of each table that is updated by rows.
     """
@@ -53,8 +53,11 @@ class Progress:
         for end in (np.flatnonzero(logged) + 1).tolist():
             self._add(metrics, start, end)
             gauges = {name: float(values[end - 1]) for name, values in metrics.gauges.items()}
-            tables = math.sqrt(max(sum(self.squares.values()), 0))
-            gauges["weight_norm"] = math.hypot(gauges["weight_norm"], tables)
+            gauges = {name: value for name, value in gauges.items() if not value < 0}
+            for name in [name for name in gauges if name.endswith("weight_norm")]:
+                prefix = name.removesuffix("weight_norm")
+                tables = sum(sum_ for key, sum_ in self.squares.items() if key.startswith(prefix))
+                gauges[name] = math.hypot(gauges[name], math.sqrt(max(tables, 0)))
             records.append(self.close_window({**gauges, **extra}))
             start = end
         self._add(metrics, start, len(logged))

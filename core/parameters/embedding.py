@@ -5,7 +5,7 @@ zeros to the rows that it gathered. The gradient with respect to those zeros is 
 the rows.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -50,8 +50,10 @@ class SparseEmbed(nnx.Module):
                 f"at least 0, not {rows}, {features} and {init_range}."
             )
         self.rows, self.features, self.padding_id = rows, features, padding_id
-        # Set by the runner: this table's parameter name, and whether the model is being trained.
+        # Set by the runner: this table's parameter name, whether the model is being trained and,
+        # in a target, a way to its rows that does not work out the whole table.
         self.table_name, self.learning, self.dtype = "table", False, None
+        self.quick_rows: Callable[[jax.Array], jax.Array] | None = None
         self.table = nnx.Param(
             jax.random.uniform(
                 rngs.params(), (rows, features), jnp.float32, -init_range, init_range
@@ -78,8 +80,11 @@ class SparseEmbed(nnx.Module):
         elif not isinstance(worst, jax.core.Tracer) and worst != NO_STRAY:
             raise IndexError(stray_message(self.table_name, int(worst), self.rows))
         else:
-            vectors = _gather(self.table[...], ids)
+            vectors = self.stored_rows(ids)
         return jnp.where(stray[..., None], jnp.nan, vectors).astype(self.dtype or vectors.dtype)
+
+    def stored_rows(self, ids: jax.Array) -> jax.Array:
+        return self.quick_rows(ids) if self.quick_rows else gather(self.table[...], ids)
 
 
 class Tape:
@@ -111,14 +116,14 @@ class Tape:
         name = embed.table_name
         self.note_stray(name, stray)
         if not (embed.learning and name in self._tables):
-            return _gather(embed.table[...], ids)
+            return embed.stored_rows(ids)
         if not self._reachable:
             raise RecipeError(
                 f"model: {name} is looked up inside vmap, scan, remat or jit, where its rows "
                 "cannot be recorded. Look the ids up outside (they may have any shape) and pass "
                 f"the vectors in. {DENSE_REMEDY}"
             )
-        vectors = _gather(self._tables[name], ids)
+        vectors = gather(self._tables[name], ids)
         if self._probes is not None:
             vectors += self._probes[name][len(self.ids[name])].reshape(vectors.shape)
         self.ids[name].append(ids.reshape(-1))
@@ -155,5 +160,5 @@ def stray_message(name: str, stray: int, rows: int) -> str:
     )
 
 
-def _gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     return jnp.asarray(table).at[ids].get(mode="fill", fill_value=0)

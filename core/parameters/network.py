@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainer.core.host import notices
-from trainer.core.parameters.embedding import SparseEmbed
+from trainer.core.parameters.embedding import SparseEmbed, gather
+from trainer.core.parameters.lag import Lag, overlay
 from trainer.core.parameters.linen import LinenModel
 from trainer.core.parameters.names import Parameter
 
@@ -108,6 +109,17 @@ class Network:
                 layer.hold(path, self._held)
             elif "/".join(map(str, path)) in self._held:
                 layer.eval()
+        return module
+
+    def bind_target(self, model: Weights, copy: dict[str, Any], key: jax.Array) -> Any:
+        """The module with a target's `copy`, and the `model`'s arrays for the rest."""
+        module = self.bind(overlay(model, copy), key)
+        lags = {name: lag for name, lag in copy.items() if isinstance(lag, Lag)}
+        for _, layer in nnx.iter_modules(module) if lags else ():
+            if isinstance(layer, SparseEmbed) and (name := layer.table_name) in lags:
+                layer.quick_rows = lambda ids, name=name: (
+                    gather(model[name], ids) + lags[name].at(ids)
+                )  # type: ignore[misc]
         return module
 
     def read(self, module: nnx.Module, names: Collection[str]) -> Weights:

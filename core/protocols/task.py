@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from trainer.config.errors import RecipeError
-from trainer.core.protocols.spec import Batch
+from trainer.core.protocols.spec import Batch, definite
 
 
 @dataclass(frozen=True)
@@ -36,43 +36,59 @@ class Context(NamedTuple):
         targets: Each target as a module in evaluation mode.
         key: A random key for this call alone.
         step: The number of updates so far.
-        training: A Python bool: whether the model is in training mode.
+        training: A Python bool, false in evaluation.
+        carry: The task's state.
     """
 
     targets: Mapping[str, Any]
     key: jax.Array
     step: jax.Array
-    training: bool = False
+    training: bool
+    carry: Any
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        asked = list(inspect.signature(function).parameters)[len(arguments) :]
-        asked = [name for name in asked if name not in getattr(function, "keywords", ())]
-        offered = self._replace(targets=_Targets(self.targets))._asdict()
-        return function(*arguments, **{name: offered[name] for name in asked if name in offered})
+        offered = self._replace(targets=Targets(self.targets))._asdict()
+        return call(function, *arguments, **offered)
 
 
-class _Targets(dict[str, Any]):
+def call(function: Callable[..., Any], *arguments: Any, **offered: Any) -> Any:
+    """Call it with those `offered` values that it names, unless the recipe has given their like."""
+    return function(
+        *arguments, **{n: offered[n] for n in asked_for(function, len(arguments)) if n in offered}
+    )
+
+
+def asked_for(function: Callable[..., Any], positional: int) -> list[str]:
+    names = list(inspect.signature(function).parameters)[positional:]
+    return [name for name in names if name not in getattr(function, "keywords", ())]
+
+
+class Targets(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
-        raise RecipeError(f"targets: the loss reads the target {name!r}. Add [targets.{name}].")
+        raise RecipeError(f"targets: your code reads the target {name!r}. Add [targets.{name}].")
 
 
 class Task:
-    """The object that [task] names, with a default for each part that it lacks.
+    """The object that [task] names, with a default for each part that it lacks, and the losses.
 
     Its constructor gets the table's keys, and may ask for the data's `spec` and the `batch_size`.
     It must not change afterwards. Beside the methods below, it may have:
 
+    - `loss(model, batch)`, which it needs unless the recipe has [[losses]].
     - `label`, on the class: "classes" or "values", for what the data's `y` should be.
     - `modes`: whether "min" or "max" is best, for each metric.
     - `predict(model, batch)`: each class's probability, or the values, for `trainer predict`.
     - `spec` and `episodes`, if it needs no [data]: the form that the model is built for, and the
       number of examples to evaluate, each of which is just its number under "episode".
     - `tokens_per_example`, to log the speed in tokens too.
+
+    Attributes:
+        losses: Each loss by the prefix of its metrics: "" for the task's own, else "NAME/".
     """
 
-    def __init__(self, own: Any) -> None:
-        self.own = own
-        self.modes: Mapping[str, str] = {"loss": "min", **getattr(own, "modes", {})}
+    def __init__(self, own: Any, losses: Mapping[str, Callable[..., Any]] | None = None) -> None:
+        self.own, self.losses = own, losses or {"": own.loss}
+        self.modes = {f"{prefix}loss": "min" for prefix in self.losses} | getattr(own, "modes", {})
         self.tokens_per_example: int | None = getattr(own, "tokens_per_example", None)
 
     def init(self, key: jax.Array) -> Any:
@@ -83,23 +99,33 @@ class Task:
         """The new carry, and the batch to train on. `model` is in evaluation mode."""
         if not hasattr(self.own, "prepare"):
             return carry, batch
-        return context.call(self.own.prepare, carry, batch, model)
+        result = context.call(self.own.prepare, carry, batch, model)
+        if not (isinstance(result, tuple) and len(result) == 2 and jax.tree.leaves(result[1])):
+            raise RecipeError("task.kind: prepare must return the new carry and a batch of arrays.")
+        was, now = (jax.tree.map(_form, definite(each)) for each in (carry, result[0]))
+        if was != now:
+            raise RecipeError(
+                f"task.kind: init made a carry of the form {was}, but prepare returns {now}."
+            )
+        return definite(result[0]), result[1]
 
-    def loss(self, model: Any, batch: Batch, context: Context) -> Loss:
+    def loss(self, prefix: str, model: Any, batch: Batch, context: Context) -> Loss:
         """The only part that is differentiated."""
-        return _as_loss(context.call(self.own.loss, model, batch))
+        return _as_loss(context.call(self.losses[prefix], model, batch))
 
-    def evaluate(self, model: Any, batch: Batch, context: Context) -> tuple[Loss, Batch]:
-        """A held-out batch's loss and, if it gives a pair, per-example arrays for `summarize`."""
-        if not hasattr(self.own, "evaluate"):
-            return self.loss(model, batch, context), {}
+    def evaluate(self, model: Any, batch: Batch, context: Context) -> tuple[Loss | Batch, Batch]:
+        """A held-out batch's Loss or dict of metrics and, if it gives a pair, arrays to keep."""
         result = context.call(self.own.evaluate, model, batch)
-        loss, kept = result if isinstance(result, tuple) else (result, {})
-        return _as_loss(loss), kept
+        scores, kept = result if isinstance(result, tuple) else (result, {})
+        return scores if isinstance(scores, dict) else _as_loss(scores), kept
 
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """The whole set's metrics, on the host, from the means and the arrays of `evaluate`."""
         return self.own.summarize(means, kept) if hasattr(self.own, "summarize") else means
+
+
+def _form(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
 
 
 def _as_loss(result: Any) -> Loss:

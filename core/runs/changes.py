@@ -1,5 +1,6 @@
 """What may change when a run is resumed, and what the user is told about it."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,13 @@ _MOVABLE = ("data.path", "data.eval_path", "data.tokenizer")
 
 def use_own_plugins(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     """The recipe with the run's copies in place of the plug-in files that they were made from."""
-    ours = {Path(path).name: path for path in plugin_files(run.recipe).values()}
-    named = plugin_files(recipe).items()
-    return recipe.with_values({key: ours.get(Path(path).name, path) for key, path in named})
+    stored, copies = plugin_files(run.recipe), {}
+    for key, path in plugin_files(recipe).items():
+        candidates = [stored.get(key, ""), *stored.values()]
+        copies[key] = next(
+            (ours for ours in candidates if Path(ours).name == Path(path).name), path
+        )
+    return recipe.with_values(copies)
 
 
 def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
@@ -45,6 +50,11 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     }
     if (recipe.eval.metric or "loss").removeprefix("eval/") == before.eval.metric:
         settled["eval.mode"] = before.eval.mode
+    for name, target in before.as_dict()["targets"].items():
+        if name in recipe.targets and recipe.targets[name].path:
+            settled |= {f"targets.{name}.{key}": target.get(key) for key in ("model", "outputs")}
+    if any(target.final_decay is not None for target in recipe.targets.values()):
+        recipe = recipe.with_defaults({"optimizer.schedule": {}})
     lengths = {
         f"{key}.steps": s.steps for key, s in before.schedules.items() if key in recipe.schedules
     }
@@ -70,6 +80,8 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
         why = _FIXED.get(key)
         if key.startswith("data.") and not (key in _MOVABLE and was and now):
             why = "the examples, or their order or encoding, would change"
+        if re.fullmatch(r"targets\.[\w-]+\.(path|weights|model\..*|outputs|width)", key):
+            why = "the target's weights were made with the old value"
         if why:
             refused.append(
                 f"{key}: was {_text(was)}, and cannot become {_text(now)}: {why}. {_NEW_RUN}"

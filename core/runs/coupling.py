@@ -3,6 +3,7 @@
 Such a loss changes with the size of the batch that it is shown, so splitting a batch changes it.
 """
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from trainer.core.assembly.experiment import Experiment, eval_batch_size
 from trainer.core.data.order import examples_at
 from trainer.core.devices.stopping import Interrupted, Stop
 from trainer.core.host import notices
-from trainer.core.learner.step import EvalState
+from trainer.core.learner.state import EvalState
 from trainer.core.loop.evaluation import Evaluator
 from trainer.core.protocols.task import Task
 
@@ -19,7 +20,7 @@ _HALF, _TRIES = 4, 4
 
 
 def warn_of_coupling(experiment: Experiment, state: EvalState, stop: Stop) -> None:
-    run, own = experiment.recipe.run, experiment.learner.task.own
+    run, own = experiment.recipe.run, experiment.learner.problem.task.own
     effects, part = [], run.batch_size // run.microbatches
     if run.microbatches > 1:
         effects.append(f"run.microbatches shows it {part} at a time, which trains another loss")
@@ -28,7 +29,7 @@ def warn_of_coupling(experiment: Experiment, state: EvalState, stop: Stop) -> No
         effects.append(
             f"with an eval.batch_size of {size}, eval/loss is not the loss that is trained"
         )
-    if effects and not hasattr(own, "prepare") and _couples(experiment, state, stop):
+    if effects and experiment.data.train and _couples(experiment, state, stop):
         notices.warn(
             "The loss is not a sum over examples: it couples those of a batch. So it depends on "
             f"seeing all {run.batch_size} together, but {', and '.join(effects)}."
@@ -37,21 +38,23 @@ def warn_of_coupling(experiment: Experiment, state: EvalState, stop: Stop) -> No
 
 def _couples(experiment: Experiment, state: EvalState, stop: Stop) -> bool:
     """A sum over examples has `L(a, b) + L(c, d) == L(a, d) + L(c, b)` for any half-batches."""
-    source, learner = experiment.data.train, experiment.learner
+    source, problem = experiment.data.train, experiment.learner.problem
     assert source is not None
-    task = Task(SimpleNamespace(loss=learner.task.own.loss))
-    evaluator = Evaluator(learner.network, task, source, 2 * _HALF, experiment.layout)
+    parts = {"prepare": problem.task.own.prepare} if hasattr(problem.task.own, "prepare") else {}
+    task = Task(SimpleNamespace(**parts), problem.task.losses)  # Without its own evaluation.
+    evaluator = Evaluator(replace(problem, task=task), source, 2 * _HALF, experiment.layout)
     rows = examples_at(np.arange(_TRIES * 4 * _HALF), len(source), 0).reshape(_TRIES, 4, _HALF)
     for a, b, c, d in rows:
         try:
             batches = [np.concatenate(pair) for pair in ((a, b), (c, d), (a, d), (c, b))]
-            totals = np.array(
-                [evaluator.score(state, b, 0, stop).sums["loss"].total for b in batches]
-            )
+            scores = [evaluator.score(state, batch, 0, stop).sums for batch in batches]
         except Interrupted:
             raise
         except Exception:  # It may insist on its own batch size. Any other fault will come again.
             return False
-        if abs(totals @ [1, 1, -1, -1]) > 1e-5 * np.abs(totals).sum():
+        totals = np.array(
+            [[sums[f"{prefix}loss"].total for sums in scores] for prefix in task.losses]
+        )
+        if (np.abs(totals @ [1, 1, -1, -1]) > 1e-5 * np.abs(totals).sum(axis=1)).any():
             return True
     return False

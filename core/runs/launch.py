@@ -21,6 +21,7 @@ from trainer.core.runs.plan import Plan
 from trainer.core.runs.recording import record
 from trainer.core.runs.resuming import Resumption
 from trainer.core.runs.stored import StoredRun, versions
+from trainer.core.runs.teachers import teachers_weights, with_teachers
 from trainer.core.runs.training import Controls, Outcome, timeout_of, train
 from trainer.core.runs.warm_start import first_weights, inherited_encoder
 from trainer.core.storage.folder import RunFolder, locked
@@ -37,9 +38,10 @@ def make_plan(recipe: Recipe, resumed: Resumption | None = None) -> Plan:
         )
         resumed.review(plan)
     else:
-        plan = Plan(assemble(resolve(recipe), inherited=inherited_encoder(recipe)))
+        plan = Plan(assemble(resolve(with_teachers(recipe)), inherited=inherited_encoder(recipe)))
     if not (resumed and resumed.checkpoint):
-        plan.weights = first_weights(plan.experiment)
+        loaded = {"model": first_weights(plan.experiment), **teachers_weights(plan.experiment)}
+        plan.weights = {name: weights for name, weights in loaded.items() if weights}
     return plan
 
 

@@ -1,4 +1,4 @@
-"""Whether a change to [model] or [task] alters what a run's weights compute, or how they score.
+"""Whether a change of recipe alters what a run's weights compute, or how they score.
 
 No component has to declare that: evaluation is traced with the old tables and with the new, and
 the programs are compared. A new dropout rate thus changes nothing, and a new activation does.
@@ -7,7 +7,7 @@ the programs are compared. A new dropout rate thus changes nothing, and a new ac
 from typing import NamedTuple
 
 from trainer.config.schema import Recipe
-from trainer.core.assembly import components
+from trainer.core.assembly.experiment import build_problem
 from trainer.core.assembly.resolve import resolve_components
 from trainer.core.runs.changes import Changes
 from trainer.core.runs.plan import Plan
@@ -23,29 +23,28 @@ class Effect(NamedTuple):
 
 
 def effect_of(changed: Changes, before: Recipe, plan: Plan) -> Effect:
-    model_key, task_key = (
-        next((k for k in changed if k.startswith(t)), None) for t in ("model.", "task.")
+    def alters(table: str) -> str | None:
+        key = next((key for key in changed if key.startswith(f"{table}.")), None)
+        return key if key and not _scores_alike(plan, before, table) else None
+
+    rewired_by, metric = alters("model"), plan.experiment.recipe.eval.metric
+    from_hooks = metric not in plan.experiment.learner.problem.task.modes
+    chosen_anew = any(
+        key in _CHOOSING or (from_hooks and key.startswith("eval.hooks.")) for key in changed
     )
-    rewired = model_key is not None and not _scores_alike(plan, before, "model")
-    rescored = rewired or any(key in changed for key in _CHOOSING)
-    rescored = rescored or (task_key is not None and not _scores_alike(plan, before, "task"))
-    return Effect(model_key if rewired else None, rescored)
+    return Effect(rewired_by, bool(rewired_by or chosen_anew or alters("task") or alters("losses")))
 
 
 def _scores_alike(plan: Plan, before: Recipe, table: str) -> bool:
     """Whether the plan would evaluate in just the same way with this table as it was `before`."""
-    recipe, learner = plan.experiment.recipe, plan.experiment.learner
-    spec = plan.experiment.data.schema.spec
+    recipe, spec = plan.experiment.recipe, plan.experiment.data.schema.spec
     try:
-        old = resolve_components(recipe.with_values({table: before.as_dict()[table]}))
-        assert old.task is not None
-        network = components.build_network(old.model, spec, recipe.run.precision)
-        task = components.build_task(old.task, spec if old.data else None, recipe.run.batch_size)
-        episodes = [getattr(each.own, "episodes", None) for each in (task, learner.task)]
+        old = resolve_components(recipe.with_values({table: before.as_dict().get(table)}))
+        problems = build_problem(old, spec, old.build_task(spec)), plan.experiment.learner.problem
         was, now = (
-            plan.lower_scoring(network, task),
-            plan.lower_scoring(learner.network, learner.task),
+            (plan.lower_scoring(p).as_text(), getattr(p.task.own, "episodes", None))
+            for p in problems
         )
-        return was.as_text() == now.as_text() and episodes[0] == episodes[1]
+        return was == now
     except Exception:  # The old code may be gone, or be the very thing that the change mends.
         return False

@@ -9,31 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.config import schema
 from trainer.config.errors import RecipeError, RunError, listing
-from trainer.core.assembly.experiment import Experiment, eval_batch_size, goal_of
-from trainer.core.devices import cluster, machine
-from trainer.core.devices.stopping import Stop, in_background
+from trainer.core.assembly.experiment import Experiment, eval_batch_size
+from trainer.core.devices import machine
+from trainer.core.devices.stopping import Stop
 from trainer.core.host import notices
+from trainer.core.learner.forward import Problem, Scores
 from trainer.core.learner.state import TrainState, from_leaves, to_leaves
-from trainer.core.learner.step import Scores, score
-from trainer.core.loop.averaged import Averaged
-from trainer.core.loop.cadence import Cadence
-from trainer.core.loop.evaluation import Evaluator
 from trainer.core.loop.feed import Feed
-from trainer.core.loop.loop import Loop
-from trainer.core.loop.progress import Progress
-from trainer.core.parameters.network import Network
 from trainer.core.protocols.model import HostWeights
 from trainer.core.protocols.spec import Batch
-from trainer.core.protocols.task import Task
-from trainer.core.runs.coupling import warn_of_coupling
+from trainer.core.runs.scoring import Scorer
 from trainer.core.runs.stored import versions
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.history import History
-from trainer.core.storage.writer import CheckpointWriter, Retention, check_room
+from trainer.core.storage.writer import check_room
 
 _LESS_MEMORY = (
     'Raise run.microbatches (the update stays the same), or try run.precision = "bfloat16", '
@@ -47,18 +38,17 @@ class Plan:
     Attributes:
         shapes: The state's shapes, dtypes and shardings.
         program: The traced steps, ready to compile.
-        weights: The first weights that are not drawn at random.
+        weights: The first weights that are not drawn at random, for "model" and for teachers.
     """
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        self.weights: HostWeights = {}
+        self.weights: dict[str, HostWeights] = {}
         recipe, learner, layout = experiment.recipe, experiment.learner, experiment.layout
         seed = recipe.run.seed if recipe.data and recipe.data.shuffle else None
-        self._feed = Feed(experiment.data, recipe.run.batch_size, seed, layout)
-        heldout, size = experiment.data.heldout, eval_batch_size(recipe)
-        self._evaluator = (
-            Evaluator(learner.network, learner.task, heldout, size, layout) if heldout else None
+        self.feed = Feed(experiment.data, recipe.run.batch_size, seed, layout)
+        self.scorer = Scorer(
+            learner.problem, experiment.data, experiment.hooks, eval_batch_size(recipe), layout
         )
         self._init = jax.jit(learner.init)  # Finding its shapes and running it share one trace.
         shapes = self._init.eval_shape(np.uint32(0), {})
@@ -71,12 +61,12 @@ class Plan:
         steps = jax.jit(
             learner.steps, donate_argnums=0, out_shardings=(self._shardings, layout.replicated)
         )
-        logged = np.zeros(self._feed.capacity, bool)
-        self.program = steps.lower(self.shapes, self._feed.shapes, logged, np.int32(0))
-        if recipe.eval.metric and recipe.eval.metric not in learner.task.modes:
+        logged = np.zeros(self.feed.capacity, bool)
+        self.program = steps.lower(self.shapes, self.feed.shapes, logged, np.int32(0))
+        if recipe.eval.metric and recipe.eval.metric not in learner.problem.task.modes:
             self._check_metric(recipe.eval.metric)
 
-    def lower_scoring(self, network: Network, task: Task) -> jax.stages.Lowered:
+    def lower_scoring(self, problem: Problem) -> jax.stages.Lowered:
         """The evaluation of one batch, from shapes alone."""
         recipe, data = self.experiment.recipe, self.experiment.data
         source = data.heldout or data.train
@@ -84,20 +74,19 @@ class Plan:
         batch = source[np.arange(min(eval_batch_size(recipe), len(source)))]
 
         def scores(state: TrainState, batch: Batch) -> Scores:
-            chosen = self.experiment.learner.eval_state(state, recipe.eval.weights, {})
-            return score(network, task, chosen, batch, jnp.int32(0))
+            return problem.score(state.for_evaluation(recipe.eval.weights, {}), batch, jnp.int32(0))
 
         return jax.jit(scores).lower(self.shapes, batch)
 
     def _check_metric(self, metric: str) -> None:
         """Refuse a metric that the task does not declare, unless it reports it and has a mode."""
-        learner, settings = self.experiment.learner, self.experiment.recipe.eval
-        reported = self.lower_scoring(learner.network, learner.task).out_info.sums
-        known = {**learner.task.modes, **reported}
-        if metric not in known:
-            raise RecipeError(
-                f"eval.metric: this task has no {metric!r}. It has: {listing(known)}."
-            )
+        problem, settings = self.experiment.learner.problem, self.experiment.recipe.eval
+        if not settings.hooks:  # What those return is known only once they have run.
+            known = {**problem.task.modes, **self.lower_scoring(problem).out_info.sums}
+            if metric not in known:
+                raise RecipeError(
+                    f"eval.metric: this task has no {metric!r}. It has: {listing(known)}."
+                )
         if settings.mode is None:
             raise RecipeError(f'eval.mode: is required for the metric {metric!r}: "min" or "max".')
 
@@ -132,48 +121,14 @@ class Plan:
         for_good = self.experiment.steps // (recipe.checkpoint.keep_every or 2**31)
         check_room(folder, size, recipe.checkpoint.keep + 1 + bool(recipe.eval.metric) + for_good)
 
-    def loop(
-        self,
-        folder: RunFolder,
-        start: Checkpoint | None,
-        progress: Progress,
-        stop: Stop,
-        stop_at: int | None,
-    ) -> Loop:
-        """Compile, and take the state from a checkpoint or make it with the first weights."""
-        experiment, recipe = self.experiment, self.experiment.recipe
-        compiling = in_background(self.compile)
+    def first_state(self, start: Checkpoint | None, stop: Stop) -> TrainState:
+        """The state of a checkpoint, or else a new one with the first weights."""
         if start:
-            state = from_leaves(arrays.restore(start, to_leaves(self.shapes)), self.shapes)
-        else:
-            inputs = np.uint32(recipe.run.seed), experiment.layout.place_weights(self.weights)
-            init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
-            state = stop.abandonable(init.lower(*inputs).compile)(*inputs)
-        retention, newest = Retention.of(recipe.checkpoint, folder), start.step if start else None
-
-        learner, averaged = experiment.learner, Averaged(experiment.learner, self._feed)
-        warn_of_coupling(experiment, learner.eval_state(state, "model", {}), stop)
-
-        def evaluate(state: TrainState) -> dict[str, Any]:
-            assert self._evaluator
-            return self._evaluator(
-                learner.eval_state(state, recipe.eval.weights, averaged(state)), stop
-            )
-
-        return Loop(
-            learner=learner,
-            advance=stop.abandonable(compiling.result),
-            averaged=averaged,
-            evaluate=evaluate if self._evaluator else None,
-            feed=self._feed,
-            history=History(folder.history if cluster.is_leader() else None),
-            checkpoints=CheckpointWriter(folder, retention, self.origin, newest, stop.timeout),
-            cadence=_cadence(recipe, experiment.steps, stop_at, self._evaluator is not None),
-            goal=goal_of(recipe),
-            stop=stop,
-            state=state,
-            progress=progress,
-        )
+            return from_leaves(arrays.restore(start, to_leaves(self.shapes)), self.shapes)
+        seed, layout = np.uint32(self.experiment.recipe.run.seed), self.experiment.layout
+        inputs = seed, layout.place_weights(self.weights)
+        init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
+        return stop.abandonable(init.lower(*inputs).compile)(*inputs)
 
 
 def device_bytes(shapes: Any) -> int:
@@ -197,15 +152,3 @@ def memory_may_run_out() -> Iterator[None]:
         raise RunError(
             f"Out of memory ({(text.splitlines() or [''])[0][:160]}). {_LESS_MEMORY}"
         ) from None
-
-
-def _cadence(recipe: schema.Recipe, steps: int, stop_at: int | None, evaluates: bool) -> Cadence:
-    every = recipe.checkpoint.every
-    return Cadence(
-        steps=steps,
-        log_every=recipe.log.every,
-        eval_every=recipe.eval.every if evaluates else None,
-        save_every=tuple(p for p in (every, recipe.checkpoint.keep_every) if isinstance(p, int)),
-        save_seconds=schema.seconds(every) if isinstance(every, str) else float("inf"),
-        stop_at=stop_at,
-    )

@@ -10,7 +10,7 @@ from trainer.core.assembly import components
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.sources import ArraySource
 from trainer.core.host import notices
-from trainer.core.loop.evaluation import report_strays
+from trainer.core.loop.faults import report_strays
 from trainer.core.parameters import embedding
 from trainer.core.parameters.network import Weights
 from trainer.core.protocols.data import Arrays, Inputs
@@ -33,19 +33,16 @@ class Predictor:
         self._network, self._weights, self._schema = trained.network, weights, trained.data_schema
         run, self.task = trained.run, None
         self._data = data_kind(run)
-        if not can_import(run, "task"):
-            notices.warn(
-                f"{run.recipe.task.kind} cannot be imported, so these are the model's own outputs."
-            )
-        elif hasattr(components.find("task", str(run.recipe.task.kind)), "predict"):
+        if (kind := run.recipe.task.kind) and not can_import(run, "task"):
+            notices.warn(f"{kind} cannot be imported, so these are the model's own outputs.")
+        elif kind and hasattr(components.find("task", kind), "predict"):
             with in_recipe(run.folder.recipe):
                 task, spec = (
                     components.read_task(run.recipe),
                     self._schema.spec if run.recipe.data else None,
                 )
-                self.task = (
-                    task and components.build_task(task, spec, run.recipe.run.batch_size).own
-                )
+                losses = components.read_losses(run.recipe)
+                self.task = components.build_task(task, losses, spec, run.recipe.run.batch_size).own
         self._forward = jax.jit(self._apply)
 
     def read(self, data: Any) -> Inputs:

@@ -1,6 +1,7 @@
 """Ranking runs, with seeds grouped. It reads files only, and needs no JAX."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -51,7 +52,11 @@ class Trial:
         recipe, stored = flatten(self.recipe), files.read_json(self.folder.data)
         content = dict(stored.get("fingerprint", {}) if isinstance(stored, dict) else {})
         keys = ["task.env", *(f"data.{name}" for name in ("label", "weight", "field"))]
-        keys += ["task.kind"] if key.endswith("/loss") else []
+        keys += [
+            k
+            for k in recipe
+            if re.fullmatch(r"(task|losses\.\d+)\.kind", k) and key.endswith("/loss")
+        ]
         separate = content.pop("data.eval_path", recipe.get("data.eval_path"))
         if key.startswith("eval/") and separate:
             content = {"data.eval_path": separate}
@@ -123,13 +128,16 @@ def find_trials(paths: Sequence[Path]) -> list[Trial]:
 
 
 def ranking_of(trials: Sequence[Trial]) -> Ranking:
-    """The recipes' metric, else the held-out loss, else the training loss."""
+    """The recipes' metric, else the held-out loss, else the training loss (the first one)."""
     goals = {(t.recipe["eval"].get("metric"), t.recipe["eval"].get("mode")) for t in trials}
     metric, mode = next(iter(goals))
     if len(goals) == 1 and metric:
         return Ranking(f"eval/{metric}", mode, best=True)
     finished = [trial for trial in trials if trial.status == "finished"] or trials
-    return Ranking("eval/loss" if all(t.curve("eval/loss") for t in finished) else "train/loss")
+    loss = "".join(f"{each['name']}/" for each in trials[0].recipe.get("losses", [])[:1]) + "loss"
+    return Ranking(
+        f"eval/{loss}" if all(t.curve(f"eval/{loss}") for t in finished) else f"train/{loss}"
+    )
 
 
 def compare_trials(trials: Sequence[Trial]) -> dict[str, Any]:

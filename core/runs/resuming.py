@@ -26,6 +26,8 @@ from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import History, read_history, write_history
+from trainer.core.storage.media import media_at, media_steps
+from trainer.core.storage.snapshots import snapshots_in
 from trainer.core.storage.writer import Retention, retire
 
 
@@ -134,6 +136,7 @@ class Resumption:
             else:
                 self._set_damage_aside()
             write_history(folder.history, read_history(source.history, through=self._written))
+            _carry_over(source, folder, self.progress.step, self._written)
             if self.checkpoint and self._point.history_fault:
                 amended = self.checkpoint.amended(
                     self._point.progress, History(folder.history).sync()
@@ -179,6 +182,20 @@ class Resumption:
     def _tidy(self, recipe: schema.Recipe) -> None:
         self._folder.clear_leftovers()
         retire(self._folder, Retention.of(recipe.checkpoint, self._folder), self.progress.best_step)
+
+
+def _carry_over(source: RunFolder, folder: RunFolder, step: int, evaluated: int) -> None:
+    """Leave `folder` with just the snapshots up to `step` and the media up to `evaluated`."""
+    kept = {snapshot.path: snapshot.step <= step for snapshot in snapshots_in(source.path)}
+    for shown in media_steps(source.path):
+        kept |= dict.fromkeys(media_at(source.path, shown).values(), shown <= evaluated)
+    for path, stays in kept.items():
+        if folder is not source and stays:
+            with files.replacing(folder.path / path.relative_to(source.path)) as partial_copy:
+                shutil.copyfile(path, partial_copy)
+        elif folder is source and not stays:
+            with files.writing(path):
+                path.unlink()
 
 
 def _copy_files(source: RunFolder, fork: RunFolder, recipe: schema.Recipe) -> schema.Recipe:

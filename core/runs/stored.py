@@ -12,7 +12,7 @@ from typing import Any
 
 from trainer import __version__
 from trainer.config import schema
-from trainer.config.errors import InputError, RunError
+from trainer.config.errors import InputError, RecipeError, RunError
 from trainer.config.overrides import IMPORT_KEYS, Overrides, flatten, parse_overrides, plain
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import read_recipe
@@ -96,12 +96,25 @@ class StoredRun:
             raise InputError(f"--step {step}: the path already names step {self.pinned}.")
         return next(choice for choice in (self.pinned, step, "preferred") if choice is not None)
 
+    def step_of(self, step: Step) -> int:
+        """A step whose model is that of the checkpoint which `--step` picks."""
+        if not self.metadata.earlier:
+            return 0
+        return self.folder.read(self.choose(step), lambda checkpoint: checkpoint.step)
+
     def weights(
         self, which: str | None = None, step: Step = None
     ) -> tuple[Checkpoint, HostWeights]:
         """The checkpoint and the weights that `--weights` and `--step` pick."""
-        name, targets = which or self.recipe.eval.weights, list(self.recipe.targets)
-        return self.folder.read(self.choose(step), lambda c: (c, read_weights(c, name, targets)))
+        return self.folder.read(self.choose(step), lambda c: (c, self.weights_in(c, which)))
+
+    def weights_in(self, checkpoint: Checkpoint, which: str | None) -> HostWeights:
+        name, targets = which or self.recipe.eval.weights, self.recipe.targets
+        if name in targets and targets[name].model:
+            raise InputError(
+                f"--weights {name}: that is a model of its own, from {targets[name].path}."
+            )
+        return read_weights(checkpoint, name, list(targets))
 
     def report_changes(self, resuming: bool = False) -> None:
         """Warn of edits to the run's recipe and plug-ins, and to the plug-ins' originals."""
@@ -126,6 +139,19 @@ class StoredRun:
                 )
 
 
+def read_source(settings: schema.WarmStart | schema.Target, key: str) -> HostWeights:
+    """The weights that the `path` and `weights` of the recipe's table `key` name."""
+    path = Path(str(settings.path))
+    try:
+        if path.is_dir():
+            return StoredRun.open(path).weights(settings.weights)[1]
+        if settings.weights:
+            raise InputError("`weights` chooses among a run's, but this path is a file.")
+        return read_safetensors(path)
+    except InputError as error:
+        raise RecipeError(f"{key}.path: {error}") from None
+
+
 def weights_at(source: str, weights: str | None) -> tuple[HostWeights, dict[str, list[str]] | None]:
     """The weights of a file, a run or `RUN:TARGET`, and for a run its parameters' tied names."""
     path, colon, name = source.rpartition(":")
@@ -147,5 +173,6 @@ def versions() -> dict[str, str]:
 def plugin_files(recipe: schema.Recipe) -> dict[str, str]:
     """The recipe's import paths that name a file, by dotted key."""
     flat = flatten(recipe.as_dict()).items()
-    key_of_a_table = rf"(\w+|optimizer\.groups\.\d+)\.({'|'.join(IMPORT_KEYS)})"
+    tables = r"\w+|(optimizer\.groups|losses|eval\.hooks)\.\d+|targets\.[\w-]+\.model"
+    key_of_a_table = rf"({tables})\.({'|'.join(IMPORT_KEYS)})"
     return {k: v for k, v in flat if re.fullmatch(key_of_a_table, k) and plugins.file_of(v)}

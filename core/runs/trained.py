@@ -5,9 +5,11 @@ from typing import Any
 import jax
 
 from trainer.config.errors import InputError, RecipeError, in_recipe, listing
+from trainer.config.schema import Recipe
 from trainer.core.assembly import components
 from trainer.core.assembly.resolve import resolve_model
-from trainer.core.parameters.network import Weights
+from trainer.core.parameters.network import Network, Weights
+from trainer.core.protocols.model import HostWeights
 from trainer.core.runs.stored import Step, StoredRun
 
 
@@ -29,17 +31,18 @@ class TrainedModel:
         """The model and its weights, on a device, that `--weights` and `--step` pick."""
         checkpoint, arrays = run.weights(weights, step)
         trained = cls(run, checkpoint.step)
-        return trained, jax.device_put(trained.check(arrays))
+        return trained, jax.device_put(check_weights(trained.network, arrays, trained.recipe))
 
-    def check(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """The weights, if they are the ones that the model's code now asks for."""
-        shapes = {name: array.shape for name, array in weights.items()}
-        if unlike := [p.name for p in self.network.parameters if shapes.get(p.name) != p.shape]:
-            raise InputError(
-                f"The model's code no longer matches the stored weights, in {listing(unlike, 5)}. "
-                f"Has {self.recipe.model.kind} changed?"
-            )
-        return weights
+
+def check_weights(network: Network, weights: HostWeights, recipe: Recipe) -> HostWeights:
+    """The weights, if they are the ones that the model's code now asks for."""
+    shapes = {name: array.shape for name, array in weights.items()}
+    if unlike := [p.name for p in network.parameters if shapes.get(p.name) != p.shape]:
+        raise InputError(
+            f"The model's code no longer matches the stored weights, in {listing(unlike, 5)}. "
+            f"Has {recipe.model.kind} changed?"
+        )
+    return weights
 
 
 def data_kind(run: StoredRun) -> Any:

@@ -23,6 +23,7 @@ from trainer.core.loop.loggers import open_loggers
 from trainer.core.loop.loop import ChunkEnded, Loop
 from trainer.core.loop.progress import Progress
 from trainer.core.runs.plan import Plan, memory_may_run_out
+from trainer.core.runs.wiring import build_loop
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
@@ -91,7 +92,7 @@ def train(
         devices = machine.describe(experiment.layout.devices)
         watch(Started(folder.path, progress.step, experiment.steps, experiment.counted, devices))
         try:
-            loop = plan.loop(folder, start, progress, stop, controls.stop_at)
+            loop = build_loop(plan, folder, start, progress, stop, controls.stop_at)
         except Interrupted as interruption:
             return outcome(folder, recipe, experiment.steps, progress, interruption.cause)
         if plan.weights:

@@ -6,17 +6,17 @@ from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.host import notices
-from trainer.core.host.tensors import read_safetensors
 from trainer.core.parameters.names import Parameter, select
 from trainer.core.protocols.data import Inherited
 from trainer.core.protocols.model import HostWeights, Pretrained
-from trainer.core.runs.stored import StoredRun
+from trainer.core.runs.stored import StoredRun, read_source
+from trainer.core.runs.teachers import teacher_runs
 
 
 def first_weights(experiment: Experiment) -> HostWeights:
     """The arrays to use in place of random ones, in the model's dtypes. Reports what it found."""
     recipe, model = experiment.recipe, experiment.model.factory
-    parameters = experiment.learner.network.parameters
+    parameters = experiment.network.parameters
     loaded: HostWeights = {}
     if isinstance(model, Pretrained) and (own := model.pretrained_weights(recipe.model.arguments)):
         source = recipe.model.arguments.get("pretrained", recipe.model.kind)
@@ -27,31 +27,23 @@ def first_weights(experiment: Experiment) -> HostWeights:
             names = select(parameters, settings.include, "warm_start.include")
         names -= select(parameters, settings.exclude, "warm_start.exclude")
         wanted = [p for p in parameters if p.name in names]
-        loaded |= _take(_read(settings), wanted, settings.path, "warm_start")
+        loaded |= _take(read_source(settings, "warm_start"), wanted, settings.path, "warm_start")
     return loaded
 
 
 def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
-    """The encoder that the weights of [warm_start] were trained with, if they come from a run."""
+    """The encoder that the weights of [warm_start], or else of a teacher, were trained with."""
     settings = recipe.warm_start
-    if not settings or settings.encoder is False or not Path(settings.path).is_dir():
+    if not (settings and Path(settings.path).is_dir()):
+        teachers = list(teacher_runs(recipe).values())
+        return Inherited(teachers[0].data_schema.encoder, whole=False) if teachers else None
+    if settings.encoder is False:
         return None
     try:
         encoder = StoredRun.open(settings.path).data_schema.encoder
     except InputError as error:
         raise RecipeError(f"warm_start.path: {error}") from None
     return Inherited(encoder, whole=not (settings.include or settings.exclude))
-
-
-def _read(settings: schema.WarmStart) -> HostWeights:
-    try:
-        if Path(settings.path).is_dir():
-            return StoredRun.open(settings.path).weights(settings.weights)[1]
-        if settings.weights:
-            raise InputError("`weights` chooses among a run's, but this path is a file.")
-        return read_safetensors(Path(settings.path))
-    except InputError as error:
-        raise RecipeError(f"warm_start.path: {error}") from None
 
 
 def _take(offered: HostWeights, wanted: list[Parameter], source: str, key: str) -> HostWeights:

@@ -31,8 +31,7 @@ def describe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in shapes.items()}
 
 
-def preload() -> None:
-    """Import Orbax now, so that the first save does not wait for it."""
+def import_orbax() -> None:
     import orbax.checkpoint  # noqa: F401
 
 

@@ -1,9 +1,13 @@
 """A model's weights on their own, out of a checkpoint."""
 
 from pathlib import Path
+from typing import Any
+
+import jax
 
 from trainer.config.errors import InputError, listing, suggestion
 from trainer.core.host.tensors import read_safetensors
+from trainer.core.parameters.lag import Lag, overlay
 from trainer.core.protocols.model import HostWeights
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
@@ -15,13 +19,22 @@ def section(checkpoint: Checkpoint, prefix: str) -> HostWeights:
     return {n.removeprefix(f"{prefix}/"): a for n, a in arrays.read(checkpoint, names).items()}
 
 
+def read_copy(checkpoint: Checkpoint, target: str) -> dict[str, Any]:
+    """A target's own arrays, as the train state holds them."""
+    copy: dict[str, Any] = section(checkpoint, f"targets/{target}")
+    for table in [name.removesuffix("/gaps") for name in copy if name.endswith("/gaps")]:
+        if f"model/{table}" in checkpoint.arrays:
+            copy[table] = Lag(copy.pop(f"{table}/gaps"), copy.pop(f"{table}/clock"))
+    return copy
+
+
 def read_weights(checkpoint: Checkpoint, which: str, targets: list[str]) -> HostWeights:
     """All the model's arrays as "model", one of the `targets`, or a safetensors file has them."""
     model = section(checkpoint, "model") | section(checkpoint, "averaged")
     if which == "model":
         return model
     if which in targets:
-        return model | section(checkpoint, f"targets/{which}")
+        return jax.device_get(overlay(model, read_copy(checkpoint, which)))
     if not which.endswith(".safetensors") and not Path(which).is_file():
         raise InputError(
             f"--weights {which}: not 'model', a target or a safetensors file. "

@@ -10,7 +10,7 @@ from trainer import InputError
 from trainer.config import schema
 from trainer.core.assembly.optax_rules import FRAGILE, known_optimizers
 from trainer.core.assembly.optimizers import build_optimizer
-from trainer.core.learner.optimizer import Moment
+from trainer.core.learner.optimizer import Occasion
 from trainer.core.learner.rows import ROW_RULES
 from trainer.core.parameters.names import Parameter
 
@@ -32,7 +32,7 @@ def loss(params):
 
 
 def change(optimizer, params, grads, step=0):
-    moment = Moment(step, np.float32(1), True)
+    moment = Occasion(step, np.float32(1), True, {})
     return jax.jit(
         lambda: optimizer.update(grads, optimizer.init(params), params, moment).changes
     )()
@@ -46,7 +46,7 @@ def test_every_optimizer_learns_at_its_defaults_with_and_without_a_warm_up(name)
 
         def step(index, carry):
             value, grads = jax.value_and_grad(loss)(carry[0])
-            return optimizer.update(grads, carry[1], carry[0], Moment(index, value, True))[:2]
+            return optimizer.update(grads, carry[1], carry[0], Occasion(index, value, True, {}))[:2]
 
         params, state = jax.lax.fori_loop(0, 2000, step, (START, optimizer.init(START)))
         return params | optimizer.averaged(state, params)

@@ -12,7 +12,7 @@ from trainer.core.learner.step import Learner
 from trainer.core.parameters.network import Weights
 
 
-def snapshot(learner: Learner, state: TrainState, averaged: Weights) -> dict[str, Any]:
+def checked_leaves(learner: Learner, state: TrainState, averaged: Weights) -> dict[str, Any]:
     """The state by name and, under "averaged/", a schedule-free optimizer's evaluation weights."""
     leaves = to_leaves(state) | {f"averaged/{name}": array for name, array in averaged.items()}
     floats = {name: a for name, a in leaves.items() if jnp.issubdtype(a.dtype, jnp.floating)}
@@ -36,7 +36,8 @@ def _sums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
 
 def _is_sound(learner: Learner, name: str, array: jax.Array) -> bool:
     """Constants and a task's carry may hold infinities on purpose, as attention masks do."""
-    constants = [p.name for p in learner.network.parameters if p.role == "buffer"]
+    networks = [learner.problem.network, *learner.problem.teachers.values()]
+    constants = [p.name for network in networks for p in network.parameters if p.role == "buffer"]
     if name.startswith("carry") or any(name.endswith(f"/{constant}") for constant in constants):
         return not jnp.isnan(array).any()
     return bool(jnp.isfinite(array).all())

@@ -1,0 +1,97 @@
+"""`ema`: a run's power average of any width, rebuilt from its snapshots and evaluated."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from trainer.config.errors import InputError, in_recipe, listing
+from trainer.config.schema import WIDEST
+from trainer.core.devices import machine
+from trainer.core.devices.stopping import Stop
+from trainer.core.host import files, notices
+from trainer.core.host.tensors import write_safetensors
+from trainer.core.runs.plan import memory_may_run_out
+from trainer.core.runs.rebuilding import TOLERANCE, Averages
+from trainer.core.runs.scoring import Scorer
+from trainer.core.runs.stored import StoredRun
+
+_SEARCHED = [0.01, *(round(0.02 * n, 2) for n in range(1, 15))]
+
+
+def choose_width(
+    path: Path, widths: Sequence[float] = (), out: Path | None = None
+) -> dict[str, Any]:
+    """Evaluate these widths, or a range of them, and write the best one's weights to `out`."""
+    run = StoredRun.open(path)
+    if out:
+        files.check_output(out, (".safetensors",))
+    if wrong := [width for width in widths if not 0.001 <= width <= WIDEST]:
+        raise InputError(f"--width {wrong[0]}: must be from 0.001 to {WIDEST}, the plain mean.")
+    machine.configure(run.recipe.devices)
+    run.report_changes()
+    with in_recipe(run.folder.recipe), memory_may_run_out():
+        averages = Averages(run)
+        scorer = Scorer.of(run, averages.step)
+        averages.describe(scorer.problem.network)
+        metric, mode = run.recipe.eval.metric or "loss", run.recipe.eval.mode or "min"
+        if not scorer and len(set(widths)) != 1:
+            raise InputError(
+                f"{run.folder.path} has nothing to evaluate widths on. Name one with --width."
+            )
+        rows = _evaluate(run, averages, scorer, _usable(averages, sorted(set(widths))))
+        # A width that was not really rebuilt must not win over one that was.
+        scored = [row for row in rows if math.isfinite(row.get(metric, math.nan))]
+        sign = 1 if mode == "min" else -1
+        ranked = sorted(scored, key=lambda row: (row["error"] > TOLERANCE, sign * row[metric]))
+        best = rows[0]["width"] if len(rows) == 1 else ranked[0]["width"] if ranked else None
+        if best is None:
+            problem = (
+                f"No width has a value of {metric!r} to be ranked by. Choose one with --width."
+            )
+            if out:
+                raise InputError(problem)
+            notices.warn(problem)
+        elif out:
+            write_safetensors(out, averages.rebuild(best), step=str(averages.step), width=str(best))
+    return {
+        "step": averages.step,
+        "metric": metric,
+        "mode": mode,
+        "rows": rows,
+        "best": best,
+        "out": out,
+    }
+
+
+def _usable(averages: Averages, asked: list[float]) -> list[float]:
+    """The widths that were asked for, or else those of a range that the snapshots can fit."""
+    tried = asked or sorted({*_SEARCHED, *averages.tracked})
+    if poor := [width for width in tried if averages.fit(width)[1] > TOLERANCE]:
+        (notices.warn if asked else notices.say)(
+            f"The snapshots cannot fit the width {listing(poor)}: the error is over {TOLERANCE}, "
+            + ("so what is rebuilt is not that average." if asked else "so that is left out.")
+        )
+    return asked or [width for width in tried if width not in poor]
+
+
+def _evaluate(
+    run: StoredRun, averages: Averages, scorer: Scorer, widths: list[float]
+) -> list[dict[str, Any]]:
+    state = run.folder.read("latest", lambda c: scorer.surroundings(c, list(run.recipe.targets)))
+    state = state._replace(step=jax.device_put(np.int32(averages.step), scorer.layout.replicated))
+
+    def metrics_of(width: float) -> dict[str, Any]:
+        chosen = scorer.layout.place_weights(averages.rebuild(width))
+        return scorer(state._replace(chosen=chosen), Stop())[0]
+
+    rows = []
+    with notices.progress("Evaluating widths", len(widths)) as done:
+        for width in widths:
+            metrics = metrics_of(width) if scorer else {}
+            rows.append({"width": width, **metrics, "error": averages.fit(width)[1]})
+            done(len(rows))
+    return rows

@@ -1,0 +1,61 @@
+"""[[eval.hooks]]: users' functions that look at the model on the host at each evaluation."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.config.errors import RunError
+from trainer.core.devices import cluster
+from trainer.core.learner import keys
+from trainer.core.learner.forward import Problem
+from trainer.core.learner.state import EvalState
+from trainer.core.protocols.data import Dataset
+from trainer.core.protocols.hook import Examples, HookData, Image
+from trainer.core.protocols.task import Targets, call
+
+OFFERED = ("targets", "step", "key", "data", "carry")
+_NAME = re.compile(r"\w[\w .@+=-]{0,99}(/\w[\w .@+=-]{0,99})*")
+_RESERVED = ("step", "weights", "examples", "width", "error")
+
+
+def run_hooks(
+    hooks: Sequence[Callable[..., Any]],
+    problem: Problem,
+    state: EvalState,
+    data: Dataset,
+    taken: Mapping[str, Any],
+) -> tuple[dict[str, float], dict[str, Image | str]]:
+    """The hooks' numbers, and their pictures and text. `taken` has the task's own metrics."""
+    heldout, train = (
+        Examples(s) if s and problem.has_data else None for s in (data.heldout, data.train)
+    )
+    found: dict[str, Any] = {}
+    for index, hook in enumerate(hooks):
+        # The same at every step, so that samples differ only by what the model has learned.
+        key, where = keys.key_for(state.key, keys.HOOK, index), f"eval.hooks.{index}"
+        model = problem.network.bind(state.chosen, keys.named(key, "model"))
+        offered = {"step": int(state.step), "key": key, "carry": state.carry}
+        targets = Targets(problem.context(state, key).targets)
+        result = call(hook, model, targets=targets, data=HookData(heldout, train), **offered)
+        if not isinstance(result, Mapping):
+            raise RunError(f"{where}: it must return a dict, not {type(result).__name__}.")
+        for name, value in result.items():
+            if not (isinstance(name, str) and _NAME.fullmatch(name)):
+                raise RunError(f"{where}: the name {name!r} is not plain enough to name a file.")
+            if name in found or name in taken or name in _RESERVED:
+                raise RunError(f"{where}: the name {name!r} is taken. Choose another.")
+            found[name] = value if isinstance(value, Image | str) else _number(value, name, where)
+    numbers = {name: value for name, value in found.items() if isinstance(value, float)}
+    media = {name: value for name, value in found.items() if name not in numbers}
+    return cluster.by_leader(lambda: numbers), media  # All must agree on the best checkpoint.
+
+
+def _number(value: Any, name: str, where: str) -> float:
+    if np.ndim(value) == 0 and (isinstance(value, int | float) or hasattr(value, "dtype")):
+        return float(value)
+    raise RunError(
+        f"{where}: {name!r} is a {type(value).__name__} of shape {np.shape(value)}. It must be one "
+        "number, a string or a trainer.Image."
+    )

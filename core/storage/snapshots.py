@@ -1,0 +1,68 @@
+"""snapshots/<target>/<step>.safetensors: a power average as it stood, kept for `trainer ema`."""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from trainer.config.errors import RunError
+from trainer.core.host import files
+from trainer.core.host.tensors import write_safetensors
+from trainer.core.protocols.model import HostWeights
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One file, whose own metadata has a hash of each array."""
+
+    path: Path
+
+    @property
+    def target(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def step(self) -> int:
+        return int(self.path.stem)
+
+    @classmethod
+    def of(cls, run: Path, target: str, step: int) -> "Snapshot":
+        return cls(run / "snapshots" / target / f"{step}.safetensors")
+
+    def write(self, weights: HostWeights) -> None:
+        hashes = {name: self._hash(array) for name, array in weights.items()}
+        write_safetensors(self.path, weights, sha256=json.dumps(hashes))
+
+    def arrays(self, names: Collection[str] | None = None) -> Iterator[tuple[str, np.ndarray]]:
+        """Those with these names, or all, one at a time and each checked."""
+        try:
+            with safetensors.safe_open(self.path, "numpy") as file:
+                for name, digest in json.loads(file.metadata()["sha256"]).items():
+                    if names is None or name in names:
+                        if self._hash(array := file.get_tensor(name)) != digest:
+                            raise ValueError(f"{name} has changed")
+                        yield name, array
+        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+            raise RunError(
+                f"The snapshot {self.path} is damaged ({files.reason(error)})."
+            ) from None
+
+    def is_sound(self) -> bool:
+        try:
+            return all(True for _ in self.arrays())
+        except RunError:
+            return False
+
+    def _hash(self, array: np.ndarray) -> str:
+        digest = hashlib.sha256(f"{self.target} {self.step} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+
+def snapshots_in(run: Path) -> list[Snapshot]:
+    found = [Snapshot(p) for p in run.glob("snapshots/*/*.safetensors") if p.stem.isdecimal()]
+    return sorted(found, key=lambda snapshot: (snapshot.step, snapshot.target))
