@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import trainer
@@ -149,6 +150,8 @@ def fail_each(scene: str, errors: bool) -> tuple[int, int]:
 def main() -> None:
     process.prepare()
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        jax.config.update("jax_compilation_cache_dir", f"{scratch}/compiled")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         set_up()
         for scene in SCENES:
             operations, folders = fail_each(scene, errors=True)

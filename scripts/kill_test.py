@@ -133,6 +133,7 @@ def main() -> None:
             ):
                 kills, in_saves = kills + 1, in_saves + is_saving(run)
             found = result_of(run)
+            print(f"{kills} kills so far", end="\r", file=sys.stderr)
             if unlike := [key for key in expected if found[key] != expected[key]]:
                 sys.exit(f"After {kills} kills, run {runs} differs in: {', '.join(unlike)}")
     print(f"{kills} kills over {runs} runs, {in_saves} with a save unfinished: all runs identical.")

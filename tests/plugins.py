@@ -246,3 +246,70 @@ class Noisy(Line):
 def noises(model, batch, targets, training):
     gap = jnp.abs(targets["a"].noise() - targets["b"].noise())
     return trainer.Loss(model(batch["x"]) ** 2, metrics={"gap": gap, "training": training * 1.0})
+
+
+class Pair(nnx.Module):
+    def __init__(self, rngs, normed: bool = False):
+        def side(outputs):
+            norm = [nnx.BatchNorm(outputs, rngs=rngs)] if normed else []
+            return nnx.Sequential(nnx.Linear(4, outputs, rngs=rngs), *norm)
+
+        self.critic, self.maker = side(1), side(4)
+
+
+def judging(model, batch, margin: float = 1.0):
+    fake = model.critic(model.maker(batch["x"]))[:, 0]
+    return (model.critic(batch["x"])[:, 0] - margin) ** 2 + fake**2
+
+
+def making(model, batch, key):
+    values = (model.critic(model.maker(batch["x"]))[:, 0] - 1) ** 2
+    return trainer.Loss(values, metrics={"noise": jax.random.uniform(key)})
+
+
+class Queue:
+    """Remembers the sum of the labels that it has seen, and hands it on with each batch."""
+
+    def __init__(self, wrong: bool = False):
+        self.wrong = wrong
+
+    def init(self, key):
+        return {"total": 0}
+
+    def prepare(self, carry, batch, model):
+        total = carry["total"] + batch["y"].sum() * (0.5 if self.wrong else 1)
+        return {"total": total}, batch | {"total": jnp.full(len(batch["y"]), total)}
+
+    def loss(self, model, batch, carry):
+        metrics = {"total": batch["total"], "carried": carry["total"]}
+        return trainer.Loss(scaled(model, batch), metrics=metrics)
+
+
+def show(model, step, key, data, targets, peak: int = 10):
+    model.output.bias[...] += 100  # This must not reach the run.
+    seen.append(("hook", len(data.train), data.heldout[:3]["x"].shape, list(targets)))
+    pictures = np.arange(4 * 6).reshape(4, 2, 3, 1) * step / 500
+    return {
+        "nearness": -abs(step - peak),
+        "noise": jax.random.uniform(key),
+        "grid": trainer.Image(pictures),
+        "words": f"<b>step {step}</b>",
+    }
+
+
+def returning(model, value: str):
+    return eval(value)
+
+
+def wander(model, batch, key):
+    """Under SGD, the weights take a random walk."""
+    return (model.w[...] * jax.random.normal(key, model.w.shape)).sum() + 0 * model.b[...]
+
+
+def size(model):
+    return {"size": jnp.abs(model.w[...]).sum()}
+
+
+def imitate(model, batch, targets):
+    taught = targets["teacher"](batch["x"])
+    return trainer.Loss((model(batch["x"]) - taught) ** 2, metrics={"taught": taught.mean(axis=1)})

@@ -64,6 +64,8 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
         "optimizer.schedule": schema.Schedule,
         "optimizer.groups": schema.Group,
         "targets.NAME": schema.Target,
+        "losses": schema.Loss,
+        "eval.hooks": schema.Hook,
         "params": schema.Params,
         "warm_start": schema.WarmStart,
         "eval": schema.Eval,

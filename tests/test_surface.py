@@ -36,6 +36,7 @@ COMMANDS = [
     "report runs/r --out r.html",
     "diff runs/r w.safetensors",
     "average runs/r w.safetensors --out mean.safetensors",
+    "ema runs/r --width 0.1",
     "doctor",
 ]
 
@@ -104,7 +105,7 @@ def fields(value, prefix):
 def test_the_surface_is_as_listed(sh, monkeypatch):
     for group in ("FLOATS", "INTEGERS", "COMPLEX"):
         monkeypatch.setattr(f"trainer.core.devices.probes.{group}", ())
-    sh.recipe(eval={"metric": "loss"})
+    sh.recipe(eval={"metric": "loss"}, targets={"a": {"kind": "power", "snapshot_every": 5}})
     Path("t.csv").write_text("x,y\n1,a\n2,b\n3,a\n")
     Path("text").symlink_to(Path(__file__).parent / "format-1/text")
     found = {*flags(), *recipe_keys(), *component_keys()}

@@ -219,6 +219,31 @@ def dqn_rejax(folder: Path) -> float:
     return float(returns.mean())
 
 
+def sac_rejax(folder: Path) -> float:
+    """The recipe's networks, and its 20,000 updates of 128, one for each environment step."""
+    import jax
+    import rejax
+
+    algorithm = rejax.SAC.create(
+        env="Pendulum-v1",
+        hidden_layer_sizes=(64, 64),
+        agent_kwargs={"activation": "relu"},
+        total_timesteps=20_000,
+        eval_freq=20_000,
+        num_envs=1,
+        num_epochs=1,
+        buffer_size=20_000,
+        fill_buffer=0,
+        batch_size=128,
+        learning_rate=1e-3,
+        gamma=0.99,
+        polyak=0.995,
+        skip_initial_evaluation=True,
+    )
+    _, (_, returns) = jax.jit(algorithm.train)(jax.random.PRNGKey(0))
+    return float(returns.mean())
+
+
 def save_orbax(folder: Path) -> float:
     """Seconds for a synchronous save of weights, two moments and an EMA, 100M values each."""
     import tempfile

@@ -3,7 +3,7 @@
 import shutil
 import string
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -122,12 +122,12 @@ def gpt_124m(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         yield from _gpt(bench, machine, (12, 12, 768, 1024, 50304, 16), "bfloat16", ["compiled"])
 
 
-def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+def _write_rows(bench: Bench) -> Callable[..., float]:
     """26 ids in each of 1,024 examples, by Zipf's law with exponent 1.1, spread over the table."""
     random = np.random.default_rng(0)
     ranks = random.zipf(1.1, (32 * 1024, 26)).astype(np.uint64)
     for size in (10**5, 10**7):
-        (bench.folder / f"rows{size}").mkdir()
+        (bench.folder / f"rows{size}").mkdir(exist_ok=True)
         np.save(
             bench.folder / f"rows{size}/x.npy",
             (ranks * np.uint64(2654435761) % size).astype(np.int32),
@@ -138,6 +138,11 @@ def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     def ours(size: int, *more: str) -> float:
         return bench.speed("rows.toml", f"data.path=rows{size}", f"model.rows={size}", *more)
 
+    return ours
+
+
+def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    ours = _write_rows(bench)
     dense = "optimizer.groups=[{match='table', kind='adam'}]", "run.steps=4", "log.every=1"
     others = {
         "PyTorch SparseAdam": partial(bench.peer_figure, "rows_torch", 10**7),
@@ -170,6 +175,34 @@ def dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         "runs/min",
     )
     yield "The same, as shipped", "rejax", 60 / found["shipped"], 60 / found["rejax"], "runs/min"
+
+
+def rows_ema(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    ours = partial(_write_rows(bench), 10**7)
+    found = bench.medians({"with": partial(ours, "targets.ema.kind=ema"), "without": ours})
+    yield (
+        "Row Adam with an EMA",
+        "without",
+        1e3 / found["with"],
+        1e3 / found["without"],
+        "ms a step",
+    )
+
+
+def sac(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Each trains on one thread with a warm compilation cache, and evaluates once."""
+    contenders = {
+        "ours": lambda: bench.run("sac", "eval.every=20000")[0].seconds,
+        "rejax": lambda: bench.peer("sac_rejax", PJRT_NPROC="1").seconds,
+    }
+    found = bench.medians(contenders)
+    yield (
+        "Pendulum SAC, whole process",
+        "rejax",
+        60 / found["ours"],
+        60 / found["rejax"],
+        "runs/min",
+    )
 
 
 def startup(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
@@ -280,5 +313,18 @@ def tables(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 WORKS = {
     work.__name__: work
-    for work in (mlp, gpt, gpt_bfloat16, gpt_124m, rows, dqn, startup, saving, length, tables)
+    for work in (
+        mlp,
+        gpt,
+        gpt_bfloat16,
+        gpt_124m,
+        rows,
+        rows_ema,
+        dqn,
+        sac,
+        startup,
+        saving,
+        length,
+        tables,
+    )
 }

@@ -66,7 +66,9 @@ def test_a_copy_trains_predicts_samples_and_exports_as_the_built_in(sh, pair):
 
 def test_no_code_compares_a_kind_to_a_built_ins_name():
     names = "|".join(kind for table in components.BUILT_IN.values() for kind in table)
-    comparison = rf'(kind|task)\S* (==|!=|in|not in) \(?"({names}|ema|periodic|cosine)"'
+    comparison = (
+        rf'(kind|task)\S* (==|!=|in|not in) \(?"({names}|ema|periodic|power|frozen|cosine)"'
+    )
     sources = [Path(trainer.__file__).parent / room for room in ("cli", "config", "core")]
     found = [
         path

@@ -132,7 +132,8 @@ def test_an_id_outside_the_table_is_reported(sh, stray):
 
 def test_the_compiled_step_has_no_temporary_the_size_of_the_table(sh):
     targets = {
-        "ema": {"kind": "ema", "exclude": ["table"]},
+        "ema": {"kind": "ema"},
+        "live": {"kind": "ema", "exclude": ["table"]},
         "rare": {"kind": "ema", "every": 100},
         "old": {"kind": "periodic", "every": 100},
     }
@@ -143,13 +144,40 @@ def test_the_compiled_step_has_no_temporary_the_size_of_the_table(sh):
         optimizer={"clip_norm": 1.0, "schedule": {"kind": "cosine", "warmup_steps": 2}},
         run={"microbatches": 2, "on_nonfinite": "skip"},
         targets=targets,
+        task=sh.plugin("distil"),
     )
     compiled = make_plan(read_recipe(Path(recipe))).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4_000_000 / 4
 
 
-def test_an_ema_over_a_large_table_warns_with_its_remedies(sh):
-    recipe = bags(sh, None, model={"rows": 10**6}, targets={"ema": {"kind": "ema"}})
+def test_a_lazy_average_equals_the_dense_one_and_resumes_exactly(sh):
+    targets = {
+        "ema": {"kind": "ema", "decay": 0.8, "final_decay": 0.95, "warmup": True},
+        "rare": {"kind": "ema", "decay": 0.5, "every": 3},
+        "power": {"kind": "power", "width": 0.2},
+    }
+    for kind in ("sgd", "sparse_sgd"):  # The loss reads the first average.
+        sh(
+            "run",
+            bags(sh, {"kind": kind}, task=sh.plugin("distil"), targets=targets),
+            "--dir",
+            kind,
+        )
+    assert (
+        "targets/ema/embed/table/gaps" in Checkpoint.open(Path("sparse_sgd/checkpoints/20")).arrays
+    )
+    for name in ("model", *targets):
+        dense, lazy = (
+            sh.weights(run, "--weights", name)["embed/table"] for run in ("sgd", "sparse_sgd")
+        )
+        assert_allclose(lazy, dense, atol=2e-6)
+    sh("run", "r.toml", "--stop-at", 7)
+    sh("resume", "runs/r")
+    assert sh.digest("runs/r") == sh.digest("sparse_sgd")
+
+
+def test_an_ema_over_a_large_dense_table_warns_with_its_remedies(sh):
+    recipe = bags(sh, {"kind": "sgd"}, model={"rows": 10**6}, targets={"ema": {"kind": "ema"}})
     err = sh("run", recipe, "--dry-run").err
     assert all(words in err for words in ("11.4 MiB", "every =", "exclude ="))
 

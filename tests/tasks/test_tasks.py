@@ -1,7 +1,9 @@
 """One suite over every shipped recipe and task, and what is particular to some."""
 
+import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -13,6 +15,8 @@ from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.weights import section
 
 SMALL = {"model.hidden": [32], "eval.batch_size": 1024}
+ONE_BATCH = {"run.batch_size": 32, "eval.batch_size": 1024}
+SAMPLES = {"eval.hooks.0.samples": 200, **ONE_BATCH}
 # For each: overrides that make it small, and a metric with the bar that it must clear.
 RECIPES = {
     "digits": ({"run.steps": 300, **SMALL}, "accuracy", 0.85),
@@ -67,6 +71,14 @@ RECIPES = {
         "return",
         50,
     ),
+    "diffusion": (
+        {"run.steps": 200, "model.width": 32, "model.blocks": 1, **SAMPLES},
+        "distance",
+        -0.1,
+    ),
+    "gan": ({"run.steps": 200, "model.width": 16, **ONE_BATCH}, "critic/accuracy", 0.5),
+    "byol": ({"run.steps": 60, "model.width": 32, **ONE_BATCH}, "neighbour_accuracy", 0.8),
+    "sac": ({"run.steps": 300, "run.batch_size": 16, "model.width": 8}, "return", -1800),
     "regression": (
         {"run.steps": 200, "data.label": "body_mass_g", "task.kind": "regression", **SMALL},
         "r2",
@@ -107,7 +119,8 @@ def test_it_is_traced_once_resumes_exactly_and_learns(sh, name, monkeypatch):
     trainer.resume("pieces")
     assert sh.digest("pieces") == sh.digest("straight")
     assert sh.history("pieces") == sh.history("straight")
-    assert np.sign(bar) * sh.json("eval", "pieces")[metric] > bar
+    value = sh.json("eval", "pieces")[metric]
+    assert (value if metric == "return" else np.sign(bar) * value) > bar
 
 
 def test_evaluation_covers_every_row_once_whatever_the_batch_size(sh):
@@ -165,3 +178,28 @@ def test_dqn_bootstraps_through_truncation_but_not_termination(sh, double):
     assert sh.json("eval", "runs/r")["return"] == 1
     replay = section(Checkpoint.open(Path("runs/r/checkpoints/1000")), "carry/replay")
     assert (replay["terminated"] == (replay["next_x"][:, 3] == 1)).all()
+
+
+def test_the_sac_recipes_pendulum_is_gymnaxs():
+    import gymnax
+
+    from trainer.recipes import sac
+
+    env, params = gymnax.make("Pendulum-v1")
+    observation, theirs = env.reset(key := jax.random.key(0), params)
+    ours, swing = np.float32([theirs.theta, theirs.theta_dot]), jax.jit(sac.swing)
+    for action in np.random.default_rng(0).uniform(0, 1, (40, 1)):
+        assert_allclose(sac.observe(ours), observation, atol=1e-3)
+        observation, theirs, reward, *_ = env.step(key, theirs, 2 * action, params)
+        ours, our_reward = swing(ours, action)
+        assert our_reward == pytest.approx(float(reward), abs=1e-3)
+    assert params.max_steps_in_episode == sac.LENGTH
+
+
+def test_shipped_plug_ins_use_only_the_public_api():
+    used = {
+        n
+        for path in SHIPPED.glob("*.py")
+        for n in re.findall(r"\btrainer\.(\w+)", path.read_text())
+    }
+    assert used <= set(trainer.__all__)
