@@ -22,10 +22,11 @@ def loss(
     consistency: float = 10.0,
     ramp_steps: int = 1000,
     noise: float = 0.3,
+    temperature: float = 1.0,
 ) -> trainer.Loss:
     x, y, labelled = batch["x"], batch["y"], batch["labelled"]
     student = model(x + noise * jax.random.normal(key, x.shape))
-    teacher = targets["teacher"](x)
+    teacher = targets["teacher"](x) / temperature  # Below 1, it sounds surer than it is.
     supervised = optax.softmax_cross_entropy_with_integer_labels(student, y) * labelled
     disagreement = ((jax.nn.softmax(student) - jax.nn.softmax(teacher)) ** 2).sum(axis=1)
     ramp = jnp.minimum(step / ramp_steps, 1)

@@ -20,7 +20,7 @@ def strict(monkeypatch):
 
     monkeypatch.setattr(Learner, "steps", promoting(Learner.steps, "strict", "raise"))
     # Users' losses and Optax's schedules and rules are not held to this.
-    for owner, name in ((Task, "loss"), (Group, "rate")):
+    for owner, name in ((Task, "prepare"), (Task, "loss"), (Group, "rate")):
         monkeypatch.setattr(owner, name, promoting(getattr(owner, name), "standard", "allow"))
     extend = optax.with_extra_args_support
     monkeypatch.setattr(optax, "with_extra_args_support", lambda rule: lenient(extend(rule)))

@@ -16,7 +16,7 @@ from trainer.core.storage.weights import section
 
 SMALL = {"model.hidden": [32], "eval.batch_size": 1024}
 ONE_BATCH = {"run.batch_size": 32, "eval.batch_size": 1024}
-SAMPLES = {"eval.hooks.0.samples": 200, **ONE_BATCH}
+SAMPLES = {"optimizer.learning_rate": 0.01, "eval.hooks.0.samples": 200, **ONE_BATCH}
 # For each: overrides that make it small, and a metric with the bar that it must clear.
 RECIPES = {
     "digits": ({"run.steps": 300, **SMALL}, "accuracy", 0.85),
