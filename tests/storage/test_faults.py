@@ -83,7 +83,7 @@ def test_verify_names_any_other_file_that_changed_or_went(sh):
     for name in ("data.json", "recipe.toml", "metrics.jsonl", "plugins/plugins.py"):
         path = Path("runs/r", name)
         content = path.read_bytes()
-        for spoilt in (content.replace(b"4", b"5", 1), content + b"\n", None):
+        for spoilt in (content.replace(b"e", b"a", 1), content + b"\n", None):
             path.write_bytes(spoilt) if spoilt else path.unlink()
             assert list(sh.json("inspect", "runs/r", "--verify", status=1)["damaged"]) == [name]
         path.write_bytes(content)
