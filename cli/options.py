@@ -35,7 +35,8 @@ Exclude = Annotated[
     Option(metavar="REGEX", help="Leave out the names that match. May be repeated."),
 ]
 Coordinator = Annotated[
-    str | None, Option(metavar="HOST:PORT", help="With several hosts: where process 0 listens.")
+    str | None,
+    Option(metavar="HOST:PORT", help="With several hosts: where process 0 listens, or auto."),
 ]
 Processes = Annotated[int | None, Option(min=1, metavar="N", help="With several hosts: how many.")]
 ProcessId = Annotated[

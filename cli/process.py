@@ -32,10 +32,17 @@ def prepare() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if not _trains() or "--dry-run" in sys.argv:
+        # JAX would take three quarters of the memory of a GPU that may be training.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Orbax logs hundreds of lines about a failed write, which is then reported in one.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).disabled = True
     sys.unraisablehook = _report_unless_from_a_failed_write
+
+
+def _trains() -> bool:
+    return sys.argv[1:2] in (["run"], ["resume"], ["sweep"])
 
 
 def _report_unless_from_a_failed_write(unraisable: Any) -> None:
@@ -45,9 +52,8 @@ def _report_unless_from_a_failed_write(unraisable: Any) -> None:
 
 def restart_with_tuned_allocator() -> None:
     """Before training, start again as the same process with settings that glibc reads only then."""
-    trains = sys.argv[1:2] in (["run"], ["resume"], ["sweep"])
     is_command = Path(sys.argv[0]).name in ("trainer", "__main__.py") and sys.gettrace() is None
-    if trains and is_command and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+    if _trains() and is_command and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
         with suppress(OSError):
             os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": ALLOCATOR})
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.cli.text import number, tell
 from trainer.config.errors import printable
+from trainer.core.host.notices import size_text
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -110,7 +111,12 @@ class TrainingDisplay:
             parts.append(f"lr {rate:.3g}")
         for unit in ("tokens", "examples"):
             if speed := self._latest.get(f"train/{unit}_per_second"):
-                return "  ".join([*parts, f"{speed:,.0f} {unit}/s"])
+                parts.append(f"{speed:,.0f} {unit}/s")
+                break
+        if share := self._latest.get("train/mfu"):
+            parts.append(f"MFU {share:.0%}")
+        if memory := self._latest.get("train/peak_memory"):
+            parts.append(f"peak {size_text(memory)}")
         return "  ".join(parts)
 
 

@@ -33,7 +33,7 @@ def watched(
     profile: bool = False,
 ) -> Any:
     """Call `train` with controls that show its progress."""
-    from trainer.core.devices.cluster import Membership
+    from trainer.core.devices.launchers import Membership
     from trainer.core.runs.training import Controls
 
     with TrainingDisplay() as display:

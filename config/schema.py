@@ -225,11 +225,18 @@ class Log(Table):
     logger: str | None = None
 
 
+class ShardingRule(Table):
+    match: Regex
+    axes: list[str]
+
+
 class Devices(Table):
     platform: Literal["cpu", "gpu", "tpu"] | None = None
     count: Count | None = None
     threads: Annotated[Count, Field(le=4096)] | None = None
     sharding: Literal["data", "fsdp"] = "data"
+    mesh: dict[Annotated[str, AfterValidator(_word)], Count] | None = None
+    rules: list[ShardingRule] | None = None
     deterministic: bool = False
     timeout: Duration = "2min"
 

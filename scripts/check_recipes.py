@@ -103,7 +103,9 @@ def byol(mnist: Path, folder: Path) -> None:
 
 def sac(mnist: Path, folder: Path) -> None:
     for seed in range(5):
-        print(f"sac {seed}: {command('eval', trained(folder, 'sac', seed), '--step', 'latest')}")
+        run = trained(folder, "sac", seed)
+        returns = {s: command("eval", run, "--step", s)["return"] for s in ("best", "latest")}
+        print(f"sac {seed}: {returns}")
 
 
 def mean_teacher(mnist: Path, folder: Path) -> None:

@@ -29,6 +29,7 @@ def show(result: Result) -> None:
             ("devices", listing(devices)),
             ("cores", result["cores"]),
             ("matrix product", rates),
+            ("float32 products keep", f"{result['float32_product_bits']} of 24 bits"),
         ]
     )
     failed = [check for check in result["checks"] if not check["ok"]]

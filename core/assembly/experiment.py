@@ -13,6 +13,7 @@ from trainer.core.assembly.objectives import build_objectives
 from trainer.core.assembly.resolve import Resolved, open_data, settle
 from trainer.core.assembly.targets import build_targets, build_teachers
 from trainer.core.devices import machine
+from trainer.core.devices.rules import find_splits
 from trainer.core.devices.sharding import Layout
 from trainer.core.host import notices
 from trainer.core.learner.forward import Problem
@@ -69,11 +70,12 @@ def assemble(
     A resumed run gives its `stored` schema, and the format in which it `began`.
     """
     layout = machine.find_layout(resolved.recipe.devices)
-    _check_batch(resolved.recipe.run, len(layout.devices))
+    _check_batch(resolved.recipe.run, layout.shards)
     recipe, data, task = open_data(resolved, stored, inherited)
     recipe, steps = settle(recipe, data, task)
     problem = build_problem(resolved, data.schema.spec, task)
     network = problem.network
+    layout = split_model(layout, recipe.devices, resolved.model, network)
 
     problems = Problems()
     learnable = [p for p in network.parameters if p.learnable]
@@ -113,6 +115,13 @@ def assemble(
     )
     return Experiment(
         recipe, resolved.model, data, learner, layout, steps, counted, hooks, resolved.logger
+    )
+
+
+def split_model(layout: Layout, settings: schema.Devices, model: Bound, network: Network) -> Layout:
+    own = getattr(model.factory, "sharding_rules", {})
+    return layout.with_splits(
+        find_splits(settings.rules or [], own, network.parameters, layout.sizes)
     )
 
 

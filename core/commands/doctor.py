@@ -34,6 +34,7 @@ def examine() -> dict[str, Any]:
         ],
         "cores": os.cpu_count(),
         "gflops": {dtype: matrix_rate(dtype) / 1e9 for dtype in ("float32", "bfloat16")},
+        "float32_product_bits": _product_bits(),
         "checks": checks,
     }
 
@@ -48,6 +49,13 @@ def matrix_rate(dtype: str) -> float:
         product(matrix, matrix).block_until_ready()
         seconds.append(time.perf_counter() - began)
     return 2 * size**3 / min(seconds)
+
+
+def _product_bits() -> int:
+    """The significant bits of its inputs that a float32 matrix product keeps by default."""
+    barely_more = np.diag(1 + 0.5 ** np.arange(128)).astype(np.float32)
+    kept = np.diag(jax.jit(jnp.matmul)(barely_more, np.eye(128, dtype=np.float32)))
+    return int((kept == 1 + 0.5 ** np.arange(128))[:24].sum())
 
 
 def _operations(device: Any) -> Iterator[dict[str, Any]]:

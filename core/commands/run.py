@@ -12,7 +12,7 @@ from trainer.config.recipe import find_recipe, read_recipe
 from trainer.core.devices import machine
 from trainer.core.runs.changes import use_own_plugins
 from trainer.core.runs.launch import launch, make_plan, start_jax
-from trainer.core.runs.plan import device_bytes
+from trainer.core.runs.plan import device_bytes, memory_may_run_out
 from trainer.core.runs.stored import StoredRun
 from trainer.core.runs.training import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
@@ -68,7 +68,9 @@ def dry_run(recipe: schema.Recipe, source: Path) -> Mapping[str, Any]:
         part: device_bytes(getattr(shapes, part)) for part in ("weights", "optimizer", "targets")
     }
     memory["task"] = device_bytes(shapes.carry)
-    memory["step"] = getattr(plan.compile().memory_analysis(), "temp_size_in_bytes", 0)
+    with memory_may_run_out():
+        analysis = plan.compile(plan.steps.program).memory_analysis()
+    memory["step"] = getattr(analysis, "temp_size_in_bytes", 0)
     return {
         "recipe": experiment.recipe.as_dict(),
         "steps": experiment.steps,

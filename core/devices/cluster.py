@@ -7,7 +7,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,40 +15,16 @@ import numpy as np
 from jax._src import distributed, xla_bridge
 
 from trainer.config.errors import InputError, RunError, TrainerError
+from trainer.core.devices.launchers import Membership, find_place
+from trainer.core.host import files
+from trainer.core.host.background import in_background
 
 _exchanges = itertools.count()
 
 
-@dataclass(frozen=True)
-class Membership:
-    """This process's place in a cluster, as given on the command line."""
-
-    coordinator: str | None = None
-    processes: int | None = None
-    process_id: int | None = None
-
-    def __post_init__(self) -> None:
-        given = [value is not None for value in vars(self).values()]
-        if any(given) and not all(given):
-            raise InputError("--coordinator, --processes and --process-id must be given together.")
-        if self.coordinator is None or self.processes is None or self.process_id is None:
-            return
-        host, _, port = self.coordinator.rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 65536):
-            raise InputError(f"--coordinator {self.coordinator}: expected HOST:PORT.")
-        if not 0 <= self.process_id < self.processes:
-            raise InputError(
-                f"--process-id {self.process_id}: must be from 0 to one less than "
-                f"--processes {self.processes}."
-            )
-
-
 def join(membership: Membership, timeout: float) -> None:
-    """Connect to the other processes, if the arguments or SLURM's `srun` say that there are any."""
-    under_srun = "SLURM_STEP_NODELIST" in os.environ
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", os.environ.get("SLURM_NTASKS", "1"))
-    processes = membership.processes or (int(tasks) if under_srun else 1)
-    if processes == 1 or jax.distributed.is_initialized():
+    """Connect to the other processes, if the command line or a launcher says that there are any."""
+    if jax.distributed.is_initialized() or not (place := find_place(membership)):
         return
     seconds = max(int(timeout), 1)
     # JAX's preemption service would take SIGTERM away from our own handler.
@@ -57,22 +32,38 @@ def join(membership: Membership, timeout: float) -> None:
     # Heartbeats go on while a collective is stuck, and Gloo would wait for half an hour.
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"--xla_cpu_collective_timeout_seconds={seconds} {flags}".strip()
-    address = membership.coordinator
+    address = place.coordinator
     on_loopback = address is not None and _is_loopback(address)
     if on_loopback:
         # Gloo would listen on the address of the host's name, and JAX has no setting for that.
         gloo = xla_bridge._jax.make_gloo_tcp_collectives
         xla_bridge._jax.make_gloo_tcp_collectives = partial(gloo, hostname="127.0.0.1")
-    jax.distributed.initialize(
+    initialize = partial(
+        jax.distributed.initialize,
         address,
-        processes,
-        membership.process_id,
-        cluster_detection_method="deactivate" if address else "slurm",
+        place.processes,
+        place.process_id,
+        local_device_ids=place.local_devices,
+        cluster_detection_method=place.method,
         # Left alone, JAX listens on every interface even for a cluster on one machine.
         coordinator_bind_address=address if on_loopback else None,
+        # At its own limit JAX aborts the process, so ours comes first.
+        initialization_timeout=seconds + 30,
         heartbeat_timeout_seconds=seconds,
         shutdown_timeout_seconds=seconds,
     )
+    try:
+        in_background(initialize).result(seconds)
+    except TimeoutError:
+        raise RunError(
+            f"Not all the processes joined within {seconds} s. Check that each has started and can "
+            "reach the coordinator, or raise devices.timeout."
+        ) from None
+    except (ValueError, RuntimeError) as error:
+        raise RunError(
+            f"Could not join the other processes: {files.reason(error)}. Give --coordinator, "
+            "--processes and --process-id, or --processes 1 to train alone."
+        ) from None
 
 
 def leave() -> None:
@@ -85,7 +76,8 @@ def leave() -> None:
 
 def is_leader() -> bool:
     """Whether this process is the one that writes the run folder and the logs."""
-    return distributed.global_state.process_id == 0
+    # Orbax goes by this index too. On a TPU it is not the id with which the process joined.
+    return is_alone() or jax.process_index() == 0
 
 
 def is_alone() -> bool:

@@ -1,7 +1,7 @@
 """Starting JAX on this machine: which devices, how many threads, which kernels."""
 
+import math
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import Devices
+from trainer.core.devices import cluster
+from trainer.core.devices.launchers import has_gpu
 from trainer.core.devices.sharding import Layout
 from trainer.core.host import notices
 
@@ -25,6 +27,9 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_copy_insertion_use_region_analysis": True,
     "xla_cpu_prefer_vector_width": 512,
 }
+# cuBLAS does the matrix products, as in MaxText. This has not been measured here.
+_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+_NO_TF32 = ("6.0", "6.1", "7.0", "7.5")
 # At higher levels LLVM vectorizes across a table's short rows, not along them, and is far slower.
 _ROW_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
 
@@ -64,7 +69,8 @@ def configure(settings: Devices, threads: int | None = None) -> int:
 
 def compile_steps(program: jax.stages.Lowered, device: Any, by_rows: bool) -> jax.stages.Compiled:
     """Compile the training steps, on a CPU with the options measured to be quickest there."""
-    options = _CPU_OPTIONS | (_ROW_OPTIONS if by_rows else {}) if device.platform == "cpu" else {}
+    on_cpu = _CPU_OPTIONS | (_ROW_OPTIONS if by_rows else {})
+    options = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(device.platform, {})
     flags = os.environ.get("XLA_FLAGS", "")
     try:
         return program.compile({name: v for name, v in options.items() if name not in flags})
@@ -92,7 +98,14 @@ def find_devices(settings: Devices) -> list[Any]:
             "This machine has a GPU, but JAX cannot use it and will train on the CPU. "
             f'Run: {_INSTALL["gpu"]}. To silence this, set devices.platform = "cpu".'
         )
-    count = settings.count or len(devices)
+    meshed = math.prod(settings.mesh.values()) if settings.mesh else None
+    count = settings.count or meshed or len(devices)
+    if meshed and (meshed != count or meshed > len(devices)):
+        has = f"devices.count is {count}" if meshed != count else f"JAX has {describe(devices)}"
+        raise RecipeError(
+            f"devices.mesh: its axes multiply to {meshed} devices, but {has}. Change it, or remove "
+            "it with --set devices.mesh={}."
+        )
     if count > len(devices):
         raise RecipeError(
             f"devices.count: asks for {count}, but JAX has {describe(devices)}. Lower it; on a "
@@ -100,9 +113,12 @@ def find_devices(settings: Devices) -> list[Any]:
         )
     if count < len(devices) and jax.process_count() > 1:
         raise RecipeError(
-            f"devices.count: with several processes all {len(devices)} devices take part, not "
-            f"{count}. Remove the key, and hide devices with CUDA_VISIBLE_DEVICES."
+            f"devices.{'mesh' if meshed else 'count'}: with several processes all {len(devices)} "
+            f"devices take part, not {count}. Remove the key, and hide devices with "
+            "CUDA_VISIBLE_DEVICES."
         )
+    if jax.process_count() > 1 and cluster.is_alone():
+        raise RecipeError("devices: these span several hosts. Add --coordinator auto on each.")
     if devices[0].platform == "cpu" and jax.process_count() > 1:
         # On jax 0.12, a program read back from the cache deadlocks in Gloo's collectives.
         jax.config.update("jax_enable_compilation_cache", False)
@@ -111,12 +127,22 @@ def find_devices(settings: Devices) -> list[Any]:
 
 
 def find_layout(settings: Devices) -> Layout:
-    return Layout(find_devices(settings), settings.sharding == "fsdp")
+    return Layout(find_devices(settings), settings.sharding == "fsdp", settings.mesh)
 
 
-def has_gpu() -> bool:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+def mention_precision(device: Any, precision: str) -> None:
+    short = {"gpu": "TF32, with 11", "tpu": "bfloat16, with 8"}.get(device.platform)
+    is_old = device.platform == "gpu" and str(getattr(device, "compute_capability", "")) in _NO_TF32
+    if (
+        short
+        and not is_old
+        and precision == "float32"
+        and not jax.config.jax_default_matmul_precision
+    ):
+        notices.say(
+            f"On this device, float32 matrix products round their inputs to {short} significant "
+            "bits. For all 24, at some cost in speed, set JAX_DEFAULT_MATMUL_PRECISION=highest."
+        )
 
 
 def describe(devices: list[Any]) -> str:

@@ -58,6 +58,8 @@ def probes(name: str) -> list[Probe]:
         found += [*_aranges(dtype), *_clips(dtype)]
     if name not in INTEGERS:
         found += _linspaces(dtype)
+    if name in FLOATS:
+        found += _products(dtype)
     if name in ("float32", "float64"):
         found += _betaincs(dtype)
     return found
@@ -74,6 +76,16 @@ def _linspaces(dtype: np.dtype) -> Iterator[Probe]:
         yield Probe("linspace", case, space, ends, expected, rtol=4 * float(jnp.finfo(dtype).eps))
         only_ends = partial(lambda f, at, *ends: f(*ends)[at], space, outer)
         yield Probe("linspace", f"ends of {case}", only_ends, ends, expected[outer])
+
+
+def _products(dtype: np.dtype) -> Iterator[Probe]:
+    """At full precision, and at the default, for which an accelerator may round float32 inputs."""
+    random = np.random.RandomState(0)
+    a, b = random.randn(2, 128, 128).astype(dtype)
+    expected, eps = (a.astype(float) @ b.astype(float)).astype(dtype), float(jnp.finfo(dtype).eps)
+    exact = partial(jnp.matmul, precision="highest")
+    yield Probe("matmul", "highest precision", exact, (a, b), expected, 2 * eps, 128 * eps)
+    yield Probe("matmul", "default precision", jnp.matmul, (a, b), expected, 0.01, 0.25)
 
 
 def _aranges(dtype: np.dtype) -> Iterator[Probe]:

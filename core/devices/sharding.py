@@ -10,35 +10,63 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from trainer.core.learner.state import TrainState
 from trainer.core.protocols.spec import Batch
 
-_AXIS = "data"
+DATA = "data"
+# For a parameter's name, the mesh's axis along which each of its own is split, or "".
+Splits = Mapping[str, Sequence[str]]
 
 
 class Layout:
-    """One axis of devices. Batches are split along it; with `fsdp`, so is the state."""
+    """A mesh of devices. Batches are split along its axis "data"; with `fsdp`, so is the state.
 
-    def __init__(self, devices: Sequence[Any], fsdp: bool = False) -> None:
+    Attributes:
+        sizes: The length of each of the mesh's axes.
+        shards: The number of parts into which a batch is split.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[Any],
+        fsdp: bool = False,
+        sizes: Mapping[str, int] | None = None,
+        splits: Splits | None = None,
+    ) -> None:
         self.devices = sorted(devices, key=lambda device: (device.process_index, device.id))
-        self._mesh = Mesh(np.array(self.devices), (_AXIS,))
-        self._fsdp = fsdp
+        # Data comes first, so that the other axes, which talk more, stay within a host.
+        self.sizes = {DATA: 1, **sizes} if sizes else {DATA: len(devices)}
+        self.shards = self.sizes[DATA]
+        self._mesh = Mesh(np.reshape(self.devices, tuple(self.sizes.values())), tuple(self.sizes))
+        self._fsdp, self._splits = fsdp, splits or {}
         self.replicated = NamedSharding(self._mesh, PartitionSpec())
 
-    def along(self, axis: int, length: int) -> NamedSharding:
-        """Split along `axis` if its `length` divides among the devices, else copied to each."""
-        if length % len(self.devices) or len(self.devices) == 1:
-            return self.replicated
-        return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, _AXIS))
+    def with_splits(self, splits: Splits) -> "Layout":
+        return Layout(self.devices, self._fsdp, self.sizes, splits)
 
-    def of_weight(self, shape: Sequence[int]) -> NamedSharding:
-        """Under `fsdp`, split along the first axis that divides, which for a table is its rows."""
-        for axis, length in enumerate(shape if self._fsdp else ()):
-            if length and length % len(self.devices) == 0:
-                return self.along(axis, length)
-        return self.replicated
+    def along(self, axis: int, length: int) -> NamedSharding:
+        """Split along `axis` if its `length` divides among the shards, else copied to each."""
+        if length % self.shards or self.shards == 1:
+            return self.replicated
+        return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, DATA))
+
+    def of_weight(self, path: Sequence[Any], array: Any) -> NamedSharding:
+        """For a weight, or its like in the optimizer or a target, at this path in a tree.
+
+        `fsdp` splits the first free axis that divides, which for a table is its rows.
+        """
+        shape, axes = array.shape, [""] * len(array.shape)
+        for rule in (self._splits.get(getattr(entry, "key", ""), ()) for entry in path):
+            if len(rule) == len(shape):  # The state of a table's rows is wider than the table.
+                pairs = zip(rule, shape, strict=True)
+                axes = ["" if n % self.sizes.get(axis, 1) else axis for axis, n in pairs]
+        free = [i for i, n in enumerate(shape) if n and not axes[i] and n % self.shards == 0]
+        if self._fsdp and free and DATA not in axes:
+            axes[free[0]] = DATA
+        named = [axis if self.sizes.get(axis, 1) > 1 else None for axis in axes]
+        return NamedSharding(self._mesh, PartitionSpec(*named)) if any(named) else self.replicated
 
     def of_state(self, shapes: TrainState) -> TrainState:
         """The sharding of each array of the state."""
-        shardings = jax.tree.map(lambda array: self.of_weight(array.shape), shapes)
         carry = jax.tree.map(lambda _: self.replicated, shapes.carry)
+        shardings = jax.tree.map_with_path(self.of_weight, shapes)
         return shardings._replace(key=self.replicated, carry=carry)
 
     def spread(self, batch: Batch) -> Batch:
@@ -51,10 +79,11 @@ class Layout:
 
     def share(self, length: int) -> np.ndarray:
         """The positions in a batch of `length` that this process must read."""
-        if length % len(self.devices):
+        if length % self.shards:
             return np.arange(length)
         mine = [device.process_index == jax.process_index() for device in self.devices]
-        return np.arange(length).reshape(len(mine), -1)[mine].ravel()
+        shards = np.reshape(mine, (self.shards, -1)).any(axis=1)
+        return np.arange(length).reshape(self.shards, -1)[shards].ravel()
 
     def place(self, share: Mapping[str, np.ndarray], axis: int, length: int) -> Batch:
         """Arrays on the devices, from this process's `share` of `length` examples along `axis`."""
@@ -69,11 +98,14 @@ class Layout:
         }
 
     def place_weights(self, weights: Any) -> Any:
-        """A tree of arrays that every process holds whole, on the devices."""
-        return jax.tree.map(
-            lambda a: jax.make_array_from_callback(a.shape, self.of_weight(a.shape), a.__getitem__),
-            weights,
-        )
+        """A tree of arrays that every process can read whole, on the devices, one at a time."""
+
+        def place(path: Sequence[Any], stored: Any) -> jax.Array:
+            array, sharding = np.asarray(stored), self.of_weight(path, stored)
+            placed = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+            return placed.block_until_ready()
+
+        return jax.tree.map_with_path(place, weights)
 
     def fetch(self, array: jax.Array) -> np.ndarray:
         """The whole of an array, in the memory of every process."""

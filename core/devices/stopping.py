@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from types import FrameType
-from typing import TypeVar
 
 from trainer.core.devices import cluster
-
-Result = TypeVar("Result")
+from trainer.core.host.background import Result, in_background
 
 OUT_OF_TIME = 0.5  # Below every signal's number, so that a signal wins when both apply.
 
@@ -79,17 +77,3 @@ class Stop:
                 return result.result()
             if cause:
                 raise Interrupted(cause)
-
-
-def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Start `work` on a thread that, unlike an executor's, does not hold up the process's exit."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

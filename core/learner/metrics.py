@@ -1,5 +1,6 @@
 """What a step tells the host, at as little cost to the step as possible."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -50,7 +51,7 @@ class StepMetrics(NamedTuple):
 
 
 def report(
-    prefix: str, backward: Backward, update: Update, ok: Any, rate: jax.Array, is_logged: jax.Array
+    prefix: str, backward: Backward, update: Update, ok: Any, rate: jax.Array, is_logged: Any
 ) -> tuple[Weights, StepMetrics]:
     """The update's weights, and its metrics under names that begin with `prefix`."""
     squares = update.table_squares
@@ -78,7 +79,7 @@ def combine(reports: list[StepMetrics]) -> StepMetrics:
 
 
 def _measure(
-    logged: jax.Array, rate: jax.Array, grads: Gradients, changes: Weights, params: Weights
+    logged: Any, rate: jax.Array, grads: Gradients, changes: Weights, params: Weights
 ) -> tuple[dict[str, jax.Array], Weights]:
     """The gauges, with zeros for the norms unless `logged`, and the dense `params` unchanged.
 
@@ -87,7 +88,7 @@ def _measure(
     """
     grads, changes, params = dict(grads), dict(changes), dict(params)
     for name in [name for name, weight in params.items() if weight.size >= _LARGE]:
-        grads[name], changes[name] = jax.lax.cond(
+        grads[name], changes[name] = _cond(
             logged, _each_norm, lambda _: (_ZERO, _ZERO), (grads[name], changes[name])
         )
         params[name] = jnp.where(changes[name] < 0, 0, params[name])  # No norm is negative.
@@ -100,7 +101,13 @@ def _measure(
         }
 
     zeros = dict.fromkeys(("grad_norm", "update_norm", "weight_norm"), _ZERO)
-    return {"learning_rate": rate, **jax.lax.cond(logged, norms, lambda: zeros)}, params
+    return {"learning_rate": rate, **_cond(logged, norms, lambda: zeros)}, params
+
+
+def _cond(logged: Any, measure: Callable[..., Any], skip: Callable[..., Any], *arrays: Any) -> Any:
+    if isinstance(logged, bool):
+        return (measure if logged else skip)(*arrays)
+    return jax.lax.cond(logged, measure, skip, *arrays)
 
 
 def _looks_finite(loss: jax.Array, results: Weights) -> jax.Array:

@@ -161,9 +161,12 @@ class RowGroup(Group):
         row while that is still in its cache.
         """
         count = len(gradient.ids)
-        size = min(count, _CPU_BLOCK) if jax.default_backend() == "cpu" else count
+        in_blocks = jax.default_backend() == "cpu"
+        size = min(count, _CPU_BLOCK) if in_blocks else count
+        if not in_blocks:
+            gradient = gradient._replace(ids=jnp.where(ok, gradient.ids, PADDING))
 
-        def block(index: jax.Array, carry: Any) -> Any:
+        def block(index: Any, carry: Any) -> Any:
             table, state, lags, sums = carry
             # The last block may overlap the one before; it skips what that one has done.
             start = jnp.minimum(index * size, count - size)
@@ -182,6 +185,8 @@ class RowGroup(Group):
                 sums + jnp.stack([squares, squares + 2 * jnp.vdot(change, old)]),
             )
 
+        if not in_blocks:
+            return block(0, (table, state, lags, jnp.zeros(2)))
         blocks = jnp.where(ok, -(-jnp.sum(gradient.ids != PADDING) // size), 0)
         return jax.lax.fori_loop(0, blocks, block, (table, state, lags, jnp.zeros(2)))
 

@@ -85,7 +85,7 @@ ROW_RULES = {rule.__name__: rule for rule in (sparse_sgd, sparse_adagrad, sparse
 def merge_repeats(gradient: Rows, rows: int) -> Rows:
     """The same gradient with each id once, in order of first use, and the padding after them."""
     ids, values = gradient
-    first = _first_places(ids)
+    first = _first_places(ids) if jax.default_backend() == "cpu" else _first_places_by_sorting(ids)
     is_new = (first == jnp.arange(len(ids), dtype=first.dtype)) & (ids < rows)
     places = jnp.where(ids < rows, (jnp.cumsum(is_new, dtype=first.dtype) - 1)[first], len(ids))
     return Rows(
@@ -94,11 +94,19 @@ def merge_repeats(gradient: Rows, rows: int) -> Rows:
     )
 
 
+def _first_places_by_sorting(ids: jax.Array) -> jax.Array:
+    """For each id, the first place where it occurs. This takes a fixed number of operations."""
+    places = jnp.arange(len(ids))
+    ordered, order = jax.lax.sort((ids, places), num_keys=1, is_stable=True)
+    starts = jax.lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), places, 0))
+    return jnp.zeros_like(places).at[order].set(order[starts], unique_indices=True)
+
+
 def _first_places(ids: jax.Array) -> jax.Array:
     """For each id, the first place where it occurs.
 
-    Sorting would take longer than the update itself. Instead the ids are hashed into a small
-    scratch array, where the earliest place claims each slot. Ids that lost their slot to a
+    On a CPU, sorting would take longer than the update itself. Instead the ids are hashed into a
+    small scratch array, where the earliest place claims each slot. Ids that lost their slot to a
     different id try again with another hash. Places take as few bytes as they can, so that the
     scratch array stays in the cache.
     """

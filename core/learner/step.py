@@ -1,6 +1,6 @@
 """The training step, the same for every task: prepare a batch, descend each loss, move the targets.
 
-runs/plan.py compiles `Learner.steps` with a plain `jax.jit` that donates the state.
+strides.py compiles it with a plain `jax.jit` that donates the state.
 """
 
 from collections.abc import Callable, Mapping
@@ -75,7 +75,7 @@ class Learner:
         return definite(TrainState(jnp.int32(0), words, params, buffers, optimizer, targets, carry))
 
     def step(
-        self, state: TrainState, batch: Batch, is_logged: jax.Array
+        self, state: TrainState, batch: Batch, is_logged: jax.Array | bool
     ) -> tuple[TrainState, StepMetrics]:
         prepare_key, loss_key = jax.random.split(keys.key_for(state.key, keys.TRAIN, state.step))
         carry, batch = self.problem.prepare(state, batch, prepare_key)
@@ -101,7 +101,7 @@ class Learner:
         objective: Objective,
         batch: Batch,
         key: jax.Array,
-        is_logged: jax.Array,
+        is_logged: jax.Array | bool,
         state: TrainState,
     ) -> tuple[TrainState, StepMetrics]:
         """One update of all that this loss trains, and of nothing else."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -62,11 +63,18 @@ class Target:
         if self.every == 1 and applied is True:
             return follow_all(copy)
         due = updates % self.every == 0
-        return when(due if self.rate is None else due & applied, follow_all, copy)
+        due = due if self.rate is None else due & applied
+        if jax.default_backend() == "gpu":  # A pass over the weights, but no wait for the host.
+            return jax.tree.map(partial(_select, due), follow_all(copy), copy)
+        return when(due, follow_all, copy)
 
     def _exact(self, array: jax.Array) -> jax.Array:
         averages = self.rate is not None and jnp.issubdtype(array.dtype, jnp.floating)
         return array.astype(jnp.float32) if averages else array
+
+
+def _select(due: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return old if new is old else jnp.where(due, new, old)
 
 
 def lags_of(copies: Copies, tables: Collection[str]) -> Lags:

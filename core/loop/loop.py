@@ -9,15 +9,14 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from trainer.config.errors import RunError
 from trainer.core.devices import cluster
 from trainer.core.devices.stopping import Interrupted, Stop
-from trainer.core.learner.metrics import StepMetrics
 from trainer.core.learner.state import TrainState
 from trainer.core.learner.step import Learner
+from trainer.core.learner.strides import Advance, joined
 from trainer.core.loop import faults
 from trainer.core.loop.cadence import Cadence
 from trainer.core.loop.feed import Feed
@@ -45,17 +44,19 @@ class Loop:
     """A run in progress.
 
     Attributes:
-        advance: `Learner.steps`, compiled. It consumes the state that it is given.
+        advance: Takes a chunk's steps. It consumes the state that it is given.
         averaged: From a state to the arrays that stand in for its own in evaluation.
         evaluate: From a state to its metrics; None without held-out data.
+        speeds: From the seconds that a step took to the figures that are logged about it.
         keep_snapshots: Given the state at a pause, writes those targets' snapshots that are due.
         cause: Why the loop stopped early, as in `Stop.cause`.
     """
 
     learner: Learner
-    advance: Callable[..., tuple[TrainState, StepMetrics]]
+    advance: Advance
     averaged: Callable[[TrainState], Weights]
     evaluate: Callable[[TrainState], dict[str, Any]] | None
+    speeds: Callable[[float], dict[str, float]]
     keep_snapshots: Callable[[TrainState, int], None]
     feed: Feed
     history: History
@@ -128,18 +129,16 @@ class Loop:
         is_logged, end = self.cadence.logs(step + 1 + np.arange(self.feed.capacity)), step + count
         batches = self.feed.take(step, count)
         self._accounted = False
-        self.state, metrics = self.advance(
-            self.state, batches, *jax.device_put((is_logged, np.int32(count)))
-        )
+        self.state, parts = self.advance(self.state, batches, is_logged, count)
 
         self._count = self._length_from(end)
         if self._count:  # The next chunk's batches are read while the devices work on this one.
             self.feed.prepare(end, self._count)
-        metrics = jax.tree.map(lambda rows: rows[:count], jax.device_get(metrics))
+        metrics = joined(parts, count)
         seconds_a_step = (time.monotonic() - began) / count
 
         sound = faults.sound_steps(self.learner, metrics)
-        records = self.progress.absorb(metrics, is_logged[:sound], self._speeds(seconds_a_step))
+        records = self.progress.absorb(metrics, is_logged[:sound], self.speeds(seconds_a_step))
         if sound == count and self.evaluate and self.cadence.evaluates(end):
             # This step's record waits for its evaluation, which a stop may put off until a resume.
             self.progress.pending = records.pop() if is_logged[count - 1] else {"step": end}
@@ -157,15 +156,6 @@ class Loop:
 
     def _length_from(self, step: int) -> int:
         return min(self._pace, self.cadence.until_pause(step))
-
-    def _speeds(self, seconds_a_step: float) -> dict[str, float]:
-        speed, tokens = (
-            self.feed.batch_size / seconds_a_step,
-            self.learner.problem.task.tokens_per_example,
-        )
-        return {"examples_per_second": speed} | (
-            {"tokens_per_second": speed * tokens} if tokens else {}
-        )
 
     def _evaluate(self) -> ChunkEnded:
         assert self.evaluate is not None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,12 @@ class GPT(nnx.Module):
     keys, and gives the first weights and the tokenizer.
     """
 
+    sharding_rules: ClassVar = {
+        "token_embedding/embedding": ["model", ""],
+        "(qkv|up)/kernel": ["", "model"],
+        "(qkv|up)/bias": ["model"],
+        "(output|down)/kernel": ["model", ""],
+    }
     pretrained_weights = staticmethod(gpt2_format.pretrained_weights)
     to_transformers = staticmethod(gpt2_format.to_transformers)
 

@@ -1,6 +1,5 @@
 """Between the `gpt` model and the GPT-2 folders that `transformers` reads and writes."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from trainer.config.errors import RecipeError
 from trainer.core.host import hub
-from trainer.core.host.tensors import read_safetensors
 from trainer.core.protocols.model import Arguments, HostWeights
 
 _KEYS = {
@@ -43,10 +41,9 @@ def pretrained_form(arguments: Arguments) -> dict[str, Any]:
     source = arguments.get("pretrained")
     if not isinstance(source, str) or {*_KEYS, "bias", "gelu"} <= set(arguments):
         return {}
-    try:
-        config = json.loads(hub.fetch(source, "config.json", "model.pretrained").read_bytes())
-    except ValueError as error:
-        raise RecipeError(f"model.pretrained: its config.json is not JSON ({error}).") from None
+    config = hub.read_settings(
+        hub.fetch(source, "config.json", "model.pretrained"), "model.pretrained"
+    )
     form = _form_of(config)
     for key, value in form.items():
         if arguments.get(key, value) != value:
@@ -77,7 +74,7 @@ def _form_of(config: Mapping[str, Any]) -> dict[str, Any]:
 def pretrained_weights(arguments: Arguments) -> HostWeights | None:
     if not (source := arguments.get("pretrained")):
         return None
-    stored = read_safetensors(hub.fetch(source, "model.safetensors", "model.pretrained"))
+    stored = hub.open_weights(source, "model.pretrained")
     theirs = {name.removeprefix("transformer."): array for name, array in stored.items()}
     names = _names(int(arguments["layers"]))
     if lacking := [name for name in names.values() if name not in theirs]:

@@ -2,7 +2,7 @@
 
 A model is an NNX module, a Linen module, or a function that makes one. Its constructor gets the
 keys of [model], which the static methods below get as `arguments`, and may ask for `rngs` and
-`spec`.
+`spec`. Its class may have `sharding_rules`, a dict from regexes to axes as in [[devices.rules]].
 """
 
 from collections.abc import Collection, Mapping

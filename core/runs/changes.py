@@ -64,7 +64,12 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
 def inherit_device_count(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     """The recipe with as few devices as the run was told to use, where this machine has more."""
     count = run.metadata.devices.get("count")
-    fits = count and jax.process_count() == 1 and count <= jax.device_count()
+    fits = (
+        count
+        and not recipe.devices.mesh
+        and jax.process_count() == 1
+        and count <= jax.device_count()
+    )
     return recipe.with_defaults({"devices.count": count}) if fits else recipe
 
 

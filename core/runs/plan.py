@@ -13,9 +13,11 @@ from trainer.config.errors import RecipeError, RunError, listing
 from trainer.core.assembly.experiment import Experiment, eval_batch_size
 from trainer.core.devices import machine
 from trainer.core.devices.stopping import Stop
+from trainer.core.devices.utilization import Speeds, operations, peak_of
 from trainer.core.host import notices
 from trainer.core.learner.forward import Problem, Scores
 from trainer.core.learner.state import TrainState, from_leaves, to_leaves
+from trainer.core.learner.strides import OneLoop, Strides
 from trainer.core.loop.feed import Feed
 from trainer.core.protocols.model import HostWeights
 from trainer.core.protocols.spec import Batch
@@ -26,9 +28,11 @@ from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.writer import check_room
 
+_LONGEST_STRIDE = 100
 _LESS_MEMORY = (
     'Raise run.microbatches (the update stays the same), or try run.precision = "bfloat16", '
-    'remat = true for gpt, devices.sharding = "fsdp" on several devices, or a smaller model.'
+    'model.remat = true for a transformer, devices.sharding = "fsdp" or devices.mesh on several '
+    "devices, a lower eval.batch_size, or a smaller model."
 )
 
 
@@ -37,7 +41,7 @@ class Plan:
 
     Attributes:
         shapes: The state's shapes, dtypes and shardings.
-        program: The traced steps, ready to compile.
+        steps: The traced steps, ready to compile.
         weights: The first weights that are not drawn at random, for "model" and for teachers.
     """
 
@@ -58,11 +62,12 @@ class Plan:
             shapes,
             self._shardings,
         )
-        steps = jax.jit(
-            learner.steps, donate_argnums=0, out_shardings=(self._shardings, layout.replicated)
-        )
-        logged = np.zeros(self.feed.capacity, bool)
-        self.program = steps.lower(self.shapes, self.feed.shapes, logged, np.int32(0))
+        form, size = OneLoop, self.feed.capacity
+        if jax.default_backend() == "gpu":
+            quiet = 1 if recipe.devices.deterministic else recipe.log.every - 1
+            form, size = Strides, min(quiet, size, _LONGEST_STRIDE)  # type: ignore[assignment]
+        outputs = self._shardings, layout.replicated
+        self.steps = form(learner, self.shapes, self.feed.shapes, size, outputs)
         if recipe.eval.metric and recipe.eval.metric not in learner.problem.task.modes:
             self._check_metric(recipe.eval.metric)
 
@@ -100,9 +105,21 @@ class Plan:
             "versions": versions(),
         }
 
-    def compile(self) -> jax.stages.Compiled:
+    def compile(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
         device, learner = self.experiment.layout.devices[0], self.experiment.learner
-        return machine.compile_steps(self.program, device, by_rows=bool(learner.optimizer.tables))
+        return machine.compile_steps(program, device, by_rows=bool(learner.optimizer.tables))
+
+    @property
+    def speeds(self) -> Speeds:
+        experiment, devices = self.experiment, self.experiment.layout.devices
+        examples, peak = experiment.recipe.run.batch_size, peak_of(devices)
+        tokens = experiment.learner.problem.task.tokens_per_example
+        return Speeds(
+            examples,
+            tokens and tokens * examples,
+            peak and operations(self.steps.traced.jaxpr) / peak,
+            [device for device in devices if device.process_index == jax.process_index()],
+        )
 
     def check_space(self, folder: RunFolder) -> None:
         """Refuse a state that cannot fit in memory or on the disk."""

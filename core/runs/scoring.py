@@ -1,5 +1,6 @@
 """A whole evaluation, in training or afterwards: the task on held-out data, and then the hooks."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +10,7 @@ import jax
 
 from trainer.config.errors import InputError
 from trainer.core.assembly import components
-from trainer.core.assembly.experiment import build_problem, eval_batch_size
+from trainer.core.assembly.experiment import build_problem, eval_batch_size, split_model
 from trainer.core.assembly.resolve import open_data, resolve_components
 from trainer.core.devices import machine
 from trainer.core.devices.sharding import Layout
@@ -69,7 +70,10 @@ class Scorer:
         if path is not None and resolved.data:
             source = components.build_data(resolved.data).read(path, schema)
         problem = build_problem(resolved, schema.spec, task or resolved.build_task(schema.spec))
-        layout = machine.find_layout(recipe.devices)
+        devices = recipe.devices
+        if math.prod((devices.mesh or {}).values()) > jax.device_count():
+            devices = devices.model_copy(update={"mesh": None, "rules": None})
+        layout = split_model(machine.find_layout(devices), devices, resolved.model, problem.network)
         return cls(problem, replace(data, heldout=source), hooks, eval_batch_size(recipe), layout)
 
     @cached_property

@@ -18,7 +18,7 @@ from trainer.config.places import Place, user_path
 from trainer.config.recipe import read_recipe
 from trainer.core.assembly import plugins
 from trainer.core.host import files, notices
-from trainer.core.host.tensors import read_safetensors
+from trainer.core.host.tensors import open_safetensors, read_safetensors
 from trainer.core.protocols.data import DataSchema
 from trainer.core.protocols.model import HostWeights
 from trainer.core.storage.checkpoint import Checkpoint
@@ -147,7 +147,7 @@ def read_source(settings: schema.WarmStart | schema.Target, key: str) -> HostWei
             return StoredRun.open(path).weights(settings.weights)[1]
         if settings.weights:
             raise InputError("`weights` chooses among a run's, but this path is a file.")
-        return read_safetensors(path)
+        return open_safetensors(path)
     except InputError as error:
         raise RecipeError(f"{key}.path: {error}") from None
 

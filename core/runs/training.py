@@ -17,6 +17,7 @@ from trainer.config.errors import DivergedError, InputError, RunError
 from trainer.config.overrides import plain
 from trainer.core.assembly.experiment import Experiment, goal_of
 from trainer.core.devices import cluster, machine
+from trainer.core.devices.launchers import Membership
 from trainer.core.devices.stopping import OUT_OF_TIME, Interrupted, Stop
 from trainer.core.host import notices
 from trainer.core.loop.loggers import open_loggers
@@ -47,7 +48,7 @@ class Controls:
 
     stop_at: int | None = None
     profile: bool = False
-    membership: cluster.Membership = field(default_factory=cluster.Membership)
+    membership: Membership = field(default_factory=Membership)
     watch: Callable[[Started | ChunkEnded], None] = lambda event: None
     began: float = field(default_factory=time.monotonic)
 
@@ -91,6 +92,7 @@ def train(
     with stop.listening(), memory_may_run_out(), cluster.peers_may_fail():
         devices = machine.describe(experiment.layout.devices)
         watch(Started(folder.path, progress.step, experiment.steps, experiment.counted, devices))
+        machine.mention_precision(experiment.layout.devices[0], recipe.run.precision)
         try:
             loop = build_loop(plan, folder, start, progress, stop, controls.stop_at)
         except Interrupted as interruption:

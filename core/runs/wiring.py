@@ -7,7 +7,8 @@ from trainer.config import schema
 from trainer.config.errors import RunError, listing
 from trainer.core.assembly.experiment import Experiment, goal_of
 from trainer.core.devices import cluster
-from trainer.core.devices.stopping import Stop, in_background
+from trainer.core.devices.stopping import Stop
+from trainer.core.host.background import in_background
 from trainer.core.learner.metrics import sum_of_squares
 from trainer.core.learner.state import TrainState
 from trainer.core.loop.averaged import Averaged
@@ -34,7 +35,7 @@ def build_loop(
     stop_at: int | None,
 ) -> Loop:
     experiment, recipe, learner = plan.experiment, plan.experiment.recipe, plan.experiment.learner
-    compiling = in_background(plan.compile)
+    compiling = in_background(partial(plan.steps.compiled, plan.compile))
     state, averaged = plan.first_state(start, stop), Averaged(learner, plan.feed)
     warn_of_coupling(experiment, state.for_evaluation("model", {}), stop)
     for objective in learner.objectives:
@@ -64,6 +65,7 @@ def build_loop(
         advance=stop.abandonable(compiling.result),
         averaged=averaged,
         evaluate=evaluate if plan.scorer else None,
+        speeds=plan.speeds,
         keep_snapshots=partial(_keep_snapshots, experiment, folder),
         feed=plan.feed,
         history=History(folder.history if cluster.is_leader() else None),

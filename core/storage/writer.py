@@ -13,8 +13,8 @@ import jax
 from trainer.config import schema
 from trainer.config.errors import RunError
 from trainer.core.devices import cluster
-from trainer.core.devices.stopping import in_background
 from trainer.core.host import files, notices
+from trainer.core.host.background import in_background
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import MANIFEST, Checkpoint, hash_files
 from trainer.core.storage.folder import RunFolder

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,7 +12,7 @@ import optax
 from trainer.config.errors import RecipeError
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
-from trainer.core.tasks.supervised import class_logits, forward, label_shape
+from trainer.core.tasks.supervised import class_logits, label_shape, output_of
 
 
 class Language:
@@ -31,9 +32,8 @@ class Language:
 
     def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
         labels = batch["y"].astype(jnp.int32)
-        logits = class_logits(forward(model, batch, training), labels.shape, self._vocabulary)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return Loss(losses, batch.get("weight"))
+        logits = class_logits(output_of(model, batch, training), labels.shape, self._vocabulary)
+        return Loss(token_losses(logits, labels), batch.get("weight"))
 
     def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
         counted = batch.get("weight", jnp.ones(len(batch["y"]))).reshape(len(batch["y"]), -1) > 0
@@ -43,3 +43,21 @@ class Language:
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
         perplexity = math.inf if means["loss"] > 700 else math.exp(means["loss"])
         return means | {"perplexity": perplexity, "tokens": int(kept["tokens"].sum())}
+
+
+def token_losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Each token's cross-entropy, in float32."""
+    if logits.dtype == jnp.float32:
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return _from_short_logits(logits, labels)
+
+
+@jax.checkpoint
+def _from_short_logits(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The logits are a step's largest array, so the backward pass keeps no float32 copy of them.
+
+    The label is picked by a comparison, as the gradient of a gather would be such an array.
+    """
+    exact = logits.astype(jnp.float32)
+    is_label = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+    return jax.nn.logsumexp(exact, axis=-1) - jnp.where(is_label, exact, 0).sum(axis=-1)

@@ -27,6 +27,10 @@ def takes_ids(model: type | object) -> bool:
 
 def forward(model: Any, batch: Batch, training: bool = False) -> jax.Array:
     """The model's output in float32."""
+    return output_of(model, batch, training).astype(jnp.float32)
+
+
+def output_of(model: Any, batch: Batch, training: bool) -> jax.Array:
     mode = mode_arguments(inspect.signature(model.__call__).parameters, training)
     if "ids" in batch and takes_ids(model):
         output = model(batch.get("x"), ids=batch["ids"], **mode)
@@ -37,7 +41,7 @@ def forward(model: Any, batch: Batch, training: bool = False) -> jax.Array:
             f"model.kind: the built-in tasks need the model to return one array, not "
             f"{type(output).__name__}. For other outputs, write a loss of your own."
         )
-    return output.astype(jnp.float32)
+    return output
 
 
 def class_logits(output: jax.Array, rows: tuple[int, ...], classes: int) -> jax.Array:

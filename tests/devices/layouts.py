@@ -1,7 +1,8 @@
-"""Trains r.toml on 1, 2 and 4 simulated devices, and prints each device's share under fsdp."""
+"""Trains r.toml on one and on 8 simulated devices, and prints each device's share of the state."""
 
 import json
 from collections import Counter
+from pathlib import Path
 
 import jax
 import pytest
@@ -9,8 +10,8 @@ import pytest
 import trainer
 from trainer.core.loop.loop import Loop
 
-run, states = Loop.run, []
-Loop.run = lambda loop: (states.append(shares(loop.state)), run(loop))[1]
+run, states = Loop.run, {}
+Loop.run = lambda loop: (states.update({name: shares(loop.state)}), run(loop))[1]
 
 
 def shares(state):
@@ -20,14 +21,19 @@ def shares(state):
     return [size / sum(array.nbytes for array in jax.tree.leaves(state)) for size in held.values()]
 
 
-with pytest.raises(trainer.InputError, match=r"does not divide among 4 devices.* such as 16"):
+rules = json.loads(Path("rules.json").read_text())
+layouts = {
+    "one": {"devices.count": 1},
+    "data": {},
+    "fsdp": {"devices.sharding": "fsdp"},
+    "mesh": {"devices.mesh": {"data": 2, "model": 4}, "devices.rules": rules},
+}
+with pytest.raises(trainer.InputError, match=r"does not divide among 8 devices.* such as 16"):
     trainer.run("r.toml", set={"run.batch_size": 10})
-for count, sharding in ((1, "data"), (2, "data"), (2, "fsdp"), (4, "data")):
-    trainer.run(
-        "r.toml", f"{count}-{sharding}", {"devices.count": count, "devices.sharding": sharding}
-    )
-# The last begins on one device and moves to four, then is made whole there from the start.
-trainer.run("r.toml", "4-fsdp", {"devices.count": 1}, stop_at=3)
-trainer.resume("4-fsdp", {"devices.count": 4, "devices.sharding": "fsdp"})
-trainer.run("r.toml", "new", {"devices.sharding": "fsdp"}, stop_at=0)
-print(json.dumps(states[-2] + states[-1]))
+for name in layouts:
+    trainer.run("r.toml", name, layouts[name])
+name = "moved"
+trainer.run("r.toml", name, layouts["one"], stop_at=2)
+trainer.resume(name, layouts["fsdp"] | {"devices.count": 8}, stop_at=4)
+trainer.resume(name, layouts["mesh"] | {"devices.sharding": "data"})
+print(json.dumps(states))

@@ -7,14 +7,22 @@ import jax.numpy as jnp
 import pytest
 
 from trainer.core.devices import cluster, machine, probes
+from trainer.core.devices.launchers import Membership
 
 
 def test_doctor_passes_here(sh):
     report = sh.json("doctor")
     assert all(check["ok"] for check in report["checks"])
     names = {check["name"].split(" on ")[0] for check in report["checks"]}
-    assert {"betainc float64", "linspace bfloat16", "clip uint8", "select complex64"} <= names
+    assert {
+        "betainc float64",
+        "matmul bfloat16",
+        "linspace bfloat16",
+        "clip uint8",
+        "select complex64",
+    } <= names
     assert report["gflops"]["float32"] > 0
+    assert report["float32_product_bits"] == 24
 
 
 def test_doctor_names_what_differs(sh, monkeypatch):
@@ -50,7 +58,7 @@ def test_without_a_clusters_settings_no_socket_is_opened(sh, monkeypatch):
     for method in ("bind", "connect"):
         monkeypatch.setattr(socket.socket, method, None, raising=False)
     assert sh.json("run", sh.recipe())["step"] == 20
-    assert "together" in sh("run", "r.toml", "--processes", 2, status=2).err
+    assert "together" in sh("run", "r.toml", "--dir", "other", "--processes", 2, status=2).err
 
 
 def test_srun_hands_over_to_jaxs_slurm_support(monkeypatch):
@@ -60,7 +68,7 @@ def test_srun_hands_over_to_jaxs_slurm_support(monkeypatch):
     )
     monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
     monkeypatch.setenv("SLURM_NTASKS", "4")
-    cluster.join(cluster.Membership(), 30)
+    cluster.join(Membership(), 30)
     ((given, named),) = calls
     assert given == (None, 4, None)
     assert (named["cluster_detection_method"], named["heartbeat_timeout_seconds"]) == ("slurm", 30)
@@ -73,3 +81,18 @@ def test_the_compiler_knows_our_options_and_an_unknown_one_does_no_harm(monkeypa
     assert program.compile(options)(one) == 2
     monkeypatch.setitem(machine._CPU_OPTIONS, "xla_cpu_long_gone", True)
     assert machine.compile_steps(program, cpu, by_rows=True)(one) == 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ({"match": "kernal", "axes": ["", "model"]}, "matches no parameter"),
+        ({"match": "kernel", "axes": ["model"]}, "needs 2 entries"),
+        ({"match": "kernel", "axes": ["", "modle"]}, "Did you mean 'model'"),
+        ({"match": "kernel", "axes": ["model", "model"]}, "only once"),
+    ],
+)
+def test_a_rule_that_cannot_split_is_refused(sh, rule, message):
+    recipe = sh.recipe(devices={"mesh": {"model": 1}, "rules": [rule]})
+    assert message in sh("run", recipe, status=2).err
+    assert "multiply to 4096" in sh("run", recipe, "--set", "devices.mesh.data=4096", status=2).err

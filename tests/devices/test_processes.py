@@ -146,12 +146,15 @@ def test_a_run_started_on_two_cores_and_resumed_on_one_is_the_same(sh, monkeypat
     assert sh.digest("one") == sh.digest("runs/r")
 
 
-def hosts(*command):
+def hosts(*command, present=(0, 1)):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     return started(
-        *([*command, "--coordinator", address, "--processes", 2, "--process-id", i] for i in (0, 1))
+        *(
+            [*command, "--coordinator", address, "--processes", 2, "--process-id", i]
+            for i in present
+        )
     )
 
 
@@ -187,8 +190,14 @@ def test_two_processes_stop_together_survive_a_kill_and_resume_on_one(sh):
         assert together == pytest.approx(alone, rel=1e-2, abs=1e-4)
 
 
+def test_a_process_that_never_joins_ends_the_wait_with_a_message(sh):
+    with hosts("run", sh.recipe(devices={"timeout": "1s"}), present=[0]) as (process,):
+        assert "joined within 1 s" in ended(process, 1)["error"]
+    assert not Path("runs").exists()
+
+
 @pytest.mark.parametrize("family", ["dense", "sparse", "language"])
-def test_layouts_agree_and_fsdp_spreads_the_state(sh, family):
+def test_layouts_agree_and_spread_the_state(sh, family):
     random = np.random.default_rng(0)
     np.savez("clicks.npz", ids=random.integers(0, 200, (4000, 2)), y=random.integers(0, 2, 4000))
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 21)
@@ -212,13 +221,18 @@ def test_layouts_agree_and_fsdp_spreads_the_state(sh, family):
         },
     }[family]
     optimizer = {"kind": "sgd", "momentum": 0.9, "clip_norm": 1.0}
+    rules = {  # The transformer brings its own.
+        "dense": [{"match": "hidden.*kernel", "axes": ["", "model"]}],
+        "sparse": [{"match": "embedding/table", "axes": ["model", ""]}],
+    }
+    Path("rules.json").write_text(json.dumps(rules.get(family, [])))
     sh.recipe(
-        run={"steps": 6, "microbatches": 2},
+        run={"steps": 6, "batch_size": 16, "microbatches": 2},
         optimizer=optimizer,
         targets={"ema": {"kind": "ema", "decay": 0.5}},
         **tables,
     )
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     result = subprocess.run(
         [sys.executable, ROOT / "tests/devices/layouts.py"],
         env=environment,
@@ -226,10 +240,18 @@ def test_layouts_agree_and_fsdp_spreads_the_state(sh, family):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert max(json.loads(result.stdout)) <= 0.3
-    reference = sh.weights("1-data", "--weights", "ema")
-    for run in ("2-data", "2-fsdp", "4-data", "4-fsdp"):
-        assert sh.json("inspect", run)["devices"] == int(run[0])
-        assert sh.history(run)[-1] == pytest.approx(sh.history("1-data")[-1], rel=1e-3)
+    shares = json.loads(result.stdout)
+    assert max(shares["data"]) > 0.99
+    assert max(shares["fsdp"]) <= 0.3
+    assert max(shares["mesh"]) <= 0.8
+    assert shares["moved"] == shares["mesh"]
+    reference = sh.weights("one", "--weights", "ema")
+    for run in ("data", "fsdp", "mesh", "moved"):
+        assert sh.json("inspect", run)["devices"] == 8
+        assert sh.history(run)[-1] == pytest.approx(sh.history("one")[-1], rel=1e-3)
         for name, array in sh.weights(run, "--weights", "ema").items():
             assert_allclose(array, reference[name], atol=2e-5)
+    # On a machine that has too few devices for the mesh.
+    assert sh.json("eval", "mesh")["loss"] == pytest.approx(
+        sh.history("one")[-1]["eval/loss"], 1e-3
+    )

@@ -27,7 +27,7 @@ RECIPES = {
             "run.batch_size": 64,
             "data.labels": 30,
             "targets.teacher.decay": 0.9,
-            **SMALL,
+            "model.hidden": [32],
         },
         "accuracy",
         0.7,

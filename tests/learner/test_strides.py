@@ -1,0 +1,102 @@
+"""The step as a GPU gets it: lowered for CUDA, and run here to compare with the CPU's own."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import log_softmax
+
+from trainer.config.recipe import find_recipe, read_recipe
+from trainer.core.devices import utilization
+from trainer.core.runs.launch import make_plan
+from trainer.core.tasks.language import token_losses
+
+TARGETS = {"slow": {"kind": "periodic", "every": 3}, "ema": {"kind": "ema", "every": 2}}
+GPT = {"data.path": "text.txt", "model.layers": 1, "model.width": 8, "model.context": 8}
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="stands in for a GPU")
+
+
+def plan_of(name, overrides):
+    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 50)
+    return make_plan(read_recipe(find_recipe(name), overrides))
+
+
+def loops_and_branches(traced):
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    return [len(re.findall(rf"stablehlo\.({names})\b", text)) for names in ("while", "case|if")]
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "loops"),
+    [
+        ("digits", {"model.hidden": [1024, 1024], "run.on_nonfinite": "skip"}, 0),
+        ("clicks", {"targets": TARGETS, "run.on_nonfinite": "skip"}, 0),
+        ("shakespeare", GPT | {"run.precision": "bfloat16"}, 0),
+        ("gan", {"losses.1.every": 5}, 1),  # To run the second loss each time would cost more.
+    ],
+)
+def test_a_gpu_never_asks_the_host_which_way_to_go(sh, monkeypatch, name, overrides, loops):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    steps = plan_of(name, overrides).steps
+    # The one more is the scan over the steps, whose length is a constant.
+    assert loops_and_branches(steps.traced) == [loops + 1, 0]
+    assert loops_and_branches(steps.trace(9)) == [loops + 1, 0]
+
+
+def test_a_gpus_programs_train_as_the_cpus_does_and_resume_exactly(sh, monkeypatch):
+    random = np.random.default_rng(0)
+    np.savez("ids.npz", ids=random.integers(0, 9, (200, 2)), y=random.integers(0, 2, 200))
+    sh.recipe(
+        run={"steps": 40, "on_nonfinite": "skip"},
+        data={"path": "ids.npz", "holdout": 0},
+        model={"kind": "deepfm", "embedding_dim": 3},
+        targets=TARGETS,
+    )
+    sh("run", "r.toml", "--dir", "cpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    sh("run", "r.toml", "--dir", "gpu")
+    for ours, theirs in zip(sh.history("gpu"), sh.history("cpu"), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+    for target in TARGETS:
+        for name, array in sh.weights("cpu", "--weights", target).items():
+            assert_allclose(sh.weights("gpu", "--weights", target)[name], array, atol=1e-5)
+    exact = "run", "r.toml", "--set", "devices.deterministic=true", "--resume", "--dir"
+    for words in (["whole"], ["parts", "--stop-at", 13], ["parts"]):
+        sh(*exact, *words)
+    assert sh.digest("parts") == sh.digest("whole")
+
+
+def test_short_logits_are_never_kept_in_float32_and_give_the_exact_loss():
+    logits = jax.random.normal(jax.random.key(0), (5, 7, 300), jnp.bfloat16)
+    labels = np.arange(35).reshape(5, 7)
+    losses, backward = jax.vjp(lambda logits: token_losses(logits, labels), logits)
+    assert {a.dtype.name for a in jax.tree.leaves(backward) if a.size >= logits.size} == {
+        "bfloat16"
+    }
+    exact = log_softmax(np.asarray(logits, float), axis=-1)
+    assert_allclose(losses, -np.take_along_axis(exact, labels[..., None], -1)[..., 0], rtol=1e-6)
+    (gradient,) = backward(jnp.ones((5, 7)))
+    assert_allclose(np.asarray(gradient, float), np.exp(exact) - np.eye(300)[labels], rtol=0.01)
+
+
+@pytest.mark.parametrize("more", [{}, {"run.microbatches": 3}, {"model.remat": True}])
+def test_operations_are_counted_as_the_usual_formula_does(sh, more):
+    layers, width, context, vocabulary, tokens = 1, 8, 8, 28, 12 * 8
+    usual = 6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * context * width
+    counted = utilization.operations(plan_of("shakespeare", GPT | more).steps.traced.jaxpr)
+    assert counted == pytest.approx(usual * tokens, rel=0.1 if "model.remat" in more else 0.03)
+
+
+def test_the_log_shows_utilization_and_memory_where_the_device_tells(sh, monkeypatch):
+    monkeypatch.setitem(utilization._PEAKS, "cpu", 1e-4)
+    statistics = {"peak_bytes_in_use": 3 * 2**30}
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda device: statistics)
+    ended = sh("run", sh.recipe(), "--json")
+    assert re.search(r"MFU \d+%  peak 3.0 GiB", ended.err)
+    metrics, operations = ended.json["metrics"], 2 * (2 * 4 * 8 + 3 * 8 * 3)
+    speed = metrics["train/examples_per_second"]
+    assert metrics["train/mfu"] == pytest.approx(operations * speed / 1e8, rel=0.2)
