@@ -55,15 +55,6 @@ class Problems:
             raise RecipeError(*dict.fromkeys(self._found))
 
 
-@contextmanager
-def in_recipe(source: object) -> Iterator[None]:
-    """Prefix the recipe errors raised inside with the file that they are about."""
-    try:
-        yield
-    except RecipeError as error:
-        raise InputError(*(f"{source}: {problem}" for problem in error.problems)) from None
-
-
 def printable(text: object) -> str:
     """A user's text with its control characters spelt out, so that a terminal only shows it."""
     unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"

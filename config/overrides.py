@@ -15,15 +15,18 @@ from trainer.config.places import absolute, user_path
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
-_ALTERNATIVES = {
+ALTERNATIVES = {
     ("run", "steps"): "epochs",
     ("run", "epochs"): "steps",
     ("data", "holdout"): "eval_path",
     ("data", "eval_path"): "holdout",
 }
 _PATHS = {("data", "path"), ("data", "eval_path"), ("warm_start", "path")}
+_PATHS |= {("data", "source", "path"), ("data", "eval_source", "path")}
 # These also take names, such as "bytes" or a model on the Hub.
 _PATHS_IF_PRESENT = {("data", "tokenizer"), ("model", "pretrained")}
+# A string here is short for a table with that kind.
+NAMED_TABLES = ("schedule", "logger")
 _DEEPEST = 50
 TOO_DEEP = "its lists or tables are nested too deeply."
 IMPORT_KEYS = ("kind", "env", "logger")
@@ -89,15 +92,30 @@ def apply_overrides(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[s
             slot = _slot(parent, part, key)
             if (
                 isinstance(parent, dict)
-                and part == "schedule"
+                and part in NAMED_TABLES
                 and isinstance(parent.get(part), str)
             ):
                 parent[part] = {"kind": parent[part]}
             parent = parent.setdefault(slot, {}) if isinstance(parent, dict) else parent[slot]
         parent[_slot(parent, location[-1], key)] = anchor_paths(value, Path.cwd(), location)
-        if location in _ALTERNATIVES:
-            parent.pop(_ALTERNATIVES[location], None)
+        if location in ALTERNATIVES:
+            parent.pop(ALTERNATIVES[location], None)
     return raw
+
+
+def merge(base: Any, heir: Any, location: tuple[str, ...] = ()) -> Any:
+    """`heir` over `base`. Tables merge key by key, unless their `kind` changes."""
+    if location[-1:] and location[-1] in NAMED_TABLES:
+        base, heir = ({"kind": each} if isinstance(each, str) else each for each in (base, heir))
+    if not (isinstance(base, dict) and isinstance(heir, dict)):
+        return heir
+    if "kind" in base and heir.get("kind", base["kind"]) != base["kind"]:
+        return heir
+    replaced = {ALTERNATIVES.get((*location, key)) for key in heir}  # type: ignore[arg-type]
+    kept = {key: value for key, value in base.items() if key not in replaced}
+    return kept | {
+        key: merge(base.get(key), value, (*location, key)) for key, value in heir.items()
+    }
 
 
 def anchor_paths(value: Any, folder: Path, location: tuple[str, ...] = ()) -> Any:

@@ -1,22 +1,29 @@
 """Finding, reading and writing recipe files."""
 
 import codecs
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import tomli
 
 from trainer import recipes
-from trainer.config.errors import InputError, in_recipe, listing
-from trainer.config.overrides import TOO_DEEP, anchor_paths, apply_overrides, plain
+from trainer.config.errors import InputError, RecipeError, listing
+from trainer.config.overrides import TOO_DEEP, anchor_paths, apply_overrides, flatten, merge, plain
 from trainer.config.places import Place, user_path
 from trainer.config.schema import Recipe
 from trainer.config.validation import validate
 
 MAX_RECIPE_BYTES = 4 * 2**20
 SHIPPED = Path(recipes.__file__).resolve().parent
+FROM_PYTHON = Path("<recipe>")
+_LONGEST_CHAIN = 20
+
+Layer = tuple[Path, dict[str, Any]]
 
 
 def find_recipe(name: Place) -> Path:
@@ -29,17 +36,75 @@ def find_recipe(name: Place) -> Path:
         return shipped
     if (path / "recipe.toml").is_file():
         raise InputError(f"{path} is a run folder. Continue it with: trainer resume {path}")
-    names = listing(sorted(file.stem for file in SHIPPED.glob("*.toml")))
-    raise InputError(f"{path}: no such recipe file. The shipped recipes are: {names}.")
+    raise InputError(f"{path}: no such recipe file. {_shipped()}")
 
 
 def read_recipe(
     path: Path, overrides: Mapping[str, Any] | None = None, text: str | None = None
 ) -> Recipe:
     """The recipe in `path`, or this `text` of it, overridden, checked and with absolute paths."""
-    raw = plain(_parse(path, _read(path) if text is None else text.encode()), path)
+    raw = _merged(_layers(path, text))
     with in_recipe(path):
-        return validate(apply_overrides(anchor_paths(raw, path.absolute().parent), overrides or {}))
+        return validate(apply_overrides(raw, overrides or {}))
+
+
+def recipe_from(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    """The recipe in a dict, whose paths are relative to the current folder."""
+    layers = _with_bases(FROM_PYTHON, plain(raw, FROM_PYTHON), ())
+    with in_recipe(FROM_PYTHON):
+        return validate(apply_overrides(_merged(layers), overrides))
+
+
+@contextmanager
+def in_recipe(source: Path, note: str = "") -> Iterator[None]:
+    """Prefix each recipe error raised inside with the file that its key came from."""
+    try:
+        yield
+    except RecipeError as error:
+        layers = []
+        with suppress(InputError):
+            layers = [(path, flatten(raw)) for path, raw in reversed(_layers(source))]
+
+        def origin(problem: str) -> Path:
+            key = problem.partition(":")[0]
+            homes = (p for p, flat in layers if any(f"{k}.".startswith(f"{key}.") for k in flat))
+            return next(homes, source)
+
+        raise InputError(*(f"{origin(p)}{note}: {p}" for p in error.problems)) from None
+
+
+def _layers(path: Path, text: str | None = None, heirs: tuple[Path, ...] = ()) -> list[Layer]:
+    """The recipes that this one extends, each before its heirs, and then itself."""
+    raw = plain(_parse(path, _read(path) if text is None else text.encode()), path)
+    return _with_bases(path, raw, heirs)
+
+
+def _with_bases(path: Path, raw: dict[str, Any], heirs: tuple[Path, ...]) -> list[Layer]:
+    names, layers, chain = raw.pop("extends", []), [], (*heirs, path.resolve())
+    for name in names if isinstance(names, list) else [names]:
+        if not isinstance(name, str):
+            raise InputError(f"{path}: extends: must be a path, a shipped name or a list of them.")
+        base = user_path(path.parent / os.path.expanduser(name))
+        if not base.is_file():
+            base = SHIPPED / f"{name}.toml" if re.fullmatch(r"\w+", name) else base
+        if not base.is_file():
+            raise InputError(f"{path}: extends: there is no file {name}. {_shipped()}")
+        if base.resolve() in chain or len(chain) > _LONGEST_CHAIN:
+            raise InputError(f"{path}: extends: {name} leads back to itself, or too far.")
+        layers += _layers(base, heirs=chain)
+        if len(layers) > 10 * _LONGEST_CHAIN:
+            raise InputError(f"{path}: extends: that is over {10 * _LONGEST_CHAIN} files.")
+    return [*layers, (path, anchor_paths(raw, path.absolute().parent))]
+
+
+def _merged(layers: list[Layer]) -> dict[str, Any]:
+    return reduce(merge, (raw for _, raw in layers))
+
+
+def _shipped() -> str:
+    return (
+        f"The shipped recipes are: {listing(sorted(f.stem for f in SHIPPED.glob('*.toml')), 20)}."
+    )
 
 
 def recipe_text(raw: Mapping[str, Any]) -> str:

@@ -1,11 +1,11 @@
 """What a recipe may say. docs/recipe.md describes every key, and a test holds the two in step."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
 
 _SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(_SECONDS, key=len, reverse=True))})\s*"
@@ -134,6 +134,18 @@ class Hook(Component):
     kind: str
 
 
+class Augment(Component):
+    kind: str
+
+
+class Logger(Component):
+    kind: str
+
+    @model_serializer(mode="wrap")
+    def _briefly(self, whole: Callable[[Any], Any]) -> Any:
+        return whole(self) if self.arguments else self.kind
+
+
 class Schedule(Table):
     kind: Literal["constant", "linear", "cosine", "warmup_stable_decay", "inverse_sqrt"] = (
         "constant"
@@ -222,7 +234,7 @@ class Checkpoint(Table):
 class Log(Table):
     every: Count = 50
     tensorboard: bool = False
-    logger: str | None = None
+    logger: Annotated[Logger, BeforeValidator(_named)] | None = None
 
 
 class ShardingRule(Table):
@@ -246,6 +258,7 @@ class Recipe(Table):
 
     run: Run = Field(default_factory=Run)
     data: Data | None = None
+    augment: list[Augment] | None = None
     model: Model
     task: Task = Field(default_factory=Task)
     losses: list[Loss] | None = None

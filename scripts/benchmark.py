@@ -6,6 +6,7 @@ The peers are installed into .venv-peers on first use. Run it on an idle machine
 """
 
 import argparse
+import compileall
 import json
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from pathlib import Path
 
 from benchmarks.harness import TRAINER, Bench
 from benchmarks.works import WORKS
+
+import trainer
 
 # rejax does not run on later releases of gymnax, and ml_dtypes 0.7.0 can be slow to import.
 PEERS = [
@@ -46,6 +49,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.works) - set(WORKS):
         parser.error(f"no such work: {', '.join(unknown)}")
+    for package in ("cli", "config", "core"):  # As an installation does, and as the peers have it.
+        compileall.compile_dir(Path(trainer.__file__).parent / package, quiet=1)
     machine = json.loads(subprocess.check_output([*TRAINER, "doctor", "--json"]))
     cpu = next(
         (line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line),

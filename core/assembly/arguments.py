@@ -85,7 +85,7 @@ def bind(
     for name, value in given.items():
         if name in wanted:
             try:
-                arguments[name] = _convert(value, _type_of(factory, wanted[name], types or {}))
+                arguments[name] = _convert(value, type_of(factory, wanted[name], types or {}))
             except ValidationError as failure:
                 # A stored recipe holds the defaults, which need not fit their own annotations.
                 if not (_is_plain(wanted[name]) and repr(value) == repr(_written(wanted[name]))):
@@ -115,7 +115,7 @@ def _is_plain(parameter: inspect.Parameter) -> bool:
     return all(type(item) in (bool, int, float, str) for item in items) and not lied
 
 
-def _type_of(factory: Any, parameter: inspect.Parameter, types: Mapping[str, Any]) -> Any:
+def type_of(factory: Any, parameter: inspect.Parameter, types: Mapping[str, Any]) -> Any:
     """The first of these that can be checked: the known type, the annotation, the default's."""
     default = parameter.default
     by_default = {bool: bool, int: int | float, float: float, str: str, tuple: tuple | str}

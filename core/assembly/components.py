@@ -1,10 +1,12 @@
 """The components that [model], [data] and [task] name, found and checked but not yet built."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax import linen, nnx
 
 from trainer.config.errors import RecipeError
@@ -13,7 +15,7 @@ from trainer.core.assembly import plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.data.plugin import PluginData
 from trainer.core.loop import hooks
-from trainer.core.parameters.linen import LinenModel
+from trainer.core.parameters.adapters.linen import LinenModel
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataKind
 from trainer.core.protocols.model import HasDefaults
@@ -26,18 +28,27 @@ BUILT_IN = {
         "table": "trainer.core.data.table.data:TableData",
         "arrays": "trainer.core.data.arrays:ArrayData",
         "text": "trainer.core.data.text:TextData",
+        "images": "trainer.core.data.images:ImageData",
+        "examples": "trainer.core.data.examples:ExampleData",
+        "stream": "trainer.core.data.stream:StreamData",
     },
     "model": {
         "mlp": "trainer.core.models.mlp:MLP",
         "cnn": "trainer.core.models.cnn:CNN",
+        "resnet": "trainer.core.models.resnet:ResNet",
         "deepfm": "trainer.core.models.deepfm:DeepFM",
         "gpt": "trainer.core.models.gpt:GPT",
     },
     "task": {
-        "classification": "trainer.core.tasks.supervised:Classification",
-        "regression": "trainer.core.tasks.supervised:Regression",
+        "classification": "trainer.core.tasks.classification:Classification",
+        "regression": "trainer.core.tasks.regression:Regression",
         "language": "trainer.core.tasks.language:Language",
         "dqn": "trainer.core.tasks.dqn:DQN",
+    },
+    "augment": {
+        "crop": "trainer.core.data.augment:crop",
+        "flip": "trainer.core.data.augment:flip",
+        "mixup": "trainer.core.data.augment:mixup",
     },
 }
 
@@ -56,18 +67,43 @@ def defaults_from(factory: Any, table: Component) -> dict[str, Any]:
 def read_model(table: Model, key: str = "model") -> Bound:
     factory = plugins.resolve(table.kind, f"{key}.kind", BUILT_IN["model"])
     supplied = ["rngs", "spec", *(("parent", "name") if _is_linen(factory) else ())]
-    return _bind(factory, table, key, supplied)
+    return _bind(factory, table, key, supplied + ["key"] * _takes_key(factory, table.arguments))
+
+
+def _takes_key(factory: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether its `key` is for a random key, rather than a setting with a default."""
+    wanted = parameters_of(factory).get("key") if callable(factory) else None
+    return wanted is not None and wanted.default in (wanted.empty, None) and "key" not in arguments
 
 
 def read_data(recipe: Recipe) -> Bound | None:
     if recipe.data is None or recipe.data.kind is None:
         return None
     bound = _bind(find("data", recipe.data.kind), recipe.data, "data", [])
-    if recipe.data.eval_path and not bound.asks_for("path"):
+    names = getattr(bound.factory, "components", ()) if is_data_kind(bound.factory) else ()
+    inner = {n: _read_inner(bound.arguments[n], f"data.{n}") for n in names if n in bound.arguments}
+    if recipe.data.eval_path and not any(b.asks_for("path") for b in (bound, *inner.values())):
         raise RecipeError(
             "data.eval_path: it is given to the source as `path`, which it does not take."
         )
-    return bound
+    return replace(bound, arguments=bound.arguments | inner)
+
+
+def _read_inner(table: Any, key: str) -> Bound:
+    """A component that is another's argument. Its `kind` may also name a finished object."""
+    if not (isinstance(table, Mapping) and isinstance(table.get("kind"), str)):
+        raise RecipeError(
+            f'{key}: must be a table with a kind, such as {{ kind = "data.py:Pairs" }}.'
+        )
+    found = plugins.resolve(table["kind"], f"{key}.kind")
+    arguments = {name: value for name, value in table.items() if name != "kind"}
+    if isinstance(found, Iterator):
+        raise RecipeError(
+            f"{key}: an iterator can be read only once. Name a function that makes it."
+        )
+    return bind(
+        found if callable(found) else lambda: found, arguments, key, supplied=["shard", "shards"]
+    )
 
 
 def read_task(recipe: Recipe) -> Bound | None:
@@ -112,6 +148,22 @@ def read_hooks(recipe: Recipe) -> list[Bound]:
     ]
 
 
+def read_augment(recipe: Recipe) -> list[Bound]:
+    keys = {f"augment.{index}": table for index, table in enumerate(recipe.augment or ())}
+    if keys and not recipe.data:
+        raise RecipeError("augment: it changes the batches of [data], and there is none.")
+    return [
+        _read_function(
+            plugins.resolve(table.kind, f"{key}.kind", BUILT_IN["augment"]),
+            table,
+            key,
+            ["batch", "key"],
+            ["spec", "step"],
+        )
+        for key, table in keys.items()
+    ]
+
+
 def _read_function(
     function: Any, table: Component, key: str, first: list[str], offered: Sequence[str]
 ) -> Bound:
@@ -130,6 +182,10 @@ def guess_data_kind(data: Component, preferred: str | None) -> str:
         return preferred
     path = Path(str(data.arguments.get("path", "")))
     is_folder = "path" in data.arguments and path.is_dir()
+    if "source" in data.arguments:
+        return "examples"
+    if is_folder and not any(path.glob("*.npy")) and any(p.is_dir() for p in path.iterdir()):
+        return "images"
     return "arrays" if path.suffix == ".npz" or is_folder else "table"
 
 
@@ -160,15 +216,16 @@ def needs_data(model: Bound) -> bool:
 
 
 def build_network(model: Bound, spec: DataSpec | None, precision: str = "float32") -> Network:
-    def build(rngs: nnx.Rngs) -> nnx.Module:
-        module = model(rngs=rngs, spec=spec)
-        if isinstance(module, linen.Module):
-            if spec is None or "x" not in spec.example:
-                raise RecipeError("data: a Linen model is initialized on the data's array 'x'.")
-            return LinenModel(module, spec, rngs)
-        if not isinstance(module, nnx.Module):
-            raise RecipeError(f"model.kind: must make a Flax module, not {type(module).__name__}.")
-        return module
+    def build(key: jax.Array) -> Any:
+        rngs = nnx.Rngs(key)
+        offered = {"key": key} if _takes_key(model.factory, model.arguments) else {}
+        made = model(rngs=rngs, spec=spec, **offered)
+        module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, spec)
+        if not isinstance(module, linen.Module):
+            return made
+        if inputs is None:
+            raise RecipeError("data: is required, as a Linen model is initialized on its arrays.")
+        return LinenModel(module, inputs, rngs)
 
     if spec is None and model.requires("spec"):
         raise RecipeError("data: is required, because the model's form depends on it.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from trainer.config import schema
@@ -127,7 +128,12 @@ def split_model(layout: Layout, settings: schema.Devices, model: Bound, network:
 
 def build_problem(resolved: Resolved, spec: DataSpec, task: Task) -> Problem:
     network = components.build_network(resolved.model, spec, resolved.recipe.run.precision)
-    return Problem(network, task, build_teachers(resolved.recipe, spec), resolved.data is not None)
+    teachers = build_teachers(resolved.recipe, spec)
+    augment = [
+        partial(each.partial, spec=spec) if each.requires("spec") else each.partial
+        for each in resolved.augment
+    ]
+    return Problem(network, task, teachers, resolved.data is not None, augment)
 
 
 def goal_of(recipe: schema.Recipe) -> Goal | None:

@@ -14,11 +14,22 @@ from trainer.core.host import files
 
 # The modules that plug-in files imported from their own folders.
 _neighbours: set[str] = set()
+# The objects that recipes from Python have held, by what follows the prefix in their kinds.
+LIVE: dict[str, Any] = {}
+LIVE_PREFIX = "<live>:"
 
 
 def resolve(kind: str, key: str, built_in: Mapping[str, str] | None = None) -> Any:
     """The object that `kind` names. The `built_in` names are aliases of import paths."""
     built_in = built_in or {}
+    if kind.startswith(LIVE_PREFIX):
+        if kind.removeprefix(LIVE_PREFIX) not in LIVE:
+            raise RecipeError(
+                f"{key}: this was a live Python object, which the run folder does not hold. Give "
+                "the same recipe to trainer.run(recipe, dir=RUN, resume=True). That continues the "
+                "run or, if it has finished, returns it."
+            )
+        return LIVE[kind.removeprefix(LIVE_PREFIX)]
     where, colon, name = built_in.get(kind, kind).rpartition(":")
     if not (colon and where and name):
         advice = f"{suggestion(kind, built_in)} " if built_in and not kind.endswith(".py") else ""

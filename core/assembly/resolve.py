@@ -14,8 +14,9 @@ import numpy as np
 from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError
 from trainer.config.schema import Recipe
-from trainer.core.assembly import components, optimizers, plugins
+from trainer.core.assembly import components, optimizers
 from trainer.core.assembly.arguments import Bound, parameters_of
+from trainer.core.assembly.logger import read_logger
 from trainer.core.host import notices
 from trainer.core.learner.schedules import ENDING
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inherited
@@ -34,6 +35,7 @@ class Resolved:
     task: Bound | None
     losses: dict[str, Bound]
     hooks: list[Bound]
+    augment: list[Bound]
     logger: Callable[..., Any] | None = None
 
     def build_task(self, spec: DataSpec) -> Task:
@@ -49,7 +51,7 @@ def resolve(recipe: Recipe) -> Resolved:
     with problems.collect():
         _, defaults = optimizers.read_rules(recipe.optimizer)
     with problems.collect():
-        logger = _read_logger(recipe.log.logger) if recipe.log.logger else None
+        logger = read_logger(recipe.log.logger) if recipe.log.logger else None
     if recipe.run.steps is None and recipe.run.epochs is None:
         problems.add(
             "run.steps", "is required to train. Add steps = 1000, or epochs = 10, to [run]."
@@ -62,25 +64,6 @@ def resolve(recipe: Recipe) -> Resolved:
     metric = (recipe.eval.metric or "").removeprefix("eval/") or (recipe.eval.patience and "loss")
     recipe = resolved.recipe.with_defaults(defaults).with_values({"eval.metric": metric})
     return replace(resolved, recipe=recipe, logger=logger)
-
-
-def _read_logger(path: str) -> Callable[..., Any]:
-    logger = plugins.resolve(path, "log.logger")
-    try:
-        if inspect.isclass(logger):
-            inspect.signature(logger).bind()
-            if "__call__" not in dir(logger):
-                raise TypeError("it has no __call__")
-        else:
-            inspect.signature(logger).bind("record")
-    except ValueError:
-        pass  # It is written in C, and has no signature to check.
-    except TypeError as error:
-        raise RecipeError(
-            "log.logger: must name a function that takes a record, or a class that needs no "
-            f"arguments and makes such a function ({error})."
-        ) from None
-    return logger
 
 
 def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
@@ -111,10 +94,12 @@ def resolve_components(recipe: Recipe) -> Resolved:
         losses = components.read_losses(recipe)
     with problems.collect():
         hooks = components.read_hooks(recipe)
+    with problems.collect():
+        augment = components.read_augment(recipe)
     problems.raise_any()
-    parts = [part for part in (data, task, *losses.values(), *hooks) if part]
+    parts = [part for part in (data, task, *losses.values(), *hooks, *augment) if part]
     defaults = {key: value for part in parts for key, value in part.defaults.items()}
-    return Resolved(recipe.with_defaults(defaults), model, data, task, losses, hooks)
+    return Resolved(recipe.with_defaults(defaults), model, data, task, losses, hooks, augment)
 
 
 def _data_defaults(recipe: Recipe, wishes: dict[str, Any]) -> dict[str, Any]:
@@ -178,6 +163,7 @@ def open_data(
         scale_label=not (bound or resolved.losses) or label is not None,
         # What a function will build cannot be known before it has the data's form.
         takes_ids=inspect.isclass(model) and takes_ids(model),
+        ignored_label=bound.arguments.get("ignore_label") if bound and label else None,
         schema=stored,
         inherited=inherited,
     )
@@ -195,6 +181,8 @@ def settle(recipe: Recipe, data: Dataset, task: Task) -> tuple[Recipe, int]:
     """The recipe with the defaults that depend on the data and the task, and its steps."""
     run = recipe.run
     if not (steps := run.steps):
+        if data.stream:
+            raise RecipeError("run.epochs: a stream has no length. Give run.steps.")
         if data.train is None or run.epochs is None:
             raise RecipeError("run.epochs: this task has no data to pass over. Give run.steps.")
         examples = run.epochs * (data.epoch or len(data.train))

@@ -1,31 +1,31 @@
 """`count-params`: how many parameters a model trains, from shapes alone."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from flax import nnx
 
 from trainer.config import schema
-from trainer.config.errors import in_recipe
 from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import user_path
-from trainer.config.recipe import find_recipe, read_recipe
+from trainer.config.recipe import find_recipe, in_recipe, read_recipe
 from trainer.core.assembly import components, resolve
+from trainer.core.parameters.adapters.nnx import describe
 from trainer.core.parameters.counting import Count, count
-from trainer.core.parameters.network import describe
+from trainer.core.parameters.network import adapter_for
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.runs.stored import StoredRun
 from trainer.core.storage.folder import RunFolder
 
 
 def count_params(
-    source: str | os.PathLike[str] | nnx.Module,
+    source: Any,
     scope: str | None = None,
     exclude: str | Iterable[str] = (),
     set: Overrides | None = None,
 ) -> Count:
-    """Count the trainable parameters of a recipe, a run or a live module, allocating none.
+    """Count the trainable parameters of a recipe, a run or a live model, allocating none.
 
     Args:
         scope: Count only under this path, such as "blocks/0".
@@ -33,9 +33,14 @@ def count_params(
         set: Overrides for the recipe.
     """
     exclude = [exclude] if isinstance(exclude, str) else list(exclude)
-    if isinstance(source, nnx.Module):
-        parameters = sorted(describe(source).values(), key=lambda parameter: parameter.name)
-        return count(parameters, schema.Params(), scope, exclude)
+    if adapter := adapter_for(source):
+        # NNX's adapter would change the user's own module.
+        found = (
+            describe(source).values()
+            if isinstance(source, nnx.Module)
+            else adapter(source, None).parameters
+        )
+        return count(sorted(found, key=lambda p: p.name), schema.Params(), scope, exclude)
     run = StoredRun.open(source) if _is_run(user_path(source)) else None
     path = run.folder.recipe if run else find_recipe(source)
     recipe = read_recipe(path, parse_overrides(set), run.metadata.recipe if run else None)

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from trainer.config.errors import InputError, in_recipe, listing
+from trainer.config.errors import InputError, listing
+from trainer.config.recipe import in_recipe
 from trainer.config.schema import WIDEST
 from trainer.core.devices import machine
 from trainer.core.devices.stopping import Stop

@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError, in_recipe, listing
+from trainer.config.errors import InputError, listing
 from trainer.config.overrides import Overrides
+from trainer.config.recipe import in_recipe
 from trainer.core.devices import machine
 from trainer.core.devices.stopping import Stop
 from trainer.core.host import notices

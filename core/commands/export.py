@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError, in_recipe
+from trainer.config.errors import InputError
+from trainer.config.recipe import in_recipe
 from trainer.core.assembly import components
 from trainer.core.host import files
 from trainer.core.host.tensors import write_safetensors

@@ -8,9 +8,10 @@ from typing import Any
 
 import tomlkit
 
-from trainer.config.errors import InputError, in_recipe, listing, printable
+from trainer.config.errors import InputError, listing, printable
 from trainer.config.overrides import apply_overrides
 from trainer.config.places import absolute
+from trainer.config.recipe import in_recipe
 from trainer.config.validation import validate
 from trainer.core.assembly import components
 from trainer.core.assembly.arguments import bind

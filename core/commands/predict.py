@@ -44,6 +44,7 @@ def predict_file(
     source = predictor.read(file)
     names = source.names
     keep = [part for name in keep for part in ([name] if name in names else name.split(","))]
+    keep = list(dict.fromkeys([*source.always_kept, *keep]))
     for name in keep:
         if name not in names:
             raise InputError(f"--keep {name}: {file} has no such column. {suggestion(name, names)}")
@@ -71,9 +72,12 @@ def predict_file(
 
 def _flat(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Several values for an example get a column each, and `prediction` is the first."""
-    values = columns["prediction"].reshape(len(columns["prediction"]), -1)
-    each = {f"prediction_{k}": values[:, k] for k in range(values.shape[1])}
-    return columns if values.shape[1] == 1 else {"prediction": values[:, 0], **each}
+    flat = {}
+    for name, array in columns.items():
+        values = array.reshape(len(array), -1)
+        each = {f"{name}_{k}": values[:, k] for k in range(values.shape[1])}
+        flat |= {name: values[:, 0]} | (each if len(each) > 1 else {})
+    return flat
 
 
 def _write_csv(path: Path, tables: Iterable[pa.Table]) -> int:

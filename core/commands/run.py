@@ -1,15 +1,20 @@
 """`run`: train a recipe, or only describe what that would take."""
 
+import itertools
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from trainer.config import schema
-from trainer.config.errors import in_recipe
-from trainer.config.overrides import Overrides, parse_overrides
+from trainer.config.errors import InputError, listing
+from trainer.config.overrides import Overrides, flatten, parse_overrides
 from trainer.config.places import Place, user_path
-from trainer.config.recipe import find_recipe, read_recipe
+from trainer.config.recipe import FROM_PYTHON, find_recipe, in_recipe, read_recipe, recipe_from
+from trainer.core.assembly import live, plugins
 from trainer.core.devices import machine
+from trainer.core.host import notices
+from trainer.core.runs.bar import progress_bar
 from trainer.core.runs.changes import use_own_plugins
 from trainer.core.runs.launch import launch, make_plan, start_jax
 from trainer.core.runs.plan import device_bytes, memory_may_run_out
@@ -19,28 +24,59 @@ from trainer.core.storage.folder import RunFolder
 
 
 def run(
-    recipe: Place,
+    recipe: Place | Mapping[str, Any],
     dir: Place | None = None,
     set: Overrides | None = None,
     stop_at: int | None = None,
     resume: bool = False,
+    progress: bool | None = None,
 ) -> Outcome:
     """Train a recipe, as `trainer run` does.
 
     Args:
-        recipe: A TOML file, or the name of a shipped recipe.
+        recipe: A TOML file, the name of a shipped recipe, or a dict, which may hold live objects.
         dir: The run folder; by default `runs/<recipe name>`.
         set: Overrides, as `{"run.steps": 100}` or `["run.steps=100"]`.
         stop_at: Save and return after this step.
         resume: Continue the run in `dir` if there is one.
+        progress: Whether to show a progress bar; by default, for a dict.
 
     Raises:
         InputError: The input is wrong, and nothing was changed.
         RunError: The run failed.
     """
-    source = find_recipe(recipe)
-    checked = read_recipe(source, parse_overrides(set))
-    return pass_signal_on(run_recipe(checked, source, dir, resume, Controls(stop_at)))
+    is_dict = isinstance(recipe, Mapping)
+    with progress_bar() if (is_dict if progress is None else progress) else nullcontext() as bar:
+        if isinstance(recipe, Mapping):
+            source, checked = FROM_PYTHON, recipe_from(live.named(recipe), parse_overrides(set))
+            dir = dir or _unused_folder(resume)
+            _say_how_to_resume(checked, dir)
+        else:
+            source = find_recipe(recipe)
+            checked = read_recipe(source, parse_overrides(set))
+        controls = Controls(stop_at, watch=bar) if bar else Controls(stop_at)
+        ended = run_recipe(checked, source, dir, resume, controls)
+    return pass_signal_on(ended)
+
+
+def _unused_folder(resume: bool) -> Path:
+    if resume:
+        raise InputError("resume=True needs dir, since a dict has no name to find its run by.")
+    folders = (Path("runs", f"python-{number}") for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def _say_how_to_resume(recipe: schema.Recipe, dir: Place) -> None:
+    flat = flatten(recipe.as_dict()).items()
+    held = [k.removesuffix(".kind") for k, v in flat if str(v).startswith(plugins.LIVE_PREFIX)]
+    if held:
+        notices.say(
+            f"The run folder cannot hold your live {listing(held)}. To resume or load this run in "
+            "another process, make the same again and call "
+            f"trainer.run(recipe, {str(dir)!r}, resume=True)."
+        )
+    else:
+        notices.say(f"This run can be resumed wherever its code imports: trainer resume {dir}")
 
 
 def run_recipe(

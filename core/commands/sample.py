@@ -37,7 +37,9 @@ def sample_text(
 
     @jax.jit
     def draw(weights: Weights, window: jax.Array, last: jax.Array, index: jax.Array) -> jax.Array:
-        logits = _next_logits(trained.network.bind(weights, key), window[None], last)[0]
+        logits = _next_logits(trained.network.bind(weights, key, batched=True), window[None], last)[
+            0
+        ]
         logits, choices = logits[: tokenizer.size].astype(jnp.float32), jnp.arange(tokenizer.size)
         if temperature == 0:
             return logits.argmax()

@@ -11,9 +11,9 @@ from time import monotonic
 from typing import Any
 
 from trainer.config import schema
-from trainer.config.errors import DivergedError, InputError, in_recipe
+from trainer.config.errors import DivergedError, InputError
 from trainer.config.grid import MAX_TRIALS
-from trainer.config.recipe import read_recipe
+from trainer.config.recipe import in_recipe, read_recipe
 from trainer.core.assembly.resolve import resolve
 from trainer.core.host import files, notices
 from trainer.core.runs import changes
@@ -110,7 +110,7 @@ def _check(
     """Trace each setting once, and hold each trial that has begun to the recipe it began with."""
     traced = set()
     for path, recipe in trials.items():
-        with in_recipe(f"{source} ({path.name})"):
+        with in_recipe(source, f" ({path.name})"):
             if run := begun.get(path):
                 keys = changes.compare(run.recipe, resolve(changes.inherit(recipe, run)).recipe)
                 if changed := [key for key in keys if not key.startswith(INCIDENTAL)]:

@@ -1,5 +1,6 @@
 """`arrays` data: an .npz file, or a folder of .npy files, which may be larger than memory."""
 
+import hashlib
 import os
 import zipfile
 from collections import Counter
@@ -11,13 +12,13 @@ import numpy as np
 
 from trainer.config.errors import InputError, listing
 from trainer.core.data import inputs
+from trainer.core.data.labels import CATEGORICAL, check_labels, with_labels
 from trainer.core.data.npy import load_npy
 from trainer.core.data.sources import (
     ArraySource,
     as_in_training,
-    check_classes,
-    count_outputs,
     example_of,
+    for_device,
 )
 from trainer.core.data.splitting import split
 from trainer.core.host import files
@@ -32,36 +33,52 @@ class ArrayData:
         self._path = path
 
     def open(self, request: DataRequest) -> Dataset:
-        fingerprint = inputs.fingerprints(request, self._path, _files)
-        arrays = load_arrays(self._path)
-        fingerprint["data.path"].check()
+        arrays, fingerprint = self._load(request)
         schema = request.schema or self._fit(arrays, request, fingerprint)
         return split(self, ArraySource(arrays), schema, request)
 
+    def _load(self, request: DataRequest) -> tuple[Arrays, Mapping[str, str]]:
+        fingerprint = inputs.fingerprints(request, self._path, _files)
+        arrays = load_arrays(self._path)
+        fingerprint["data.path"].check()
+        return arrays, fingerprint
+
     def read(self, path: str, schema: DataSchema) -> Source:
         arrays = as_in_training(load_arrays(path), schema.spec.example, path)
-        if schema.encoder.get("label") == "classes":
-            check_classes(np.asarray(arrays["y"]), schema.spec.outputs or 0, path)
+        if schema.encoder.get("label") in CATEGORICAL:
+            check_labels(np.asarray(arrays["y"]), schema.spec, path)
         return ArraySource(arrays)
 
     def _fit(
         self, arrays: Arrays, request: DataRequest, fingerprint: Mapping[str, str]
     ) -> DataSchema:
         example = example_of(ArraySource(arrays))
-        outputs = (
-            count_outputs(np.asarray(arrays["y"]), request.label, self._path)
-            if "y" in arrays
-            else None
-        )
         ids = np.asarray(arrays["ids"]) if "ids" in arrays else None
         vocabularies = {}
         if ids is not None and ids.ndim == 2 and ids.dtype.kind in "iu":
             if ids.min() < 0 and request.label:
                 raise InputError(f"{self._path}: 'ids' holds {ids.min()}; categories count from 0.")
             vocabularies = {str(i): int(most) + 1 for i, most in enumerate(ids.max(axis=0))}
-        return DataSchema(
-            DataSpec(example, outputs, vocabularies), fingerprint, {"label": request.label}
-        )
+        spec = DataSpec(example, None, vocabularies)
+        if "y" in arrays:
+            spec = with_labels(spec, np.asarray(arrays["y"]), request, self._path)
+        return DataSchema(spec, fingerprint, {"label": request.label})
+
+
+def held_in_memory(arrays: Mapping[str, Any]) -> type[ArrayData]:
+    """The kind of data that has these arrays, which were given from Python."""
+
+    class HeldArrays(ArrayData):
+        def __init__(self, path: str = "data") -> None:
+            super().__init__(path)
+
+        def _load(self, request: DataRequest) -> tuple[Arrays, Mapping[str, str]]:
+            held = _aligned({name: np.asarray(array) for name, array in arrays.items()}, "data")
+            fingerprint = {name: _fingerprint(name, a) for name, a in held.items()}
+            inputs.check_unchanged(request, fingerprint)
+            return held, fingerprint
+
+    return HeldArrays
 
 
 def array_inputs(data: Any, schema: DataSchema) -> Inputs:
@@ -76,6 +93,7 @@ def array_inputs(data: Any, schema: DataSchema) -> Inputs:
         data = load_arrays(os.fspath(data))
     given = data.items() if hasattr(data, "items") else [("x", data)]
     arrays = {name: np.asarray(array) for name, array in given}
+    wanted |= {n: example[n] for n in arrays if n in example and n not in ("y", "weight")}
     has_rows = all(array.size for array in arrays.values())
     return Inputs(
         [({}, as_in_training(arrays, wanted, "The input"))] if has_rows else [], [], Counter()
@@ -94,6 +112,10 @@ def load_arrays(path: str) -> Arrays:
                 arrays = {name: np.asarray(archive[name]) for name in archive.files}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: cannot be read as arrays: {files.reason(error)}.") from None
+    return _aligned(arrays, path)
+
+
+def _aligned(arrays: Arrays, path: str) -> Arrays:
     # Taking rows from an array in Fortran order would copy all of it each time.
     arrays = {
         name: np.array(a, order="C", copy=None) if isinstance(a, np.ndarray) else a
@@ -107,6 +129,11 @@ def load_arrays(path: str) -> Arrays:
             f"it has {found}."
         )
     return arrays
+
+
+def _fingerprint(name: str, array: np.ndarray) -> str:
+    digest = hashlib.sha256(for_device(name, array).data).hexdigest()[:32]
+    return f"{array.dtype}{list(array.shape)} with SHA-256 {digest}"
 
 
 def _files(path: str) -> list[Path]:

@@ -10,10 +10,9 @@ import numpy as np
 
 from trainer.config.errors import InputError, RecipeError
 from trainer.core.data import inputs
+from trainer.core.data.labels import CATEGORICAL, check_labels, with_labels
 from trainer.core.data.sources import (
-    check_classes,
     check_example,
-    count_outputs,
     example_of,
     for_device,
 )
@@ -23,6 +22,7 @@ from trainer.core.protocols.spec import DataSpec
 
 _LABEL_SAMPLE = 4096
 _PROBE = 8
+UNSTEADY = "different at each read"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Checked:
         if indices.ndim > 1:
             batches = [self[row] for row in indices]
             return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
-        batch, where = self.source[indices], type(self.source).__name__
+        batch, where = self.source[indices], name_of(self.source)
         if not isinstance(batch, Mapping) or not batch:
             raise InputError(f"{where} must return a dict of arrays, not {type(batch).__name__}.")
         arrays = {name: for_device(name, np.asarray(array)) for name, array in batch.items()}
@@ -49,16 +49,17 @@ class Checked:
                     f"{where} was given {len(indices)} indices but returned {name!r} in shape "
                     f"{array.shape}. Its first axis must have one entry for each index."
                 )
-        if self.schema is None:
-            return arrays
-        spec = self.schema.spec
-        found = {name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in arrays.items()}
-        check_example(found, spec.example, where)
-        if self.schema.encoder.get("label") == "classes" and spec.outputs:
-            check_classes(
-                arrays["y"], spec.outputs, f"{where} (which may set an `outputs` attribute)"
-            )
-        return {name: arrays[name].astype(a.dtype, copy=False) for name, a in spec.example.items()}
+        return conformed(arrays, self.schema, where, indices) if self.schema else arrays
+
+
+def conformed(arrays: Arrays, schema: DataSchema, where: str, numbers: np.ndarray) -> Arrays:
+    """A batch of the examples with these `numbers`, checked to be like those that were fitted."""
+    spec = schema.spec
+    found = {name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in arrays.items()}
+    check_example(found, spec.example, f"{where}, at example {numbers[0]}")
+    if schema.encoder.get("label") in CATEGORICAL and spec.outputs:
+        check_labels(arrays["y"], spec, f"{where} (which may set `outputs`)", numbers)
+    return {name: arrays[name].astype(a.dtype, copy=False) for name, a in spec.example.items()}
 
 
 class PluginData:
@@ -69,9 +70,9 @@ class PluginData:
 
     def open(self, request: DataRequest) -> Dataset:
         source = self._source()
-        fingerprint = _fingerprint(Checked(source))
+        fingerprint = fingerprint_of(Checked(source))
         inputs.check_unchanged(request, fingerprint)
-        schema = request.schema or _fit(source, request, fingerprint)
+        schema = request.schema or fit_schema(source, request, fingerprint)
         return split(self, Checked(source, schema), schema, request)
 
     def read(self, path: str, schema: DataSchema) -> Source:
@@ -89,7 +90,7 @@ class PluginData:
         return source
 
 
-def _fingerprint(source: Checked) -> dict[str, str]:
+def fingerprint_of(source: Checked) -> dict[str, str]:
     """The length and the last few examples; reading them all could take as long as training."""
     last = np.arange(max(len(source) - _PROBE, 0), len(source))
     probes = [source[last] for _ in range(2)]
@@ -101,24 +102,27 @@ def _fingerprint(source: Checked) -> dict[str, str]:
     return {
         "examples": f"{len(source):,}",
         "arrays": ", ".join(forms),
-        "last examples": f"SHA-256 {hashes.pop()}"
-        if len(hashes) == 1
-        else "different at each read",
+        "last examples": f"SHA-256 {hashes.pop()}" if len(hashes) == 1 else UNSTEADY,
         "fingerprint": str(getattr(source.source, "fingerprint", "not given")),
     }
 
 
-def _fit(source: Any, request: DataRequest, fingerprint: dict[str, str]) -> DataSchema:
+def fit_schema(source: Any, request: DataRequest, fingerprint: dict[str, str]) -> DataSchema:
     checked = Checked(source)
     example = example_of(checked, len(source) - 1)
     outputs = getattr(source, "outputs", None)
-    if outputs is None and "y" in example:
-        counts_classes = request.label == "classes" or (
+    spec = DataSpec(example, outputs and int(outputs), dict(getattr(source, "vocabularies", {})))
+    if "y" in example and (outputs is None or request.label in CATEGORICAL):
+        counts_classes = request.label in CATEGORICAL or (
             request.label is None and example["y"].dtype.kind in "iub"
         )
-        count = min(_LABEL_SAMPLE, len(source)) if counts_classes else 1
+        most = _LABEL_SAMPLE if outputs is None else _PROBE * 8
+        count = min(most, len(source)) if counts_classes else 1
         sample = np.linspace(len(source) - 1, 0, count).astype(np.int64)
         labels = [checked[part]["y"] for part in np.array_split(sample, -(-count // 128))]
-        outputs = count_outputs(np.concatenate(labels), request.label, type(source).__name__)
-    spec = DataSpec(example, outputs and int(outputs), dict(getattr(source, "vocabularies", {})))
+        spec = with_labels(spec, np.concatenate(labels), request, name_of(source), sample)
     return DataSchema(spec, fingerprint, {"label": request.label})
+
+
+def name_of(source: Any) -> str:
+    return getattr(source, "shown_as", type(source).__name__)

@@ -9,8 +9,6 @@ import numpy as np
 from trainer.config.errors import InputError
 from trainer.core.protocols.data import Arrays, Source
 
-MAX_CLASSES = 100_000
-
 
 @dataclass(frozen=True)
 class ArraySource:
@@ -96,24 +94,3 @@ def as_in_training(
                     f"{form.dtype}. Give it in the training data's units."
                 )
     return alike
-
-
-def count_outputs(labels: np.ndarray, kind: str | None, where: str) -> int:
-    """The number of classes in `labels`, or of values in each, by `kind` or else by their dtype."""
-    if kind == "values" or (kind is None and labels.dtype.kind not in "iub"):
-        return int(np.prod(labels.shape[1:]))
-    if kind is not None:
-        check_classes(labels, MAX_CLASSES, where)
-    return max(int(labels.max()) + 1, 2)
-
-
-def check_classes(labels: np.ndarray, classes: int, where: str) -> None:
-    """Refuse labels that are not 0 to `classes - 1`. Optax would take -1 as the last class."""
-    wrong = (labels < 0) | (labels >= classes)
-    if labels.dtype.kind == "f":
-        wrong |= labels != np.round(labels)
-    if wrong.any():
-        raise InputError(
-            f"{where}: 'y' holds {labels[wrong][0]}, but classes are whole numbers from 0 to "
-            f'{classes - 1}. To predict a quantity, use task.kind = "regression".'
-        )

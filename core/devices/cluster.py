@@ -19,6 +19,8 @@ from trainer.core.devices.launchers import Membership, find_place
 from trainer.core.host import files
 from trainer.core.host.background import in_background
 
+# Encoding data or checking large files may rightly take long; heartbeats catch a dead peer.
+PATIENCE = 24 * 3600
 _exchanges = itertools.count()
 
 
@@ -126,10 +128,8 @@ def together(action: Callable[[], Any], timeout: float) -> list[Any]:
 
 def by_leader(action: Callable[[], Any]) -> Any:
     """Once all processes are here, the leader alone does `action`, and all get its outcome."""
-    # Encoding data or checking large files may rightly take long; heartbeats catch a dead peer.
-    patience = 24 * 3600
-    gather(None, patience)
-    return together(action if is_leader() else lambda: None, patience)[0]
+    gather(None, PATIENCE)
+    return together(action if is_leader() else lambda: None, PATIENCE)[0]
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Calling the task with the model and its targets, to train or to evaluate."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 
+from trainer.config.errors import RecipeError
+from trainer.core.host import notices
 from trainer.core.learner import keys
 from trainer.core.learner.averages import WeightedSum, sum_loss
 from trainer.core.learner.gradients import Forward
@@ -13,7 +15,7 @@ from trainer.core.learner.state import EvalState, TrainState
 from trainer.core.parameters import embedding
 from trainer.core.parameters.network import Network, Weights
 from trainer.core.protocols.spec import Batch
-from trainer.core.protocols.task import Context, Loss, Task
+from trainer.core.protocols.task import Context, Loss, Task, call
 
 
 class Scores(NamedTuple):
@@ -30,6 +32,7 @@ class Problem:
 
     Attributes:
         teachers: The networks of those targets that do not have the model's form.
+        augment: What changes each training batch, in order.
         has_data: False if the task makes its own batches, which evaluation then has none of.
     """
 
@@ -37,23 +40,40 @@ class Problem:
     task: Task
     teachers: Mapping[str, Network]
     has_data: bool
+    augment: Sequence[Callable[..., Batch]] = ()
 
-    def context(self, state: TrainState | EvalState, key: jax.Array) -> Context:
-        targets = {
+    def bind(self, weights: Weights, key: jax.Array, training: bool = False) -> Any:
+        return self.network.bind(weights, key, training=training, batched=self.task.batched)
+
+    def targets(
+        self, state: TrainState | EvalState, key: jax.Array, batched: bool
+    ) -> dict[str, Any]:
+        return {
             name: self.teachers.get(name, self.network).bind_target(
-                state.weights, copy, keys.named(key, name)
+                state.weights, copy, keys.named(key, name), batched
             )
             for name, copy in state.targets.items()
         }
-        return Context(targets, key, state.step, isinstance(state, TrainState), state.carry)
+
+    def context(self, state: TrainState | EvalState, key: jax.Array, model: Any) -> Context:
+        targets, training = (
+            self.targets(state, key, self.task.batched),
+            isinstance(state, TrainState),
+        )
+        own = self.network.adapter.state_of(model)
+        return Context(targets, key, state.step, training, state.carry, own)
 
     def prepare(
         self, state: TrainState | EvalState, batch: Batch, key: jax.Array
     ) -> tuple[Any, Batch]:
         """The task's new carry, and the batch as the losses get it."""
+        for index, change in enumerate(self.augment if isinstance(state, TrainState) else ()):
+            batch = call(change, dict(batch), keys.named(key, f"augment.{index}"), step=state.step)
+            if not isinstance(batch, dict):
+                raise RecipeError(f"augment.{index}.kind: it must return the batch, as a dict.")
         weights = state.weights if isinstance(state, TrainState) else state.chosen
-        acting = self.network.bind(weights, keys.named(key, "model"))
-        return self.task.prepare(state.carry, batch, acting, self.context(state, key))
+        acting = self.bind(weights, keys.named(key, "model"))
+        return self.task.prepare(state.carry, batch, acting, self.context(state, key, acting))
 
     def forward(
         self,
@@ -66,8 +86,15 @@ class Problem:
     ) -> Forward:
         """One loss in training mode, with these `params` and `buffers` in place of the state's."""
         model_key, task_key = jax.random.split(key)
-        model = self.network.bind(state.weights | params | buffers, model_key, training=True)
-        loss = self.task.loss(prefix, model, batch, self.context(state, task_key))
+        model = self.bind(state.weights | params | buffers, model_key, training=True)
+        context = self.context(state, task_key, model)
+        loss = self.task.loss(prefix, model, batch, context)
+        if loss.state is not None:
+            model = self.network.adapter.with_state(model, loss.state)
+        elif context.state is not None and set(buffers) & set(self.network.statistics):
+            notices.warn(
+                "The model's state never changes, as the loss does not return (loss, state)."
+            )
         return Forward(*sum_loss(loss, _length(batch)), self.network.read(model, buffers))
 
     def score(self, state: EvalState, batch: Batch, index: jax.Array) -> Scores:
@@ -77,17 +104,19 @@ class Problem:
         kept: Batch = {}
         with embedding.recording() as tape:
             model, evaluates = (
-                self.network.bind(state.chosen, model_key),
+                self.bind(state.chosen, model_key),
                 hasattr(self.task.own, "evaluate"),
             )
             if evaluates:
-                scores, kept = self.task.evaluate(model, batch, self.context(state, task_key))
+                scores, kept = self.task.evaluate(
+                    model, batch, self.context(state, task_key, model)
+                )
                 sums |= _sums(scores, batch)
             prefixes = [prefix for prefix in self.task.losses if prefix or not evaluates]
             if prefixes and self.has_data:
                 _, batch = self.prepare(state, batch, keys.named(task_key, "prepare"))
                 for prefix in prefixes:
-                    context = self.context(state, keys.named(task_key, prefix))
+                    context = self.context(state, keys.named(task_key, prefix), model)
                     loss = self.task.loss(prefix, model, batch, context)
                     sums |= {prefix + name: each for name, each in _sums(loss, batch).items()}
         return Scores(sums, kept, tape.strays)

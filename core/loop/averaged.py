@@ -29,7 +29,7 @@ class Averaged:
         if not (averaged and self._learner.problem.network.statistics):
             return averaged
         each = [
-            self._measure(state, state.params | averaged, self._feed.take(n, 1), n)
+            self._measure(state, state.params | averaged, self._feed.sample(n), n)
             for n in range(_BATCHES)
         ]
         return averaged | jax.tree.map(lambda *values: sum(values) / _BATCHES, *each)

@@ -1,14 +1,18 @@
-"""The batches of a chunk of steps. Each is a pure function of the seed and its step."""
+"""The batches of a chunk of steps. Each is a function of the seed and its step alone."""
 
 import math
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
 from trainer.core.data.order import examples_at
+from trainer.core.data.workers import in_workers
+from trainer.core.devices import cluster
 from trainer.core.devices.sharding import Layout
-from trainer.core.protocols.data import Arrays, Dataset, Source
+from trainer.core.protocols.data import Arrays, Batches, Dataset
 from trainer.core.protocols.spec import Batch, DataSpec, batch_of
 
 _CHUNK_BYTES = 8 * 2**20
@@ -26,7 +30,10 @@ class Feed:
 
     def __init__(self, data: Dataset, batch_size: int, seed: int | None, layout: Layout) -> None:
         self._source, self._seed, self._layout = data.train, seed, layout
-        self.batch_size = batch_size
+        self._data, self.batch_size = data, batch_size
+        # For data that is read in order: its batches, the step of the next, and recent positions.
+        self._batches: Batches | None = None
+        self._next, self._positions = -1, {}  # type: ignore[var-annotated]
         self._ready: dict[tuple[int, int], Batch] = {}
         spec = DataSpec({}) if data.train is None else data.schema.spec
         batch = batch_of(spec, batch_size).values()
@@ -45,9 +52,27 @@ class Feed:
             return {}
         if (step, count) in self._ready:
             return self._ready.pop((step, count))
-        arrays = self._read(self._source, step, count)
-        padded = {name: self._pad(arrays[name]) for name in self.shapes}
-        return self._layout.place(padded, axis=1, length=self.batch_size)
+        in_order = self._data.stream or self._data.workers
+        return self._placed(self._read_on(step, count) if in_order else self._read(step, count))
+
+    def sample(self, step: int) -> Batch:
+        """A feed of one batch that is always the same, and that leaves a stream where it is."""
+        return {} if self._source is None else self._placed(self._read(step, 1))
+
+    def position(self, step: int) -> list[Any] | None:
+        """What a checkpoint needs to go on with a stream after `step`, for each process."""
+        if not self._data.stream:
+            return None
+        return cluster.gather(self._positions.get(step), cluster.PATIENCE)
+
+    def go_on_from(self, step: int, position: list[Any] | None) -> None:
+        if position and len(position) == jax.process_count():
+            self._positions = {step: position[jax.process_index()]}
+
+    def close(self) -> None:
+        batches, self._batches, self._next = self._batches, None, -1
+        if batches:
+            batches.close()
 
     def prepare(self, step: int, count: int) -> None:
         """Do the work of `take` early, while the devices are busy."""
@@ -57,13 +82,33 @@ class Feed:
 
     def not_finite(self, step: int) -> list[str]:
         """The arrays with a NaN or an infinity in the batch that follows `step` updates."""
-        arrays = {} if self._source is None else self._read(self._source, step, 1)
+        arrays = {} if self._source is None or self._data.stream else self._read(step, 1)
         return [name for name, array in arrays.items() if not np.isfinite(array).all()]
 
-    def _read(self, source: Source, step: int, count: int) -> Arrays:
+    def _read(self, step: int, count: int) -> Arrays:
         steps = np.arange(step, step + count)[:, None]
-        positions = steps * self.batch_size + self._layout.share(self.batch_size)
-        return source[examples_at(positions, len(source), self._seed)]
+        return _at(
+            self._source, self._seed, self.batch_size, self._layout.share(self.batch_size), steps
+        )
+
+    def _read_on(self, step: int, count: int) -> Arrays:
+        if self._batches is None or self._next != step:
+            self.close()
+            size, rows = self.batch_size, self._layout.share(self.batch_size)
+            if self._data.stream:
+                self._batches = self._data.stream(step, size, rows, self._positions.get(step))
+            else:
+                read = partial(_at, self._source, self._seed, size, rows)
+                self._batches = in_workers(read, step, self._data.workers)
+        self._next = -1  # Until all of these have been read.
+        batches = [next(self._batches) for _ in range(count)]
+        self._next = step + count
+        self._positions = {step: self._positions.get(step), self._next: self._batches.position()}
+        return {name: np.stack([batch[name] for batch in batches]) for name in self.shapes}
+
+    def _placed(self, arrays: Arrays) -> Batch:
+        padded = {name: self._pad(arrays[name]) for name in self.shapes}
+        return self._layout.place(padded, axis=1, length=self.batch_size)
 
     def _pad(self, array: np.ndarray) -> np.ndarray:
         # JAX on a CPU takes over memory aligned to 64 bytes without copying it.
@@ -74,3 +119,7 @@ class Feed:
         padded = memory[start : start + size].view(array.dtype).reshape(shape)
         padded[: len(array)] = array
         return padded
+
+
+def _at(source: Any, seed: int | None, size: int, rows: np.ndarray, steps: Any) -> Arrays:
+    return source[examples_at(steps * size + rows, len(source), seed)]

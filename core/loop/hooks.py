@@ -37,7 +37,7 @@ def run_hooks(
         key, where = keys.key_for(state.key, keys.HOOK, index), f"eval.hooks.{index}"
         model = problem.network.bind(state.chosen, keys.named(key, "model"))
         offered = {"step": int(state.step), "key": key, "carry": state.carry}
-        targets = Targets(problem.context(state, key).targets)
+        targets = Targets(problem.targets(state, key, batched=False))
         result = call(hook, model, targets=targets, data=HookData(heldout, train), **offered)
         if not isinstance(result, Mapping):
             raise RunError(f"{where}: it must return a dict, not {type(result).__name__}.")

@@ -1,6 +1,5 @@
 """Where records go beside metrics.jsonl: TensorBoard, and a user's own logger."""
 
-import inspect
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,11 +18,11 @@ def open_loggers(
     tensorboard: Path | None,
     history: Callable[[], list[dict[str, Any]]],
 ) -> Iterator[list[Logger]]:
-    """The loggers to call with each new record. A class is made first, and closed if it can be."""
+    """The loggers to call with each new record. `own` makes one, to be closed if it can be."""
     with ExitStack() as stack:
         loggers = [stack.enter_context(_tensorboard(tensorboard, history()))] if tensorboard else []
         if own:
-            made: Any = own() if inspect.isclass(own) else own
+            made: Any = own()
             loggers.append(made)
             stack.callback(getattr(made, "close", lambda: None))
         yield loggers

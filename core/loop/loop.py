@@ -92,6 +92,8 @@ class Loop:
         except (Exception, GeneratorExit):
             self.checkpoints.settle()  # No save may outlive the lock on the folder.
             raise
+        finally:
+            self.feed.close()
 
     def _train(self) -> Iterator[ChunkEnded]:
         progress = self.progress
@@ -172,6 +174,7 @@ class Loop:
 
     def save(self, always: bool = False) -> None:
         """Start to save, if anything has happened since the last time."""
+        self.progress.position = self.feed.position(self.progress.step)
         progress = asdict(self.progress)
         if always or _position(progress) != self._saved:
             leaves = checked_leaves(self.learner, self.state, self.averaged(self.state))

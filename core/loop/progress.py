@@ -33,6 +33,7 @@ class Progress:
         pending: The record of `step`, held back from the history until its evaluation is done.
         stale: The evaluations since the best one.
         squares: The sum of squares of each table that is updated by rows.
+        position: Where each process stands in a stream.
     """
 
     step: int = 0
@@ -44,6 +45,7 @@ class Progress:
     best_value: float | None = None
     stale: int = 0
     squares: dict[str, float] = field(default_factory=dict)
+    position: list[Any] | None = None
 
     def absorb(
         self, metrics: StepMetrics, logged: np.ndarray, extra: Mapping[str, float]

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count
 from trainer.core.models import layers
 from trainer.core.protocols.spec import DataSpec
@@ -32,12 +31,7 @@ class CNN(nnx.Module):
         spec: DataSpec,
         rngs: nnx.Rngs,
     ) -> None:
-        shape = layers.input_shape(spec)
-        if len(shape) not in (2, 3):
-            raise RecipeError(
-                f"model.kind: cnn needs images of shape (height, width) or (height, width, "
-                f'channels), but an example has shape {shape}. Reshape it, or use "mlp".'
-            )
+        shape = layers.image_shape(spec, "cnn")
         depths = [(*shape, 1)[2], *channels]
         window = (kernel_size, kernel_size)
         self.convolutions = nnx.List(

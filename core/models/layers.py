@@ -51,6 +51,15 @@ def input_shape(spec: DataSpec) -> tuple[int, ...]:
     return spec.example["x"].shape
 
 
+def image_shape(spec: DataSpec, kind: str) -> tuple[int, ...]:
+    if len(shape := input_shape(spec)) not in (2, 3):
+        raise RecipeError(
+            f"model.kind: {kind} needs images of shape (height, width) or (height, width, "
+            f'channels), but an example has shape {shape}. Reshape it, or use "mlp".'
+        )
+    return shape
+
+
 def output_count(outputs: int | None, spec: DataSpec | None) -> int:
     count = outputs or (spec and spec.outputs)
     if not count:

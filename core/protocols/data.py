@@ -21,6 +21,22 @@ class Source(Protocol):
     def __getitem__(self, indices: np.ndarray) -> Arrays: ...
 
 
+class Batches(Protocol):
+    """One process's share of each batch, in order."""
+
+    def __next__(self) -> Arrays: ...
+
+    def position(self) -> Any:
+        """JSON from which its like can go on with the next batch, or None if the step is enough."""
+
+    def close(self) -> None: ...
+
+
+class Stream(Protocol):
+    def __call__(self, step: int, size: int, rows: np.ndarray, position: Any) -> Batches:
+        """These `rows` of each batch of `size` examples that follows `step` earlier ones."""
+
+
 @dataclass(frozen=True)
 class DataSchema:
     """All that a run keeps about its data, in data.json.
@@ -55,6 +71,8 @@ class Dataset:
         epoch: The examples in an epoch, where that is not the length of `train`.
         fresh: What `trainer eval` scores, where it can avoid the examples that chose the best
             checkpoint.
+        workers: The processes that read `train`; with 0, the training process does.
+        stream: What to train on, if it is read in order. `train` is then only its start.
     """
 
     train: Source | None
@@ -62,6 +80,8 @@ class Dataset:
     schema: DataSchema
     epoch: int | None = None
     fresh: Source | None = None
+    workers: int = 0
+    stream: Stream | None = None
 
 
 class Inherited(NamedTuple):
@@ -79,6 +99,7 @@ class DataRequest:
         label: The task's `label`, or None to let the data decide.
         scale_label: Whether a label of values may be standardized.
         takes_ids: Whether the model takes categories as `ids`; if not they join `x`, one-hot.
+        ignored_label: The task's `ignore_label`, if the recipe gives one.
         schema: What the run stored when it began, if it is being continued.
     """
 
@@ -90,6 +111,7 @@ class DataRequest:
     label: str | None = None
     scale_label: bool = False
     takes_ids: bool = True
+    ignored_label: int | None = None
     schema: DataSchema | None = None
     inherited: Inherited | None = None
 
@@ -106,6 +128,7 @@ class Inputs(NamedTuple):
     parts: Iterable[tuple[Mapping[str, Any], Arrays]]
     names: Sequence[str]
     unseen: Counter[str]
+    always_kept: Sequence[str] = ()
 
 
 class DataKind(Protocol):
@@ -113,6 +136,7 @@ class DataKind(Protocol):
 
     It may also have `recipe_defaults` as a model may, and these:
 
+    - `components`, on the class, names the keys whose values are components with a `kind`.
     - `inputs(data, schema) -> Inputs` reads rows to predict; without it they must be arrays.
     - `decode(y, schema)` turns class numbers or scaled values back into the user's labels.
     - `tokenizer(schema)` serves `sample` and `export`.

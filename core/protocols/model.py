@@ -1,10 +1,12 @@
 """What a model may offer beyond `__call__`. Each part is optional, and is found by its name.
 
-A model is an NNX module, a Linen module, or a function that makes one. Its constructor gets the
-keys of [model], which the static methods below get as `arguments`, and may ask for `rngs` and
-`spec`. Its class may have `sharding_rules`, a dict from regexes to axes as in [[devices.rules]].
+A model is an NNX, Linen or Equinox module, or a function that makes one or `(params, apply)`. Its
+constructor gets the keys of [model], which the static methods below get as `arguments`, and may ask
+for `rngs`, `key` and `spec`.
+Its class may have `sharding_rules`, a dict from regexes to axes as in [[devices.rules]].
 """
 
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol, runtime_checkable
 
@@ -43,6 +45,7 @@ class QuickToSample(Protocol):
         """`model(tokens)[:, position]`, without the work of the other positions."""
 
 
+KEY_NAMES = ("key", "rng", "rng_key", "prng_key")
 _WHILE_TRAINING = ("train", "training", "is_train", "is_training", "train_mode")
 _WHILE_EVALUATING = ("deterministic", "use_running_average", "inference", "is_eval", "eval_mode")
 
@@ -53,3 +56,10 @@ def mode_arguments(names: Collection[str], training: bool) -> dict[str, bool]:
         _WHILE_EVALUATING, not training
     )
     return {name: value for name, value in values.items() if name in names}
+
+
+def call_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    """The arguments that a call of this model takes. A wrapper gives those of what it wraps."""
+    if hasattr(type(model), "call_parameters") or "call_parameters" in vars(model):
+        return model.call_parameters
+    return dict(list(inspect.signature(type(model).__call__).parameters.items())[1:])

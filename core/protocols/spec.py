@@ -18,6 +18,9 @@ class DataSpec:
         example: The shape and dtype of each array of one example, without the batch axis.
         outputs: The number of classes, values, tokens or actions; None without a label.
         vocabularies: The size of each categorical column, in the order of the batch's `ids`.
+        label_form: For classes, "shares" if `y` gives each a share of 1, and "flags" if it says of
+            each on its own whether it applies. None if `y` holds class numbers.
+        ignored_label: The value of `y` that means "no label", if the data may hold one.
         label_scale: What one unit of `y` is in the label's own units.
     """
 
@@ -25,6 +28,8 @@ class DataSpec:
     outputs: int | None = None
     vocabularies: Mapping[str, int] = field(default_factory=dict)
     label_scale: float = 1.0
+    label_form: str | None = None
+    ignored_label: int | None = None
 
 
 def batch_of(spec: DataSpec, *leading: int) -> dict[str, jax.ShapeDtypeStruct]:

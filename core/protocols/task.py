@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -22,11 +22,13 @@ class Loss:
         weights: Weights for the leading axes of `values`; 0 masks an entry.
         metrics: Named values to average and log, each shaped like `values`, one per example,
             or a scalar mean.
+        state: An Equinox model's new state.
     """
 
     values: ArrayLike
     weights: ArrayLike | None = None
     metrics: Mapping[str, ArrayLike] | None = None
+    state: Any = None
 
 
 class Context(NamedTuple):
@@ -38,6 +40,7 @@ class Context(NamedTuple):
         step: The number of updates so far.
         training: A Python bool, false in evaluation.
         carry: The task's state.
+        state: An Equinox model's state.
     """
 
     targets: Mapping[str, Any]
@@ -45,9 +48,12 @@ class Context(NamedTuple):
     step: jax.Array
     training: bool
     carry: Any
+    state: Any = None
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         offered = self._replace(targets=Targets(self.targets))._asdict()
+        if self.state is None:
+            del offered["state"]
         return call(function, *arguments, **offered)
 
 
@@ -75,7 +81,8 @@ class Task:
     It must not change afterwards. Beside the methods below, it may have:
 
     - `loss(model, batch)`, which it needs unless the recipe has [[losses]].
-    - `label`, on the class: "classes" or "values", for what the data's `y` should be.
+    - `label`, on the class: "classes", "tokens" or "values", for what the data's `y` should be.
+    - `batched`: true to get even an Equinox model, and its targets, as a function of whole batches.
     - `modes`: whether "min" or "max" is best, for each metric.
     - `predict(model, batch)`: each class's probability, or the values, for `trainer predict`.
     - `spec` and `episodes`, if it needs no [data]: the form that the model is built for, and the
@@ -89,6 +96,7 @@ class Task:
     def __init__(self, own: Any, losses: Mapping[str, Callable[..., Any]] | None = None) -> None:
         self.own, self.losses = own, losses or {"": own.loss}
         self.modes = {f"{prefix}loss": "min" for prefix in self.losses} | getattr(own, "modes", {})
+        self.batched: bool = getattr(own, "batched", False)
         self.tokens_per_example: int | None = getattr(own, "tokens_per_example", None)
 
     def init(self, key: jax.Array) -> Any:
@@ -111,7 +119,10 @@ class Task:
 
     def loss(self, prefix: str, model: Any, batch: Batch, context: Context) -> Loss:
         """The only part that is differentiated."""
-        return _as_loss(context.call(self.losses[prefix], model, batch))
+        result = context.call(self.losses[prefix], model, batch)
+        if isinstance(result, tuple) and type(result[-1]) is type(context.state):
+            return replace(_as_loss(result[0]), state=result[-1])
+        return _as_loss(result)
 
     def evaluate(self, model: Any, batch: Batch, context: Context) -> tuple[Loss | Batch, Batch]:
         """A held-out batch's Loss or dict of metrics and, if it gives a pair, arrays to keep."""

@@ -27,7 +27,7 @@ _FIXED = {
     "optimizer.kind": "the optimizer's state belongs to it",
     "task.env": "the replay belongs to it",
 }
-_MOVABLE = ("data.path", "data.eval_path", "data.tokenizer")
+_MOVABLE = ("data.path", "data.eval_path", "data.tokenizer", "data.source.path")
 
 
 def use_own_plugins(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
@@ -83,7 +83,8 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
     refused = []
     for key, (was, now) in changes.items():
         why = _FIXED.get(key)
-        if key.startswith("data.") and not (key in _MOVABLE and was and now):
+        is_free = key == "data.workers" or (key in _MOVABLE and was and now)
+        if key.startswith("data.") and not is_free:
             why = "the examples, or their order or encoding, would change"
         if re.fullmatch(r"targets\.[\w-]+\.(path|weights|model\..*|outputs|width)", key):
             why = "the target's weights were made with the old value"

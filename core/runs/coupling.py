@@ -41,7 +41,8 @@ def _couples(experiment: Experiment, state: EvalState, stop: Stop) -> bool:
     source, problem = experiment.data.train, experiment.learner.problem
     assert source is not None
     parts = {"prepare": problem.task.own.prepare} if hasattr(problem.task.own, "prepare") else {}
-    task = Task(SimpleNamespace(**parts), problem.task.losses)  # Without its own evaluation.
+    # The task without its own evaluation.
+    task = Task(SimpleNamespace(**parts, batched=problem.task.batched), problem.task.losses)
     evaluator = Evaluator(replace(problem, task=task), source, 2 * _HALF, experiment.layout)
     rows = examples_at(np.arange(_TRIES * 4 * _HALF), len(source), 0).reshape(_TRIES, 4, _HALF)
     for a, b, c, d in rows:

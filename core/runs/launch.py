@@ -7,8 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import in_recipe
-from trainer.config.recipe import recipe_text
+from trainer.config.recipe import in_recipe, recipe_text
 from trainer.config.schema import Recipe
 from trainer.core.assembly.experiment import assemble
 from trainer.core.assembly.resolve import resolve

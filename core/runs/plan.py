@@ -51,6 +51,8 @@ class Plan:
         recipe, learner, layout = experiment.recipe, experiment.learner, experiment.layout
         seed = recipe.run.seed if recipe.data and recipe.data.shuffle else None
         self.feed = Feed(experiment.data, recipe.run.batch_size, seed, layout)
+        if experiment.data.workers:
+            notices.import_extra("grain", "data.workers")
         self.scorer = Scorer(
             learner.problem, experiment.data, experiment.hooks, eval_batch_size(recipe), layout
         )

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from trainer.config.errors import in_recipe
+from trainer.config.recipe import in_recipe
 from trainer.core.assembly import components
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.sources import ArraySource
@@ -56,15 +56,18 @@ class Predictor:
         decode = getattr(self._data, "decode", lambda y, schema: y)
         if label == "classes":
             classes = decode(np.arange(count), self._schema)
-            chances = {f"probability_{name}": output[:, k] for k, name in enumerate(classes)}
-            return {"prediction": classes[output.argmax(axis=1)], **chances}
+            chances = {f"probability_{name}": output[..., k] for k, name in enumerate(classes)}
+            if getattr(self.task, "multilabel", False):
+                return {"prediction": (output > 0.5).astype(np.int32), **chances}
+            return {"prediction": classes[output.argmax(axis=-1)], **chances}
         output = decode(output, self._schema) if label else output
         return {"prediction": output[:, 0] if output.shape[1:] == (1,) else output}
 
     def _apply(self, weights: Weights, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
         predict = self.task.predict if self.task else forward
+        batched = self.task is None or getattr(self.task, "batched", False)
         with embedding.recording() as tape:
-            model = self._network.bind(weights, jax.random.key(0))
+            model = self._network.bind(weights, jax.random.key(0), batched=batched)
             return predict(model, batch), tape.strays
 
     def _outputs(self, arrays: Arrays) -> np.ndarray:

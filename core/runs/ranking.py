@@ -21,7 +21,7 @@ from trainer.core.storage.metadata import Metadata
 
 _LEVEL = 0.05
 # The keys that never change a result.
-INCIDENTAL = ("run.max_time", "log.", "checkpoint.", "devices.timeout")
+INCIDENTAL = ("run.max_time", "log.", "checkpoint.", "devices.timeout", "data.workers")
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,12 @@ class Resumption:
                 "scored_after": self._scored_after,
                 "earlier": self._earlier,
             }
-            now |= {"diverged": None, "finished": False, "has_saved": bool(self.checkpoint)}
+            now |= {
+                "diverged": None,
+                "failed": None,
+                "finished": False,
+                "has_saved": bool(self.checkpoint),
+            }
             record(folder, recipe, self.run.metadata.model_dump() | metadata | now)
         self._tidy(recipe)
 

@@ -60,7 +60,9 @@ class Scorer:
         """For a stored run's model at this step, on its held-out data or the file at `path`."""
         recipe, schema = run.recipe_at(step), run.data_schema
         resolved = resolve_components(recipe)
-        if path is not None and not (resolved.data and "path" in resolved.data.arguments):
+        if path is not None and not (
+            resolved.data and {"path", "source"} & set(resolved.data.arguments)
+        ):
             raise InputError(f"--data {path}: this run's data does not come from a file.")
         hooks = [hook.partial for hook in resolved.hooks]
         data, task = Dataset(None, None, schema), None

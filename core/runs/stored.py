@@ -173,6 +173,7 @@ def versions() -> dict[str, str]:
 def plugin_files(recipe: schema.Recipe) -> dict[str, str]:
     """The recipe's import paths that name a file, by dotted key."""
     flat = flatten(recipe.as_dict()).items()
-    tables = r"\w+|(optimizer\.groups|losses|eval\.hooks)\.\d+|targets\.[\w-]+\.model"
+    tables = r"\w+|(optimizer\.groups|losses|eval\.hooks|augment)\.\d+|targets\.[\w-]+\.model"
+    tables += r"|data\.(eval_)?source|log\.logger"
     key_of_a_table = rf"({tables})\.({'|'.join(IMPORT_KEYS)})"
     return {k: v for k, v in flat if re.fullmatch(key_of_a_table, k) and plugins.file_of(v)}

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 
-from trainer.config.errors import InputError, RecipeError, in_recipe, listing
+from trainer.config.errors import InputError, RecipeError, listing
+from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.core.assembly import components
 from trainer.core.assembly.resolve import resolve_model
@@ -47,8 +48,12 @@ def check_weights(network: Network, weights: HostWeights, recipe: Recipe) -> Hos
 
 def data_kind(run: StoredRun) -> Any:
     """The run's kind of data, for its optional parts. None if it has none that imports here."""
+    if not (run.recipe.data and can_import(run, "data")):
+        return None
+    if hasattr(components.find("data", str(run.recipe.data.kind)), "components"):
+        return None  # It would import the user's own data set, and has no such parts.
     with in_recipe(run.folder.recipe):
-        data = components.read_data(run.recipe) if can_import(run, "data") else None
+        data = components.read_data(run.recipe)
         return data and components.build_data(data)
 
 

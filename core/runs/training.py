@@ -3,8 +3,9 @@
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from signal import raise_signal
@@ -24,6 +25,8 @@ from trainer.core.loop.loggers import open_loggers
 from trainer.core.loop.loop import ChunkEnded, Loop
 from trainer.core.loop.progress import Progress
 from trainer.core.runs.plan import Plan, memory_may_run_out
+from trainer.core.runs.stored import StoredRun
+from trainer.core.runs.trained import TrainedModel
 from trainer.core.runs.wiring import build_loop
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
@@ -79,6 +82,17 @@ class Outcome:
     best: dict[str, Any] | None = None
     signal: int | None = None
 
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """The records of metrics.jsonl."""
+        return read_history(RunFolder(self.dir).history)
+
+    @cached_property
+    def model(self) -> Any:
+        """The trained model, as `trainer.load` gives it."""
+        trained, weights = TrainedModel.load(StoredRun.open(self.dir), None, None)
+        return trained.network.bind(weights, jax.random.key(0))
+
 
 def train(
     plan: Plan, folder: RunFolder, start: Checkpoint | None, progress: Progress, controls: Controls
@@ -89,7 +103,7 @@ def train(
     stop = Stop(controls.began + schema.seconds(limit) if limit else None, timeout_of(recipe))
     leads = cluster.is_leader()
     watch = controls.watch if leads else lambda event: None
-    with stop.listening(), memory_may_run_out(), cluster.peers_may_fail():
+    with _noting_failure(folder), stop.listening(), memory_may_run_out(), cluster.peers_may_fail():
         devices = machine.describe(experiment.layout.devices)
         watch(Started(folder.path, progress.step, experiment.steps, experiment.counted, devices))
         machine.mention_precision(experiment.layout.devices[0], recipe.run.precision)
@@ -108,12 +122,26 @@ def train(
     return outcome(folder, recipe, experiment.steps, progress, loop.cause or stop.signal)
 
 
+@contextmanager
+def _noting_failure(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        field = "diverged" if isinstance(error, DivergedError) else "failed"
+        if cluster.is_leader():
+            with suppress(RunError, OSError):  # The disk may be the very cause.
+                folder.update_metadata(**{field: str(error) or repr(error)})
+        raise
+
+
 def _logged(
     loop: Loop, experiment: Experiment, folder: RunFolder, profile: bool
 ) -> Generator[ChunkEnded, None, None]:
     """Run the loop, and give each record to the loggers."""
     leads = cluster.is_leader()
-    own = experiment.logger if leads else None
+    own = None
+    if experiment.logger and leads:
+        own = partial(experiment.logger, run=folder.path, recipe=experiment.recipe.as_dict())
     board = folder.path / "tensorboard" if leads and experiment.recipe.log.tensorboard else None
     with (
         open_loggers(own, board, lambda: read_history(folder.history)) as loggers,
@@ -124,10 +152,6 @@ def _logged(
                 for record, log in itertools.product(event.records, loggers):
                     log(dict(record))
                 yield event
-        except DivergedError as error:
-            if leads:
-                folder.update_metadata(diverged=str(error))
-            raise
         except InputError as error:
             # A data source can turn out to be wrong only now, when the folder has changed.
             raise RunError(*error.problems) from None

@@ -37,6 +37,7 @@ def build_loop(
     experiment, recipe, learner = plan.experiment, plan.experiment.recipe, plan.experiment.learner
     compiling = in_background(partial(plan.steps.compiled, plan.compile))
     state, averaged = plan.first_state(start, stop), Averaged(learner, plan.feed)
+    plan.feed.go_on_from(progress.step, progress.position)
     warn_of_coupling(experiment, state.for_evaluation("model", {}), stop)
     for objective in learner.objectives:
         for table in objective.optimizer.tables:

@@ -4,8 +4,9 @@ import fcntl
 import itertools
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -240,6 +241,11 @@ def locked(folder: Path) -> Iterator[None]:
         file = (folder / _LOCK).open("a")
     with file:
         try:
+            for _ in range(10):  # `is_locked` holds it for an instant.
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(
@@ -252,3 +258,13 @@ def locked(folder: Path) -> Iterator[None]:
                 "writes to it would not be refused."
             )
         yield
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a live process is writing to `folder`."""
+    try:
+        with (folder / _LOCK).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

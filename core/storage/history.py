@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ def read_history(path: Path, through: float = float("inf")) -> list[dict[str, An
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             continue
     return records
+
+
+def last_step(path: Path) -> int:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 2**16, 0))
+        return int([0, *re.findall(rb'\{"step": (\d+),', file.read())][-1])
 
 
 def write_history(path: Path, records: Iterable[dict[str, Any]]) -> None:

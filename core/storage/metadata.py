@@ -35,6 +35,7 @@ class Metadata(_Strict):
         plugins: For each copy of a plug-in file, where the original was.
         devices: The recipe's `platform` and `count`, which belong to the machine.
         began: The format in which the run was started.
+        failed: The error, other than divergence, that ended its last stretch of training.
         recipe: The text of recipe.toml as it was last accepted.
         hashes: The SHA-256 of data.json and of each plug-in file.
         kept: Steps that an earlier recipe kept for good or as its best.
@@ -53,6 +54,7 @@ class Metadata(_Strict):
     finished: bool = False
     diverged: str | None = None
     began: int = 1
+    failed: str | None = None
     recipe: str | None = None
     hashes: dict[str, str] = {}
     kept: list[int] = []

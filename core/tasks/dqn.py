@@ -50,6 +50,7 @@ class DQN:
     eval_episodes: Count = 64
     batch_size: int = 64
     spec: DataSpec | None = None
+    batched = True
 
     def __post_init__(self) -> None:
         if self.spec:

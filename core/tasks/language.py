@@ -12,17 +12,18 @@ import optax
 from trainer.config.errors import RecipeError
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
-from trainer.core.tasks.supervised import class_logits, label_shape, output_of
+from trainer.core.tasks.supervised import class_logits, counted, label_shape, output_of
 
 
 class Language:
     """Cross-entropy for each token of `y`, every token of the batch counting by its `weight`."""
 
-    label = "classes"
+    label, batched = "tokens", True
 
-    def __init__(self, spec: DataSpec) -> None:
+    def __init__(self, ignore_label: int | None = None, *, spec: DataSpec) -> None:
         if len(shape := label_shape(spec)) != 1:
             raise RecipeError("task.kind: language needs a row of tokens as 'y'; use text data.")
+        self._ignored = spec.ignored_label  # The data has read `ignore_label`.
         self.modes = {"perplexity": "min"}
         self.tokens_per_example, self._vocabulary = shape[0], spec.outputs or 1
 
@@ -33,12 +34,15 @@ class Language:
     def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
         labels = batch["y"].astype(jnp.int32)
         logits = class_logits(output_of(model, batch, training), labels.shape, self._vocabulary)
-        return Loss(token_losses(logits, labels), batch.get("weight"))
+        weights = counted(batch, labels, self._ignored)
+        labels = labels if self._ignored is None else jnp.where(labels == self._ignored, 0, labels)
+        return Loss(token_losses(logits, labels), weights)
 
     def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
-        counted = batch.get("weight", jnp.ones(len(batch["y"]))).reshape(len(batch["y"]), -1) > 0
-        tokens = jnp.broadcast_to(counted, batch["y"].shape).sum(axis=1)
-        return self.loss(model, batch, False), {"tokens": tokens}
+        loss, labels = self.loss(model, batch, False), batch["y"]
+        weights = jnp.ones(len(labels)) if loss.weights is None else jnp.asarray(loss.weights)
+        tokens = jnp.broadcast_to(weights.reshape(len(labels), -1) > 0, labels.shape).sum(axis=1)
+        return loss, {"tokens": tokens}
 
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
         perplexity = math.inf if means["loss"] > 700 else math.exp(means["loss"])

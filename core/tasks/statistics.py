@@ -22,3 +22,7 @@ def clopper_pearson(successes: int, trials: int, level: float = 0.95) -> list[fl
         float(betaincinv(successes, failures + 1, tail)) if successes else 0.0,
         float(betaincinv(successes + 1, failures, 1 - tail)) if failures else 1.0,
     ]
+
+
+def average(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.average(values, weights=weights)) if weights.any() else float("nan")

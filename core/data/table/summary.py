@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from trainer.config.errors import InputError, Problems, RecipeError, listing, suggestion
-from trainer.core.data.sources import MAX_CLASSES
+from trainer.core.data.labels import MAX_CLASSES
 from trainer.core.data.table import labels, survey
 from trainer.core.data.table.block import Block
 from trainer.core.data.table.options import TableOptions

@@ -1,0 +1,130 @@
+"""`examples` data: anything with `__len__` and `__getitem__(int)`, such as a PyTorch data set."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from trainer.config.errors import InputError, RecipeError, TrainerError
+from trainer.config.schema import Count, Natural
+from trainer.core.data import inputs
+from trainer.core.data.collating import choose_fields, collate
+from trainer.core.data.labels import IGNORED
+from trainer.core.data.plugin import UNSTEADY, Checked, fingerprint_of, fit_schema
+from trainer.core.data.splitting import split
+from trainer.core.host import notices
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Source
+
+
+@dataclass(frozen=True)
+class Collated:
+    """A data set that gives one example at a time, as one that gives batches."""
+
+    examples: Any
+    fields: Mapping[str, str]
+    outputs: int | None = None
+
+    @property
+    def shown_as(self) -> str:
+        return "The stream" if type(self.examples) is list else type(self.examples).__name__
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
+        numbers = indices.tolist()
+        return collate([example_at(self.examples, n) for n in numbers], numbers, self.fields)
+
+
+def example_at(examples: Any, number: int) -> Any:
+    try:
+        return examples[number]
+    except TrainerError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Example {number} of {type(examples).__name__} could not be read: {error!r}"
+        ) from error
+
+
+class ExampleData:
+    """`source` and `eval_source` make the data sets."""
+
+    components = ("source", "eval_source")
+
+    def __init__(
+        self,
+        source: Any,
+        eval_source: Any = None,
+        rename: dict[str, str] | None = None,
+        outputs: Count | None = None,
+        workers: Natural = 0,
+    ) -> None:
+        self._source, self._eval_source, self._rename = source, eval_source, rename or {}
+        self._outputs, self._workers = outputs, workers
+
+    @staticmethod
+    def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {"data.holdout": 0.0} if "eval_source" in arguments else {}
+
+    def open(self, request: DataRequest) -> Dataset:
+        examples = _made(self._source, "data.source")
+        fields = choose_fields(example_at(examples, 0), self._rename, request)
+        source = Collated(examples, fields, self._outputs or _classes(examples))
+        parts = {"": source}
+        if self._eval_source:
+            if request.holdout or request.eval_path:
+                raise RecipeError("data.eval_source: give it without holdout and eval_path.")
+            parts["held-out "] = Collated(_made(self._eval_source, "data.eval_source"), fields)
+        fingerprint = {
+            prefix + name: value
+            for prefix, part in parts.items()
+            for name, value in fingerprint_of(Checked(part)).items()
+        }
+        inputs.check_unchanged(request, fingerprint)
+        if UNSTEADY in fingerprint.values():
+            notices.warn(
+                f"{source.shown_as} gives another example each time that one is read, so a resumed "
+                "run will not match an unbroken one. For that, move its randomness to [[augment]]."
+            )
+        schema = request.schema or schema_of(source, request, fingerprint)
+        data = replace(split(self, Checked(source, schema), schema, request), workers=self._workers)
+        return (
+            replace(data, heldout=Checked(parts["held-out "], schema))
+            if self._eval_source
+            else data
+        )
+
+    def read(self, path: str, schema: DataSchema) -> Source:
+        if not self._source.asks_for("path"):
+            raise InputError(f"{path}: this run's data.source has no `path` to be given another.")
+        examples = _made(lambda: self._source(path=path), "data.source")
+        return Checked(Collated(examples, schema.encoder["fields"]), schema)
+
+
+def schema_of(source: Collated, request: DataRequest, fingerprint: dict[str, str]) -> DataSchema:
+    """Only some labels are looked at, so any of the others may be the one that means "none"."""
+    ignored = IGNORED if request.ignored_label is None else request.ignored_label
+    schema = fit_schema(source, replace(request, ignored_label=ignored), fingerprint)
+    return replace(schema, encoder={**schema.encoder, "fields": source.fields})
+
+
+def _made(make: Callable[[], Any], key: str) -> Any:
+    examples = make()
+    name = type(examples).__name__
+    if isinstance(examples, Mapping):
+        raise RecipeError(f"{key}: {name} has the parts {list(examples)}. Return one of them.")
+    if not (hasattr(examples, "__len__") and hasattr(examples, "__getitem__")):
+        raise RecipeError(f'{key}: {name} lacks __len__ or __getitem__. Use data.kind = "stream".')
+    if not len(examples):
+        raise RecipeError(f"{key}: {name} has no examples.")
+    return examples
+
+
+def _classes(examples: Any) -> int | None:
+    """The number of classes as our own sources, torchvision's or Hugging Face's declare it."""
+    features = getattr(examples, "features", None)
+    label = features.get("label") if isinstance(features, Mapping) else None
+    names = getattr(label, "names", getattr(examples, "classes", None))
+    return getattr(examples, "outputs", len(names) if isinstance(names, list | tuple) else None)

@@ -1,0 +1,125 @@
+"""Predicting classes: one for each example or position, a share of each, or any number of them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from trainer.config.errors import RecipeError
+from trainer.config.schema import BelowOne
+from trainer.core.protocols.spec import Batch, DataSpec
+from trainer.core.protocols.task import Loss
+from trainer.core.tasks import statistics
+from trainer.core.tasks.supervised import class_logits, counted, forward, label_shape
+
+# AUC keeps a score for every class and example, so it is left out beyond this many classes.
+_MOST_AUC_CLASSES = 100
+
+
+class Classification:
+    """Cross-entropy of the model's logits. Only training smooths the labels.
+
+    `ignore_label` is read by the data, which passes it on in `spec`.
+    """
+
+    label, batched = "classes", True
+
+    def __init__(
+        self,
+        label_smoothing: BelowOne = 0.0,
+        ignore_label: int | None = None,
+        multilabel: bool | None = None,
+        *,
+        spec: DataSpec,
+    ) -> None:
+        self._smoothing, self._classes = label_smoothing, spec.outputs or 1
+        self._ignored, shape = spec.ignored_label, label_shape(spec)
+        self._positions = shape if math.prod(shape) > 1 and not spec.label_form else ()
+        self.multilabel = spec.label_form == "flags" if multilabel is None else multilabel
+        if self.multilabel and not spec.label_form:
+            raise RecipeError("task.multilabel: 'y' must have a 0 or a 1 for each class.")
+        self.modes = {"accuracy": "max"} | ({"f1": "max"} if self.multilabel else {})
+        if self._classes <= _MOST_AUC_CLASSES and not self._positions:
+            self.modes["auc"] = "max"
+
+    def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
+        logits, labels, weights = self._read(model, batch, training)
+        if self.multilabel:
+            truth = labels * (1 - self._smoothing) + self._smoothing / 2
+            return Loss(optax.sigmoid_binary_cross_entropy(logits, truth), weights)
+        if labels.ndim < logits.ndim:
+            labels = jax.nn.one_hot(labels, logits.shape[-1])
+        truth = optax.smooth_labels(labels, self._smoothing)
+        return Loss(optax.softmax_cross_entropy(logits, truth), weights)
+
+    def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
+        logits, labels, weights = self._read(model, batch, False)
+        if self.multilabel:
+            losses, labels = optax.sigmoid_binary_cross_entropy(logits, labels), labels > 0.5
+        elif labels.ndim == logits.ndim:
+            losses, labels = optax.softmax_cross_entropy(logits, labels), labels.argmax(-1)
+        else:
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        chosen = logits > 0 if self.multilabel else logits.argmax(-1)
+        each = jnp.ones(len(labels)) if weights is None else weights
+        each = jnp.broadcast_to(each[(..., *[None] * (labels.ndim - each.ndim))], labels.shape)
+        kept = {"y": labels, "correct": chosen == labels, "weight": each}
+        return Loss(losses, weights), kept | ({"logits": logits} if "auc" in self.modes else {})
+
+    def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        correct, weights, labels = kept["correct"], kept["weight"].astype(float), kept["y"]
+        metrics: dict[str, Any] = means | {"accuracy": statistics.average(correct, weights)}
+        used = weights != 0 if self._ignored is not None else np.ones(weights.shape, bool)
+        if correct.ndim == 1 and weights.any() and np.all(weights[used] == weights.max()):
+            interval = statistics.clopper_pearson(int(correct[used].sum()), int(used.sum()))
+            metrics["accuracy_interval"] = interval
+        if self.multilabel:
+            found, missed = weights[correct & labels].sum(), weights[~correct].sum()
+            metrics["f1"] = float(2 * found / (2 * found + missed)) if found + missed else math.nan
+        if "logits" in kept:
+            areas = self._areas(kept["logits"].astype(float), labels, weights, used)
+            metrics["auc"] = float(np.mean(areas)) if areas else math.nan
+        return metrics
+
+    def _areas(
+        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, used: np.ndarray
+    ) -> list[float]:
+        if self.multilabel:
+            areas = map(statistics.auc, logits.T, labels.T, weights.T)
+            return [area for area in areas if not math.isnan(area)]
+        # Log-odds rank as probabilities do, but do not round to a tie at 1.
+        return [
+            statistics.auc(
+                logits[:, k] - np.logaddexp.reduce(np.delete(logits, k, 1), 1), labels == k, weights
+            )
+            for k in np.unique(labels[used])
+        ]
+
+    def predict(self, model: Any, batch: Batch) -> jax.Array:
+        logits = self._logits(model, batch, False)[..., : self._classes]
+        return jax.nn.sigmoid(logits) if self.multilabel else jax.nn.softmax(logits)
+
+    def _logits(self, model: Any, batch: Batch, training: bool) -> jax.Array:
+        output = forward(model, batch, training)
+        rows = len(next(iter(batch.values()))), *self._positions
+        return class_logits(output, rows, self._classes)
+
+    def _read(self, model: Any, batch: Batch, training: bool) -> tuple[jax.Array, jax.Array, Any]:
+        """The logits, the labels as class numbers or with a value for each class, and weights."""
+        logits, labels = self._logits(model, batch, training), batch["y"]
+        if "weight" in batch and batch["weight"].size == len(labels):
+            batch = batch | {"weight": batch["weight"].reshape(-1)}
+        is_numbers = labels.size == math.prod(logits.shape[:-1])
+        if is_numbers:
+            labels = labels.reshape(logits.shape[:-1]).astype(jnp.int32)
+        else:
+            logits, labels = logits[..., : self._classes], labels.astype(jnp.float32)
+        weights = counted(batch, labels, self._ignored)
+        if self._ignored is not None and weights is not None:
+            labels = jnp.where(labels == self._ignored, 0, labels)
+            weights = weights if is_numbers or self.multilabel else weights.min(axis=-1)
+        return logits, labels, weights
