@@ -48,10 +48,11 @@ def _for_kind(table: str, kind: str, common: dict[str, Any]) -> dict[str, Any]:
             keys[name] = {}
             with suppress(PydanticUserError):
                 keys[name] = type_of(factory, parameter, {}).json_schema()
+            keys[name] = _loosened(keys[name])
             if isinstance(parameter.default, bool | int | float | str | tuple):
                 keys[name]["default"] = parameter.default
     then = {
-        "description": inspect.getdoc(factory),
+        "description": inspect.getdoc(factory) or "",
         "properties": keys,
         "additionalProperties": False,
     }
@@ -59,9 +60,16 @@ def _for_kind(table: str, kind: str, common: dict[str, Any]) -> dict[str, Any]:
 
 
 def _loosened(part: Any) -> Any:
-    """Any key may come from a recipe that this one extends, and TOML has no null."""
+    """Any key may come from a recipe that this one extends, and TOML has no null.
+
+    Patterns go too, as they are in a dialect that editors do not share.
+    """
     if isinstance(part, dict):
-        return {k: _loosened(v) for k, v in part.items() if k != "required" and v is not None}
+        return {
+            k: _loosened(v)
+            for k, v in part.items()
+            if k not in ("required", "pattern") and v is not None
+        }
     if isinstance(part, list):
         return [_loosened(item) for item in part if item != {"type": "null"}]
     return part

@@ -73,7 +73,7 @@ class StreamData:
             stream = partial(self._indexed, whole, schema, skipped)
         elif self._workers:
             raise RecipeError(
-                "data.workers: only a Grain MapDataset can be read by several workers in one order. "
+                "data.workers: only a Grain MapDataset can be shared among workers. "
                 "Give an IterDataset its own, with mp_prefetch."
             )
         else:

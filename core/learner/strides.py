@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from trainer.core.learner import convolutions
 from trainer.core.learner.metrics import StepMetrics
 from trainer.core.learner.state import TrainState
 from trainer.core.learner.step import Learner
@@ -33,7 +34,7 @@ class OneLoop:
     ) -> None:
         steps = jax.jit(learner.steps, donate_argnums=0, out_shardings=out_shardings)
         self.traced = steps.trace(state, feed, np.zeros(capacity, bool), np.int32(0))
-        self.program = self.traced.lower()
+        self.program = convolutions.lower(self.traced)
 
     def compiled(self, compile: Compile) -> Advance:
         steps = compile(self.program)

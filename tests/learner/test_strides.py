@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 
 from trainer.config.recipe import find_recipe, read_recipe
 from trainer.core.devices import utilization
+from trainer.core.learner import convolutions
 from trainer.core.runs.launch import make_plan
 from trainer.core.tasks.language import token_losses
 
@@ -100,3 +101,25 @@ def test_the_log_shows_utilization_and_memory_where_the_device_tells(sh, monkeyp
     metrics, operations = ended.json["metrics"], 2 * (2 * 4 * 8 + 3 * 8 * 3)
     speed = metrics["train/examples_per_second"]
     assert metrics["train/mfu"] == pytest.approx(operations * speed / 1e8, rel=0.2)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_convolutions_in_a_loop_are_lowered_with_channels_last_and_stay_right(groups):
+    def descend(pair):
+        def size(pair):
+            return (
+                jax.lax.conv_general_dilated(*pair, (2, 1), "SAME", feature_group_count=groups) ** 2
+            ).sum()
+
+        return jax.tree.map(lambda a, g: a - 1e-3 * g, pair, jax.grad(size)(pair))
+
+    random = np.random.default_rng(0)
+    pair = random.random((3, 4, 7, 5), "f"), random.random((6, 4 // groups, 3, 2), "f")
+    program = convolutions.lower(
+        jax.jit(lambda p: jax.lax.fori_loop(0, 1, lambda _, p: descend(p), p)).trace(pair)
+    )
+    assert set(re.findall(r"dim_numbers = (\S+ \S+ \S+ \S+)", program.as_text())) == {
+        "[b, 0, 1, f]x[0,"
+    }
+    for ours, theirs in zip(program.compile()(pair), descend(pair), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
