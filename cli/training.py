@@ -66,7 +66,8 @@ def show_outcome(result: Result) -> None:
     if not is_over:
         text.say(f"Next: trainer resume {folder}")
     elif "train/tokens_per_second" in metrics:
-        text.say(f"Next: trainer sample {folder} --prompt TEXT")
+        chat = '"turns": true' in Path(result["dir"], "data.json").read_text()[-4096:]
+        text.say(f"Next: trainer sample {folder}{' --chat' * chat} --prompt TEXT")
     elif Path(result["dir"], "snapshots").is_dir():
         text.say(f"Next: trainer ema {folder}")
     elif Path(result["dir"], "media").is_dir():

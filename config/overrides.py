@@ -21,10 +21,10 @@ ALTERNATIVES = {
     ("data", "holdout"): "eval_path",
     ("data", "eval_path"): "holdout",
 }
-_PATHS = {("data", "path"), ("data", "eval_path"), ("warm_start", "path")}
+_PATHS: set[tuple[str, ...]] = {("data", "path"), ("data", "eval_path"), ("warm_start", "path")}
 _PATHS |= {("data", "source", "path"), ("data", "eval_source", "path")}
 # These also take names, such as "bytes" or a model on the Hub.
-_PATHS_IF_PRESENT = {("data", "tokenizer"), ("model", "pretrained")}
+_PATHS_IF_PRESENT = {("data", "tokenizer"), ("data", "template"), ("model", "pretrained")}
 # A string here is short for a table with that kind.
 NAMED_TABLES = ("schedule", "logger")
 _DEEPEST = 50

@@ -207,12 +207,20 @@ class Params(Table):
     exclude: list[Regex] = []
 
 
+class Lora(Table):
+    match: Annotated[list[Regex], BeforeValidator(_listed), Field(min_length=1)]
+    rank: Count = 8
+    alpha: Positive | None = None
+    train: Annotated[list[Regex], BeforeValidator(_listed)] = []
+
+
 class WarmStart(Table):
     path: str
     include: list[Regex] = []
     exclude: list[Regex] = []
     weights: str | None = None
     encoder: bool | None = None
+    rename: dict[Regex, str] | None = None
 
 
 class Eval(Table):
@@ -260,6 +268,7 @@ class Recipe(Table):
     data: Data | None = None
     augment: list[Augment] | None = None
     model: Model
+    lora: Lora | None = None
     task: Task = Field(default_factory=Task)
     losses: list[Loss] | None = None
     optimizer: Optimizer = Field(default_factory=Optimizer)

@@ -36,6 +36,10 @@ def show(result: Result) -> None:
             + (f" in {listing(part['names'], 6)}" if part["names"] else "")
         )
     text.say(f"Total: {result['total']:,} trainable parameters ({size_text(result['bytes'])})")
+    if (whole := result["with_frozen"]) > result["total"]:
+        text.say(
+            f"With the frozen ones: {whole:,}, of which {result['total'] / whole:.2%} are trained"
+        )
 
 
 def _tree(

@@ -12,13 +12,15 @@ from trainer.cli.output import Result
 class Format(StrEnum):
     safetensors = "safetensors"
     transformers = "transformers"
+    peft = "peft"
 
 
 def command(
     run: shared.Run,
     out: Annotated[Path, Option(help="The .safetensors file, or the folder, to write.")],
     format: Annotated[
-        Format, Option(help="transformers writes a gpt as a folder.")
+        Format,
+        Option(help="transformers writes a language model as a folder, and peft its adapter."),
     ] = Format.safetensors,
     weights: shared.Weights = None,
     step: shared.Step = None,
@@ -26,8 +28,7 @@ def command(
     """Write a model's weights for other programs."""
     from trainer.core.commands.export import export_run
 
-    as_folder = format is Format.transformers
-    return export_run(run, out, weights, step, as_folder)
+    return export_run(run, out, weights, step, format.value)
 
 
 def show(result: Result) -> None:

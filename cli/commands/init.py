@@ -12,12 +12,25 @@ from trainer.config.overrides import parse_overrides
 
 
 def command(
-    data: Annotated[str, Argument(metavar="DATA", help="A table: one file, or a glob in quotes.")],
-    label: Annotated[str, Option(metavar="COLUMN", help="The column to predict.")],
-    out: Annotated[Path, Option(metavar="RECIPE", help="The TOML file to write.")],
+    data: Annotated[
+        str,
+        Argument(metavar="DATA", help="A table or conversations: one file, or a glob in quotes."),
+    ],
+    label: Annotated[
+        str | None, Option(metavar="COLUMN", help="A table's column to predict.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="RECIPE", help="The TOML file to write. Default: <data name>.toml."),
+    ] = None,
     set: shared.Set = None,
 ) -> Any:
-    """Draft a recipe for a table."""
+    """Draft a recipe for a table, or for fine-tuning on conversations."""
+    out = out or Path(f"{Path(data).name.partition('.')[0].strip('*?') or 'recipe'}.toml")
+    if label is None:
+        from trainer.core.commands.init_chat import draft_chat
+
+        return draft_chat(data, out, parse_overrides(set))
     from trainer.core.commands.init import draft_recipe
 
     return draft_recipe(data, label, out, parse_overrides(set))

@@ -56,6 +56,11 @@ def show(result: Result) -> None:
     text.say(
         f"\n{result['total']:,} parameters, {result['steps']:,} steps, on {result['devices']}."
     )
+    if "example" in result:
+        text.say(
+            "\nAn example, with ⟦brackets⟧ around the tokens that are trained "
+            f"on:\n{result['example']}\n"
+        )
     text.say("Estimated memory on each device:")
     names = {"step": "gradients and activations"}
     text.pairs(

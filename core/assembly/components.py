@@ -10,12 +10,13 @@ import jax
 from flax import linen, nnx
 
 from trainer.config.errors import RecipeError
-from trainer.config.schema import Component, Model, Recipe
+from trainer.config.schema import Component, Lora, Model, Recipe
 from trainer.core.assembly import plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.data.plugin import PluginData
 from trainer.core.loop import hooks
 from trainer.core.parameters.adapters.linen import LinenModel
+from trainer.core.parameters.lora import add_adapters
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataKind
 from trainer.core.protocols.model import HasDefaults
@@ -28,6 +29,7 @@ BUILT_IN = {
         "table": "trainer.core.data.table.data:TableData",
         "arrays": "trainer.core.data.arrays:ArrayData",
         "text": "trainer.core.data.text:TextData",
+        "chat": "trainer.core.data.chat:ChatData",
         "images": "trainer.core.data.images:ImageData",
         "examples": "trainer.core.data.examples:ExampleData",
         "stream": "trainer.core.data.stream:StreamData",
@@ -38,13 +40,16 @@ BUILT_IN = {
         "resnet": "trainer.core.models.resnet:ResNet",
         "deepfm": "trainer.core.models.deepfm:DeepFM",
         "gpt": "trainer.core.models.gpt:GPT",
+        "llama": "trainer.core.models.llama:Llama",
     },
     "task": {
         "classification": "trainer.core.tasks.classification:Classification",
         "regression": "trainer.core.tasks.regression:Regression",
         "language": "trainer.core.tasks.language:Language",
+        "dpo": "trainer.core.tasks.dpo:DPO",
         "dqn": "trainer.core.tasks.dqn:DQN",
     },
+    "hook": {"samples": "trainer.core.tasks.sampling:samples"},
     "augment": {
         "crop": "trainer.core.data.augment:crop",
         "flip": "trainer.core.data.augment:flip",
@@ -142,7 +147,11 @@ def read_hooks(recipe: Recipe) -> list[Bound]:
     keys = {f"eval.hooks.{index}": hook for index, hook in enumerate(recipe.eval.hooks or ())}
     return [
         _read_function(
-            plugins.resolve(hook.kind, f"{key}.kind"), hook, key, ["model"], hooks.OFFERED
+            plugins.resolve(hook.kind, f"{key}.kind", BUILT_IN["hook"]),
+            hook,
+            key,
+            ["model"],
+            hooks.OFFERED,
         )
         for key, hook in keys.items()
     ]
@@ -215,11 +224,15 @@ def needs_data(model: Bound) -> bool:
     return model.asks_for("spec") or _is_linen(model.factory)
 
 
-def build_network(model: Bound, spec: DataSpec | None, precision: str = "float32") -> Network:
+def build_network(
+    model: Bound, spec: DataSpec | None, precision: str = "float32", lora: Lora | None = None
+) -> Network:
     def build(key: jax.Array) -> Any:
         rngs = nnx.Rngs(key)
         offered = {"key": key} if _takes_key(model.factory, model.arguments) else {}
         made = model(rngs=rngs, spec=spec, **offered)
+        if lora:
+            add_adapters(made, lora, key)
         module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, spec)
         if not isinstance(module, linen.Module):
             return made

@@ -21,6 +21,7 @@ from trainer.core.learner.forward import Problem
 from trainer.core.learner.optimizer import Optimizer
 from trainer.core.learner.step import Learner
 from trainer.core.loop.progress import Goal
+from trainer.core.parameters.lora import left_alone
 from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataSchema, Dataset, Inherited
@@ -35,6 +36,7 @@ class Experiment:
 
     Attributes:
         recipe: The resolved recipe, with every default filled in.
+        frozen: The parameters that are never trained.
         counted: The number of parameters, as `count-params` gives it.
     """
 
@@ -44,6 +46,7 @@ class Experiment:
     learner: Learner
     layout: Layout
     steps: int
+    frozen: set[str]
     counted: int
     hooks: list[Callable[..., Any]]
     logger: Callable[..., Any] | None
@@ -83,6 +86,7 @@ def assemble(
     frozen: set[str] = set()
     with problems.collect():
         frozen = select(learnable, recipe.params.freeze, "params.freeze")
+        frozen |= left_alone(learnable, recipe.lora)
     with problems.collect():
         uncounted = frozen | select(learnable, recipe.params.exclude, "params.exclude")
     with problems.collect():
@@ -115,7 +119,16 @@ def assemble(
         [h.partial for h in resolved.hooks],
     )
     return Experiment(
-        recipe, resolved.model, data, learner, layout, steps, counted, hooks, resolved.logger
+        recipe,
+        resolved.model,
+        data,
+        learner,
+        layout,
+        steps,
+        frozen,
+        counted,
+        hooks,
+        resolved.logger,
     )
 
 
@@ -127,8 +140,9 @@ def split_model(layout: Layout, settings: schema.Devices, model: Bound, network:
 
 
 def build_problem(resolved: Resolved, spec: DataSpec, task: Task) -> Problem:
-    network = components.build_network(resolved.model, spec, resolved.recipe.run.precision)
-    teachers = build_teachers(resolved.recipe, spec)
+    recipe = resolved.recipe
+    network = components.build_network(resolved.model, spec, recipe.run.precision, recipe.lora)
+    teachers = build_teachers(recipe, spec)
     augment = [
         partial(each.partial, spec=spec) if each.requires("spec") else each.partial
         for each in resolved.augment

@@ -49,9 +49,8 @@ def count_params(
         spec = (
             run.data_schema.spec if run else _spec(recipe) if components.needs_data(model) else None
         )
-        return count(
-            components.build_network(model, spec).parameters, recipe.params, scope, exclude
-        )
+        parameters = components.build_network(model, spec, lora=recipe.lora).parameters
+        return count(parameters, recipe.params, scope, exclude, recipe.lora)
 
 
 def _is_run(path: Path) -> bool:

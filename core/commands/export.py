@@ -1,54 +1,112 @@
-"""`export`: a run's weights as a safetensors file, or as a folder that `transformers` loads."""
+"""`export`: a run's weights as a safetensors file, or as a folder for `transformers` or PEFT."""
 
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, listing
 from trainer.config.recipe import in_recipe
+from trainer.config.schema import Recipe
 from trainer.core.assembly import components
-from trainer.core.host import files
+from trainer.core.host import files, notices
 from trainer.core.host.tensors import write_safetensors
-from trainer.core.protocols.model import Exportable
+from trainer.core.parameters import lora
+from trainer.core.protocols.model import Adaptable, Exportable, HostWeights
 from trainer.core.runs.stored import Step, StoredRun
 from trainer.core.runs.trained import data_kind
 
 
 def export_run(
-    path: Path, out: Path, weights: str | None = None, step: Step = None, transformers: bool = False
+    path: Path, out: Path, weights: str | None = None, step: Step = None, form: str = "safetensors"
 ) -> dict[str, Any]:
     run = StoredRun.open(path)
     name = weights or run.recipe.eval.weights
     run.report_changes()
-    if transformers:
-        step, count = _write_folder(run, out, name, step)
-    else:
+    if form == "safetensors":
         files.check_output(out, (".safetensors",))
-        checkpoint, arrays = run.weights(name, step)
-        step, count = checkpoint.step, len(arrays)
-        write_safetensors(out, arrays, step=str(step), weights=name)
-    return {"out": out, "step": step, "weights": name, "arrays": count}
+    elif out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"--out {out}: must be a new or empty folder.")
+    checkpoint, arrays = run.weights(name, step)
+    if form == "safetensors":
+        write_safetensors(out, arrays, step=str(checkpoint.step), weights=name)
+        count = len(arrays)
+    else:
+        recipe = run.recipe_at(checkpoint.step)
+        with in_recipe(run.folder.recipe):
+            model = components.find("model", recipe.model.kind)
+        count = (_for_peft if form == "peft" else _for_transformers)(
+            run, recipe, model, arrays, out
+        )
+    return {"out": out, "step": checkpoint.step, "weights": name, "arrays": count}
 
 
-def _write_folder(run: StoredRun, out: Path, name: str, step: Step) -> tuple[int, int]:
-    (checkpoint, arrays), data = run.weights(name, step), data_kind(run)
-    settings = run.recipe_at(checkpoint.step).model
-    with in_recipe(run.folder.recipe):
-        model = components.find("model", settings.kind)
+def _for_transformers(
+    run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path
+) -> int:
     if not isinstance(model, Exportable):
         raise InputError(
-            f"--format transformers: this is for gpt and other models that have to_transformers, "
-            f"and the model is {settings.kind}."
+            "--format transformers: this is for gpt, llama and other models that have "
+            f"to_transformers, and the model is {recipe.model.kind}."
         )
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise InputError(f"--out {out}: must be a new or empty folder.")
-    tokenizer = data.tokenizer(run.data_schema) if hasattr(data, "tokenizer") else None
-    end_token = tokenizer.end_token if tokenizer else None
-    config, theirs = model.to_transformers(settings.arguments, arrays, end_token)
+    arguments, arrays, writing = (
+        dict(recipe.model.arguments),
+        lora.merged(arrays, recipe.lora),
+        _writing(run),
+    )
+    if writing:
+        arguments.setdefault("context", writing.context)
+    config, theirs = model.to_transformers(
+        arguments, arrays, writing and writing.tokenizer.end_token
+    )
     write_safetensors(out / "model.safetensors", theirs, format="pt")
-    if tokenizer:
-        files.write_text(out / "tokenizer.json", tokenizer.definition)
-        files.write_json(
-            out / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"}
-        )
+    _write_tokenizer(writing, out)
     files.write_json(out / "config.json", config)
-    return checkpoint.step, len(arrays)
+    return len(arrays)
+
+
+def _for_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path) -> int:
+    if not (recipe.lora and isinstance(model, Adaptable)):
+        raise InputError(
+            "--format peft: this is for a run with [lora] on gpt, llama or their like."
+        )
+    if recipe.lora.train:
+        raise InputError(
+            f"--format peft: lora.train = {listing(recipe.lora.train)} also changed weights "
+            "outside "
+            "the adapters. Use --format transformers, which has them all."
+        )
+    base = recipe.model.arguments.get("pretrained")
+    if recipe.warm_start or not base:
+        notices.warn(
+            "This adapter fits the weights that the run began with, which no `pretrained` names."
+        )
+    names, is_transposed = model.transformers_layers(recipe.model.arguments)
+    adapted = {ours: theirs for ours, theirs in names.items() if f"{ours}/{lora.A}" in arrays}
+    tensors = {
+        f"base_model.model.{theirs}.lora_{letter}.weight": arrays[f"{ours}/{part}"].T
+        for ours, theirs in adapted.items()
+        for letter, part in (("A", lora.A), ("B", lora.B))
+    }
+    write_safetensors(out / "adapter_model.safetensors", tensors, format="pt")
+    _write_tokenizer(_writing(run), out)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": recipe.lora.rank,
+        "lora_alpha": lora.scale_of(recipe.lora) * recipe.lora.rank,
+        "target_modules": sorted(adapted.values()),
+        "fan_in_fan_out": is_transposed,
+        "inference_mode": True,
+    }
+    files.write_json(out / "adapter_config.json", config)
+    return len(tensors)
+
+
+def _writing(run: StoredRun) -> Any:
+    return data.writing(run.data_schema) if hasattr(data := data_kind(run), "writing") else None
+
+
+def _write_tokenizer(writing: Any, out: Path) -> None:
+    if writing:
+        files.write_text(out / "tokenizer.json", writing.tokenizer.definition)
+        files.write_json(out / "tokenizer_config.json", writing.settings())

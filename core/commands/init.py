@@ -31,7 +31,7 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
     files.check_output(out, (".toml",))
     if out.exists():
         raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
-    with in_recipe("init"):
+    with in_recipe(Path("init")):
         reading = {k: v for k, v in overrides.items() if k.startswith(("data", "task"))}
         stub = {"model": {"kind": "mlp"}, "data": {"path": data, "label": label}}
         asked = validate(apply_overrides(stub, reading))
@@ -79,7 +79,7 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         for key, more in _lists(roles).items()
         if more
     }
-    with in_recipe("init"):
+    with in_recipe(Path("init")):
         resolved = resolve(validate(raw))
         if "model" in replaced:  # Only the data can tell whether another model suits it.
             tables = assemble(resolved).learner.optimizer.tables

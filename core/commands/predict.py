@@ -72,7 +72,7 @@ def predict_file(
 
 def _flat(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Several values for an example get a column each, and `prediction` is the first."""
-    flat = {}
+    flat: dict[str, np.ndarray] = {}
     for name, array in columns.items():
         values = array.reshape(len(array), -1)
         each = {f"{name}_{k}": values[:, k] for k in range(values.shape[1])}

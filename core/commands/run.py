@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainer.config import schema
 from trainer.config.errors import InputError, listing
 from trainer.config.overrides import Overrides, flatten, parse_overrides
@@ -107,7 +109,10 @@ def dry_run(recipe: schema.Recipe, source: Path) -> Mapping[str, Any]:
     with memory_may_run_out():
         analysis = plan.compile(plan.steps.program).memory_analysis()
     memory["step"] = getattr(analysis, "temp_size_in_bytes", 0)
+    train, show = experiment.data.train, experiment.data.show
+    example = {name: a[0] for name, a in train[np.arange(1)].items()} if train and show else {}
     return {
+        **({"example": show(example)} if show else {}),
         "recipe": experiment.recipe.as_dict(),
         "steps": experiment.steps,
         "devices": machine.describe(experiment.layout.devices),

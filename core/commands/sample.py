@@ -1,61 +1,59 @@
 """`sample`: text from a language model."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.parameters.network import Weights
-from trainer.core.protocols.model import QuickToSample
 from trainer.core.runs.stored import Step, StoredRun
 from trainer.core.runs.trained import TrainedModel, data_kind
+from trainer.core.tasks.sampling import Choice, generate
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str = ""
+    tokens: int = 200
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+    chat: bool = False
+    system: str | None = None
 
 
 def sample_text(
-    path: Path,
-    prompt: str = "",
-    tokens: int = 200,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    seed: int = 0,
-    weights: str | None = None,
-    step: Step = None,
+    path: Path, asked: Request, weights: str | None, step: Step, stream: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Continue `prompt` by `tokens` tokens. A temperature of 0 always takes the likeliest."""
+    """The prompt continued or, in a chat, its answer. `stream` gets that text as it comes."""
     run = StoredRun.open(path)
-    if not hasattr(data := data_kind(run), "tokenizer"):
+    if not hasattr(data := data_kind(run), "writing"):
         raise InputError(f"{run.folder.path} was not trained on text, so it has no tokenizer.")
-    tokenizer = data.tokenizer(run.data_schema)
-    ids = tokenizer.encode(prompt).tolist()
+    if asked.system and not asked.chat:
+        raise InputError("--system: a system message needs --chat.")
+    writing = data.writing(run.data_schema)
+    tokenizer, ids = writing.tokenizer, writing.prompt(asked.prompt, asked.chat, asked.system)
     trained, on_device = TrainedModel.load(run, weights, step)
-    (context,) = run.data_schema.spec.example["x"].shape
-    # One window, padded on the right, serves every token: a causal model cannot see the padding.
-    length = min(context, max(len(ids), 1) + tokens)
-
-    @jax.jit
-    def draw(weights: Weights, window: jax.Array, last: jax.Array, index: jax.Array) -> jax.Array:
-        logits = _next_logits(trained.network.bind(weights, key, batched=True), window[None], last)[
-            0
-        ]
-        logits, choices = logits[: tokenizer.size].astype(jnp.float32), jnp.arange(tokenizer.size)
-        if temperature == 0:
-            return logits.argmax()
-        if top_k is not None:
-            logits, choices = jax.lax.top_k(logits, min(top_k, tokenizer.size))
-        return choices[jax.random.categorical(jax.random.fold_in(key, index), logits / temperature)]
-
-    key = jax.random.key(seed)
-    written: list[int] = []
-    for index in range(tokens):
-        recent = ((ids or [tokenizer.separator]) + written)[-length:]
-        window = np.pad(np.array(recent, np.int32), (0, length - len(recent)))
-        written.append(int(draw(on_device, window, len(recent) - 1, index)))
-    return {"text": tokenizer.decode(ids + written), "tokens": written, "step": trained.step}
-
-
-def _next_logits(model: Any, tokens: jax.Array, position: jax.Array) -> jax.Array:
-    quick = isinstance(model, QuickToSample)
-    return model.next_token_logits(tokens, position) if quick else model(tokens)[:, position]
+    key = jax.random.key(asked.seed)
+    model, context = trained.network.bind(on_device, key, batched=True), writing.context
+    del on_device
+    if trained.recipe.model.arguments.get("pretrained"):  # It has seen longer rows than this run's.
+        context = getattr(model, "context", context)
+    choice = Choice(tokenizer.size, asked.temperature, asked.top_k, asked.top_p)
+    shown, written = [] if asked.chat else ids[len(tokenizer.opening) :], []
+    text = tokenizer.decode(shown)
+    stream(sent := text)
+    for token in generate(
+        model, ids or [tokenizer.separator], asked.tokens, context, choice, key, tokenizer.end_token
+    ):
+        written.append(token)
+        if token != tokenizer.end_token:
+            text = tokenizer.decode(shown + written)
+        if not text.endswith("\ufffd"):  # The rest of a character may be in the next token.
+            stream(text[len(sent) :])
+            sent = text
+    stream(text[len(sent) :])
+    return {"text": text, "tokens": written, "step": trained.step}

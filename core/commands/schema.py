@@ -13,7 +13,7 @@ from trainer.core.assembly.arguments import parameters_of, type_of
 from trainer.core.assembly.optax_rules import known_optimizers
 from trainer.core.host import files
 
-_SUPPLIED = ("rngs", "spec", "batch_size", "batch", "key")
+_SUPPLIED = ("rngs", "spec", "batch_size", "batch", "key", "model", "data")
 _TEXT = {"type": "string"}
 _TEXTS = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
 
@@ -28,7 +28,8 @@ def recipe_schema() -> dict[str, Any]:
     whole = _loosened(schema.Recipe.model_json_schema())
     tables = whole["$defs"]
     whole["properties"]["extends"] = _TEXTS
-    tables["Loss"]["properties"]["train"] = _TEXTS
+    for name, key in (("Loss", "train"), ("Lora", "train"), ("Lora", "match")):
+        tables[name]["properties"][key] = _TEXTS
     for name in ("Schedule", "Logger"):  # Each may be just its kind.
         tables[name] = {"anyOf": [tables[name]["properties"]["kind"], tables[name]]}
     for name in ("Optimizer", "Group"):

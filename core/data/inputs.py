@@ -4,12 +4,13 @@ import codecs
 import glob
 import gzip
 import io
+import json
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from trainer.config.errors import InputError, nearest
 from trainer.config.places import user_path
@@ -19,6 +20,7 @@ from trainer.core.protocols.data import DataRequest
 
 # Hashing a file larger than this is worth remembering.
 _LARGE = 64 * 2**20
+_LONGEST_LINE = 64 * 2**20
 
 
 def expand(pattern: str) -> list[Path]:
@@ -133,6 +135,24 @@ def open_text(
         errors = "strict" if encoding or name != "utf-8-sig" else "trainer-windows-1252"
         name = "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
         yield io.TextIOWrapper(stream, name, errors), raw
+
+
+def json_lines(text: Any, path: Path) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each line that is not empty."""
+    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
+        if len(line) == _LONGEST_LINE:
+            raise InputError(
+                f"{path}, line {number}: over the limit of 64 MiB. JSON Lines has one document "
+                "on each line; split this one, or save it as plain text."
+            )
+        if line.strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise InputError(
+                    f"{path}, line {number}: not JSON ({error}). JSON Lines has one whole object "
+                    "on each line."
+                ) from None
 
 
 def known_encoding(name: str | None) -> str | None:

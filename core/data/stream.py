@@ -70,7 +70,7 @@ class StreamData:
         elif request.eval_path:
             heldout = self.read(request.eval_path, schema)
         if _is_indexed(whole):
-            stream = partial(self._indexed, whole, schema, skipped)
+            stream: Any = partial(self._indexed, whole, schema, skipped)
         elif self._workers:
             raise RecipeError(
                 "data.workers: only a Grain MapDataset can be shared among workers. "

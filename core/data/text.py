@@ -1,6 +1,5 @@
 """`text` data: tokenized once into the cache, and read as windows of tokens."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,10 +15,12 @@ from trainer.config.schema import Count
 from trainer.core.data import inputs
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_arrays, cached_json
+from trainer.core.data.declared import read_tokenizer
 from trainer.core.data.inheriting import keep_places, misfit
 from trainer.core.data.inputs import Fingerprint
-from trainer.core.data.tokenizer import Tokenizer, load_tokenizer
-from trainer.core.host import hub, notices
+from trainer.core.data.tokenizer import identity, load_tokenizer
+from trainer.core.data.writing import Writing
+from trainer.core.host import notices
 from trainer.core.protocols.data import (
     Arrays,
     DataRequest,
@@ -32,7 +33,6 @@ from trainer.core.protocols.data import (
 from trainer.core.protocols.spec import DataSpec
 
 _PIECE = 2**20
-_LONGEST_LINE = 64 * 2**20
 # Subword tokenizers start a new token at a lone space, so cutting there changes no token.
 _LAST_LONE_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -72,16 +72,17 @@ class TextData:
         context: Count = 256,
         field: str = "text",
         encoding: Annotated[str | None, AfterValidator(inputs.known_encoding)] = None,
+        end_token: str | None = None,
     ) -> None:
         self._path, self._tokenizer, self._context = path, tokenizer, context
-        self._field, self._encoding = field, encoding
+        self._field, self._encoding, self._end_token = field, encoding, end_token
 
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {"data.holdout": 0.1, "data.split": "order", "task.kind": "language"}
 
-    def tokenizer(self, schema: DataSchema) -> Tokenizer:
-        return load_tokenizer(schema.encoder)
+    def writing(self, schema: DataSchema) -> Writing:
+        return Writing(schema)
 
     def inputs(self, data: Any, schema: DataSchema) -> Inputs:
         if isinstance(data, str | Path):
@@ -111,7 +112,7 @@ class TextData:
         for content in fingerprint.values():
             content.check()
         train = Windows(tokens[:kept], context, stride=1 if request.shuffle else context)
-        return Dataset(train, heldout, schema, epoch=(kept - 1) // context)
+        return Dataset(train, heldout, schema, epoch=(kept - 1) // context, writing=Writing(schema))
 
     def read(self, path: str, schema: DataSchema) -> Source:
         return Windows(self._tokens(path, schema), self._context, self._context, whole=True)
@@ -130,20 +131,11 @@ class TextData:
 
             encoder["alphabet"] = cached_json("alphabet", key, lambda: self._alphabet(paths), check)
         elif self._tokenizer != "bytes":
-            file = Path(self._tokenizer)
-            if not file.is_file():
-                if file.suffix == ".json" or file.name in ("character", "char", "chars", "byte"):
-                    raise RecipeError(
-                        f'data.tokenizer: {self._tokenizer!r} is not "characters", "bytes" or an '
-                        "existing tokenizer.json."
-                    )
-                file = hub.fetch(self._tokenizer, "tokenizer.json", "data.tokenizer")
-            with inputs.reading(file):
-                encoder["definition"] = file.read_text("utf-8")
+            encoder = read_tokenizer(self._tokenizer, self._end_token)
         if inherited and "alphabet" in encoder and "alphabet" in inherited.encoder:
             before, now = list(inherited.encoder["alphabet"]), list(encoder["alphabet"])
             encoder["alphabet"] = "".join(keep_places(before, now, "characters"))
-        elif inherited and encoder != inherited.encoder:
+        elif inherited and identity(encoder) != identity(inherited.encoder):
             misfit(inherited, "it had another data.tokenizer")
         window = jax.ShapeDtypeStruct((self._context,), np.int32)
         spec = DataSpec({"x": window, "y": window}, load_tokenizer(encoder).size)
@@ -190,22 +182,12 @@ class TextData:
                     done(raw.tell())
 
     def _documents(self, text: Any, path: Path) -> Iterator[str | None]:
-        bounded = enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1)
-        for index, (number, line) in enumerate(pair for pair in bounded if pair[1].strip()):
-            if len(line) == _LONGEST_LINE:
-                raise InputError(
-                    f"{path}, line {number}: over the limit of 64 MiB. JSON Lines has one document "
-                    "on each line; split this one, or save it as plain text."
-                )
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}, line {number}: not JSON ({error}).") from None
+        for index, (number, record) in enumerate(inputs.json_lines(text, path)):
             if not isinstance(record, dict) or not isinstance(record.get(self._field), str):
                 keys = listing(record) if isinstance(record, dict) else "none"
                 raise InputError(
                     f"{path}, line {number}: no text under {self._field!r}. Its keys are: {keys}. "
-                    "Name the right one with data.field."
+                    'Name the right one with data.field or, for conversations, use kind = "chat".'
                 )
             if index:
                 yield None

@@ -9,6 +9,8 @@ import numpy as np
 from trainer.config.errors import InputError
 from trainer.core.host import notices
 
+USUAL_ENDS = ["<|endoftext|>", "</s>", "[SEP]"]
+
 
 class Tokenizer(Protocol):
     """`separator` is the token between documents, which also starts an empty prompt.
@@ -17,6 +19,7 @@ class Tokenizer(Protocol):
     """
 
     size: int
+    opening: Sequence[int]  # What the tokenizer itself puts before a text.
     separator: int
     end_token: int | None
 
@@ -33,6 +36,7 @@ class Characters:
     """One token for each character of `alphabet`."""
 
     end_token: int | None = None
+    opening: Sequence[int] = ()
 
     def __init__(self, alphabet: str) -> None:
         self._alphabet, self._points = alphabet, _code_points(alphabet)
@@ -61,6 +65,7 @@ class Bytes:
     """One token for each byte of UTF-8."""
 
     size, separator = 256, ord("\n")
+    opening: Sequence[int] = ()
     end_token: int | None = None
 
     @property
@@ -77,20 +82,33 @@ class Bytes:
 class Subwords:
     """A Hugging Face tokenizer, from the content of its tokenizer.json."""
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, special: Mapping[str, str] | None = None) -> None:
+        """`special` is None for a run of format 1, whose end token went by its spelling."""
         self.definition = definition
         tokenizers = notices.import_extra("tokenizers", "A tokenizer.json")
         try:
-            editable = tokenizers.Tokenizer.from_str(definition)
-            editable.truncation = editable.padding = None
-            self._tokenizer = editable.compile()
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+            if hasattr(self._tokenizer, "compile"):  # From tokenizers 1.0 on.
+                self._tokenizer.truncation = self._tokenizer.padding = None
+                self._tokenizer = self._tokenizer.compile()
+            else:
+                self._tokenizer.no_truncation()
+                self._tokenizer.no_padding()
         except Exception as error:
             raise InputError(f"data.tokenizer: not a tokenizer.json: {error}") from None
-        vocabulary = self._tokenizer.get_vocab()
-        self.size = max(vocabulary.values()) + 1
-        ends = [vocabulary[end] for end in ("<|endoftext|>", "</s>", "[SEP]") if end in vocabulary]
-        self.separator = int([*ends, *self.encode("\n"), 0][0])
-        self.end_token: int | None = self.separator
+        self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
+        self.size = max(self.vocabulary.values()) + 1
+        ends = USUAL_ENDS if special is None else [special.get("eos_token", "")]
+        self.end_token = next(
+            (self.vocabulary[end] for end in ends if end in self.vocabulary), None
+        )
+        self.separator = (
+            int([*self.encode("\n"), 0][0]) if self.end_token is None else self.end_token
+        )
+        begin = self.vocabulary.get((special or {}).get("bos_token", ""))
+        self.opening: Sequence[int] = [
+            each for each in self._tokenizer.encode("").ids[:1] if each == begin
+        ]
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
@@ -103,7 +121,9 @@ def load_tokenizer(stored: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer that a run stored as its encoder."""
     if "alphabet" in stored:
         return Characters(stored["alphabet"])
-    return Subwords(stored["definition"]) if "definition" in stored else Bytes()
+    return (
+        Subwords(stored["definition"], stored.get("special")) if "definition" in stored else Bytes()
+    )
 
 
 def _definition(tokens: Sequence[str], byte_fallback: bool) -> str:
@@ -117,3 +137,8 @@ def _definition(tokens: Sequence[str], byte_fallback: bool) -> str:
 
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)
+
+
+def identity(stored: Mapping[str, Any]) -> list[Any]:
+    """The part of a stored encoder that decides what each id means."""
+    return [stored.get("alphabet"), stored.get("definition"), stored.get("encoder")]

@@ -64,4 +64,4 @@ def _ignore_signals(worker: int, workers: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     assert parent is not None
-    in_background(lambda: (parent.join(), os._exit(0)))
+    in_background(parent.join).add_done_callback(lambda _: os._exit(0))

@@ -133,12 +133,7 @@ def find_layout(settings: Devices) -> Layout:
 def mention_precision(device: Any, precision: str) -> None:
     short = {"gpu": "TF32, with 11", "tpu": "bfloat16, with 8"}.get(device.platform)
     is_old = device.platform == "gpu" and str(getattr(device, "compute_capability", "")) in _NO_TF32
-    if (
-        short
-        and not is_old
-        and precision == "float32"
-        and not jax.config.jax_default_matmul_precision
-    ):
+    if short and not is_old and precision == "float32" and not jax.default_matmul_precision.value:
         notices.say(
             f"On this device, float32 matrix products round their inputs to {short} significant "
             "bits. For all 24, at some cost in speed, set JAX_DEFAULT_MATMUL_PRECISION=highest."

@@ -65,7 +65,7 @@ def operations(program: Any) -> float:
 
 def _operations(equation: Any) -> float:
     name, params = equation.primitive.name, equation.params
-    shapes = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
+    shapes: Any = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
     if name == "dot_general":
         summed = math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
         return 2.0 * equation.outvars[0].aval.size * summed

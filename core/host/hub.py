@@ -17,22 +17,17 @@ def find(model: str, name: str, key: str) -> Path | None:
     try:
         return Path(hub.hf_hub_download(model, name))
     except Exception as error:
-        # Offline, a file is known to be absent only if an earlier request noted that.
-        if isinstance(error, hub.errors.RemoteEntryNotFoundError) or not isinstance(
-            _cached(hub, model, name), str | None
+        is_offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
+        is_absent = isinstance(error, hub.errors.EntryNotFoundError) and not is_offline
+        # Offline, a model whose config is in the cache is taken to have only what is there too.
+        if is_absent or (
+            is_offline and isinstance(hub.try_to_load_from_cache(model, "config.json"), str)
         ):
             return None
         raise RecipeError(
             f"{key}: {model!r} is not a folder here, and {name} could not be fetched from the "
             f"Hugging Face Hub under that name: {files.reason(error)}"
         ) from None
-
-
-def _cached(hub: Any, model: str, name: str) -> object:
-    try:
-        return hub.try_to_load_from_cache(model, name)
-    except ValueError:  # No model could have that name.
-        return None
 
 
 def fetch(model: str, name: str, key: str) -> Path:

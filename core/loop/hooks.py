@@ -38,7 +38,9 @@ def run_hooks(
         model = problem.network.bind(state.chosen, keys.named(key, "model"))
         offered = {"step": int(state.step), "key": key, "carry": state.carry}
         targets = Targets(problem.targets(state, key, batched=False))
-        result = call(hook, model, targets=targets, data=HookData(heldout, train), **offered)
+        result = call(
+            hook, model, targets=targets, data=HookData(heldout, train, data.writing), **offered
+        )
         if not isinstance(result, Mapping):
             raise RunError(f"{where}: it must return a dict, not {type(result).__name__}.")
         for name, value in result.items():

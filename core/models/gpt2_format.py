@@ -7,6 +7,7 @@ import numpy as np
 
 from trainer.config.errors import RecipeError
 from trainer.core.host import hub
+from trainer.core.models.decoder import agreed
 from trainer.core.protocols.model import Arguments, HostWeights
 
 _KEYS = {
@@ -44,14 +45,7 @@ def pretrained_form(arguments: Arguments) -> dict[str, Any]:
     config = hub.read_settings(
         hub.fetch(source, "config.json", "model.pretrained"), "model.pretrained"
     )
-    form = _form_of(config)
-    for key, value in form.items():
-        if arguments.get(key, value) != value:
-            hint = " For shorter windows, set data.context." if key == "context" else ""
-            raise RecipeError(
-                f"model.{key}: the pretrained model has {value}. Remove the key.{hint}"
-            )
-    return form
+    return agreed(_form_of(config), arguments)
 
 
 def _form_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,6 +99,14 @@ def to_transformers(
             weight = result[f"transformer.{theirs.removesuffix('bias')}weight"]
             result[f"transformer.{theirs}"] = np.zeros(weight.shape[-1], weight.dtype)
     return config, result
+
+
+def transformers_layers(arguments: Arguments) -> tuple[dict[str, str], bool]:
+    kernels = {a: b for a, b in _names(int(arguments["layers"])).items() if a.endswith("/kernel")}
+    return {
+        a.removesuffix("/kernel"): f"transformer.{b.removesuffix('.weight')}"
+        for a, b in kernels.items()
+    }, True
 
 
 def _names(layers: int) -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer.config import schema
 from trainer.core.host import notices
+from trainer.core.parameters.lora import left_alone
 from trainer.core.parameters.names import Parameter, narrow, no_match
 
 
@@ -18,6 +19,7 @@ class Count:
         parameters: Each one's `name`, `shape`, `dtype`, `count`, `bytes` and `tied` names.
         excluded: For each pattern, the `count` and the `names` that it was first to exclude.
         frozen: The same for all frozen parameters together.
+        with_frozen: The trainable and the frozen ones, less those excluded.
     """
 
     total: int
@@ -25,21 +27,27 @@ class Count:
     parameters: list[dict[str, Any]]
     excluded: dict[str, dict[str, Any]]
     frozen: dict[str, Any]
+    with_frozen: int
 
     def __int__(self) -> int:
         return self.total
 
 
 def count(
-    parameters: Sequence[Parameter], settings: schema.Params, scope: str | None, exclude: list[str]
+    parameters: Sequence[Parameter],
+    settings: schema.Params,
+    scope: str | None,
+    exclude: list[str],
+    lora: schema.Lora | None = None,
 ) -> Count:
     learnable = [p for p in parameters if p.learnable]
     for pattern in settings.freeze:
         if not any(p.matches(pattern) for p in learnable):
             notices.warn(f"params.freeze: {no_match(pattern, learnable)}")
-    frozen = [p for p in learnable if any(map(p.matches, settings.freeze))]
+    base = left_alone(learnable, lora)
+    frozen = [p for p in learnable if p.name in base or any(map(p.matches, settings.freeze))]
     kept, excluded = narrow(learnable, scope, [*settings.exclude, *exclude])
-    kept = [p for p in kept if p not in frozen]
+    with_frozen, kept = sum(p.size for p in kept), [p for p in kept if p not in frozen]
     return Count(
         total=sum(p.size for p in kept),
         bytes=sum(p.bytes for p in kept),
@@ -51,6 +59,7 @@ def count(
             k: _summary([p for p in found if p not in frozen]) for k, found in excluded.items()
         },
         frozen=_summary([p for p in frozen if p.within(scope or "")]),
+        with_frozen=with_frozen,
     )
 
 

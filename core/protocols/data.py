@@ -1,7 +1,7 @@
 """What a kind of data offers: examples by index, and a schema for the run to keep."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -73,6 +73,8 @@ class Dataset:
             checkpoint.
         workers: The processes that read `train`; with 0, the training process does.
         stream: What to train on, if it is read in order. `train` is then only its start.
+        writing: For text, what turns a prompt into tokens and tokens into text.
+        show: Describes one example to a person, for `--dry-run`.
     """
 
     train: Source | None
@@ -82,6 +84,8 @@ class Dataset:
     fresh: Source | None = None
     workers: int = 0
     stream: Stream | None = None
+    writing: Any = None
+    show: Callable[[Arrays], str] | None = None
 
 
 class Inherited(NamedTuple):
@@ -139,7 +143,7 @@ class DataKind(Protocol):
     - `components`, on the class, names the keys whose values are components with a `kind`.
     - `inputs(data, schema) -> Inputs` reads rows to predict; without it they must be arrays.
     - `decode(y, schema)` turns class numbers or scaled values back into the user's labels.
-    - `tokenizer(schema)` serves `sample` and `export`.
+    - `writing(schema)`, the same as `Dataset.writing`, serves `sample` and `export`.
     """
 
     def open(self, request: DataRequest) -> Dataset:

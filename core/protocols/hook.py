@@ -63,7 +63,8 @@ class Examples:
 
 @dataclass(frozen=True)
 class HookData:
-    """A hook's `data`. Either part is None if the run has none."""
+    """A hook's `data`. A part is None if the run has none. `writing` is as in `Dataset`."""
 
     heldout: Examples | None
     train: Examples | None
+    writing: Any = None

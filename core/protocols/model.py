@@ -40,9 +40,22 @@ class Exportable(Protocol):
 
 
 @runtime_checkable
-class QuickToSample(Protocol):
-    def next_token_logits(self, tokens: jax.Array, position: jax.Array) -> jax.Array:
-        """`model(tokens)[:, position]`, without the work of the other positions."""
+class Adaptable(Protocol):
+    def transformers_layers(self, arguments: Arguments) -> tuple[dict[str, str], bool]:
+        """Each linear layer's name in `transformers`, and whether those hold (inputs, outputs)."""
+
+
+@runtime_checkable
+class Cached(Protocol):
+    """A language model that keeps its keys and values, so that `sample` reads each token once."""
+
+    def empty_cache(self, room: int) -> Any:
+        """A pytree with room for so many tokens of one sequence."""
+
+    def extend(
+        self, cache: Any, tokens: jax.Array, start: jax.Array, last: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        """The logits after `tokens[last]`, and the cache with `tokens` in it from `start` on."""
 
 
 KEY_NAMES = ("key", "rng", "rng_key", "prng_key")

@@ -13,6 +13,7 @@ from trainer.config.overrides import flatten
 from trainer.config.validation import shown
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.assembly.resolve import open_data, resolve
+from trainer.core.data.tokenizer import identity
 from trainer.core.host import notices
 from trainer.core.learner.schedules import build_schedule
 from trainer.core.runs.stored import StoredRun, plugin_files, versions
@@ -86,6 +87,8 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
         is_free = key == "data.workers" or (key in _MOVABLE and was and now)
         if key.startswith("data.") and not is_free:
             why = "the examples, or their order or encoding, would change"
+        if key in ("lora.alpha", "lora.rank"):
+            why = "the adapters' weights were made with the old value"
         if re.fullmatch(r"targets\.[\w-]+\.(path|weights|model\..*|outputs|width)", key):
             why = "the target's weights were made with the old value"
         if why:
@@ -99,10 +102,8 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
 
 def check_encoder(experiment: Experiment) -> None:
     """Refuse a tokenizer that has not merely moved. The run would go on using its own."""
-    if (
-        open_data(resolve(experiment.recipe), None)[1].schema.encoder
-        != experiment.data.schema.encoder
-    ):
+    now = open_data(resolve(experiment.recipe), None)[1].schema
+    if identity(now.encoder) != identity(experiment.data.schema.encoder):
         raise RecipeError(
             f"data.tokenizer: this is not the one that the run began with. {_NEW_RUN}"
         )

@@ -112,6 +112,15 @@ class Plan:
         return machine.compile_steps(program, device, by_rows=bool(learner.optimizer.tables))
 
     @property
+    def frozen(self) -> list[str]:
+        """The stored names of the frozen parameters, and of the targets that never move."""
+        names = [f"model/{name}" for name in self.experiment.frozen]
+        for name, target in self.experiment.learner.targets.items():
+            names += [f"targets/{name}/{each}" for each in target.names if target.every is None]
+        leaves = to_leaves(self.shapes)
+        return [name for name in names if leaves[name].size]
+
+    @property
     def speeds(self) -> Speeds:
         experiment, devices = self.experiment, self.experiment.layout.devices
         examples, peak = experiment.recipe.run.batch_size, peak_of(devices)
@@ -136,9 +145,11 @@ class Plan:
                 "such as adafactor, or a smaller model."
             )
         recipe = self.experiment.recipe
-        size = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(self.shapes))
+        sizes = {name: a.size * a.dtype.itemsize for name, a in to_leaves(self.shapes).items()}
+        once = sum(sizes[name] for name in self.frozen)
         for_good = self.experiment.steps // (recipe.checkpoint.keep_every or 2**31)
-        check_room(folder, size, recipe.checkpoint.keep + 1 + bool(recipe.eval.metric) + for_good)
+        copies = recipe.checkpoint.keep + 1 + bool(recipe.eval.metric) + for_good
+        check_room(folder, sum(sizes.values()) - once, copies, once)
 
     def first_state(self, start: Checkpoint | None, stop: Stop) -> TrainState:
         """The state of a checkpoint, or else a new one with the first weights."""

@@ -52,6 +52,8 @@ class HeldCheckpoints:
                     (copy.folder / name).parent.mkdir(parents=True, exist_ok=True)
                     with (copy.folder / name).open("wb") as out:
                         shutil.copyfileobj(file, out)
+                if checkpoint.frozen and copy.frozen and not copy.frozen.folder.exists():
+                    shutil.copytree(checkpoint.frozen.folder, copy.frozen.folder)
                 copy.verify().write_manifest()
 
 

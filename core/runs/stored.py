@@ -19,6 +19,7 @@ from trainer.config.recipe import read_recipe
 from trainer.core.assembly import plugins
 from trainer.core.host import files, notices
 from trainer.core.host.tensors import open_safetensors, read_safetensors
+from trainer.core.parameters.lora import merged
 from trainer.core.protocols.data import DataSchema
 from trainer.core.protocols.model import HostWeights
 from trainer.core.storage.checkpoint import Checkpoint
@@ -139,12 +140,19 @@ class StoredRun:
                 )
 
 
-def read_source(settings: schema.WarmStart | schema.Target, key: str) -> HostWeights:
-    """The weights that the `path` and `weights` of the recipe's table `key` name."""
+def read_source(
+    settings: schema.WarmStart | schema.Target, key: str, lora: schema.Lora | None
+) -> HostWeights:
+    """The weights that the `path` and `weights` of the recipe's table `key` name.
+
+    A run's adapters are merged in, unless the model that takes them has the same `lora`.
+    """
     path = Path(str(settings.path))
     try:
         if path.is_dir():
-            return StoredRun.open(path).weights(settings.weights)[1]
+            run = StoredRun.open(path)
+            weights = run.weights(settings.weights)[1]
+            return weights if run.recipe.lora == lora else merged(weights, run.recipe.lora)
         if settings.weights:
             raise InputError("`weights` chooses among a run's, but this path is a file.")
         return open_safetensors(path)

@@ -36,10 +36,8 @@ def teachers_weights(experiment: Experiment) -> dict[str, HostWeights]:
     found = {}
     for name, settings in experiment.recipe.targets.items():
         if settings.path:
-            target, offered = (
-                experiment.learner.targets[name],
-                read_source(settings, f"targets.{name}"),
-            )
+            target, lora = experiment.learner.targets[name], experiment.recipe.lora
+            offered = read_source(settings, f"targets.{name}", None if target.network else lora)
             wanted = [
                 p
                 for p in (target.network or experiment.network).parameters

@@ -23,7 +23,7 @@ class TrainedModel:
         with in_recipe(run.folder.recipe):
             self.recipe, self.model, _ = resolve_model(run.recipe_at(step))
             spec, precision = self.data_schema.spec, self.recipe.run.precision
-            self.network = components.build_network(self.model, spec, precision)
+            self.network = components.build_network(self.model, spec, precision, self.recipe.lora)
 
     @classmethod
     def load(

@@ -1,11 +1,17 @@
 """First weights that come from elsewhere: a pretrained model, another run or a safetensors file."""
 
+import re
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.host import notices
+from trainer.core.parameters.lora import is_adapter
 from trainer.core.parameters.names import Parameter, select
 from trainer.core.protocols.data import Inherited
 from trainer.core.protocols.model import HostWeights, Pretrained
@@ -20,14 +26,17 @@ def first_weights(experiment: Experiment) -> HostWeights:
     loaded: HostWeights = {}
     if isinstance(model, Pretrained) and (own := model.pretrained_weights(recipe.model.arguments)):
         source = recipe.model.arguments.get("pretrained", recipe.model.kind)
-        loaded |= _take(own, parameters, source, "model.pretrained")
+        loaded |= _take(
+            own, [p for p in parameters if not is_adapter(p.name)], source, "model.pretrained"
+        )
     if settings := recipe.warm_start:
         names = {p.name for p in parameters}
         if settings.include:
             names = select(parameters, settings.include, "warm_start.include")
         names -= select(parameters, settings.exclude, "warm_start.exclude")
         wanted = [p for p in parameters if p.name in names]
-        loaded |= _take(read_source(settings, "warm_start"), wanted, settings.path, "warm_start")
+        offered = _renamed(read_source(settings, "warm_start", recipe.lora), settings.rename or {})
+        loaded |= _take(offered, wanted, settings.path, "warm_start")
     return loaded
 
 
@@ -44,6 +53,28 @@ def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
     except InputError as error:
         raise RecipeError(f"warm_start.path: {error}") from None
     return Inherited(encoder, whole=not (settings.include or settings.exclude))
+
+
+def _renamed(offered: HostWeights, rules: Mapping[str, str]) -> HostWeights:
+    """The weights under new names, by each regex and its replacement in turn."""
+    names = {name: name for name in offered}
+    for pattern, replacement in rules.items():
+        if not any(
+            Parameter((name,), (), np.dtype("f")).matches(pattern) for name in names.values()
+        ):
+            raise RecipeError(
+                f"warm_start.rename: '{pattern}' matches none of {listing(names.values(), 6)}."
+            )
+        try:
+            names = {old: re.sub(pattern, replacement, new) for old, new in names.items()}
+        except (re.error, IndexError) as error:
+            raise RecipeError(
+                f"warm_start.rename: '{replacement}' cannot be used: {error}."
+            ) from None
+    for name, count in Counter(names.values()).most_common(1):
+        if count > 1:
+            raise RecipeError(f"warm_start.rename: {count} arrays would all be called {name}.")
+    return {new: offered[old] for old, new in names.items()}
 
 
 def _take(offered: HostWeights, wanted: list[Parameter], source: str, key: str) -> HostWeights:
@@ -64,7 +95,8 @@ def _take(offered: HostWeights, wanted: list[Parameter], source: str, key: str) 
         "unused": [name for name in offered if name not in found.values()],
     }
     lines = [
-        f"  {len(names)} {what}" + (f": {listing(names, 8)}" if names else "")
+        f"  {len(names)} {what}"
+        + (f": {listing(names, 3 if len(names) > 8 else 8)}" if names else "")
         for what, names in groups.items()
     ]
     notices.say("\n".join([f"First weights from {source}:", *lines]))

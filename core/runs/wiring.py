@@ -60,7 +60,7 @@ def build_loop(
             )
         return metrics
 
-    retention, newest = Retention.of(recipe.checkpoint, folder), start.step if start else None
+    retention = Retention.of(recipe.checkpoint, folder)
     return Loop(
         learner=learner,
         advance=stop.abandonable(compiling.result),
@@ -70,7 +70,9 @@ def build_loop(
         keep_snapshots=partial(_keep_snapshots, experiment, folder),
         feed=plan.feed,
         history=History(folder.history if cluster.is_leader() else None),
-        checkpoints=CheckpointWriter(folder, retention, plan.origin, newest, stop.timeout),
+        checkpoints=CheckpointWriter(
+            folder, retention, plan.origin, start, stop.timeout, plan.frozen
+        ),
         cadence=_cadence(recipe, experiment.steps, stop_at, bool(plan.scorer)),
         goal=goal_of(recipe),
         stop=stop,

@@ -36,11 +36,11 @@ def import_orbax() -> None:
 
 
 def start_writing(
-    folder: Path, arrays: Mapping[str, jax.Array], timeout: float
+    folder: Path, arrays: Mapping[str, jax.Array], timeout: float, waits: bool = False
 ) -> Callable[[], None]:
     """Copy the arrays off the devices and start to write them. Returns the wait for the end.
 
-    A failure to write is raised only by that wait.
+    A failure to write is raised only by that wait. A caller that `waits` at once needs no copy.
     """
     import orbax.checkpoint as ocp
 
@@ -49,7 +49,11 @@ def start_writing(
     options = ocp.options.AsyncOptions(timeout_secs=int(timeout))
     checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
     stored = {name: _plain(array) for name, array in arrays.items() if array.size}
-    if jax.default_backend() == "cpu" and sum(a.nbytes for a in stored.values()) > _LARGE:
+    if (
+        jax.default_backend() == "cpu"
+        and not waits
+        and sum(a.nbytes for a in stored.values()) > _LARGE
+    ):
         # Orbax would hold these very buffers, and the next step would have to copy them while the
         # writers compete with it for the cores. Copying first is several times as quick.
         stored = jax.block_until_ready(jax.device_put(stored, may_alias=False))
@@ -65,7 +69,12 @@ def check_opens(checkpoint: Checkpoint) -> None:
     """Read a new checkpoint's smallest array, which needs Orbax's index of them all."""
     if not (checkpoint.folder / _FOLDER / _INDEX).is_file():
         raise OSError("Orbax wrote no index of the arrays")
-    sizes = {name: _bytes(form) for name, form in checkpoint.arrays.items() if _bytes(form)}
+    elsewhere = checkpoint.frozen.arrays if checkpoint.frozen else ()
+    sizes = {
+        n: _bytes(form)
+        for n, form in checkpoint.arrays.items()
+        if _bytes(form) and n not in elsewhere
+    }
     read(checkpoint, [min(sizes, key=lambda name: sizes[name])])
 
 
@@ -116,6 +125,11 @@ def _read(checkpoint: Checkpoint, wanted: dict[str, Any]) -> dict[str, Any]:
     import orbax.checkpoint as ocp
     from etils import epath
 
+    if (frozen := checkpoint.frozen) and (shared := wanted.keys() & frozen.arrays):
+        own = {name: how for name, how in wanted.items() if name not in shared}
+        return _read(frozen, {name: wanted[name] for name in sorted(shared)}) | _read(
+            checkpoint, own
+        )
     if not wanted:
         return {}
     request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)

@@ -10,6 +10,7 @@ from trainer.core.host import files
 from trainer.core.storage.formats import FORMAT, SEAL, check_format, seal_of, sealed
 
 MANIFEST = "checkpoint.json"
+FROZEN = "frozen"
 
 
 class DamagedError(RunError):
@@ -44,6 +45,17 @@ class Checkpoint:
         progress = dict(self.manifest["journal"])  # Format 1 had one count for all metrics.
         progress["counts"] = dict.fromkeys(progress["sums"], progress.pop("summed"))
         return progress
+
+    @property
+    def frozen(self) -> "Checkpoint | None":
+        """Those of its arrays that never change, which the run stores once for all checkpoints."""
+        if not (stored := self.manifest.get(FROZEN)):
+            return None
+        forms = {name: self.arrays[name] for name in stored["names"]}
+        folder = self.folder.parent.parent / FROZEN / str(stored["step"])
+        return Checkpoint(
+            folder, {"step": stored["step"], "files": stored["files"], "arrays": forms}
+        )
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -92,6 +104,11 @@ class Checkpoint:
             except OSError as error:
                 fault = f"{name} cannot be read ({files.reason(error)})"
                 raise DamagedError(self.folder, fault) from None
+        if frozen := self.frozen:
+            try:
+                frozen.verify()
+            except DamagedError as error:
+                raise DamagedError(self.folder, f"in {frozen.folder}, {error.fault}") from None
         return self
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from trainer.config.errors import InputError, RunError, listing
 from trainer.config.places import Place, absolute, user_path
 from trainer.core.host import files, notices
-from trainer.core.storage.checkpoint import Checkpoint, DamagedError
+from trainer.core.storage.checkpoint import FROZEN, Checkpoint, DamagedError
 from trainer.core.storage.history import history_fault
 from trainer.core.storage.metadata import Metadata, read_metadata, write_metadata
 
@@ -36,6 +36,7 @@ class RunFolder:
     history = property(lambda self: self.path / "metrics.jsonl")
     plugins = property(lambda self: self.path / "plugins")
     checkpoints = property(lambda self: self.path / "checkpoints")
+    frozen = property(lambda self: self.path / FROZEN)
     staging = property(lambda self: self.path / ".staging")
 
     @property
@@ -138,7 +139,7 @@ class RunFolder:
             (self.path / _UNFINISHED).touch()
             files.sync(self.path)
             self.metadata.unlink(missing_ok=True)
-            for leftover in (self.checkpoints, self.plugins):
+            for leftover in (self.checkpoints, self.frozen, self.plugins):
                 shutil.rmtree(leftover, ignore_errors=True)
             yield
             self.clear_leftovers()

@@ -19,6 +19,7 @@ from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import MANIFEST, Checkpoint, hash_files
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import FORMAT, sealed
+from trainer.core.storage.frozen import FrozenStore, retire_frozen
 
 # A save may take the cluster's timeout plus the time to write at this many bytes a second.
 _SLOWEST_DISK = 10 * 2**20
@@ -48,7 +49,8 @@ class CheckpointWriter:
 
     Args:
         origin: What each manifest says about the devices and libraries that wrote it.
-        newest: The step of the checkpoint that the run continues from.
+        start: The checkpoint that the run continues from.
+        frozen: The names of the arrays that never change.
     """
 
     def __init__(
@@ -56,11 +58,13 @@ class CheckpointWriter:
         folder: RunFolder,
         retention: Retention,
         origin: Mapping[str, Any],
-        newest: int | None = None,
+        start: Checkpoint | None = None,
         timeout: float = 120,
+        frozen: Collection[str] = (),
     ) -> None:
         self._folder, self._retention, self._origin = folder, retention, origin
-        self._newest, self._timeout = newest, timeout
+        self._newest, self._timeout = start.step if start else None, timeout
+        self._frozen = FrozenStore(folder, frozen, start)
         self._saving: Future[None] | None = None
         self._waiting_limit = timeout
 
@@ -83,8 +87,10 @@ class CheckpointWriter:
         # Only other processes can be waited for in vain; a slow disk alone is no reason to fail.
         patience = 7 * 86400.0 if cluster.is_alone() else self._patience(leaves)
         try:
+            manifest |= self._frozen.entry(leaves, step, patience)
             staged.mkdir(parents=True, exist_ok=True)
-            written = arrays.start_writing(staged, leaves, patience)
+            own = {name: leaves[name] for name in leaves.keys() - self._frozen.names}
+            written = arrays.start_writing(staged, own, patience)
         except Exception as error:
             raise self._failure(step, error) from None
         self._saving = in_background(lambda: self._finish(written, staged, manifest))
@@ -148,20 +154,23 @@ def retire(folder: RunFolder, retention: Retention, best: int | None) -> None:
             (folder.checkpoints / str(step)).rename(folder.staging / f"retired-{step}")
             files.sync(folder.checkpoints)
             shutil.rmtree(folder.staging / f"retired-{step}")
+        retire_frozen(folder)
 
 
-def check_room(folder: RunFolder, checkpoint_bytes: int, copies: int) -> None:
+def check_room(folder: RunFolder, checkpoint_bytes: int, copies: int, frozen_bytes: int) -> None:
     """Refuse a disk with no room for one checkpoint; warn of one that cannot hold `copies`."""
     place = next(
         path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists()
     )
     free, size = shutil.disk_usage(place).free, notices.size_text(checkpoint_bytes)
-    if free < checkpoint_bytes:
+    once = 0 if folder.frozen.exists() else frozen_bytes
+    if free < checkpoint_bytes + once:
         raise RunError(
-            f"Too little room for {folder.path}: a checkpoint needs {size}, and "
+            f"Too little room for {folder.path}: a checkpoint needs "
+            f"{notices.size_text(checkpoint_bytes + once)}, and "
             f"{notices.size_text(free)} is free. Free some space, or choose a disk with --dir."
         )
-    if free < checkpoint_bytes * (copies - len(folder.steps())):
+    if free < once + checkpoint_bytes * (copies - len(folder.steps())):
         notices.warn(
             f"The disk may fill: this run holds up to {copies} checkpoints of {size}, and "
             f"{notices.size_text(free)} is free. Free some space, or lower checkpoint.keep."

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from trainer.config.errors import RecipeError
+from trainer.core.protocols.model import call_parameters
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
 from trainer.core.tasks.supervised import class_logits, counted, label_shape, output_of
@@ -32,6 +33,11 @@ class Language:
         return {"data.kind": "text"}
 
     def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
+        if "segments" in batch and "segments" not in call_parameters(model):
+            raise RecipeError(
+                "model.kind: the rows are packed, but the model takes no `segments` to keep their "
+                "sequences apart. Give it that argument, or set data.pack = false."
+            )
         labels = batch["y"].astype(jnp.int32)
         logits = class_logits(output_of(model, batch, training), labels.shape, self._vocabulary)
         weights = counted(batch, labels, self._ignored)

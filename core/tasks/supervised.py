@@ -25,7 +25,7 @@ def output_of(model: Any, batch: Batch, training: bool) -> jax.Array:
     first, *rest = [*asked, "x"]
     given: dict[str, Any] = mode_arguments(rest, training)
     for name in set(rest) & set(batch) - {"x"}:
-        if name == "ids" or asked[name].default is asked[name].empty:
+        if name in ("ids", "segments") or asked[name].default is asked[name].empty:
             given[name] = batch[name]
     if not {"x", "ids", first} & set(batch):
         raise RecipeError(

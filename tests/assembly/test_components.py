@@ -22,6 +22,15 @@ RECIPES = {
     "deepfm classification": {"data": TABLE, "model": {"hidden": []}},
     "cnn classification": {"data": {"path": "images.npz"}, "model": {"channels": [2]}},
     "gpt language": {"data": {"kind": None, "path": "text.txt", "holdout": None}, "model": GPT},
+    "resnet classification": {
+        "data": {"path": "images.npz"},
+        "model": {"hidden": None, "channels": [2]},
+    },
+    "llama dpo": {
+        "data": {"kind": None, "path": "pairs.jsonl", "context": 32, "holdout": 0},
+        "model": GPT | {"context": 32},
+        "lora": {"match": "up/"},
+    },
     "mlp dqn": {"data": None, "targets": {"old": {"kind": "periodic", "every": 2}}},
 }
 
@@ -36,6 +45,7 @@ def test_a_copy_trains_predicts_samples_and_exports_as_the_built_in(sh, pair):
     rows = (f"{n},{'xyz'[n % 3]},{900 + 7 * n},{'ab'[n % 2]}\n" for n in range(40))
     Path("t.csv").write_text("size,town,price,kind\n" + "".join(rows))
     Path("text.txt").write_text("abcdefgh\n" * 10)
+    Path("pairs.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}')
     np.savez("images.npz", x=np.arange(160.0).reshape(40, 2, 2) / 99, y=np.arange(40) % 2)
     kinds, tables = dict(zip(("model", "task"), pair.split(), strict=True)), RECIPES[pair]
     task = (
@@ -53,7 +63,7 @@ def test_a_copy_trains_predicts_samples_and_exports_as_the_built_in(sh, pair):
     def results(run, kinds):
         sh("run", "r.toml", "--dir", run, *(f"--set={t}.kind={kind}" for t, kind in kinds.items()))
         found = [sh.digest(run), sh.history(run), str(sh.weights(run))]
-        if "gpt" not in pair:
+        if not re.search("gpt|llama", pair):
             rows = tables["data"]["path"] if tables["data"] else "blobs.npz"
             sh("predict", run, rows, "--out", "p.csv")
             return [*found, Path("p.csv").read_text()]

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import trainer
-from trainer.core.commands import sample
 from trainer.core.data.text import TextData
 from trainer.core.data.tokenizer import Bytes, Characters, Subwords
+from trainer.core.models.decoder import Decoder
 from trainer.core.protocols.data import DataRequest
 
 TEXT = "abcdefgh\n" * 30
@@ -115,15 +115,15 @@ def test_the_shakespeare_recipe_has_nanogpts_count(sh):
     assert sh.json(*count, "--exclude", "position")["total"] == 795_904
 
 
-def test_sampling_continues_the_text_and_compiles_once(sh, monkeypatch):
+def test_sampling_continues_the_text_and_compiles_nothing_for_each_token(sh, monkeypatch):
     sh("run", language(sh, run={"steps": 150}))
-    traces, draw = [], sample._next_logits
-    monkeypatch.setattr(sample, "_next_logits", lambda *given: (traces.append(1), draw(*given))[1])
+    traces, extend = [], Decoder.extend
+    monkeypatch.setattr(Decoder, "extend", lambda *given: (traces.append(1), extend(*given))[1])
     assert (
         sh("sample", "runs/r", "--prompt", "abc", "--tokens", 15, "--temperature", 0).out
         == TEXT[:18] + "\n"
     )
-    assert len(traces) == 1
+    assert len(traces) == 2  # For a block of tokens, and for one.
     hot = ["sample", "runs/r", "--temperature", 5, "--tokens", 27]
     assert sh(*hot, "--top-k", 1).out == TEXT[:27] + "\n"
     assert sh(*hot).out == sh(*hot).out != sh(*hot, "--seed", 1).out

@@ -127,7 +127,7 @@ class _Call:
 
     def init_with_output(self, *arguments: Any, **named: Any) -> tuple[Any, Any]:
         def note(call: Any, arguments: Any, named: Any, context: Any) -> Any:
-            object.__setattr__(context.module, "sow", lambda to, *_, **__: bool(sowing.add(to)))
+            object.__setattr__(context.module, "sow", lambda col, *_, **__: sowing.add(col))
             return call(*arguments, **named)
 
         sowing: set[str] = set()

@@ -44,7 +44,7 @@ class PlainAdapter(Adapter):
         for name, array in arrays.items():
             if not isinstance(array, jax.Array | np.ndarray | np.generic | float | int):
                 raise RecipeError(f"model.kind: the parameter {name} is not an array: {array!r}.")
-        if len(arrays) < self._structure.num_leaves:
+        if len(arrays) < len(jax.tree.leaves(params)):
             raise RecipeError("model.kind: two parameters have one name. Take the / out of keys.")
         self.parameters = [parameter_of(name, array, "weight") for name, array in arrays.items()]
 

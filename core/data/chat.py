@@ -1,0 +1,230 @@
+"""`chat` data: conversations in JSON Lines, tokenized once and packed into rows."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+from pydantic import AfterValidator
+
+from trainer.config.errors import InputError, RecipeError
+from trainer.config.schema import Count
+from trainer.core.data import inputs
+from trainer.core.data.cache import cached_arrays
+from trainer.core.data.conversations import Conversations
+from trainer.core.data.declared import read_tokenizer, with_template
+from trainer.core.data.inheriting import misfit
+from trainer.core.data.order import permute
+from trainer.core.data.splitting import held_out
+from trainer.core.data.template import PLAIN
+from trainer.core.data.tokenizer import identity, load_tokenizer
+from trainer.core.data.writing import Writing
+from trainer.core.host import notices
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
+from trainer.core.protocols.spec import DataSpec
+
+PAIRS = "preferences"  # The `label` of a task that compares two answers.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Examples made of the stored sequences that each entry of `members` numbers.
+
+    They follow one another in one row or, for a pair, have a row each.
+    """
+
+    stored: Arrays
+    starts: np.ndarray
+    members: list[list[int]]
+    spec: DataSpec
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
+        example = self.spec.example
+        arrays = {
+            name: np.zeros((*indices.shape, *a.shape), a.dtype) for name, a in example.items()
+        }
+        for at in np.ndindex(indices.shape):
+            filled = 0
+            for place, number in enumerate(self.members[indices[at]]):
+                start, end = self.starts[number : number + 2]
+                span = slice(filled, filled + end - start - 1)
+                where = (*at, place, span) if example["x"].ndim == 2 else (*at, span)
+                arrays["x"][where] = self.stored["tokens"][start : end - 1]
+                arrays["y"][where] = self.stored["tokens"][start + 1 : end]
+                arrays["weight"][where] = self.stored["trained"][start + 1 : end]
+                if "segments" in arrays:
+                    arrays["segments"][where], filled = place + 1, span.stop
+        return arrays
+
+
+class ChatData:
+    """Lines with `messages`, or `prompt` and `completion`, or `prompt`, `chosen` and `rejected`."""
+
+    def __init__(
+        self,
+        path: str,
+        tokenizer: str = "bytes",
+        context: Count = 1024,
+        pack: bool = True,
+        template: str | bool = True,
+        end_token: str | None = None,
+        encoding: Annotated[str, AfterValidator(inputs.known_encoding)] = "utf-8",
+    ) -> None:
+        self._path, self._tokenizer, self._context, self._pack = path, tokenizer, context, pack
+        self._template, self._end_token, self._encoding = template, end_token, encoding
+
+    @staticmethod
+    def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {"data.holdout": 0.1, "task.kind": "language"}
+
+    def writing(self, schema: DataSchema) -> Writing:
+        return Writing(schema)
+
+    def inputs(self, data: Any, schema: DataSchema) -> Inputs:
+        raise InputError(
+            "This is a language model. Use `trainer sample --chat`, or `trainer eval --data`."
+        )
+
+    def open(self, request: DataRequest) -> Dataset:
+        if request.split == "group":
+            raise RecipeError('data.split: "group" needs a table. Use "random" or "order".')
+        fingerprint = inputs.fingerprints(request, self._path)
+        schema = request.schema or self._fit(request, fingerprint)
+        stored = self._encoded(self._path, schema)
+        count = len(stored["lengths"])
+        numbers = np.arange(count)
+        order = numbers if request.split == "order" else permute(numbers, count, request.split_seed)
+        is_held = order >= count - held_out(request.holdout, count)
+        train = _rows(stored, numbers[~is_held], schema.spec)
+        heldout = (
+            self.read(request.eval_path, schema)
+            if request.eval_path
+            else _rows(stored, numbers[is_held], schema.spec)
+        )
+        writing = Writing(schema)
+        return Dataset(
+            train, heldout or None, schema, writing=writing, show=partial(_shown, writing)
+        )
+
+    def read(self, path: str, schema: DataSchema) -> Source:
+        stored = self._encoded(path, schema)
+        return _rows(stored, np.arange(len(stored["lengths"])), schema.spec)
+
+    def _fit(self, request: DataRequest, fingerprint: Mapping[str, str]) -> DataSchema:
+        encoder = (
+            {} if self._tokenizer == "bytes" else read_tokenizer(self._tokenizer, self._end_token)
+        )
+        if isinstance(self._template, str):
+            with inputs.reading(Path(self._template)):
+                encoder |= with_template(Path(self._template).read_text("utf-8-sig"))
+        elif self._template and "template" not in encoder:
+            notices.say(
+                "The tokenizer has no chat template, so a plain one is used. See data.template."
+            )
+            encoder["template"] = PLAIN
+        if request.inherited and identity(encoder) != identity(request.inherited.encoder):
+            misfit(request.inherited, "it had another data.tokenizer")
+        shape = (2, self._context) if request.label == PAIRS else (self._context,)
+        example = dict.fromkeys(("x", "y"), jax.ShapeDtypeStruct(shape, np.int32))
+        example["weight"] = jax.ShapeDtypeStruct(shape, np.float32)
+        if self._pack and request.label != PAIRS:
+            example["segments"] = example["x"]
+        spec = DataSpec(example, load_tokenizer(encoder).size)
+        return DataSchema(spec, fingerprint, encoder | {"turns": bool(self._template)})
+
+    def _encoded(self, pattern: str, schema: DataSchema) -> Arrays:
+        """All the `tokens`, whether each is `trained` on, and for each line its `lengths`."""
+        content, shape = inputs.Fingerprint.of(pattern), schema.spec.example["x"].shape
+
+        def encode() -> Iterator[Arrays]:
+            count = cut = lost = 0
+            for sequences in self._sequences(pattern, schema, pairs=len(shape) == 2):
+                kept = [(t[: shape[-1] + 1], marks[: shape[-1] + 1]) for t, marks in sequences]
+                count, cut = count + 1, cut + any(len(t) > shape[-1] + 1 for t, _ in sequences)
+                if all(marks[1:].any() for _, marks in kept):
+                    tokens, marks = map(np.concatenate, zip(*kept, strict=True))
+                    lengths = np.array([[len(each) for each, _ in kept]])
+                    yield {"tokens": tokens.astype(np.int32), "trained": marks, "lengths": lengths}
+                else:
+                    lost += 1
+            if lost == count:
+                why = (
+                    f"no answer that begins within data.context = {shape[-1]} tokens"
+                    if count
+                    else "no lines"
+                )
+                raise InputError(f"{pattern} has {why}.")
+            if cut or lost:
+                notices.warn(
+                    f"{cut:,} of the {count:,} conversations are cut short at data.context = "
+                    f"{shape[-1]} tokens, and {lost:,} are left out as none of their answer "
+                    "remains."
+                )
+
+        return cached_arrays(
+            "chat", [content, schema.encoder, shape, self._encoding], encode, content.check
+        )
+
+    def _sequences(self, pattern: str, schema: DataSchema, pairs: bool) -> Iterator[list[Any]]:
+        conversations = Conversations(schema.encoder)
+        for path in inputs.expand(pattern):
+            with (
+                inputs.open_text(path, self._encoding) as (text, raw),
+                notices.progress(f"Tokenizing {path.name}", path.stat().st_size) as done,
+            ):
+                for number, record in inputs.json_lines(text, path):
+                    try:
+                        yield conversations.encode(record, pairs)
+                    except RecipeError:
+                        raise
+                    except InputError as error:
+                        raise InputError(f"{path}, line {number}: {error}") from None
+                    done(raw.tell())
+
+
+def _rows(stored: Arrays, lines: np.ndarray, spec: DataSpec) -> Rows:
+    lengths = stored["lengths"]
+    if "segments" in spec.example:
+        members = _packed(lines, lengths[:, 0] - 1, spec.example["x"].shape[0])
+    else:
+        members = np.arange(lengths.size).reshape(lengths.shape)[lines].tolist()
+    return Rows(stored, np.append(0, np.cumsum(lengths)), members, spec)
+
+
+def _packed(lines: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int]]:
+    """Each line, in a shuffled order, goes whole into the fullest row that has room for it."""
+    rows: list[list[int]] = []
+    free: list[tuple[int, int]] = []
+    for line in lines[permute(np.arange(len(lines)), len(lines), 0)].tolist():
+        if (place := bisect.bisect_left(free, (lengths[line], 0))) < len(free):
+            left, row = free.pop(place)
+        else:
+            left, row = room, len(rows)
+            rows.append([])
+        rows[row].append(line)
+        bisect.insort(free, (left - int(lengths[line]), row))
+    return rows
+
+
+def _shown(writing: Writing, example: Arrays) -> str:
+    """The first conversation, or each of a pair, with brackets around what is trained on."""
+    texts = []
+    for x, y, weight in zip(
+        *(np.atleast_2d(example[name]) for name in ("x", "y", "weight")), strict=True
+    ):
+        weight = weight * (example.get("segments", 1) == 1)
+        end = np.flatnonzero(weight)[-1] + 1
+        text = writing.tokenizer.decode(x[:1].tolist())
+        for is_trained, places in itertools.groupby(range(end), weight.__getitem__):
+            words = writing.tokenizer.decode(y[list(places)].tolist())
+            text += f"⟦{words}⟧" if is_trained else words
+        texts.append(text)
+    return "\n\n".join(texts)

@@ -1,0 +1,94 @@
+"""LoRA: a trained change of low rank, `(alpha / rank) x A B`, beside a frozen linear layer."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from trainer.config import schema
+from trainer.config.errors import RecipeError, listing
+from trainer.core.parameters.names import Parameter, select
+
+A, B = "lora_a", "lora_b"
+
+
+def add_adapters(model: Any, settings: schema.Lora, key: jax.Array) -> None:
+    """Give each matching layer the two matrices. Its own weights keep their names."""
+    if not isinstance(model, nnx.Module):
+        raise RecipeError("lora: it adapts the linear layers of an NNX model, which this is not.")
+    layers = {
+        "/".join(map(str, (*path, "kernel"))): layer
+        for path, layer in nnx.iter_modules(model)
+        if _is_linear(layer)
+    }
+    for pattern in settings.match:
+        chosen = [name for name in layers if Parameter((name,), (), np.dtype("f")).matches(pattern)]
+        if not chosen:
+            raise RecipeError(
+                f"lora.match: '{pattern}' matches no linear layer. The model has: "
+                f"{listing(layers, 8) or 'none'}."
+            )
+        for name in (name for name in chosen if not hasattr(layers[name], A)):
+            _adapt(layers[name], settings, jax.random.fold_in(key, zlib.crc32(name.encode())))
+
+
+def _is_linear(layer: Any) -> bool:
+    if isinstance(layer, nnx.LinearGeneral):
+        return not layer.batch_axis and layer.axis == tuple(range(-len(layer.axis), 0))
+    return isinstance(layer, nnx.Linear)
+
+
+def _adapt(layer: Any, settings: schema.Lora, key: jax.Array) -> None:
+    own: Any = type(layer)
+    axes = len(getattr(layer, "axis", [-1]))
+    inputs, outputs = math.prod(layer.kernel.shape[:axes]), math.prod(layer.kernel.shape[axes:])
+    bound = 1 / math.sqrt(inputs)  # As PEFT draws it.
+    layer.lora_a = nnx.Param(
+        jax.random.uniform(key, (inputs, settings.rank), jnp.float32, -bound, bound)
+    )
+    layer.lora_b = nnx.Param(jnp.zeros((settings.rank, outputs)))
+    layer.lora_scale, layer.lora_alone = scale_of(settings), not settings.train
+
+    def call(self: Any, x: jax.Array, *more: Any, **named: Any) -> jax.Array:
+        y = own.__call__(self, x, *more, **named)
+        if not self.lora_scale:
+            return y
+        change = (self.lora_scale * (x.reshape(-1, inputs) @ self.lora_a[...])) @ self.lora_b[...]
+        return y + change.reshape(y.shape).astype(y.dtype)
+
+    object.__setattr__(layer, "__class__", type(own)(own.__name__, (own,), {"__call__": call}))
+
+
+def scale_of(settings: schema.Lora) -> float:
+    return (2 * settings.rank if settings.alpha is None else settings.alpha) / settings.rank
+
+
+def is_adapter(name: str) -> bool:
+    return name.rpartition("/")[2] in (A, B)
+
+
+def left_alone(learnable: Sequence[Parameter], settings: schema.Lora | None) -> set[str]:
+    """The parameters that [lora] freezes."""
+    if settings is None:
+        return set()
+    trained = select(learnable, settings.train, "lora.train")
+    return {p.name for p in learnable if not is_adapter(p.name)} - trained
+
+
+def merged(weights: Mapping[str, Any], settings: schema.Lora | None) -> dict[str, Any]:
+    """The weights of the model without adapters that computes the same."""
+    if settings is None:
+        return dict(weights)
+    whole = {name: array for name, array in weights.items() if not is_adapter(name)}
+    for layer in [name.removesuffix(A) for name in weights if name.endswith(A)]:
+        kernel, change = (
+            weights[f"{layer}kernel"],
+            scale_of(settings) * weights[layer + A] @ weights[layer + B],
+        )
+        whole[f"{layer}kernel"] = (kernel + change.reshape(kernel.shape)).astype(kernel.dtype)
+    return whole

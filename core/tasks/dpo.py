@@ -1,0 +1,65 @@
+"""Direct preference optimization (Rafailov et al., 2023)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from trainer.config.errors import RecipeError
+from trainer.config.schema import Positive
+from trainer.core.protocols.spec import Batch, DataSpec
+from trainer.core.protocols.task import Loss
+from trainer.core.tasks.language import token_losses
+from trainer.core.tasks.supervised import output_of
+
+
+class DPO:
+    """`-log sigmoid(beta * margin)`, where the margin is how much more than its reference the model
+    prefers the chosen answer to the rejected one, in summed log-probabilities.
+    """
+
+    label, batched = "preferences", True
+
+    def __init__(
+        self, beta: Positive = 0.1, reference: str | None = None, *, spec: DataSpec
+    ) -> None:
+        if not {"x", "y", "weight"} <= set(spec.example) or spec.example["x"].shape[:-1] != (2,):
+            raise RecipeError('task.kind: dpo compares pairs of answers. Use data.kind = "chat".')
+        self._beta, self._reference = beta, reference
+        self.modes = {"accuracy": "max", "margin": "max"}
+        self.tokens_per_example = spec.example["x"].size
+
+    @staticmethod
+    def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {"data.kind": "chat"}
+
+    def loss(self, model: Any, batch: Batch, targets: Mapping[str, Any], training: bool) -> Loss:
+        reference = jax.lax.stop_gradient(
+            _preference(self._reference_of(model, targets), batch, False)
+        )
+        margin = self._beta * (_preference(model, batch, training) - reference)
+        return Loss(-jax.nn.log_sigmoid(margin), metrics={"accuracy": margin > 0, "margin": margin})
+
+    def _reference_of(self, model: Any, targets: Mapping[str, Any]) -> Any:
+        if self._reference or "reference" in targets:
+            return targets[self._reference or "reference"]
+        layers = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
+        if not any(getattr(layer, "lora_alone", False) for _, layer in layers):
+            raise RecipeError(
+                'targets: dpo needs a reference. Add [targets.reference] with kind = "frozen", or '
+                "name another target as task.reference."
+            )
+        base = nnx.clone(model)
+        base.eval()
+        base.set_attributes(lora_scale=0)
+        return base
+
+
+def _preference(model: Any, batch: Batch, training: bool) -> jax.Array:
+    """For each pair, the log-probability of the chosen answer less that of the rejected one."""
+    x, y = (batch[name].reshape(-1, batch[name].shape[-1]) for name in "xy")
+    losses = token_losses(output_of(model, {"x": x}, training), y).reshape(batch["y"].shape)
+    chosen, rejected = -jnp.where(batch["weight"] > 0, losses, 0).sum(axis=-1).T
+    return chosen - rejected
