@@ -23,6 +23,8 @@ PEERS = [
     "torch",
     "keras",
     "lightning",
+    "peft",
+    "pillow",
     "rejax",
     "gymnax==0.0.9",
     "orbax-checkpoint",

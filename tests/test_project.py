@@ -72,6 +72,9 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
         "checkpoint": schema.Checkpoint,
         "log": schema.Log,
         "devices": schema.Devices,
+        "devices.rules": schema.ShardingRule,
+        "augment": schema.Augment,
+        "lora": schema.Lora,
     }
     assert set(schema.Recipe.model_fields) == {n.split(".")[0] for n in tables} | {"model", "task"}
     expected = {name: set(table.model_fields) for name, table in tables.items()}
@@ -84,6 +87,7 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
             "spec",
             "batch_size",
             "learning_rate",
+            *("batch", "key", "model", "data"),
         }
     found = documented()
     assert {name: found.get(name) for name in expected} == expected

@@ -37,6 +37,8 @@ COMMANDS = [
     "diff runs/r w.safetensors",
     "average runs/r w.safetensors --out mean.safetensors",
     "ema runs/r --width 0.1",
+    "ls runs",
+    "schema",
     "doctor",
 ]
 
@@ -76,7 +78,7 @@ def recipe_keys(table=schema.Recipe, prefix=""):
     for name, field in table.model_fields.items():
         if inner := next(_tables_in(field.annotation), None):
             yield from recipe_keys(inner, f"{prefix}{name}.")
-        else:
+        if inner in (None, schema.Logger):  # That table may still be a string.
             yield f"key {prefix}{name} = {'required' if field.is_required() else field.default}"
 
 

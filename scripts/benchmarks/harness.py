@@ -23,6 +23,8 @@ TRAINER = [sys.executable, "-m", "trainer"]
 # What our command sets for itself, which helps the peers too.
 _MALLOC = {"GLIBC_TUNABLES": ALLOCATOR}
 
+Row = tuple[str, str, float, float, str]
+
 
 @dataclass
 class Ended:

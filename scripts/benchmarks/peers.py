@@ -110,12 +110,12 @@ def mlp_lightning(folder: Path) -> float:
     return (len(times) - 201) / (times[-1] - times[200])
 
 
-def gpt_torch(folder: Path, mode: str, dtype: str, shape: str) -> float:
-    """Tokens a second with fused attention and fused AdamW; `mode` is "eager" or "compiled"."""
+def _gpt(mode: str, dtype: str, shape: str) -> tuple[Any, Any, Any]:
+    """nanoGPT with fused attention and fused AdamW: its loss, its optimizer and its step."""
     import torch
     from torch import nn
 
-    layers, heads, width, context, vocabulary, batch = map(int, shape.split(","))
+    layers, heads, width, context, vocabulary, _ = map(int, shape.split(","))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
 
@@ -130,7 +130,9 @@ def gpt_torch(folder: Path, mode: str, dtype: str, shape: str) -> float:
 
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             qkv = (
-                self.qkv(self.norms[0](x)).view(batch, context, 3, heads, -1).permute(2, 0, 3, 1, 4)
+                self.qkv(self.norms[0](x))
+                .view(len(x), context, 3, heads, -1)
+                .permute(2, 0, 3, 1, 4)
             )
             mixed = nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
             x = x + self.out(mixed.transpose(1, 2).reshape(x.shape))
@@ -141,7 +143,14 @@ def gpt_torch(folder: Path, mode: str, dtype: str, shape: str) -> float:
     parameters = list(nn.ModuleList([tokens, positions, body]).to(device).parameters())
     for matrix in (p for p in parameters if p.dim() == 2):
         nn.init.normal_(matrix, std=0.02)
-    optimizer = torch.optim.AdamW(parameters, 1e-3, (0.9, 0.99), weight_decay=0.1, fused=True)
+    for block in body[:-1]:
+        for layer in (block.out, block.down):
+            nn.init.normal_(layer.weight, std=0.02 / (2 * layers) ** 0.5)
+    groups = [
+        {"params": [p for p in parameters if p.dim() == rank], "weight_decay": decay}
+        for rank, decay in ((2, 0.1), (1, 0.0))
+    ]
+    optimizer = torch.optim.AdamW(groups, 1e-3, (0.9, 0.99), fused=True)
 
     def loss(window: torch.Tensor) -> torch.Tensor:
         with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
@@ -150,16 +159,110 @@ def gpt_torch(folder: Path, mode: str, dtype: str, shape: str) -> float:
 
     forward = torch.compile(loss) if mode == "compiled" else loss
 
+    def step(window: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        value = forward(window)
+        value.backward()
+        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+        return value
+
+    return loss, optimizer, step
+
+
+def gpt_torch(folder: Path, mode: str, dtype: str, shape: str) -> float:
+    """Tokens a second; `mode` is "eager" or "compiled"."""
+    import torch
+
+    *_, context, vocabulary, batch = map(int, shape.split(","))
+    step, device = _gpt(mode, dtype, shape)[2], "cuda" if torch.cuda.is_available() else "cpu"
+
     def work() -> None:
-        for _ in range(5):
-            optimizer.zero_grad()
-            value = forward(torch.randint(vocabulary, (batch, context + 1), device=device))
-            value.backward()
-            nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-            optimizer.step()
-        value.item()
+        windows = torch.randint(vocabulary, (5, batch, context + 1), device=device)
+        [step(window) for window in windows][-1].item()
 
     return rate(work, 5 * batch * context, seconds=5)
+
+
+def nanogpt_torch(folder: Path, mode: str, text: str) -> float:
+    """The loss over the held-out tenth, after the 2,000 steps of nanoGPT's example for CPUs."""
+    import torch
+
+    torch.manual_seed(0)
+    loss, optimizer, step = _gpt(mode, "float32", "4,4,128,64,65,12")
+    tokens = torch.tensor(np.unique(list(Path(text).read_text()), return_inverse=True)[1])
+    train, heldout = tokens[: int(0.9 * len(tokens))], tokens[int(0.9 * len(tokens)) :]
+    for done in range(2000):
+        cosine = 0.55 + 0.45 * np.cos(np.pi * (done - 100) / 1900)
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-3 * float((done + 1) / 101 if done < 100 else cosine)
+        step(train[torch.randint(len(train) - 64, (12, 1)) + torch.arange(65)])
+    with torch.no_grad():
+        parts = heldout.unfold(0, 65, 64).split(64)
+        return float(sum(loss(part) * len(part) for part in parts) / sum(map(len, parts)))
+
+
+def _pretrained(model: str, dtype: str) -> Any:
+    import torch
+    import transformers
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    return loaded.to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def lora_peft(folder: Path, model: str, dtype: str, batch: str, context: str) -> float:
+    import peft
+    import torch
+
+    layers = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    adapted = peft.get_peft_model(
+        _pretrained(model, dtype), peft.LoraConfig(r=8, lora_alpha=16, target_modules=layers)
+    )
+    optimizer = torch.optim.AdamW(
+        [p for p in adapted.train().parameters() if p.requires_grad], fused=True
+    )
+
+    def work() -> None:
+        tokens = torch.randint(256, (int(batch), int(context)), device=adapted.device)
+        loss = adapted(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    return rate(work, int(batch) * int(context), seconds=10)
+
+
+def generate_transformers(folder: Path, model: str, tokens: str) -> float:
+    import torch
+
+    loaded, count = _pretrained(model, "float32"), int(tokens)
+    prompt = torch.arange(100, 108, device=loaded.device)[None]
+    loaded.generate(prompt, max_new_tokens=4)
+    began = time.perf_counter()
+    loaded.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False)
+    return count / (time.perf_counter() - began)
+
+
+def jpegs_torch(folder: Path, workers: str) -> float:
+    """Images a second from a DataLoader that does what torchvision's Resize and CenterCrop do."""
+    import torch
+    from PIL import Image, ImageOps
+
+    paths = sorted((folder / "jpegs").glob("*/*.jpg"))
+
+    class Pictures(torch.utils.data.Dataset):
+        def __len__(self) -> int:
+            return 4 * len(paths)
+
+        def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+            image = Image.open(paths[index % len(paths)]).convert("RGB")
+            image = ImageOps.fit(image, (128, 128), Image.Resampling.BILINEAR)
+            return torch.from_numpy(np.array(image)), index % 2
+
+    loader = torch.utils.data.DataLoader(Pictures(), 64, shuffle=True, num_workers=int(workers))
+    times = [time.perf_counter() for _ in loader]
+    return 64 * (len(times) - 9) / (times[-1] - times[8])
 
 
 def rows_torch(folder: Path, rows: str) -> float:
@@ -189,7 +292,7 @@ def rows_torch(folder: Path, rows: str) -> float:
     return rate(work, len(y) / 1024)
 
 
-def dqn_rejax(folder: Path) -> float:
+def dqn_rejax(folder: Path, seeds: str = "1") -> float:
     """The recipe's network, and its 49,000 updates of 128 over 500,000 environment steps.
 
     rejax updates once for each step of its environments, so it gets ten of them side by side.
@@ -215,7 +318,10 @@ def dqn_rejax(folder: Path) -> float:
         skip_initial_evaluation=True,
     )
     algorithm = algorithm.replace(agent=algorithm.agent.clone(hidden_layer_sizes=(120, 84)))
-    _, (_, returns) = jax.jit(algorithm.train)(jax.random.PRNGKey(0))
+    train, keys = algorithm.train, jax.random.PRNGKey(0)
+    if int(seeds) > 1:
+        train, keys = jax.vmap(train), jax.random.split(keys, int(seeds))
+    _, (_, returns) = jax.jit(train)(keys)
     return float(returns.mean())
 
 

@@ -1,10 +1,12 @@
-"""A model and a logger for the benchmarks' recipes."""
+"""Models, data and a logger for the benchmarks' recipes."""
 
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 import trainer
@@ -19,6 +21,22 @@ class Bags(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.head(self.embed(x).sum(axis=1))
+
+
+class Glance(nnx.Module):
+    """It reads one pixel, so that a run goes as fast as its pictures come."""
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.head = nnx.Linear(3, 2, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(x[:, 0, 0] / 255)
+
+
+def noise() -> Iterator[tuple[np.ndarray, int]]:
+    random = np.random.default_rng(0)
+    while True:
+        yield from zip(random.random((64, 1024), np.float32), [0, 1] * 32, strict=True)
 
 
 class Clock:

@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from benchmarks.harness import HERE, TRAINER, Bench, steps_a_second
-
-Row = tuple[str, str, float, float, str]
+from benchmarks import feeding, language
+from benchmarks.harness import HERE, TRAINER, Bench, Row, steps_a_second
 
 MLP = """
 run = { steps = 20000, batch_size = 64 }
@@ -69,6 +68,20 @@ def mlp(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         "itself on one",
         found[f"ours/{counts[-1]}"],
         found["ours/1"],
+        "steps/s",
+    )
+
+
+def mlp_default(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    _write_mlp(bench)
+    found = bench.medians(
+        {"ours": partial(bench.speed, "mlp.toml"), "hand": partial(bench.peer_figure, "mlp_jax")}
+    )
+    yield (
+        "MLP, at default settings",
+        "a hand-written JAX loop",
+        found["ours"],
+        found["hand"],
         "steps/s",
     )
 
@@ -315,9 +328,15 @@ WORKS = {
     work.__name__: work
     for work in (
         mlp,
+        mlp_default,
         gpt,
         gpt_bfloat16,
         gpt_124m,
+        language.to_loss,
+        language.lora,
+        language.sampling,
+        feeding.jpegs,
+        feeding.stream,
         rows,
         rows_ema,
         dqn,

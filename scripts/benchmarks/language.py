@@ -1,0 +1,122 @@
+"""The works that fine-tune, sample from, or train a language model to a given loss."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from benchmarks.harness import TRAINER, Bench, Row, steps_a_second
+
+MODEL = os.environ.get("BENCHMARK_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+LORA = f"""
+run = {{ steps = 8 }}
+data = {{ path = "words.txt", tokenizer = "bytes", holdout = 0 }}
+model = {{ kind = "llama", pretrained = '{MODEL}' }}
+lora = {{ match = "attention/", rank = 8, alpha = 16 }}
+log = {{ every = 1 }}
+"""
+SAMPLE = """
+import sys, time
+from pathlib import Path
+from trainer.core.commands.sample import Request, sample_text
+times = []
+note = lambda text: times.append(time.perf_counter())
+sample_text(Path("tuned"), Request("Once upon", int(sys.argv[1]), 0), None, None, note)
+print((len(times) - 5) / (times[-2] - times[3]))
+"""
+
+
+def _write(bench: Bench) -> None:
+    (bench.folder / "words.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 999)
+    (bench.folder / "lora.toml").write_text(LORA)
+
+
+def lora(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    _write(bench)
+    on_gpu = machine["devices"][0]["platform"] == "gpu"
+    dtype, batch, context, steps = ("bfloat16", 8, 1024, 60) if on_gpu else ("float32", 2, 256, 8)
+    keys = {"run.precision": dtype, "model.param_dtype": dtype, "run.batch_size": batch}
+    keys |= {"data.context": context, "run.steps": steps}
+
+    def ours() -> tuple[float, int]:
+        ended, arrivals = bench.run("lora.toml", *(f"{key}={value}" for key, value in keys.items()))
+        return batch * context * steps_a_second(arrivals), ended.peak
+
+    def theirs() -> tuple[float, int]:
+        ended = bench.peer("lora_peft", MODEL, dtype, batch, context)
+        return json.loads(ended.output.splitlines()[-1]), ended.peak
+
+    found, peer = bench.medians({"ours": ours, "peft": theirs}), "transformers with PEFT"
+    yield f"LoRA, {dtype}", peer, found["ours"][0], found["peft"][0], "tokens/s"
+    yield "The host's peak memory", peer, found["ours"][1] / 1e9, found["peft"][1] / 1e9, "GB"
+
+
+def sampling(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Greedy decoding of the pretrained model in float32, once its programs are ready."""
+    _write(bench)
+    (bench.folder / "plain.toml").write_text(LORA.replace("lora =", "# lora ="))
+    bench.process(
+        [
+            *TRAINER,
+            "run",
+            "plain.toml",
+            "--dir",
+            "tuned",
+            "--stop-at",
+            0,
+            "--set=optimizer.kind=sgd",
+            "--set=data.context=8",
+            "--set=run.batch_size=1",
+        ]
+    )
+
+    def ours(tokens: int) -> float:
+        return float(bench.process([sys.executable, "-c", SAMPLE, tokens]).output)
+
+    found = bench.medians(
+        {
+            "short": partial(ours, 100),
+            "long": partial(ours, 400),
+            "peer": partial(bench.peer_figure, "generate_transformers", MODEL, 100),
+        }
+    )
+    shutil.rmtree(bench.folder / "tuned")
+    yield "Sampling 100 tokens", "transformers' generate", found["short"], found["peer"], "tokens/s"
+    yield "Sampling 400 tokens", "100 tokens", found["long"], found["short"], "tokens/s"
+
+
+def to_loss(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Whole processes, with warm caches. BENCHMARK_TEXT names tinyshakespeare.txt."""
+    if not (text := os.environ.get("BENCHMARK_TEXT")):
+        return
+    command = [
+        *TRAINER,
+        "run",
+        "shakespeare_fast",
+        "--dir",
+        "fast",
+        "--json",
+        f"--set=data.path={text}",
+    ]
+
+    def ours() -> tuple[float, float]:
+        shutil.rmtree(bench.folder / "fast", ignore_errors=True)
+        ended = bench.process(command)
+        return ended.seconds, json.loads(ended.output)["metrics"]["eval/loss"]
+
+    def theirs(mode: str) -> tuple[float, float]:
+        ended = bench.peer("nanogpt_torch", mode, text)
+        return ended.seconds, json.loads(ended.output)
+
+    ours()
+    bench.peer("gpt_torch", "compiled", "float32", "4,4,128,64,65,12")
+    found = bench.medians(
+        {"ours": ours} | {mode: partial(theirs, mode) for mode in ("eager", "compiled")}
+    )
+    best = min(("eager", "compiled"), key=lambda mode: found[mode][0])
+    peer = f"nanoGPT's settings in PyTorch, {best}"
+    yield "Shakespeare, whole process", peer, 60 / found["ours"][0], 60 / found[best][0], "runs/min"
+    yield "The held-out loss that it reaches", peer, found["ours"][1], found[best][1], "nats"
