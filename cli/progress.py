@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from trainer.cli import sweeps
 from trainer.cli.text import number, tell
 from trainer.config.errors import printable
 from trainer.core.host.notices import size_text
@@ -13,7 +14,6 @@ from trainer.core.host.notices import size_text
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from trainer.core.loop.loop import ChunkEnded
     from trainer.core.runs.training import Started
 
 # Work quicker than this shows no bar, and plain lines about training come no faster.
@@ -56,6 +56,7 @@ class TrainingDisplay:
         self._bar: Progress | None = None
         self._steps, self._last_line = 0, 0.0
         self._latest: dict[str, Any] = {}
+        self._standings: Any = None
 
     def __enter__(self) -> "TrainingDisplay":
         return self
@@ -65,9 +66,12 @@ class TrainingDisplay:
             self._bar.stop()
         self._bar = None
 
-    def __call__(self, event: "Started | ChunkEnded") -> None:
+    def __call__(self, event: Any) -> None:
         from trainer.core.runs.training import Started
 
+        if hasattr(event, "rows"):
+            self._stand(event)
+            return
         if isinstance(event, Started):
             self._start(event)
             return
@@ -79,7 +83,7 @@ class TrainingDisplay:
             due = time.monotonic() - self._last_line > _PATIENCE or record["step"] == self._steps
             losses = {k.removeprefix("train/"): v for k, v in record.items() if is_training_loss(k)}
             trains = losses and not self._bar
-            if scores or (trains and due):
+            if (scores and not (self._bar and self._standings)) or (trains and due):
                 self._last_line = time.monotonic()
                 where = f"step {record['step']:>{len(str(self._steps))}}/{self._steps}"
                 status = [self._status(losses)] if trains else []
@@ -104,6 +108,29 @@ class TrainingDisplay:
         if sys.stderr.isatty():
             self._bar = _bar("{task.completed}/{task.total}  {task.fields[status]}")
             self._bar.add_task("compiling", total=event.steps, completed=event.step, status="")
+            self._bar.above = self._table  # type: ignore[attr-defined]
+
+    def _stand(self, standings: Any) -> None:
+        """A sweep's trials: a live table on a terminal, and elsewhere a line now and then."""
+        was_fused = self._standings is not None and self._standings.is_fused
+        self._standings, best = standings, standings.rows[0]
+        if standings.is_fused and sys.stderr.isatty() and not (self._bar and was_fused):
+            self.__exit__()
+            self._bar = _bar("")
+            self._bar.above = self._table  # type: ignore[attr-defined]
+        elif (
+            standings.is_fused
+            and not self._bar
+            and time.monotonic() - self._last_line > 5 * _PATIENCE
+        ):
+            self._last_line = time.monotonic()
+            tell(
+                f"{sweeps.summary(standings)}; best {standings.metric} {number(best.value)} in "
+                f"{best.name}"
+            )
+
+    def _table(self) -> list[Any]:
+        return [sweeps.table(self._standings)] if self._standings else []
 
     def _status(self, losses: dict[str, Any]) -> str:
         parts = [f"{name} {number(loss)}" for name, loss in losses.items()]
@@ -124,7 +151,14 @@ def _bar(text: str) -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-    bar = Progress(
+    class Bar(Progress):
+        above: Callable[[], list[Any]] = staticmethod(list)
+
+        def get_renderables(self) -> Iterator[Any]:
+            yield from self.above()
+            yield from super().get_renderables()
+
+    bar = Bar(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=None),
         TextColumn(text, markup=False),

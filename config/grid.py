@@ -3,7 +3,7 @@
 import math
 import re
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.config.errors import InputError
 from trainer.config.overrides import parse_value
@@ -12,12 +12,22 @@ MAX_TRIALS = 10_000
 _FORMS = "a list such as 0.1,0.01, linspace(a,b,n), logspace(a,b,n) or range(a,b,step)"
 
 
-def parse_axis(text: str) -> tuple[str, list[Any]]:
+class Span(NamedTuple):
+    """A range to search: "uniform", "loguniform" or "int", with both ends included."""
+
+    form: str
+    low: float
+    high: float
+
+
+def parse_axis(text: str) -> tuple[str, list[Any] | Span]:
     """The key and the values of one `KEY=VALUES`."""
     key, equals, written = (part.strip() for part in text.partition("="))
     try:
         if not (key and equals and written):
             raise ValueError(f"expected KEY=VALUES, where VALUES is {_FORMS}")
+        if span := re.fullmatch(r"(uniform|loguniform|int)\((.*)\)", written):
+            return key, _span(span[1], [parse_value(part) for part in span[2].split(",")])
         values = _values(written)
         if not values:
             raise ValueError("that gives no values")
@@ -26,6 +36,15 @@ def parse_axis(text: str) -> tuple[str, list[Any]]:
     except ValueError as error:
         raise InputError(f"--grid {text}: {error}.") from None
     return key, values
+
+
+def _span(form: str, ends: list[Any]) -> Span:
+    kinds = (int,) if form == "int" else (int, float)
+    if len(ends) != 2 or not all(type(end) in kinds and math.isfinite(end) for end in ends):
+        raise ValueError(f"{form} takes two {'whole' if form == 'int' else 'plain'} numbers")
+    if not ends[0] < ends[1] or (form == "loguniform" and ends[0] <= 0):
+        raise ValueError(f"{form}(a,b) needs {'0 < ' * (form == 'loguniform')}a < b")
+    return Span(form, *ends)
 
 
 def _values(text: str) -> list[Any]:

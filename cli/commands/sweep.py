@@ -20,7 +20,8 @@ def command(
         list[str] | None,
         Option(
             metavar="KEY=VALUES",
-            help="A list (0.1,0.01), linspace(a,b,n), logspace(a,b,n) or range(a,b,step).",
+            help="A list (0.1,0.01), linspace(a,b,n), logspace(a,b,n) or range(a,b,step). "
+            "With --search also uniform(a,b), loguniform(a,b) or int(a,b).",
         ),
     ] = None,
     more: Annotated[
@@ -29,15 +30,26 @@ def command(
     seeds: Annotated[int, Option(min=1, help="Runs for each setting.")] = 1,
     dir: Annotated[Path | None, Option(help="Default: runs/<recipe name>-sweep.")] = None,
     set: shared.Set = None,
+    fuse: Annotated[
+        bool, Option("--fuse", help="Train trials that differ only in numbers as one program.")
+    ] = False,
+    search: Annotated[
+        int | None, Option(min=1, metavar="N", help="Draw N settings rather than train all.")
+    ] = None,
+    prune: Annotated[bool, Option("--prune", help="Stop hopeless trials early.")] = False,
 ) -> Any:
-    """Train every setting of a grid, and rank them."""
+    """Train the settings of a grid or a search, and rank them."""
     from trainer.config.grid import parse_axis
-    from trainer.core.commands.sweep import sweep as run_sweep
+    from trainer.core.commands.sweep import run_sweep
+    from trainer.core.sweeps.trials import Sweep
 
     source, overrides = find(recipe), parse_overrides(set)
     axes = [parse_axis(text) for text in [*(grid or ()), *(more or ())]]
     folder = dir or Path("runs", f"{source.stem}-sweep")
-    return watched(lambda c: run_sweep(source, axes, seeds, folder, overrides, c), context)
+    return watched(
+        lambda c: run_sweep(Sweep(source, folder, overrides, seeds), axes, c, fuse, search, prune),
+        context,
+    )
 
 
 def show(result: Result) -> None:
@@ -45,4 +57,7 @@ def show(result: Result) -> None:
         text.say("Stopped and saved. The same command continues the sweep.")
     else:
         compare.show(result)
+        if winner := result["winner"]:
+            words = [winner["dir"], *(word for key in winner["set"] for word in ("--set", key))]
+            text.say(f"To train the winner on: trainer resume {shlex.join(words)}")
         text.say(f"Next: trainer report {shlex.quote(result['dir'])} --out report.html")

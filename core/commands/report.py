@@ -1,8 +1,6 @@
 """`report`: one HTML page about a run or a sweep, with nothing to fetch."""
 
-import io
 import math
-import re
 from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
@@ -10,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.places import absolute
-from trainer.core.host import files, notices
+from trainer.core.commands import charts
+from trainer.core.host import files
 from trainer.core.runs.ranking import Trial, compare_trials, find_trials, ranking_of, table_of
 from trainer.core.storage.media import media_at, media_steps
 
-_COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
-_MOST_POINTS = 1000
 _MOST_FRAMES = 50
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -64,12 +61,14 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
     if len(trials) > 1:
         parts += ["<h2>Ranking</h2>", _table(*table_of(comparison), keyed=True)]
+    if swept := [charts.against(key, comparison) for key in comparison["keys"][:12]]:
+        parts += ["<h2>Settings</h2>", f'<div class="charts">{"".join(swept)}</div>']
     marked = score[0] if score and ranking.best else None
-    charts = [_chart(key, settings, marked) for key in _curve_keys(trials, ranking.key)]
+    curves = [charts.curves(key, settings, marked) for key in _curve_keys(trials, ranking.key)]
     if shown := _media(best.folder.path):
         whose = f" of {escape(best.folder.path.name)}" if len(trials) > 1 else ""
         parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
-    parts += ["<h2>Curves</h2>", f'<div class="charts">{"".join(charts)}</div>']
+    parts += ["<h2>Curves</h2>", f'<div class="charts">{"".join(curves)}</div>']
     parameters = [
         [" = ".join(p.names), " x ".join(map(str, p.shape)), f"{math.prod(p.shape):,}"]
         for p in best.metadata.parameters.values()
@@ -125,41 +124,8 @@ def _curve_keys(trials: Sequence[Trial], first: str) -> list[str]:
 def _table(header: list[str], rows: list[list[str]], keyed: bool = False) -> str:
     lines = ["<tr>" + "<th></th>" * keyed + "".join(f"<th>{escape(cell)}</th>" for cell in header)]
     for index, row in enumerate(rows):
-        key = f'<td><span class="key" style="background:{_colour(index)}"></span></td>' * keyed
+        key = (
+            f'<td><span class="key" style="background:{charts.colour(index)}"></span></td>' * keyed
+        )
         lines.append(f"<tr>{key}" + "".join(f"<td>{escape(cell)}</td>" for cell in row))
     return f"<table>{'</tr>'.join(lines)}</tr></table>"
-
-
-def _colour(rank: int) -> str:
-    return _COLOURS[rank] if rank < len(_COLOURS) else "#d6d3d1"
-
-
-def _chart(key: str, settings: list[list[Trial]], marked: int | None) -> str:
-    """One key's curves. The picture holds only numbers; users' words stay in the HTML, escaped."""
-    figure = notices.import_extra("matplotlib.figure", "trainer report").Figure(
-        figsize=(4.4, 2.6), layout="constrained"
-    )
-    axes = figure.subplots()
-    sound = any(trial.status != "diverged" for trials in settings for trial in trials)
-    drawn: list[float] = []
-    for rank, trials in enumerate(settings):
-        for trial in trials:
-            points = trial.curve(key)
-            # A diverged run's values would flatten every other curve.
-            if points and not (sound and trial.status == "diverged"):
-                steps, values = zip(*points[:: -(-len(points) // _MOST_POINTS)], strict=True)
-                marker = "o" if len(points) < 3 else None
-                style = {"color": _colour(rank), "zorder": 2 + 1 / (rank + 1), "linewidth": 1.2}
-                axes.plot(steps, values, marker=marker, **style)
-                drawn += values
-    if drawn and min(drawn) > 0 and max(drawn) > 30 * min(drawn) and not key.endswith("_rate"):
-        axes.set_yscale("log")
-    if marked is not None:
-        axes.axvline(marked, color="#78716c", linestyle=":", linewidth=1)
-    axes.set_xlabel("step")
-    axes.grid(color="#e7e5e4")
-    axes.spines[["top", "right"]].set_visible(False)
-    svg = io.StringIO()
-    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    picture = re.sub(r' xmlns(:\w+)?="[^"]*"', "", svg.getvalue()[svg.getvalue().index("<svg") :])
-    return f"<figure><figcaption>{escape(key)}</figcaption>{picture}</figure>"

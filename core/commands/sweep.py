@@ -1,126 +1,120 @@
-"""`sweep`: one ordinary run for each point of a grid and each seed, all in this process."""
+"""`sweep`: one ordinary run for each setting of a grid or a search, and each seed."""
 
-import itertools
-import json
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from time import monotonic
+from functools import cache
 from typing import Any
 
-from trainer.config import schema
-from trainer.config.errors import DivergedError, InputError
-from trainer.config.grid import MAX_TRIALS
-from trainer.config.recipe import in_recipe, read_recipe
-from trainer.core.assembly.resolve import resolve
-from trainer.core.host import files, notices
-from trainer.core.runs import changes
-from trainer.core.runs.launch import launch, make_plan, start_jax
-from trainer.core.runs.ranking import INCIDENTAL, compare_trials, find_trials
-from trainer.core.runs.stored import StoredRun
+from trainer.config.errors import InputError
+from trainer.config.grid import MAX_TRIALS, Span
+from trainer.core.assembly.experiment import Experiment
+from trainer.core.devices.launchers import Membership
+from trainer.core.runs.launch import build, make_plan, start_jax
+from trainer.core.runs.ranking import Ranking, compare_trials, find_trials, winner_of
 from trainer.core.runs.training import Controls
-from trainer.core.storage.folder import RunFolder, locked
+from trainer.core.storage.folder import RunFolder
+from trainer.core.sweeps.grouping import group
+from trainer.core.sweeps.search import Judge, Search
+from trainer.core.sweeps.trials import Entry, Sweep
+from trainer.core.sweeps.worker import Signalled, Work, Worker
 
-_LONGEST_NAME = 120
+_FUSED_ROUND = 8  # The settings that a fused search draws at once.
 
 
-def sweep(
-    source: Path,
-    axes: Sequence[tuple[str, list[Any]]],
-    seeds: int,
-    folder: Path,
-    overrides: Mapping[str, Any],
+def run_sweep(
+    sweep: Sweep,
+    given: Sequence[tuple[str, list[Any] | Span]],
     controls: Controls,
+    fuse: bool = False,
+    count: int | None = None,
+    prune: bool = False,
 ) -> dict[str, Any]:
-    """Run what has not finished, and compare all. The result has `signal` if one stopped it."""
-    trials = _plan(source, axes, seeds, folder, overrides)
-    if RunFolder(folder).exists:
-        raise InputError(f"{folder} is a run. A sweep needs a folder of its own.")
-    begun = {path: StoredRun.open(path) for path in trials if RunFolder(path).exists}
-    trials |= {path: changes.use_own_plugins(trials[path], run) for path, run in begun.items()}
-    start_jax(next(iter(trials.values())), next(iter(begun.values()), None))
-    _check(source, trials, begun)
-    with locked(folder):
-        for number, (path, recipe) in enumerate(trials.items(), 1):
-            run, title = begun.get(path), f"Trial {number} of {len(trials)}: {path.name}"
-            if done := [
-                end for end in ("diverged", "finished") if run and getattr(run.metadata, end)
-            ]:
-                notices.say(f"{title} has already {done[0]}.")
-                continue
-            notices.say(title)
-            try:
-                place, afresh = (
-                    run.folder if run else RunFolder(path),
-                    replace(controls, began=monotonic()),
-                )
-                outcome = launch(recipe, source, place, afresh, run)
-            except DivergedError as error:
-                notices.say(str(error))
-                continue
-            if outcome.signal:
-                return {"dir": folder, "signal": outcome.signal, "rows": []}
-    return {"dir": folder, **compare_trials(find_trials(list(trials)))}
+    """Run what has not ended, and compare all. The result has `signal` if one stopped it."""
+    axes: dict[str, Any] = dict(given)
+    _check_request(sweep, given, count)
+    entries = _extremes(sweep, axes) if count else sweep.grid(axes)
+    first = next((entry for entry in entries if entry.folder.exists), entries[0])
+    start_jax(first.recipe, first.run)
+    _check(sweep, entries, traces=bool(count) or not fuse)
+    with sweep.about(first):
+        experiment = build(first.recipe, first.run)
+    ranking = _ranking(experiment, prune)
+    judge = Judge(ranking, axes) if count or prune else None
+    search = Search(sweep, axes, count, judge) if count and judge else None
+    if judge:
+        judge.entries = entries
+        controls = replace(controls, is_hopeless=judge.is_hopeless) if prune else controls
+
+    @cache
+    def work_of(number: int) -> Sequence[Work]:
+        some = rounds()[number]
+        for entry in some if search else ():
+            sweep.check_unchanged(entry)
+        return group(sweep, some) if fuse and not all(entry.ending for entry in some) else some
+
+    def rounds() -> list[list[Entry]]:
+        return search.rounds() if search else [entries]
+
+    # Under srun or mpirun, each process is a worker of its own.
+    controls = replace(controls, membership=Membership(processes=1))
+    try:
+        Worker(sweep, controls, ranking, count * sweep.seeds if count else len(entries)).work(
+            lambda: [work for number in range(len(rounds())) for work in work_of(number)],
+            lambda: bool(search and search.draw(_FUSED_ROUND if fuse else 1)),
+        )
+    except Signalled as stopped:
+        return {"dir": sweep.folder, "signal": stopped.args[0], "rows": []}
+    trials = find_trials([e.folder.path for each in rounds() for e in each if e.folder.exists])
+    comparison = compare_trials(trials)
+    return {"dir": sweep.folder, **comparison, "winner": winner_of(trials, comparison)}
 
 
-def _plan(
-    source: Path,
-    axes: Sequence[tuple[str, list[Any]]],
-    seeds: int,
-    folder: Path,
-    overrides: Mapping[str, Any],
-) -> dict[Path, schema.Recipe]:
-    """Each trial's folder and recipe. Names come from the values, so that a grid can grow."""
-    keys = [key for key, _ in axes]
+def _check_request(sweep: Sweep, given: Sequence[tuple[str, Any]], count: int | None) -> None:
+    keys = [key for key, _ in given]
     if len(set(keys)) < len(keys):
         raise InputError("--grid: a key is given twice. List all its values in one --grid.")
-    if "run.seed" in keys and seeds > 1:
+    if "run.seed" in keys and sweep.seeds > 1:
         raise InputError("--seeds and --grid run.seed both choose seeds. Use one of them.")
-    if (count := seeds * math.prod(len(values) for _, values in axes)) > MAX_TRIALS:
-        raise InputError(f"That is {count:,} trials, and the limit is {MAX_TRIALS:,}.")
-    trials = {}
-    for values in itertools.product(*(values for _, values in axes)):
-        point = dict(zip(keys, values, strict=True))
-        first = read_recipe(source, {**overrides, **point}).run.seed
-        for seed in range(first, first + seeds):
-            settings = {**point, "run.seed": seed}
-            trials[folder / _name(settings)] = read_recipe(source, {**overrides, **settings})
-    return trials
+    if count and not (keys and count * sweep.seeds <= MAX_TRIALS):
+        raise InputError(
+            f"--search: it needs a --grid to draw from, and at most {MAX_TRIALS:,} trials."
+        )
+    for key in (key for key, axis in given if isinstance(axis, Span) and not count):
+        raise InputError(
+            f"--grid {key}: a range has no list of values. Add --search N to draw N of them."
+        )
+    if RunFolder(sweep.folder).exists:
+        raise InputError(f"{sweep.folder} is a run. A sweep needs a folder of its own.")
 
 
-def _name(settings: Mapping[str, Any]) -> str:
-    ends = [key.rpartition(".")[2] for key in settings]
-    keys = ends if len(set(ends)) == len(ends) else list(settings)
-    values = [
-        v if isinstance(v, str) else json.dumps(v, separators=("-", "-"), default=str)
-        for v in settings.values()
+def _extremes(sweep: Sweep, axes: dict[str, Any]) -> list[Entry]:
+    """Trials at each end of a range and each value of a list, to be checked though not trained."""
+    values = {key: [a.low, a.high] if isinstance(a, Span) else a for key, a in axes.items()}
+    longest = max(map(len, values.values()))
+    return [
+        sweep.at({k: v[min(i, len(v) - 1)] for k, v in values.items()})[0] for i in range(longest)
     ]
-    name = ",".join(f"{key}={value}" for key, value in zip(keys, values, strict=True))
-    plain = re.sub(r"[^\w.,=+-]+", "_", name, flags=re.ASCII)
-    if plain == name and len(name) <= _LONGEST_NAME:
-        return name
-    return f"{plain[:_LONGEST_NAME]}-{files.sha256_text(name)[:6]}"
 
 
-def _check(
-    source: Path, trials: Mapping[Path, schema.Recipe], begun: Mapping[Path, StoredRun]
-) -> None:
-    """Trace each setting once, and hold each trial that has begun to the recipe it began with."""
+def _check(sweep: Sweep, entries: list[Entry], traces: bool) -> None:
+    """Hold each trial that has begun to its recipe, and trace each other setting once."""
     traced = set()
-    for path, recipe in trials.items():
-        with in_recipe(source, f" ({path.name})"):
-            if run := begun.get(path):
-                keys = changes.compare(run.recipe, resolve(changes.inherit(recipe, run)).recipe)
-                if changed := [key for key in keys if not key.startswith(INCIDENTAL)]:
-                    raise InputError(
-                        f"{path} began with another {changed[0]}, so its result would not "
-                        "compare with the rest. Sweep into a new --dir."
-                    )
-                continue
-            RunFolder(path).check_unused()
-            setting = str(recipe.with_values({"run.seed": 0}))
-            if setting not in traced:
-                traced.add(setting)
-                make_plan(recipe)
+    for entry in entries:
+        sweep.check_unchanged(entry)
+        setting = str(entry.written.with_values({"run.seed": 0}))
+        if traces and not entry.folder.exists and setting not in traced:
+            traced.add(setting)
+            with sweep.about(entry):
+                make_plan(entry.written)
+
+
+def _ranking(experiment: Experiment, prunes: bool) -> Ranking:
+    settings, loss = experiment.recipe.eval, f"{experiment.learner.objectives[0].prefix}loss"
+    is_scored = experiment.data.heldout is not None
+    if prunes and not (settings.every and (is_scored or settings.metric)):
+        raise InputError(
+            "--prune: it goes by evaluations, so it needs held-out data and eval.every."
+        )
+    if settings.metric:
+        return Ranking(f"eval/{settings.metric}", settings.mode or "min", best=True)
+    return Ranking(f"{'eval' if is_scored else 'train'}/{loss}")

@@ -144,8 +144,12 @@ def describe(devices: list[Any]) -> str:
     return f"{len(devices)} x {devices[0].device_kind}"
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def memory_of(device: Any) -> int | None:
     """The bytes that JAX may use on a device of this process, if that is known."""
     if device.platform == "cpu":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return host_memory()
     return (device.memory_stats() or {}).get("bytes_limit")

@@ -30,7 +30,7 @@ class OneLoop:
     """
 
     def __init__(
-        self, learner: Learner, state: TrainState, feed: Any, capacity: int, out_shardings: Any
+        self, learner: Any, state: TrainState, feed: Any, capacity: int, out_shardings: Any
     ) -> None:
         steps = jax.jit(learner.steps, donate_argnums=0, out_shardings=out_shardings)
         self.traced = steps.trace(state, feed, np.zeros(capacity, bool), np.int32(0))
@@ -54,7 +54,7 @@ class Strides:
     """
 
     def __init__(
-        self, learner: Learner, state: TrainState, feed: Any, stride: int, out_shardings: Any
+        self, learner: Any, state: TrainState, feed: Any, stride: int, out_shardings: Any
     ) -> None:
         def trace(length: int) -> Any:
             steps = partial(_stride, learner, length)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ class Evaluator:
         self._network, self._task, self._source = problem.network, problem.task, source
         self._batch_size, self._layout = batch_size, layout
         self._score = jax.jit(problem.score, out_shardings=layout.replicated)
+        self.compile: Callable[[jax.stages.Traced], Any] = lambda traced: traced.lower().compile()
         self._compiled: dict[int, Callable[..., Any]] = {}
 
     def __call__(self, eval_state: EvalState, stop: Stop) -> dict[str, Any]:
@@ -46,5 +48,7 @@ class Evaluator:
         arrays = self._source[rows[self._layout.share(len(rows))]]
         arguments = eval_state, self._layout.place(arrays, 0, len(rows)), np.int32(index)
         if len(rows) not in self._compiled:
-            self._compiled[len(rows)] = stop.abandonable(self._score.lower(*arguments).compile)
+            self._compiled[len(rows)] = stop.abandonable(
+                partial(self.compile, self._score.trace(*arguments))
+            )
         return jax.device_get(self._compiled[len(rows)](*arguments))

@@ -28,7 +28,10 @@ class Feed:
         shapes: A feed's arrays, for compiling.
     """
 
-    def __init__(self, data: Dataset, batch_size: int, seed: int | None, layout: Layout) -> None:
+    def __init__(
+        self, data: Dataset, batch_size: int, seed: int | None, layout: Layout, share: float = 1
+    ) -> None:
+        """It takes this `share` of the usual memory."""
         self._source, self._seed, self._layout = data.train, seed, layout
         self._data, self.batch_size = data, batch_size
         # For data that is read in order: its batches, the step of the next, and recent positions.
@@ -38,7 +41,7 @@ class Feed:
         spec = DataSpec({}) if data.train is None else data.schema.spec
         batch = batch_of(spec, batch_size).values()
         batch_bytes = sum(array.size * array.dtype.itemsize for array in batch)
-        self.capacity = min(max(_CHUNK_BYTES // max(batch_bytes, 1), 1), _CHUNK_STEPS)
+        self.capacity = min(max(int(share * _CHUNK_BYTES) // max(batch_bytes, 1), 1), _CHUNK_STEPS)
         self.shapes = {
             name: jax.ShapeDtypeStruct(
                 array.shape, array.dtype, sharding=layout.along(1, batch_size)

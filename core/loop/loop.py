@@ -14,6 +14,7 @@ import numpy as np
 from trainer.config.errors import RunError
 from trainer.core.devices import cluster
 from trainer.core.devices.stopping import Interrupted, Stop
+from trainer.core.learner.metrics import StepMetrics
 from trainer.core.learner.state import TrainState
 from trainer.core.learner.step import Learner
 from trainer.core.learner.strides import Advance, joined
@@ -49,6 +50,7 @@ class Loop:
         evaluate: From a state to its metrics; None without held-out data.
         speeds: From the seconds that a step took to the figures that are logged about it.
         keep_snapshots: Given the state at a pause, writes those targets' snapshots that are due.
+        holds_best: Whether a best state may wait in memory for the next save.
         cause: Why the loop stopped early, as in `Stop.cause`.
     """
 
@@ -66,6 +68,8 @@ class Loop:
     stop: Stop
     state: TrainState
     progress: Progress
+    holds_best: bool = False
+    is_pruned: bool = False
     cause: float = 0
 
     def __post_init__(self) -> None:
@@ -73,7 +77,8 @@ class Loop:
         self._saved_at = time.monotonic()
         self._pace = 1  # The most steps for a chunk.
         self._count = self._length_from(self.progress.step)  # The steps of the next chunk.
-        self._accounted = True  # Whether the progress and history describe the state.
+        self._held: tuple[Any, ...] | None = None  # A best checkpoint that is yet to be written.
+        self.accounted = True  # Whether the progress and history describe the state.
 
     def run(self) -> Generator[ChunkEnded, None, None]:
         """Train to the end, or until told to stop. Either way every finished step is saved."""
@@ -84,7 +89,7 @@ class Loop:
                 self.cause = interruption.cause
             except (Exception, GeneratorExit) as error:
                 # A fault in the user's data source or logger need not cost the steps before it.
-                if self._accounted and cluster.is_alone() and not isinstance(error, RunError):
+                if self.accounted and cluster.is_alone() and not isinstance(error, RunError):
                     self.save()
                 raise
             self.save(always=self.cadence.stop_at == 0)
@@ -95,22 +100,20 @@ class Loop:
         finally:
             self.feed.close()
 
+    @property
+    def is_over(self) -> bool:
+        return self.progress.step >= self.cadence.end or self.progress.out_of_patience(self.goal)
+
     def _train(self) -> Iterator[ChunkEnded]:
-        progress = self.progress
-        if progress.pending:
-            yield self._evaluate()
-        while progress.step < self.cadence.end and not progress.out_of_patience(self.goal):
+        yield from self.evaluations()
+        while not self.is_over:
             event, seconds_a_step = self._chunk()
             yield event
             arrays.import_orbax()  # Now, so that neither the first step nor the first save waits.
-            if progress.pending:
-                if progress.step == self.cadence.steps:
-                    self.save()  # What may be the run's first evaluation must not risk its steps.
-                yield self._evaluate()
+            yield from self.evaluations()
+            self.between_chunks(seconds_a_step)
 
-            self._between_chunks(seconds_a_step)
-
-    def _between_chunks(self, seconds_a_step: float) -> None:
+    def between_chunks(self, seconds_a_step: float) -> None:
         """Stop or save if it is time. All processes act alike, on the greatest of their values."""
         overdue: float = time.monotonic() - self._saved_at > self.cadence.save_seconds
         cause, overdue, save_failed, seconds_a_step = cluster.greatest(
@@ -130,7 +133,7 @@ class Loop:
         began, step, count = time.monotonic(), self.progress.step, self._count
         is_logged, end = self.cadence.logs(step + 1 + np.arange(self.feed.capacity)), step + count
         batches = self.feed.take(step, count)
-        self._accounted = False
+        self.accounted = False
         self.state, parts = self.advance(self.state, batches, is_logged, count)
 
         self._count = self._length_from(end)
@@ -138,7 +141,14 @@ class Loop:
             self.feed.prepare(end, self._count)
         metrics = joined(parts, count)
         seconds_a_step = (time.monotonic() - began) / count
+        return self.account(metrics, is_logged[:count], seconds_a_step), seconds_a_step
 
+    def account(
+        self, metrics: StepMetrics, is_logged: np.ndarray, seconds_a_step: float
+    ) -> ChunkEnded:
+        """Take in the steps that have led to the state, and raise if one of them ends the run."""
+        step, count = self.progress.step, len(is_logged)
+        end = step + count
         sound = faults.sound_steps(self.learner, metrics)
         records = self.progress.absorb(metrics, is_logged[:sound], self.speeds(seconds_a_step))
         if sound == count and self.evaluate and self.cadence.evaluates(end):
@@ -149,18 +159,22 @@ class Loop:
             faults.fail(self.learner, self.feed, metrics, sound, step + sound + 1)
         faults.check_something_was_learned(self.progress.skipped, self.cadence.steps)
         self.keep_snapshots(self.state, end)
-        self._accounted = True
+        self.accounted = True
         means = {
             f"{o.prefix}loss": metrics.means(f"{o.prefix}loss") for o in self.learner.objectives
         }
         losses = {name: float(each.mean()) for name, each in means.items() if each.size}
-        return ChunkEnded(end, losses, records), seconds_a_step
+        return ChunkEnded(end, losses, records)
 
     def _length_from(self, step: int) -> int:
         return min(self._pace, self.cadence.until_pause(step))
 
-    def _evaluate(self) -> ChunkEnded:
-        assert self.evaluate is not None
+    def evaluations(self) -> Iterator[ChunkEnded]:
+        """The evaluation of this step, if one is due."""
+        if not (self.progress.pending and self.evaluate):
+            return
+        if self.progress.step == self.cadence.steps:
+            self.save()  # What may be the run's first evaluation must not risk its steps.
         try:
             record = self.progress.judge(self.evaluate(self.state), self.goal)
         except RunError:
@@ -169,17 +183,27 @@ class Loop:
             raise
         self.history.append([record])
         if self.progress.best_step == self.progress.step:
-            self.save()
-        return ChunkEnded(self.progress.step, {}, [record])
+            self.save(later=self.holds_best)
+        yield ChunkEnded(self.progress.step, {}, [record])
 
-    def save(self, always: bool = False) -> None:
+    def save(self, always: bool = False, later: bool = False) -> None:
         """Start to save, if anything has happened since the last time."""
         self.progress.position = self.feed.position(self.progress.step)
         progress = asdict(self.progress)
         if always or _position(progress) != self._saved:
             leaves = checked_leaves(self.learner, self.state, self.averaged(self.state))
-            self.checkpoints.save(leaves, progress, self.history.sync())
+            checkpoint = leaves, progress, self.history.sync()
+            if later:
+                self._held = checkpoint
+                return
+            self.save_held()
+            self.checkpoints.save(*checkpoint)
             self._saved, self._saved_at = _position(progress), time.monotonic()
+
+    def save_held(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            self.checkpoints.save(*held)
 
 
 def _position(progress: dict[str, Any]) -> tuple[int, bool]:

@@ -3,13 +3,14 @@
 `make_plan` checks everything and writes nothing. `launch` then readies the folder and trains.
 """
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.config.recipe import in_recipe, recipe_text
 from trainer.config.schema import Recipe
-from trainer.core.assembly.experiment import assemble
+from trainer.core.assembly.experiment import Experiment, assemble
 from trainer.core.assembly.resolve import resolve
 from trainer.core.data import cache
 from trainer.core.devices import cluster, machine
@@ -23,21 +24,36 @@ from trainer.core.runs.stored import StoredRun, versions
 from trainer.core.runs.teachers import teachers_weights, with_teachers
 from trainer.core.runs.training import Controls, Outcome, timeout_of, train
 from trainer.core.runs.warm_start import first_weights, inherited_encoder
+from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder, locked
 from trainer.core.storage.formats import FORMAT
 from trainer.core.storage.history import write_history
 
 
-def make_plan(recipe: Recipe, resumed: Resumption | None = None) -> Plan:
-    """Resolve the recipe, build its objects, trace its step and read its first weights."""
+class Ready(NamedTuple):
+    """A run whose folder is locked and ready, and the point from which it trains."""
+
+    plan: Plan
+    folder: RunFolder
+    start: Checkpoint | None
+    progress: Progress
+
+
+def build(recipe: Recipe, run: StoredRun | None) -> Experiment:
+    """Resolve the recipe and build its objects, for a new run or to go on with `run`."""
     recipe_text(recipe.as_dict())  # It must be possible to store it.
+    if run:
+        return assemble(resolve(recipe), run.data_schema, began=run.metadata.began)
+    return assemble(resolve(with_teachers(recipe)), inherited=inherited_encoder(recipe))
+
+
+def make_plan(recipe: Recipe, resumed: Resumption | None = None, plan: Plan | None = None) -> Plan:
+    """Build the recipe, trace its step and read its first weights. A sweep may bring its `plan`."""
+    if plan is None:
+        plan = Plan(build(recipe, resumed.run if resumed else None))
+        assert plan.steps
     if resumed:
-        plan = Plan(
-            assemble(resolve(recipe), resumed.run.data_schema, began=resumed.run.metadata.began)
-        )
         resumed.review(plan)
-    else:
-        plan = Plan(assemble(resolve(with_teachers(recipe)), inherited=inherited_encoder(recipe)))
     if not (resumed and resumed.checkpoint):
         loaded = {"model": first_weights(plan.experiment), **teachers_weights(plan.experiment)}
         plan.weights = {name: weights for name, weights in loaded.items() if weights}
@@ -56,6 +72,20 @@ def launch(
     With `run`, go on from where that stands: in its own folder, or in another as a fork.
     """
     cache.trim()
+    with readied(recipe, source, folder, controls, run) as ready:
+        return ready if isinstance(ready, Outcome) else train(*ready, controls)
+
+
+@contextmanager
+def readied(
+    recipe: Recipe,
+    source: Path,
+    folder: RunFolder,
+    controls: Controls,
+    run: StoredRun | None,
+    traced: Plan | None = None,
+) -> Iterator[Ready | Outcome]:
+    """The run, with its folder held meanwhile, or its outcome if it has nothing left to do."""
     in_place = run is not None and run.folder is folder
     if not in_place:
         folder.check_unused()
@@ -68,8 +98,9 @@ def launch(
         resumed = Resumption(run, folder, controls.stop_at, held) if run else None
         recipe = changes.inherit_device_count(recipe, run) if run else recipe
         if resumed and resumed.has_nothing_to_do(recipe):
-            return resumed.already_finished(resumed.run.recipe, resumed.run.metadata.steps)
-        plan = make_plan(recipe, resumed)
+            yield resumed.already_finished(resumed.run.recipe, resumed.run.metadata.steps)
+            return
+        plan = make_plan(recipe, resumed, traced)
 
         def prepare_folder() -> None:
             plan.check_space(folder)
@@ -79,9 +110,12 @@ def launch(
             resumed.take_over(plan, metadata) if resumed else _create(folder, plan, metadata)
 
         cluster.by_leader(prepare_folder)
-        if resumed:
-            return resumed.go_on(plan, controls)
-        return train(plan, folder, None, Progress(), controls)
+        if resumed is None:
+            yield Ready(plan, folder, None, Progress())
+        else:
+            yield resumed.outcome_under(plan) or Ready(
+                plan, folder, resumed.checkpoint, resumed.progress
+            )
 
 
 def start_jax(recipe: Recipe, run: StoredRun | None = None) -> int:

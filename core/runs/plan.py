@@ -1,8 +1,9 @@
 """An experiment with its step traced: what a run would be, before anything is written."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -37,11 +38,11 @@ _LESS_MEMORY = (
 
 
 class Plan:
-    """An experiment whose step has been traced, which is the last check before a folder is made.
+    """An experiment ready to be traced, which is the last check before a folder is made.
 
     Attributes:
         shapes: The state's shapes, dtypes and shardings.
-        steps: The traced steps, ready to compile.
+        order: The seed of the examples' order, if they are shuffled.
         weights: The first weights that are not drawn at random, for "model" and for teachers.
     """
 
@@ -49,8 +50,8 @@ class Plan:
         self.experiment = experiment
         self.weights: dict[str, HostWeights] = {}
         recipe, learner, layout = experiment.recipe, experiment.learner, experiment.layout
-        seed = recipe.run.seed if recipe.data and recipe.data.shuffle else None
-        self.feed = Feed(experiment.data, recipe.run.batch_size, seed, layout)
+        self.order = recipe.run.seed if recipe.data and recipe.data.shuffle else None
+        self.feed = Feed(experiment.data, recipe.run.batch_size, self.order, layout)
         if experiment.data.workers:
             notices.import_extra("grain", "data.workers")
         self.scorer = Scorer(
@@ -64,14 +65,34 @@ class Plan:
             shapes,
             self._shardings,
         )
-        form, size = OneLoop, self.feed.capacity
-        if jax.default_backend() == "gpu":
-            quiet = 1 if recipe.devices.deterministic else recipe.log.every - 1
-            form, size = Strides, min(quiet, size, _LONGEST_STRIDE)  # type: ignore[assignment]
-        outputs = self._shardings, layout.replicated
-        self.steps = form(learner, self.shapes, self.feed.shapes, size, outputs)
+        self._compile_other: Callable[[jax.stages.Traced], Any] = lambda traced: (
+            traced.lower().compile()
+        )
         if recipe.eval.metric and recipe.eval.metric not in learner.problem.task.modes:
             self._check_metric(recipe.eval.metric)
+
+    @cached_property
+    def steps(self) -> OneLoop | Strides:
+        """The traced steps, ready to compile."""
+        outputs = self._shardings, self.experiment.layout.replicated
+        return self.trace_steps(
+            self.experiment.learner, self.shapes, self.feed.shapes, self.feed.capacity, outputs
+        )
+
+    def trace_steps(
+        self, learner: Any, state: TrainState, feed: Any, capacity: int, outputs: Any
+    ) -> OneLoop | Strides:
+        if jax.default_backend() != "gpu":
+            return OneLoop(learner, state, feed, capacity, outputs)
+        recipe = self.experiment.recipe
+        quiet = 1 if recipe.devices.deterministic else recipe.log.every - 1
+        return Strides(learner, state, feed, min(quiet, capacity, _LONGEST_STRIDE), outputs)
+
+    def share_programs(self, compile: Callable[[jax.stages.Traced], Any]) -> None:
+        """Have its initialization and evaluation compiled by something that other plans use too."""
+        self._compile_other = compile
+        if self.scorer.evaluator:
+            self.scorer.evaluator.compile = compile
 
     def lower_scoring(self, problem: Problem) -> jax.stages.Lowered:
         """The evaluation of one batch, from shapes alone."""
@@ -120,10 +141,9 @@ class Plan:
         leaves = to_leaves(self.shapes)
         return [name for name in names if leaves[name].size]
 
-    @property
-    def speeds(self) -> Speeds:
+    def speeds(self, is_fused: bool) -> Speeds:
         experiment, devices = self.experiment, self.experiment.layout.devices
-        examples, peak = experiment.recipe.run.batch_size, peak_of(devices)
+        examples, peak = experiment.recipe.run.batch_size, None if is_fused else peak_of(devices)
         tokens = experiment.learner.problem.task.tokens_per_example
         return Speeds(
             examples,
@@ -158,7 +178,7 @@ class Plan:
         seed, layout = np.uint32(self.experiment.recipe.run.seed), self.experiment.layout
         inputs = seed, layout.place_weights(self.weights)
         init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
-        return stop.abandonable(init.lower(*inputs).compile)(*inputs)
+        return stop.abandonable(partial(self._compile_other, init.trace(*inputs)))(*inputs)
 
 
 def device_bytes(shapes: Any) -> int:

@@ -21,7 +21,14 @@ from trainer.core.storage.metadata import Metadata
 
 _LEVEL = 0.05
 # The keys that never change a result.
-INCIDENTAL = ("run.max_time", "log.", "checkpoint.", "devices.timeout", "data.workers")
+INCIDENTAL = (
+    "run.max_time",
+    "log.",
+    "checkpoint.",
+    "devices.timeout",
+    "data.workers",
+    "devices.count",
+)
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,8 @@ class Trial:
     def status(self) -> str:
         if self.metadata.diverged:
             return "diverged"
+        if self.metadata.pruned:
+            return "pruned"
         return "finished" if self.metadata.finished else "unfinished"
 
     def curve(self, key: str) -> list[tuple[int, float]]:
@@ -179,6 +188,30 @@ def compare_trials(trials: Sequence[Trial]) -> dict[str, Any]:
     }
 
 
+def winner_of(trials: Sequence[Trial], comparison: dict[str, Any]) -> dict[str, Any] | None:
+    """The best run of the best setting, and the overrides with which it would train on."""
+    row, ranking = comparison["rows"][0], ranking_of(trials)
+    if not comparison["comparable"] or row["mean"] is None:
+        return None
+    scores = [
+        (t.score(ranking.key, ranking.mode, ranking.best), t)
+        for t in trials
+        if str(t.folder.path) in row["runs"]
+    ]
+    best = (min if ranking.mode == "min" else max)(
+        (p for p in scores if p[0]), key=lambda p: p[0][1]
+    )[1]  # type: ignore[index]
+    longer, flat = {}, flatten(best.recipe)
+    if best.status == "finished":
+        lengths = ["run.steps", *(key for key in flat if key.endswith("schedule.steps"))]
+        longer = dict.fromkeys(lengths, 2 * best.metadata.steps)
+        longer |= {"eval.patience": 2 * flat["eval.patience"]} if "eval.patience" in flat else {}
+    return {
+        "dir": str(best.folder.path),
+        "set": [f"{key}={value}" for key, value in longer.items()],
+    }
+
+
 def _row(settings: dict[str, Any], trials: list[Trial], ranking: Ranking) -> dict[str, Any]:
     trials = sorted(trials, key=lambda trial: trial.recipe["run"]["seed"])
     scores = [trial.score(ranking.key, ranking.mode, ranking.best) for trial in trials]
@@ -192,6 +225,7 @@ def _row(settings: dict[str, Any], trials: list[Trial], ranking: Ranking) -> dic
         "interval": _interval(values),
         "diverged": sum(trial.status == "diverged" for trial in trials),
         "unfinished": sum(trial.status == "unfinished" for trial in trials),
+        "pruned": sum(trial.status == "pruned" for trial in trials),
         "p_value": None,
         "differs": None,
     }
@@ -222,7 +256,9 @@ def table_of(comparison: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     header = [*comparison["keys"], "runs", comparison["metric"], "95% interval", "against the best"]
     lines = []
     for rank, row in enumerate(comparison["rows"]):
-        notes = [f"{row[what]} {what}" for what in ("diverged", "unfinished") if row[what]]
+        notes = [
+            f"{row[what]} {what}" for what in ("diverged", "pruned", "unfinished") if row[what]
+        ]
         if not comparison["comparable"]:
             notes.insert(0, "not comparable")
         elif rank == 0 and row["mean"] is not None:

@@ -21,7 +21,7 @@ from trainer.core.runs.plan import Plan
 from trainer.core.runs.recording import record
 from trainer.core.runs.starting_point import HeldCheckpoints, Point, find_point
 from trainer.core.runs.stored import StoredRun, plugin_files
-from trainer.core.runs.training import Controls, Outcome, is_finished, outcome, train
+from trainer.core.runs.training import Outcome, is_finished, outcome
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
@@ -150,6 +150,7 @@ class Resumption:
             now |= {
                 "diverged": None,
                 "failed": None,
+                "pruned": False,
                 "finished": False,
                 "has_saved": bool(self.checkpoint),
             }
@@ -166,13 +167,14 @@ class Resumption:
                 f"Kept the history as it was in {folder.set_aside(folder.history, keep=True)}."
             )
 
-    def go_on(self, plan: Plan, controls: Controls) -> Outcome:
+    def outcome_under(self, plan: Plan) -> Outcome | None:
+        """None if this plan leaves something to train."""
         recipe, steps = plan.experiment.recipe, plan.experiment.steps
         if is_finished(recipe, steps, self.progress):
             return self.already_finished(recipe, steps)
         if not self.checkpoint:
             notices.say("The run had not saved yet, so it goes on from step 0.")
-        return train(plan, self._folder, self.checkpoint, self.progress, controls)
+        return None
 
     def already_finished(self, recipe: schema.Recipe, steps: int) -> Outcome:
         folder, step = self._folder, self.progress.step

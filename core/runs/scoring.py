@@ -38,17 +38,17 @@ class Scorer:
         layout: Layout,
     ) -> None:
         self.problem, self.layout, self._data, self._hooks = problem, layout, data, hooks
-        self._evaluator = (
+        self.evaluator = (
             Evaluator(problem, data.heldout, batch_size, layout) if data.heldout else None
         )
 
     def __bool__(self) -> bool:
         """Whether there is anything to evaluate."""
-        return bool(self._evaluator or self._hooks)
+        return bool(self.evaluator or self._hooks)
 
     def __call__(self, state: EvalState, stop: Stop) -> tuple[dict[str, Any], dict[str, Any]]:
         """The metrics, and the hooks' pictures and text."""
-        metrics = self._evaluator(state, stop) if self._evaluator else {}
+        metrics = self.evaluator(state, stop) if self.evaluator else {}
         if not self._hooks:
             return metrics, {}
         stop.check()

@@ -3,8 +3,8 @@
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
@@ -21,7 +21,7 @@ from trainer.core.devices import cluster, machine
 from trainer.core.devices.launchers import Membership
 from trainer.core.devices.stopping import OUT_OF_TIME, Interrupted, Stop
 from trainer.core.host import notices
-from trainer.core.loop.loggers import open_loggers
+from trainer.core.loop.loggers import Logger, open_loggers
 from trainer.core.loop.loop import ChunkEnded, Loop
 from trainer.core.loop.progress import Progress
 from trainer.core.runs.plan import Plan, memory_may_run_out
@@ -47,13 +47,17 @@ class Started(NamedTuple):
 
 @dataclass(frozen=True)
 class Controls:
-    """How to run, as against what to train. `watch` is called with Started and each ChunkEnded."""
+    """How to run, as against what to train. `watch` is called with Started and each ChunkEnded.
+
+    `is_hopeless` is asked, with the run's folder and the step, after each evaluation.
+    """
 
     stop_at: int | None = None
     profile: bool = False
     membership: Membership = field(default_factory=Membership)
-    watch: Callable[[Started | ChunkEnded], None] = lambda event: None
+    watch: Callable[[Any], None] = lambda event: None
     began: float = field(default_factory=time.monotonic)
+    is_hopeless: Callable[[Path, int], bool] = lambda folder, step: False
 
     def __post_init__(self) -> None:
         if self.stop_at is not None and (
@@ -117,9 +121,29 @@ def train(
         with closing(_logged(loop, plan.experiment, folder, controls.profile)) as events:
             for event in events:
                 watch(event)
+                prune_if_hopeless(loop, event, folder, controls)
         if leads:
-            folder.update_metadata(finished=is_finished(recipe, experiment.steps, progress))
+            note_end(loop, experiment, folder)
     return outcome(folder, recipe, experiment.steps, progress, loop.cause or stop.signal)
+
+
+def prune_if_hopeless(loop: Loop, event: ChunkEnded, folder: RunFolder, controls: Controls) -> None:
+    is_scored = any(key.startswith("eval/") for record in event.records for key in record)
+    if is_scored and not loop.is_over and controls.is_hopeless(folder.path, event.step):
+        loop.cadence, loop.is_pruned = replace(loop.cadence, stop_at=event.step), True
+
+
+def note_end(loop: Loop, experiment: Experiment, folder: RunFolder) -> None:
+    finished = is_finished(experiment.recipe, experiment.steps, loop.progress)
+    folder.update_metadata(finished=finished, pruned=loop.is_pruned)
+
+
+def loggers_of(experiment: Experiment, folder: RunFolder) -> AbstractContextManager[list[Logger]]:
+    leads, own = cluster.is_leader(), None
+    if experiment.logger and leads:
+        own = partial(experiment.logger, run=folder.path, recipe=experiment.recipe.as_dict())
+    board = folder.path / "tensorboard" if leads and experiment.recipe.log.tensorboard else None
+    return open_loggers(own, board, lambda: read_history(folder.history))
 
 
 @contextmanager
@@ -138,15 +162,7 @@ def _logged(
     loop: Loop, experiment: Experiment, folder: RunFolder, profile: bool
 ) -> Generator[ChunkEnded, None, None]:
     """Run the loop, and give each record to the loggers."""
-    leads = cluster.is_leader()
-    own = None
-    if experiment.logger and leads:
-        own = partial(experiment.logger, run=folder.path, recipe=experiment.recipe.as_dict())
-    board = folder.path / "tensorboard" if leads and experiment.recipe.log.tensorboard else None
-    with (
-        open_loggers(own, board, lambda: read_history(folder.history)) as loggers,
-        closing(loop.run()) as chunks,
-    ):
+    with loggers_of(experiment, folder) as loggers, closing(loop.run()) as chunks:
         try:
             for event in _profiled(chunks, folder.path / "profile") if profile else chunks:
                 for record, log in itertools.product(event.records, loggers):

@@ -33,9 +33,13 @@ def build_loop(
     progress: Progress,
     stop: Stop,
     stop_at: int | None,
+    is_fused: bool = False,
 ) -> Loop:
+    """The Loop of a trial that `is_fused` takes no steps of its own."""
     experiment, recipe, learner = plan.experiment, plan.experiment.recipe, plan.experiment.learner
-    compiling = in_background(partial(plan.steps.compiled, plan.compile))
+    compiling: Any = in_background(
+        (lambda: None) if is_fused else partial(plan.steps.compiled, plan.compile)
+    )
     state, averaged = plan.first_state(start, stop), Averaged(learner, plan.feed)
     plan.feed.go_on_from(progress.step, progress.position)
     warn_of_coupling(experiment, state.for_evaluation("model", {}), stop)
@@ -66,7 +70,7 @@ def build_loop(
         advance=stop.abandonable(compiling.result),
         averaged=averaged,
         evaluate=evaluate if plan.scorer else None,
-        speeds=plan.speeds,
+        speeds=plan.speeds(is_fused),
         keep_snapshots=partial(_keep_snapshots, experiment, folder),
         feed=plan.feed,
         history=History(folder.history if cluster.is_leader() else None),
@@ -78,6 +82,7 @@ def build_loop(
         stop=stop,
         state=state,
         progress=progress,
+        holds_best=is_fused,
     )
 
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.places import absolute
+from trainer.core.devices.machine import host_memory
 from trainer.core.storage.checkpoint import Checkpoint
 
 _FOLDER = "arrays"
@@ -44,16 +45,21 @@ def start_writing(
     """
     import orbax.checkpoint as ocp
 
+    stored = {name: _plain(array) for name, array in arrays.items() if array.size}
+    sizes, room = [array.nbytes for array in stored.values()], host_memory() // 4
+    # A state that is large beside the host's memory leaves the devices in parts. The run waits.
+    in_parts: dict[str, Any] = {}
+    if sum(sizes) / jax.process_count() > room:
+        limit = math.ceil(max(room, *sizes) / 1e9)
+        in_parts = {
+            "save_device_host_concurrent_gb": limit,
+            "is_prioritized_key_fn": lambda _: False,
+        }
     # Weights hardly compress, and trying takes longer than writing them.
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False)
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, **in_parts)
     options = ocp.options.AsyncOptions(timeout_secs=int(timeout))
     checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
-    stored = {name: _plain(array) for name, array in arrays.items() if array.size}
-    if (
-        jax.default_backend() == "cpu"
-        and not waits
-        and sum(a.nbytes for a in stored.values()) > _LARGE
-    ):
+    if jax.default_backend() == "cpu" and sum(sizes) > _LARGE and not (waits or in_parts):
         # Orbax would hold these very buffers, and the next step would have to copy them while the
         # writers compete with it for the cores. Copying first is several times as quick.
         stored = jax.block_until_ready(jax.device_put(stored, may_alias=False))
@@ -62,6 +68,8 @@ def start_writing(
             held.enter_context(_plainly(folder)) / _FOLDER, args=ocp.args.PyTreeSave(stored)
         )
         held.callback(checkpointer.close)
+        if in_parts:
+            checkpointer.wait_until_finished()
         return held.pop_all().close
 
 

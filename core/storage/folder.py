@@ -24,6 +24,10 @@ _LOCK = ".lock"
 _UNFINISHED = ".unfinished"
 
 
+class InUseError(InputError):
+    """Another process holds the folder."""
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """The paths of a run. run.json is written last, so a folder that has one is complete."""
@@ -235,21 +239,21 @@ class RunFolder:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, tries: int = 10) -> Iterator[None]:
     """Be the one writer of `folder`. The kernel frees the lock however this process ends."""
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / _LOCK).open("a")
     with file:
         try:
-            for _ in range(10):  # `is_locked` holds it for an instant.
+            for _ in range(tries):  # `is_locked` holds it for an instant.
                 with suppress(BlockingIOError):
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 time.sleep(0.01)
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(
+            raise InUseError(
                 f"{folder} is in use: another process is writing to it. Wait for that one to end, "
                 "or stop it."
             ) from None

@@ -36,6 +36,7 @@ class Metadata(_Strict):
         devices: The recipe's `platform` and `count`, which belong to the machine.
         began: The format in which the run was started.
         failed: The error, other than divergence, that ended its last stretch of training.
+        pruned: Whether a search stopped it as hopeless.
         recipe: The text of recipe.toml as it was last accepted.
         hashes: The SHA-256 of data.json and of each plug-in file.
         kept: Steps that an earlier recipe kept for good or as its best.
@@ -55,6 +56,7 @@ class Metadata(_Strict):
     diverged: str | None = None
     began: int = 1
     failed: str | None = None
+    pruned: bool = False
     recipe: str | None = None
     hashes: dict[str, str] = {}
     kept: list[int] = []

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from benchmarks import feeding, language
+from benchmarks import feeding, language, sweeps
 from benchmarks.harness import HERE, TRAINER, Bench, Row, steps_a_second
 
 MLP = """
@@ -337,6 +337,8 @@ WORKS = {
         language.sampling,
         feeding.jpegs,
         feeding.stream,
+        sweeps.fused,
+        sweeps.fused_dqn,
         rows,
         rows_ema,
         dqn,

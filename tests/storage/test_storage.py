@@ -200,3 +200,10 @@ def test_readers_pass_over_a_damaged_best_unless_it_is_asked_for(sh):
     flip(Path("runs/r/checkpoints/5/checkpoint.json"), 50)
     assert "using step 20" in sh("eval", "runs/r").err
     assert "damaged" in sh("eval", "runs/r", "--step", "best", status=1).err
+
+
+def test_a_state_too_large_for_the_host_is_saved_in_parts(sh, monkeypatch):
+    sh("run", sh.recipe(checkpoint={"every": 5}), "--dir", "whole")
+    monkeypatch.setattr("trainer.core.storage.arrays.host_memory", lambda: 40)
+    sh("run", "r.toml")
+    assert sh.json("inspect", "runs/r", "--verify")["digest"] == sh.digest("whole")

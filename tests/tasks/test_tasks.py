@@ -79,6 +79,17 @@ RECIPES = {
     "gan": ({"run.steps": 200, "model.width": 16, **ONE_BATCH}, "critic/accuracy", 0.5),
     "byol": ({"run.steps": 60, "model.width": 32, **ONE_BATCH}, "neighbour_accuracy", 0.8),
     "sac": ({"run.steps": 300, "run.batch_size": 16, "model.width": 8}, "return", -1800),
+    "shakespeare_fast": (
+        {
+            "run.steps": 40,
+            "data.path": "text.txt",
+            "model.layers": 1,
+            "model.width": 16,
+            "model.context": 8,
+        },
+        "loss",
+        -2,
+    ),
     "images": (
         {"run.steps": 100, "model.channels": [16], "augment": [], "eval.batch_size": 1024},
         "accuracy",

@@ -1,0 +1,77 @@
+"""The report's pictures. Each holds only numbers; users' words stay in the HTML, escaped."""
+
+import io
+import json
+import re
+from html import escape
+from typing import Any
+
+from trainer.core.host import notices
+from trainer.core.runs.ranking import Trial
+
+_COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
+_MOST_POINTS = 1000
+
+
+def colour(rank: int) -> str:
+    return _COLOURS[rank] if rank < len(_COLOURS) else "#d6d3d1"
+
+
+def new_axes() -> Any:
+    figure = notices.import_extra("matplotlib.figure", "trainer report").Figure
+    axes = figure(figsize=(4.4, 2.6), layout="constrained").subplots()
+    axes.grid(color="#e7e5e4")
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def as_html(axes: Any, caption: str, note: str = "") -> str:
+    svg = io.StringIO()
+    axes.figure.savefig(
+        svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    picture = re.sub(r' xmlns(:\w+)?="[^"]*"', "", svg.getvalue()[svg.getvalue().index("<svg") :])
+    below = f'<p class="lead">{escape(note)}</p>' if note else ""
+    return f"<figure><figcaption>{escape(caption)}</figcaption>{picture}{below}</figure>"
+
+
+def curves(key: str, settings: list[list[Trial]], marked: int | None) -> str:
+    axes = new_axes()
+    sound = any(trial.status != "diverged" for trials in settings for trial in trials)
+    drawn: list[float] = []
+    for rank, trials in enumerate(settings):
+        for trial in trials:
+            points = trial.curve(key)
+            # A diverged run's values would flatten every other curve.
+            if points and not (sound and trial.status == "diverged"):
+                steps, values = zip(*points[:: -(-len(points) // _MOST_POINTS)], strict=True)
+                marker = "o" if len(points) < 3 else None
+                style = {"color": colour(rank), "zorder": 2 + 1 / (rank + 1), "linewidth": 1.2}
+                axes.plot(steps, values, marker=marker, **style)
+                drawn += values
+    if drawn and min(drawn) > 0 and max(drawn) > 30 * min(drawn) and not key.endswith("_rate"):
+        axes.set_yscale("log")
+    if marked is not None:
+        axes.axvline(marked, color="#78716c", linestyle=":", linewidth=1)
+    axes.set_xlabel("step")
+    return as_html(axes, key)
+
+
+def against(key: str, comparison: dict[str, Any]) -> str:
+    """Each run's metric against its value of one swept key. A pruned run's point is hollow."""
+    axes, values = new_axes(), [row["settings"][key] for row in comparison["rows"]]
+    places, note = values, ""
+    if not all(type(value) in (int, float) for value in values):
+        names = sorted({json.dumps(value) for value in values})
+        places = [names.index(json.dumps(value)) + 1 for value in values]
+        note = "; ".join(f"{place}: {name}" for place, name in enumerate(names, 1))
+        axes.set_xticks(range(1, len(names) + 1))
+    elif min(values) > 0 and max(values) > 20 * min(values):
+        axes.set_xscale("log")
+    for rank, (place, row) in enumerate(zip(places, comparison["rows"], strict=True)):
+        shade = colour(rank) if rank < len(_COLOURS) else "#a8a29e"
+        style = {"color": shade, "markerfacecolor": "none" if row["pruned"] else shade}
+        axes.plot(
+            [place] * len(row["values"]), row["values"], "o", zorder=2 + 1 / (rank + 1), **style
+        )
+    return as_html(axes, f"{comparison['metric']} against {key}", note)
