@@ -5,10 +5,14 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import jax
+
 from trainer.config.errors import InputError
 from trainer.config.grid import MAX_TRIALS, Span
 from trainer.core.assembly.experiment import Experiment
+from trainer.core.devices import machine
 from trainer.core.devices.launchers import Membership
+from trainer.core.host import files
 from trainer.core.runs.launch import build, make_plan, start_jax
 from trainer.core.runs.ranking import Ranking, compare_trials, find_trials, winner_of
 from trainer.core.runs.training import Controls
@@ -31,9 +35,12 @@ def run_sweep(
 ) -> dict[str, Any]:
     """Run what has not ended, and compare all. The result has `signal` if one stopped it."""
     axes: dict[str, Any] = dict(given)
+    sweep = replace(sweep, is_fused=fuse)
     _check_request(sweep, given, count)
     entries = _extremes(sweep, axes) if count else sweep.grid(axes)
     first = next((entry for entry in entries if entry.folder.exists), entries[0])
+    if fuse:
+        machine.one_device_a_core(sweep.cores)
     start_jax(first.recipe, first.run)
     _check(sweep, entries, traces=bool(count) or not fuse)
     with sweep.about(first):
@@ -50,7 +57,14 @@ def run_sweep(
         some = rounds()[number]
         for entry in some if search else ():
             sweep.check_unchanged(entry)
-        return group(sweep, some) if fuse and not all(entry.ending for entry in some) else some
+        if not fuse or all(entry.ending for entry in some):
+            return some
+        groups = group(sweep, some)
+        if jax.default_backend() == "cpu" and not sweep.cores.exists():
+            with sweep.claim(["cores"]) as is_ours:
+                if is_ours:
+                    files.write_json(sweep.cores, jax.device_count())
+        return groups
 
     def rounds() -> list[list[Entry]]:
         return search.rounds() if search else [entries]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from trainer.config.schema import Devices
 from trainer.core.devices import cluster
 from trainer.core.devices.launchers import has_gpu
 from trainer.core.devices.sharding import Layout
-from trainer.core.host import notices
+from trainer.core.host import files, notices
 
 _INSTALL = {"gpu": 'pip install "jax[cuda13]"', "tpu": 'pip install "jax[tpu]"'}
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
@@ -40,9 +41,7 @@ def configure(settings: Devices, threads: int | None = None) -> int:
     `threads` is the number that a run began with, if it is being continued. Once JAX has started,
     `settings.threads` comes too late, and the run takes the number that JAX has.
     """
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    current = int(os.environ.get(_THREADS) or os.environ.get("NPROC") or cores)
+    current = int(os.environ.get(_THREADS) or os.environ.get("NPROC") or _cores())
     flags = os.environ.get("XLA_FLAGS", "")
     wants_flag = settings.deterministic and _DETERMINISTIC not in flags
     if not xla_bridge.backends_are_initialized():
@@ -65,6 +64,22 @@ def configure(settings: Devices, threads: int | None = None) -> int:
             f"Set XLA_FLAGS={_DETERMINISTIC} before it does."
         )
     return threads or current
+
+
+def one_device_a_core(record: Path) -> None:
+    """Before JAX starts, make each core a device, for work that needs no talk between them.
+
+    Their number decides the last bits, so the first is kept in the file `record` and used again.
+    """
+    if not xla_bridge.backends_are_initialized() and "JAX_NUM_CPU_DEVICES" not in os.environ:
+        jax.config.update(
+            "jax_num_cpu_devices", files.read_json(record) if record.exists() else _cores()
+        )
+
+
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def compile_steps(program: jax.stages.Lowered, device: Any, by_rows: bool) -> jax.stages.Compiled:

@@ -10,7 +10,6 @@ import jax
 
 from trainer.config import schema
 from trainer.config.errors import DivergedError
-from trainer.core.devices import machine
 from trainer.core.devices.sharding import Layout
 from trainer.core.devices.stopping import Interrupted, Stop
 from trainer.core.host import notices
@@ -58,7 +57,7 @@ def train_fused(
                 if (entry := lane.entry).ending:
                     continue
                 lane.plan.share_programs(shared)
-                recipe, run = entry.recipe.with_defaults({"devices.count": 1}), entry.run
+                recipe, run = entry.recipe, entry.run
                 folder = run.folder if run else entry.folder
                 ready = held.enter_context(
                     readied(recipe, sweep.source, folder, controls, run, lane.plan)
@@ -88,7 +87,7 @@ def train_fused(
 def _traced(lanes: list[Lane]) -> tuple[Any, tuple[list[Feed], Layout, Any, int]]:
     """The group's steps, with its feeds and how its lanes lie on the devices."""
     plan, experiment = lanes[0].plan, lanes[0].plan.experiment
-    layout = Layout(machine.find_devices(lanes[0].entry.written.devices)[: len(lanes)])
+    layout = Layout(jax.devices(experiment.layout.devices[0].platform)[: len(lanes)])
     count = math.ceil(len(lanes) / layout.shards) * layout.shards
     lanes = lanes + lanes[-1:] * (count - len(lanes))
     orders = list(dict.fromkeys(lane.plan.order for lane in lanes))

@@ -84,7 +84,7 @@ def group(sweep: Sweep, entries: list[Entry]) -> list[list[Lane] | Entry]:
 
 
 def _lane(entry: Entry, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
-    run, recipe = entry.run, entry.recipe.with_defaults({"devices.count": 1})
+    run, recipe = entry.run, entry.recipe
     experiment = build(changes.inherit(recipe, run) if run else recipe, run)
     # Trials on the same data hold one copy of it, and seeds of one setting share one trace.
     content = json.dumps(
@@ -113,9 +113,8 @@ def _trace(plan: Plan, is_logged: bool | None) -> tuple[Program, Any]:
 
 def _room(lane: Lane) -> int:
     """How many such trials fit. Each has its state in a lane, outside it, and at its best."""
-    devices = machine.find_devices(lane.entry.written.devices)
     each = 3 * device_bytes(lane.plan.shapes) + lane.traced[0].bytes // 4
-    memory = machine.memory_of(devices[0]) or 2**33
+    memory = machine.memory_of(lane.plan.experiment.layout.devices[0]) or 2**33
     return min(max(memory // 2 // each, 1), _MOST_LANES)
 
 

@@ -59,6 +59,11 @@ class Sweep:
     folder: Path
     overrides: Mapping[str, Any]
     seeds: int
+    is_fused: bool = False
+
+    @property
+    def cores(self) -> Path:
+        return self.folder / "cores.json"
 
     def grid(self, axes: Mapping[str, list[Any]]) -> list[Entry]:
         if (count := self.seeds * math.prod(map(len, axes.values()))) > MAX_TRIALS:
@@ -74,6 +79,8 @@ class Sweep:
         for seed in range(first, first + self.seeds):
             settings = {**point, "run.seed": seed}
             recipe = read_recipe(self.source, {**self.overrides, **settings})
+            if self.is_fused and not recipe.devices.mesh and recipe.devices.sharding == "data":
+                recipe = recipe.with_defaults({"devices.count": 1})  # It is trials that are spread.
             entries.append(Entry(RunFolder(self.folder / name_of(settings)), recipe, settings))
         return entries
 

@@ -141,7 +141,7 @@ class Worker:
             self._look(entry)
         for record in (event.records or [{}]) if event else ():
             self._note(entry, event.step if event else 0, record)
-        if event is None or time.monotonic() - self._shown > 0.25:
+        if event is None or (event.step > 1 and time.monotonic() - self._shown > 0.25):
             self._shown, sign = time.monotonic(), 1 if self._ranking.mode == "min" else -1
             rows = sorted(
                 self._rows.values(),

@@ -32,7 +32,7 @@ def fused(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 def fused_dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     """With rejax's ten environments, as in `dqn`. Both use all cores."""
     alike = "task.envs=10", "task.steps_per_update=1", "eval.every=49000", "task.eval_episodes=128"
-    keys = [f"--set={key}" for key in (*alike, f"devices.threads={machine['cores']}")]
+    keys = [f"--set={key}" for key in alike]
     found = bench.medians(
         {
             "ours": partial(_sweep, bench, "cartpole", "--seeds", 16, "--fuse", *keys),
