@@ -21,6 +21,16 @@ def number(value: Any) -> str:
     return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else f"{value:,}"
 
 
+def beside(scores: Mapping[str, Any], name: str) -> str:
+    """A metric's interval, and what a constant guess would score."""
+    notes = []
+    if (interval := scores.get(f"{name}_interval")) and None not in interval:
+        notes.append("95% interval {:.4f} to {:.4f}".format(*interval))
+    if name in scores.get("baseline", {}):
+        notes.append(f"a constant guess: {number(scores['baseline'][name])}")
+    return f"  ({'; '.join(notes)})" if notes else ""
+
+
 def shape(sizes: Sequence[int]) -> str:
     return " x ".join(map(str, sizes)) or "scalar"
 

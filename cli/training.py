@@ -41,6 +41,23 @@ def watched(
         return train(Controls(stop_at, profile, Membership(*cluster), display, began))
 
 
+def summarized(ended: Any) -> Any:
+    from trainer.core.commands.eval import closing_scores
+
+    return vars(ended) | {"heldout": scores} if (scores := closing_scores(ended)) else ended
+
+
+def _show_heldout(scores: Result) -> None:
+    flattered = "" if scores["is_clean"] else ", which also chose it (data.validation avoids that)"
+    text.say(
+        f"Step {scores['step']:,} ({scores['weights']}) will be used. On the "
+        f"{scores['examples']:,} "
+        f"held-out rows{flattered}:"
+    )
+    names = [name for name in ("accuracy", "auc", "rmse", "r2") if name in scores] or ["loss"]
+    text.pairs((name, number(scores.get(name)) + text.beside(scores, name)) for name in names)
+
+
 def show_outcome(result: Result) -> None:
     folder, step = shlex.quote(result["dir"]), f"step {result['step']:,}"
     cause = signal.Signals(result["signal"]).name if result["signal"] else "run.max_time"
@@ -63,7 +80,10 @@ def show_outcome(result: Result) -> None:
     )
     if best := result["best"]:
         text.say(f"Best {best['metric']}: {number(best['value'])} at step {best['step']:,}.")
-    if not is_over:
+    if "heldout" in result:
+        _show_heldout(result["heldout"])
+        text.say(f"Next: trainer predict {folder} FILE --out predictions.csv")
+    elif not is_over:
         text.say(f"Next: trainer resume {folder}")
     elif "train/tokens_per_second" in metrics:
         chat = '"turns": true' in Path(result["dir"], "data.json").read_text()[-4096:]

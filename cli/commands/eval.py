@@ -28,8 +28,6 @@ def command(
 def show(result: Result) -> None:
     text.say(f"Step {result['step']:,}, weights {result['weights']}:")
     shown = {
-        k: number(v) for k, v in result.items() if k not in ("step", "weights", "accuracy_interval")
+        k: number(v) for k, v in result.items() if isinstance(v, int | float | None) and k != "step"
     }
-    if interval := result.get("accuracy_interval"):
-        shown["accuracy"] += "  (95% interval {:.4f} to {:.4f})".format(*interval)
-    text.pairs(shown.items())
+    text.pairs((name, value + text.beside(result, name)) for name, value in shown.items())

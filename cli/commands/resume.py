@@ -5,7 +5,7 @@ import typer
 from typer import Option
 
 from trainer.cli import options as shared
-from trainer.cli.training import show_outcome, watched
+from trainer.cli.training import show_outcome, summarized, watched
 from trainer.config.overrides import parse_overrides
 
 
@@ -24,7 +24,9 @@ def command(
     overrides, cluster = parse_overrides(set), (coordinator, processes, process_id)
     from trainer.core.commands.resume import resume_run
 
-    return watched(lambda c: resume_run(run, overrides, dir, c), context, cluster, stop_at)
+    return summarized(
+        watched(lambda c: resume_run(run, overrides, dir, c), context, cluster, stop_at)
+    )
 
 
 show = show_outcome

@@ -8,7 +8,7 @@ from typer import Option
 from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
-from trainer.cli.training import find, show_outcome, watched
+from trainer.cli.training import find, show_outcome, summarized, watched
 from trainer.config.overrides import parse_overrides
 from trainer.core.host.notices import size_text
 
@@ -39,7 +39,9 @@ def command(
     if dry_run:
         return run.dry_run(checked, source)
     train = partial(run.run_recipe, checked, source, dir, resume)
-    return watched(train, context, (coordinator, processes, process_id), stop_at, profile)
+    return summarized(
+        watched(train, context, (coordinator, processes, process_id), stop_at, profile)
+    )
 
 
 def show(result: Result) -> None:

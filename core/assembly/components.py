@@ -37,6 +37,7 @@ BUILT_IN = {
     "model": {
         "mlp": "trainer.core.models.mlp:MLP",
         "cnn": "trainer.core.models.cnn:CNN",
+        "tabular": "trainer.core.models.tabular:Tabular",
         "resnet": "trainer.core.models.resnet:ResNet",
         "deepfm": "trainer.core.models.deepfm:DeepFM",
         "gpt": "trainer.core.models.gpt:GPT",

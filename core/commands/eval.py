@@ -4,17 +4,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError, listing
+from trainer.config.errors import InputError, TrainerError, listing
 from trainer.config.overrides import Overrides
 from trainer.config.recipe import in_recipe
-from trainer.core.devices import machine
+from trainer.core.devices import cluster, machine
 from trainer.core.devices.stopping import Stop
 from trainer.core.host import notices
 from trainer.core.learner.state import EvalState
 from trainer.core.runs.plan import memory_may_run_out
 from trainer.core.runs.scoring import Scorer
 from trainer.core.runs.stored import Step, StoredRun
-from trainer.core.runs.trained import check_weights
+from trainer.core.runs.trained import check_weights, data_kind
+from trainer.core.runs.training import Outcome
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.media import write_media
 
@@ -53,6 +54,23 @@ def evaluate_run(
     elif shown:
         notices.say(f"To keep what the hooks showed ({listing(shown)}), add --media FOLDER.")
     return {"step": int(state.step), "weights": name, **metrics}
+
+
+def closing_scores(ended: Outcome) -> dict[str, Any] | None:
+    """For a table's run that has ended, the checkpoint that will be used and how it scores."""
+    run = StoredRun.open(ended.dir)
+    data = run.recipe.as_dict().get("data", {})
+    is_over = ended.status in ("finished", "early_stopped") and cluster.is_alone()
+    if not (is_over and (data.get("holdout") or data.get("eval_path"))):
+        return None
+    if not hasattr(data_kind(run), "feature_places"):
+        return None
+    is_clean = bool(data.get("validation")) or not run.recipe.eval.metric
+    try:
+        return evaluate_run(ended.dir) | {"is_clean": is_clean}
+    except TrainerError as error:  # The run itself is whole, so this is no failure of it.
+        notices.say(f"There is no closing score: {error}")
+        return None
 
 
 def _load(run: StoredRun, name: str, scorer: Scorer, checkpoint: Checkpoint) -> EvalState:

@@ -18,12 +18,16 @@ from trainer.core.assembly.arguments import bind
 from trainer.core.assembly.experiment import assemble
 from trainer.core.assembly.resolve import resolve
 from trainer.core.data.table import survey
+from trainer.core.data.table.doubts import total_row
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.profile import profile
 from trainer.core.data.table.reader import TableFiles
 from trainer.core.data.table.roles import Roles, assign_roles, choose_task
+from trainer.core.data.table.summary import TableSummary
 from trainer.core.host import files, notices
 from trainer.core.models.mlp import SPARSE_FROM
+
+_FEWEST_TO_VALIDATE = 20
 
 
 def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,6 +46,8 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         table = TableFiles(data, options.hints())
         table.describe_skipped()
         summary, values, sampled = profile(table, options)
+        if mends := _mends(summary, options):
+            return draft_recipe(data, label, out, {**overrides, **mends})
         roles = assign_roles(summary, values, sampled, options, SPARSE_FROM)
         task = asked.task.kind or choose_task(summary, values[label], options, roles)
         label_type = getattr(components.find("task", task), "label", None) or "values"
@@ -68,11 +74,12 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
     if "model" in replaced:
         raw["model"] = {}
         raw["optimizer"].pop("groups", None)
-        raw["targets"]["ema"].pop("exclude", None)
+        roles.dropped |= dict.fromkeys(roles.texts, "free text, which only tabular reads")
+        roles.texts, _ = [], roles.types.pop("text", None)
     if "optimizer" in replaced:
         del raw["optimizer"]["weight_decay"]
     raw = apply_overrides(raw, {"data.path": data, **overrides})
-    if raw["data"].get("holdout") == 0:
+    if raw["data"].get("holdout") == 0 and not raw["data"].get("validation"):
         del raw["eval"]
     raw["data"] |= {
         key: list(dict.fromkeys([*raw["data"].get(key, ()), *more]))
@@ -82,9 +89,7 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
     with in_recipe(Path("init")):
         resolved = resolve(validate(raw))
         if "model" in replaced:  # Only the data can tell whether another model suits it.
-            tables = assemble(resolved).learner.optimizer.tables
-            if roles.large and tables:
-                raw["targets"]["ema"].setdefault("exclude", tables)
+            assemble(resolved)
     for key in ("path", "eval_path"):
         if key in raw["data"]:
             raw["data"][key] = _relative(raw["data"][key], out)
@@ -105,43 +110,60 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
     }
 
 
+def _mends(summary: TableSummary, options: TableOptions) -> dict[str, Any]:
+    """Keys with which the table must be read again."""
+    if options.skip_last is None and (cell := total_row(summary)):
+        notices.say(f"{cell.place()}: left out this row of totals, with {cell.text!r}.")
+        return {"data.skip_last": 1}
+    is_short = all(len(name) == 2 and name.isalpha() and name.isupper() for name in summary.classes)
+    if options.not_missing is None and "NA" in summary.unlabelled and is_short:
+        notices.say(
+            "The label 'NA' looks like the other labels, so it is a class and not a missing one."
+        )
+        return {"data.not_missing": ["NA"]}
+    return {}
+
+
 def _lists(roles: Roles) -> dict[str, list[str]]:
     categorical = [name for name in roles.types.get("category", []) if name not in roles.hashed]
-    return {"categorical": categorical, "drop": list(roles.dropped), "missing": roles.missing}
+    return {
+        "categorical": categorical,
+        "drop": list(roles.dropped),
+        "missing": roles.missing,
+        "text": roles.texts,
+    }
 
 
 def _recipe(options: TableOptions, task: str, sizes: list[int], roles: Roles) -> dict[str, Any]:
     """Settings that did well across the tables in docs/results.md, scaled to the number of rows."""
     rows = sum(sizes)
-    batch = 2 ** min(max(round(math.log2(rows**0.5)), 5), 10)
-    every = min(max(10 * round(rows / batch / 20), 50), 2000)
-    numbers = len(roles.types.get("number", ()))
+    batch = 2 ** min(max(round(math.log2(rows**0.5)), 5), 9)
+    every = min(max(10 * round(rows / batch / 10), 30), 1000)
+    data = {"kind": "table", "path": "", "label": options.label, "scaling": "robust"}
+    data |= {"holdout": 0.2 if rows < 500_000 else 0.05, "validation": 0.1}  # type: ignore[dict-item]
     recipe: dict[str, Any] = {
-        "run": {"steps": max(100 * every, 10 * rows // batch), "batch_size": batch},
-        "data": {
-            "kind": "table",
-            "path": "",
-            "label": options.label,
-            "holdout": 0.2 if rows < 500_000 else 0.05,
-        },
-        "model": {
-            "kind": "mlp",
-            "hidden": [128, 128],
-            "dropout": 0.2,
-            "frequencies": 16 if 0 < numbers <= 100 else 0,
-        },
+        "run": {"steps": max(60 * every, 5 * rows // batch), "batch_size": batch},
+        "data": data,
+        "model": {"kind": "tabular"},
         "task": {"kind": task},
-        "optimizer": {"kind": "adamw", "learning_rate": 2e-3, "weight_decay": 0.01},
+        "optimizer": {"kind": "adamw", "learning_rate": 3e-3, "weight_decay": 0.01},
         "targets": {"ema": {"kind": "ema", "decay": 0.99, "warmup": True}},
-        "eval": {"every": every, "weights": "ema", "metric": "loss", "patience": 10},
+        "eval": {
+            "every": every,
+            "weights": "ema",
+            "metric": "loss",
+            "patience": 8,
+            "batch_size": 2048,
+        },
         "log": {"every": every},
     }
+    if rows < _FEWEST_TO_VALIDATE:
+        del data["validation"]
     if roles.hashed:
         recipe["data"]["hashed"] = roles.hashed
     if roles.large:
         rule = {"match": "large/table", "kind": "sparse_adam", "learning_rate": 0.01}
         recipe["optimizer"]["groups"] = [rule]
-        recipe["targets"]["ema"]["exclude"] = ["large/table"]
     return recipe
 
 
@@ -153,13 +175,12 @@ def _comments(roles: Roles, sizes: list[int]) -> dict[str, str]:
         if kind != "category"
     ]
     return {
-        "run": "Drafted by `trainer init`. Training stops early once the held-out loss stops "
-        "falling.",
+        "run": "Drafted by `trainer init`. Training ends once the validation loss stops falling.",
         "data": "\n".join([f"{sum(sizes):,} labelled rows.", *found]),
         "data.drop": "\n".join(f"{name} is {why}." for name, why in roles.dropped.items()),
         "data.hashed": "Too many values for a vocabulary, so they are hashed into this many "
         "buckets.",
-        "model.frequencies": "Sines and cosines of each number, which help with sharp thresholds.",
+        "data.validation": "These training rows choose the best step; the held-out rows score it.",
         "task": f"The label has {len(sizes)} classes." if sizes[1:] else "The label is a quantity.",
         "optimizer.groups": f"Many values in {listing(roles.large)}: update only the rows that a "
         "batch uses.",

@@ -31,6 +31,9 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #e7e5e4 }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 2px }
 pre { background: #f5f5f4; padding: 1em; border-radius: 6px; overflow-x: auto; font-size: 13px }
+.warning { background: #fef3c7; padding: .6em 1em; border-radius: 6px }
+.grid { overflow-x: auto } .grid td, .grid th { text-align: right; padding: .25em .6em }
+.bar { height: .8em; background: #2563eb }
 .media img { width: 100%; image-rendering: pixelated } .media input { width: 100% }
 .media pre { white-space: pre-wrap; margin: 0 }
 """
@@ -68,6 +71,10 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     if shown := _media(best.folder.path):
         whose = f" of {escape(best.folder.path.name)}" if len(trials) > 1 else ""
         parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
+    if "label" in best.recipe.get("data", {}) and best.progress:
+        from trainer.core.commands.diagnosis import diagnose  # Only this part needs JAX.
+
+        parts += diagnose(best.folder.path)
     parts += ["<h2>Curves</h2>", f'<div class="charts">{"".join(curves)}</div>']
     parameters = [
         [" = ".join(p.names), " x ".join(map(str, p.shape)), f"{math.prod(p.shape):,}"]

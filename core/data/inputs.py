@@ -15,12 +15,13 @@ from typing import Any, BinaryIO
 from trainer.config.errors import InputError, nearest
 from trainer.config.places import user_path
 from trainer.core.data.cache import cached_json
-from trainer.core.host import files
+from trainer.core.host import files, notices
 from trainer.core.protocols.data import DataRequest
 
 # Hashing a file larger than this is worth remembering.
 _LARGE = 64 * 2**20
 _LONGEST_LINE = 64 * 2**20
+_assumed = [0]  # How often a byte has been taken for Windows-1252.
 
 
 def expand(pattern: str) -> list[Path]:
@@ -119,7 +120,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_text(
-    path: Path, encoding: str | None = None
+    path: Path, encoding: str | None = None, quietly: bool = False
 ) -> Iterator[tuple[io.TextIOWrapper, BinaryIO]]:
     """A file as text with plain line ends, and the file on disk, whose position shows progress.
 
@@ -134,7 +135,13 @@ def open_text(
         name = encoding or _guess_encoding(start)
         errors = "strict" if encoding or name != "utf-8-sig" else "trainer-windows-1252"
         name = "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+        before = _assumed[0]
         yield io.TextIOWrapper(stream, name, errors), raw
+        if _assumed[0] > before and not quietly:
+            notices.say(
+                f"{path} is not UTF-8, so it was read as Windows-1252. If its text comes out "
+                'garbled, name its encoding, such as with --set data.encoding="cp1251".'
+            )
 
 
 def json_lines(text: Any, path: Path) -> Iterator[tuple[int, Any]]:
@@ -175,6 +182,7 @@ def _guess_encoding(start: bytes) -> str:
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeDecodeError)
+    _assumed[0] += 1
     return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
 

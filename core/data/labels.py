@@ -38,7 +38,11 @@ def with_labels(
         if not exclusive:
             notices.say("The rows of 'y' do not add up to 1, so each class is a label of its own.")
     check_labels(labels, replace(spec, outputs=spec.outputs or CATEGORICAL[kind]), where, numbers)
-    return replace(spec, outputs=spec.outputs or max(int(known.max()) + 1, 2))
+    outputs = spec.outputs or max(int(known.max()) + 1, 2)
+    if kind == "classes" and not spec.label_form:
+        counted = labels[labels != ignored].astype(int).ravel()
+        spec = replace(spec, class_counts=np.bincount(counted, minlength=outputs).tolist())
+    return replace(spec, outputs=outputs)
 
 
 def check_labels(

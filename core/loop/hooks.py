@@ -17,7 +17,7 @@ from trainer.core.protocols.task import Targets, call
 
 OFFERED = ("targets", "step", "key", "data", "carry")
 _NAME = re.compile(r"\w[\w .@+=-]{0,99}(/\w[\w .@+=-]{0,99})*")
-_RESERVED = ("step", "weights", "examples", "width", "error")
+_RESERVED = ("step", "weights", "examples", "baseline", "width", "error")
 
 
 def run_hooks(

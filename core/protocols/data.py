@@ -142,6 +142,7 @@ class DataKind(Protocol):
 
     - `components`, on the class, names the keys whose values are components with a `kind`.
     - `inputs(data, schema) -> Inputs` reads rows to predict; without it they must be arrays.
+    - `feature_places(schema)` gives each column's array and slice, for the report.
     - `decode(y, schema)` turns class numbers or scaled values back into the user's labels.
     - `writing(schema)`, the same as `Dataset.writing`, serves `sample` and `export`.
     """

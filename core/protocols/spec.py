@@ -1,6 +1,6 @@
 """What a model may ask about its data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,9 @@ class DataSpec:
         label_form: For classes, "shares" if `y` gives each a share of 1, and "flags" if it says of
             each on its own whether it applies. None if `y` holds class numbers.
         ignored_label: The value of `y` that means "no label", if the data may hold one.
+        class_counts: The examples of each class, where they are known.
+        knots: For each entry of a table's `x`, rising values that cut its range into useful bins.
+        word_buckets: The number of ids in `words`, a table's hashed text. -1 pads it.
         label_scale: What one unit of `y` is in the label's own units.
     """
 
@@ -30,6 +33,9 @@ class DataSpec:
     label_scale: float = 1.0
     label_form: str | None = None
     ignored_label: int | None = None
+    class_counts: Sequence[int] = ()
+    knots: Sequence[Sequence[float]] = ()
+    word_buckets: int | None = None
 
 
 def batch_of(spec: DataSpec, *leading: int) -> dict[str, jax.ShapeDtypeStruct]:

@@ -52,7 +52,7 @@ class Predictor:
         """The predictions for these inputs. None gives the same columns with no rows."""
         label = getattr(self.task, "label", None)
         count = (self._schema.spec.outputs or 1) if label == "classes" else 1
-        output = self._outputs(arrays) if arrays else np.zeros((0, count), np.float32)
+        output = self.outputs(arrays) if arrays else np.zeros((0, count), np.float32)
         decode = getattr(self._data, "decode", lambda y, schema: y)
         if label == "classes":
             classes = decode(np.arange(count), self._schema)
@@ -70,7 +70,7 @@ class Predictor:
             model = self._network.bind(weights, jax.random.key(0), batched=batched)
             return predict(model, batch), tape.strays
 
-    def _outputs(self, arrays: Arrays) -> np.ndarray:
+    def outputs(self, arrays: Arrays) -> np.ndarray:
         count = len(next(iter(arrays.values())))
         row_bytes = max(sum(array.nbytes for array in arrays.values()) // count, 1)
         most = min(1 << max(_BATCH_BYTES // row_bytes, 1).bit_length() - 1, _MOST_ROWS)

@@ -69,6 +69,9 @@ class Trial:
             content = {"data.eval_path": separate}
         elif key.startswith("eval/"):
             keys += [f"data.{name}" for name in ("holdout", "split", "split_seed", "group")]
+        keys += ["data.validation"]
+        if recipe.get("data.validation") and separate:  # Then the history is not about that file.
+            content = dict(stored["fingerprint"]) | {"seed": recipe.get("data.split_seed")}
         keys += [name for name in recipe if name.startswith("data.label_map.")]
         named = {
             k: Path(str(recipe.get(k))).name if ".py:" in str(recipe.get(k)) else recipe.get(k)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,11 @@ import numpy as np
 import optax
 
 from trainer.config.errors import RecipeError
-from trainer.config.schema import BelowOne
+from trainer.config.schema import BelowOne, NonNegative
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
 from trainer.core.tasks import statistics
-from trainer.core.tasks.supervised import class_logits, counted, forward, label_shape
+from trainer.core.tasks.supervised import class_logits, counted, each_member, forward, label_shape
 
 # AUC keeps a score for every class and example, so it is left out beyond this many classes.
 _MOST_AUC_CLASSES = 100
@@ -33,6 +33,7 @@ class Classification:
         label_smoothing: BelowOne = 0.0,
         ignore_label: int | None = None,
         multilabel: bool | None = None,
+        class_weights: Literal["balanced"] | list[NonNegative] | None = None,
         *,
         spec: DataSpec,
     ) -> None:
@@ -42,17 +43,25 @@ class Classification:
         self.multilabel = spec.label_form == "flags" if multilabel is None else multilabel
         if self.multilabel and not spec.label_form:
             raise RecipeError("task.multilabel: 'y' must have a 0 or a 1 for each class.")
+        self._class_weights = _class_weights(class_weights, spec)
         self.modes = {"accuracy": "max"} | ({"f1": "max"} if self.multilabel else {})
         if self._classes <= _MOST_AUC_CLASSES and not self._positions:
             self.modes["auc"] = "max"
 
     def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
-        logits, labels, weights = self._read(model, batch, training)
+        logits, labels, weights = self._read(*each_member(model, batch, training), training)
         if self.multilabel:
             truth = labels * (1 - self._smoothing) + self._smoothing / 2
             return Loss(optax.sigmoid_binary_cross_entropy(logits, truth), weights)
         if labels.ndim < logits.ndim:
             labels = jax.nn.one_hot(labels, logits.shape[-1])
+        if self._class_weights is not None:
+            own = labels[..., : self._classes] @ self._class_weights
+            weights = (
+                own
+                if weights is None
+                else own * weights[(..., *[None] * (own.ndim - weights.ndim))]
+            )
         truth = optax.smooth_labels(labels, self._smoothing)
         return Loss(optax.softmax_cross_entropy(logits, truth), weights)
 
@@ -77,6 +86,10 @@ class Classification:
         if correct.ndim == 1 and weights.any() and np.all(weights[used] == weights.max()):
             interval = statistics.clopper_pearson(int(correct[used].sum()), int(used.sum()))
             metrics["accuracy_interval"] = interval
+        if not self.multilabel and weights.any():
+            shares = np.bincount(labels.ravel(), weights.ravel()) / weights.sum()
+            entropy = -sum(share * math.log(share) for share in shares if share > 0)
+            metrics["baseline"] = {"accuracy": float(shares.max()), "loss": float(entropy)}
         if self.multilabel:
             found, missed = weights[correct & labels].sum(), weights[~correct].sum()
             metrics["f1"] = float(2 * found / (2 * found + missed)) if found + missed else math.nan
@@ -123,3 +136,19 @@ class Classification:
             labels = jnp.where(labels == self._ignored, 0, labels)
             weights = weights if is_numbers or self.multilabel else weights.min(axis=-1)
         return logits, labels, weights
+
+
+def _class_weights(given: Any, spec: DataSpec) -> np.ndarray | None:
+    if given is None:
+        return None
+    if spec.label_form == "flags" or (given == "balanced" and not spec.class_counts):
+        raise RecipeError(
+            "task.class_weights: this data has no count of one class for each example."
+        )
+    if given == "balanced":
+        given = sum(spec.class_counts) / len(spec.class_counts) / np.maximum(spec.class_counts, 1)
+    if len(given) != spec.outputs:
+        raise RecipeError(
+            f"task.class_weights: there are {spec.outputs} classes, not {len(given)}."
+        )
+    return np.asarray(given, np.float32)

@@ -12,8 +12,8 @@ import optax
 from trainer.config.errors import RecipeError
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
-from trainer.core.tasks.statistics import average
-from trainer.core.tasks.supervised import forward, label_shape
+from trainer.core.tasks.statistics import average, mean_interval
+from trainer.core.tasks.supervised import each_member, forward, label_shape
 
 
 class Regression:
@@ -29,7 +29,7 @@ class Regression:
         return forward(model, batch)
 
     def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
-        return self.evaluate(model, batch, training)[0]
+        return self.evaluate(*each_member(model, batch, training), training)[0]
 
     def evaluate(self, model: Any, batch: Batch, training: bool) -> tuple[Loss, Batch]:
         output, truth = forward(model, batch, training), batch["y"].astype(jnp.float32)
@@ -50,10 +50,19 @@ class Regression:
         for values, errors in zip(truth.T, error.T, strict=True):
             variance = average((values - average(values, weights)) ** 2, weights)
             explained.append(1 - average(errors**2, weights) / variance if variance else math.nan)
+        squares = (error**2).mean(axis=1)
+        usual = np.array([average(values, weights) for values in truth.T])
         return means | {
             "rmse": average((error**2).mean(axis=1), weights) ** 0.5 * self._scale,
             "mae": average(np.abs(error).mean(axis=1), weights) * self._scale,
             "r2": float(np.mean(explained)),
+            "rmse_interval": [
+                max(end, 0) ** 0.5 * self._scale for end in mean_interval(squares, weights)
+            ],
+            "baseline": {
+                "rmse": average(((truth - usual) ** 2).mean(axis=1), weights) ** 0.5 * self._scale,
+                "r2": 0.0,
+            },
         }
 
 

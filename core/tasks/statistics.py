@@ -26,3 +26,10 @@ def clopper_pearson(successes: int, trials: int, level: float = 0.95) -> list[fl
 
 def average(values: np.ndarray, weights: np.ndarray) -> float:
     return float(np.average(values, weights=weights)) if weights.any() else float("nan")
+
+
+def mean_interval(values: np.ndarray, weights: np.ndarray) -> list[float]:
+    """The 95% interval for a weighted mean, by the normal approximation."""
+    mean = average(values, weights)
+    error = np.sqrt(((weights * (values - mean)) ** 2).sum()) / (weights.sum() or np.nan)
+    return [float(mean + side * error) for side in (-1.96, 1.96)]

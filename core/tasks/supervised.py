@@ -25,8 +25,10 @@ def output_of(model: Any, batch: Batch, training: bool) -> jax.Array:
     first, *rest = [*asked, "x"]
     given: dict[str, Any] = mode_arguments(rest, training)
     for name in set(rest) & set(batch) - {"x"}:
-        if name in ("ids", "segments") or asked[name].default is asked[name].empty:
+        if name in ("ids", "segments", "words") or asked[name].default is asked[name].empty:
             given[name] = batch[name]
+    if "words" in batch and "words" not in asked and batch["words"].ndim == 3:
+        raise RecipeError('data.text: the model takes no `words`. Use model.kind = "tabular".')
     if not {"x", "ids", first} & set(batch):
         raise RecipeError(
             f"task.kind: the built-in tasks give the model the array 'x', but the data has "
@@ -39,6 +41,22 @@ def output_of(model: Any, batch: Batch, training: bool) -> jax.Array:
             f"{type(output).__name__}. For other outputs, write a loss of your own."
         )
     return output
+
+
+def each_member(model: Any, batch: Batch, training: bool) -> tuple[Any, Batch]:
+    """In training, an ensemble's members count as so many copies of the batch."""
+    if not (training and inspect.ismethod(getattr(model, "members", None))):
+        return model, batch
+    outputs = model.members(
+        **{name: batch[name] for name in ("x", "ids", "words") if name in batch}
+    )
+    copies = {n: jnp.concatenate([batch[n]] * len(outputs)) for n in ("y", "weight") if n in batch}
+    return _Given(), copies | {"x": outputs.reshape(-1, *outputs.shape[2:])}
+
+
+class _Given:
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
 
 
 def class_logits(output: jax.Array, rows: tuple[int, ...], classes: int) -> jax.Array:

@@ -19,6 +19,7 @@ TABLE = {"kind": None, "path": "t.csv", "label": "kind"}
 GPT = {"kind": "gpt", "hidden": None, "layers": 1, "heads": 2, "width": 8, "context": 8}
 RECIPES = {
     "mlp regression": {"data": TABLE | {"label": "price"}},
+    "tabular regression": {"data": TABLE | {"label": "price", "scaling": "robust"}},
     "deepfm classification": {"data": TABLE, "model": {"hidden": []}},
     "cnn classification": {"data": {"path": "images.npz"}, "model": {"channels": [2]}},
     "gpt language": {"data": {"kind": None, "path": "text.txt", "holdout": None}, "model": GPT},

@@ -163,10 +163,11 @@ def test_init_drafts_a_recipe_that_runs_as_it_is(sh):
         "number": ["a", "b"],
         "category": ["colour", "rooms"],
         "date": ["when"],
+        "text": ["remark"],
     }
-    assert "Left out 'remark': it is free text" in ended.err
+    assert "Left out 'id'" in ended.err
     recipe = tomli.loads(Path("sub/r.toml").read_text())
-    assert recipe["data"]["drop"] == ["id", "ticket", "remark"]
+    assert recipe["data"]["drop"] == ["id", "ticket"]
     assert recipe["task"]["kind"] == "classification"
     outcome = sh.json("run", "sub/r.toml")
     assert outcome["status"] == "early_stopped"

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 from trainer import InputError
 from trainer.config.recipe import read_recipe
-from trainer.core.data import npy, text
+from trainer.core.data import inputs, npy, text
 from trainer.core.data.arrays import ArrayData
 from trainer.core.data.table.data import TableData
 from trainer.core.protocols.data import DataRequest
@@ -91,7 +91,7 @@ def test_two_dots_after_a_link_name_the_file_that_the_shell_would(sh):
 
 
 def test_a_line_past_the_limit_is_refused_without_being_read_whole(sh, monkeypatch):
-    monkeypatch.setattr(text, "_LONGEST_LINE", 1000)
+    monkeypatch.setattr(inputs, "_LONGEST_LINE", 1000)
     # The end is cut off, so reading that far would be another error.
     content = b'{"text": "a"}\n{"text": "' + np.random.default_rng(0).bytes(10**6).hex().encode()
     Path("t.jsonl.gz").write_bytes(gzip.compress(content)[:-99])

@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -97,12 +98,15 @@ def _normal(column: Any) -> pa.Array:
         column = column.combine_chunks()
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-        return column
     if pa.types.is_decimal(column.type):
-        return column.cast(pa.float64())
-    if pa.types.is_duration(column.type):
-        return column.cast(pa.int64())
+        with suppress(pa.ArrowInvalid):  # Whole numbers may be ids with more digits than a float.
+            return column.cast(pa.int64())
+        return column.cast(pa.string() if column.type.scale == 0 else pa.float64())
+    if any(
+        kind(column.type)
+        for kind in (pa.types.is_integer, pa.types.is_floating, pa.types.is_duration)
+    ):
+        return column
     try:
         column = column.cast(pa.string())
     except pa.ArrowException:

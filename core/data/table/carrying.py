@@ -31,7 +31,8 @@ def carry_encoder(now: Encoder, inherited: Inherited, scale_label: bool) -> Enco
     before = Encoder.from_json(inherited.encoder["encoder"])
     old = {_form(column): column for column in (*before.numeric, *before.categorical)}
     new: dict[Any, Any] = {_form(column): column for column in (*now.numeric, *now.categorical)}
-    if unlike := sorted({name for name, *_ in old.keys() ^ new.keys()}):
+    odd = {name for name, *_ in old.keys() ^ new.keys()} | (set(before.texts) ^ set(now.texts))
+    if unlike := sorted(odd):
         misfit(inherited, f"its table differed in the columns {listing(map(repr, unlike))}")
     columns = [old.get(form) or new[form] for form in {**old, **new} if form in new]
     categorical = [column for column in columns if isinstance(column, Categorical)]
@@ -51,7 +52,8 @@ def carry_encoder(now: Encoder, inherited: Inherited, scale_label: bool) -> Enco
         f"warm_start: {len(old.keys() & new.keys())} column(s) are encoded as in the other run."
     )
     numeric: Any = [column for column in columns if not isinstance(column, Categorical)]
-    return replace(now, numeric=numeric, categorical=categorical, label=label)
+    texts = [name for name in dict.fromkeys([*before.texts, *now.texts]) if name in now.texts]
+    return replace(now, texts=texts, numeric=numeric, categorical=categorical, label=label)
 
 
 def _form(column: Any) -> tuple[Any, ...]:

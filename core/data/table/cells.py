@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -39,17 +40,18 @@ _NUMBER = {decimal: _number_pattern(decimal) for decimal in ".,"}
 
 
 class Missing:
-    """The usual spellings of a missing value, and the recipe's own `markers`."""
+    """The usual spellings of a missing value but those `kept`, and the recipe's own `markers`."""
 
-    def __init__(self, markers: Iterable[str | float] = ()) -> None:
+    def __init__(self, markers: Iterable[str | float] = (), kept: Iterable[str] = ()) -> None:
         texts = [str(marker).strip().lower() for marker in markers]
         self.numbers = []
         for text in texts:
             with suppress(ValueError):
                 self.numbers.append(float(text.replace(",", ".")))
         texts += canonical(pa.array(texts, pa.string())).to_pylist()
-        self._for_classes = pa.array([*_MISSING, *texts])
-        self._for_features = pa.array([*_MISSING, *_MISSING_UNLESS_CLASS, *texts])
+        values = {word.strip().lower() for word in kept} - {""}
+        self._for_classes = pa.array([*(set(_MISSING) - values), *texts])
+        self._for_features = pa.array([*({*_MISSING, *_MISSING_UNLESS_CLASS} - values), *texts])
 
     def blank(self, text: pa.Array, classes: bool = False) -> pa.Array:
         """The text with null for each missing value."""
@@ -74,6 +76,10 @@ def distinct(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 def canonical(text: pa.Array) -> pa.Array:
     """One spelling for values that programs save differently: 3.0 as 3, TRUE as true."""
+    is_long = pc.match_substring_regex(text, r"^-?\d(\.\d+)?e\+1\d$").fill_null(False)
+    if pc.any(is_long).as_py():  # So Arrow spells a float from 1e10 on.
+        digits = [f"{Decimal(each):f}" for each in text.filter(is_long).to_pylist()]
+        text = pc.replace_with_mask(text, is_long, pa.array(digits, text.type))
     # Three zeros stay, as they may be thousands.
     text = pc.replace_substring_regex(text, r"^(-?\d+)[.,](?:00?|0{4,})$", r"\1")
     lower = pc.ascii_lower(text)
@@ -98,7 +104,7 @@ def numbers(column: pa.Array, decimal: str, missing: Missing) -> tuple[np.ndarra
     """
     stray = np.zeros(len(column), bool)
     if not pa.types.is_string(column.type):
-        values = _floats(column)
+        values = _floats(column.cast(pa.int64()) if pa.types.is_duration(column.type) else column)
     else:
         text = missing.blank(column)
         try:

@@ -11,12 +11,16 @@ import numpy as np
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.data import inputs
 from trainer.core.data.cache import cached_arrays, cached_json
+from trainer.core.data.order import permute
+from trainer.core.data.sources import Subset
+from trainer.core.data.splitting import held_out
 from trainer.core.data.table import labels, survey
+from trainer.core.data.table.doubts import Drift
 from trainer.core.data.table.encoder import Encoder
 from trainer.core.data.table.fitting import fit
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows, TableFiles, TableInMemory
-from trainer.core.data.table.split import labelled_blocks
+from trainer.core.data.table.split import group_buckets, labelled_blocks
 from trainer.core.data.table.summary import no_column
 from trainer.core.host import notices
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
@@ -66,7 +70,7 @@ class TableData(TableOptions):
         schema = DataSchema(encoder.spec, fingerprint, stored)
 
         def encode() -> Iterator[Arrays]:
-            table = TableFiles(self.path, self.hints())
+            table = TableFiles(self.path, self.hints(), is_quiet=True)
             return self._encode(
                 table, encoder, encoder.readings, stored["split"], request.split_seed
             )
@@ -74,11 +78,37 @@ class TableData(TableOptions):
         arrays = cached_arrays("table", [key, stored, request.split_seed], encode, check)
         _report_unlabelled(self.path, stored["unlabelled"])
         train, heldout = (_part(arrays, part, encoder) for part in ("train", "held"))
+        scored: Source | None = heldout if len(heldout) else None
         if request.eval_path:
-            separate = self.read(request.eval_path, schema)
+            scored = self.read(request.eval_path, schema)
             fingerprint["data.eval_path"].check()
-            return Dataset(train, separate, schema)
-        return Dataset(train, heldout if len(heldout) else None, schema)
+        if not self.validation:
+            return Dataset(train, scored, schema)
+        is_apart = self._validation_rows(arrays, request)
+        rest, validation = (Subset(train, np.flatnonzero(rows)) for rows in (~is_apart, is_apart))
+        return Dataset(rest, validation, schema, fresh=scored)
+
+    def _validation_rows(self, arrays: Arrays, request: DataRequest) -> np.ndarray:
+        """Which training rows choose the best step. They are split off as the held-out ones are."""
+        count = len(arrays["train.y"])
+        if count < 2:
+            raise RecipeError(
+                "data.validation: one training row is too few to split. Remove the key."
+            )
+        ranks, kept = np.arange(count), count - held_out(self.validation or 0, count)
+        if "groups" in arrays:
+            groups = arrays["groups"]
+            if (is_apart := groups >= np.sort(groups)[kept]).all():
+                is_apart = groups > groups.min()
+            if not is_apart.any():
+                raise RecipeError("data.validation: the training rows are all of one group.")
+            return is_apart
+        return (
+            ranks if request.split == "order" else permute(ranks, count, request.split_seed + 1)
+        ) >= kept
+
+    def feature_places(self, schema: DataSchema) -> dict[str, tuple[str, slice]]:
+        return Encoder.from_json(schema.encoder["encoder"]).places
 
     def read(self, path: str, schema: DataSchema) -> Source:
         encoder = Encoder.from_json(schema.encoder["encoder"])
@@ -123,11 +153,14 @@ class TableData(TableOptions):
     ) -> Iterator[tuple[Mapping[str, Any], Arrays]]:
         """Every row's features as the model takes them, with the columns that they came from."""
         readings, _ = self._survey(table, encoder, encoder.features)
+        drift = Drift(encoder, readings, self.absent)
         for block in table.blocks("Predicting"):
+            drift.add(block)
             yield (
                 block.columns,
                 encoder.present(encoder.encode(block, readings, self.absent, unseen)),
             )
+        drift.tell(table)
         if table.blank_rows:
             notices.say(
                 f"{table}: passed over {table.blank_rows:,} row(s) with every cell empty. They get "
@@ -181,6 +214,8 @@ class TableData(TableOptions):
             elif encoder.weight:
                 arrays["weight"] = np.ones(block.length, np.float32)
             yield {f"train.{name}": array[~held] for name, array in arrays.items()}
+            if self.group and self.validation and plan:
+                yield {"groups": group_buckets(block, self, seed)[~held]}
             yield {f"held.{name}": array[held] for name, array in arrays.items()}
 
 

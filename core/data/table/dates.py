@@ -16,6 +16,7 @@ _YEAR, _NAME = r"(?P<y>\d{4}|\d{2})", rf"(?P<m>{'|'.join(_MONTHS)})[a-z]*\.?"
 _UNAMBIGUOUS = [
     r"(?P<y>\d{4})[-/.](?P<m>\d{1,2})[-/.](?P<d>\d{1,2})",
     r"(?P<d>\d{1,2})\.(?P<m>\d{1,2})\.(?P<y>\d{4})",
+    r"(?P<d>\d{1,2})\.(?P<m>\d{2})\.(?P<y>\d{2})",  # Where all could also be times, they are dates.
     rf"(?P<d>\d{{1,2}})[- ]{_NAME}[- ,]+{_YEAR}",
     rf"{_NAME} (?P<d>\d{{1,2}}),? {_YEAR}",
 ]

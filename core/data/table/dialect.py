@@ -27,6 +27,7 @@ class Hints:
         columns: Names for a file that has no header.
         expected: Names that a header would hold, such as the label's.
         label: The one of `columns` that a file to predict on may leave out.
+        footer: The rows to leave out at the end of each file.
     """
 
     separator: str | None = None
@@ -34,6 +35,7 @@ class Hints:
     columns: Sequence[str] | None = None
     expected: Collection[str] = ()
     label: str | None = None
+    footer: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def records(text: str, separator: str) -> Iterator[tuple[int, int, list[str]]]:
 def sniff(sample: str, path: Path, hints: Hints) -> Dialect:
     """The dialect of a file that starts with `sample`."""
     if "\0" in sample[:4096]:
-        raise InputError(f"{path} is not text. Tables are CSV, TSV, JSON Lines or Parquet.")
+        raise InputError(f"{path} is not text. Tables are CSV, TSV, JSON Lines, Parquet or .xlsx.")
     guesses = [_Guess(sample, separator, hints) for separator in hints.separator or _SEPARATORS]
     guesses = [guess for guess in guesses if guess.rows]
     if not guesses:
@@ -174,10 +176,14 @@ def is_blank(cell: str) -> bool:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """The names with junk made "" and repeats numbered: x, x_2."""
-    seen: Counter[str] = Counter()
-    result = []
+    """The names with junk made "" and each repeat given a free number: x, x_2."""
+    result: list[str] = []
+    taken = set(names)
+    seen: set[str] = set()
     for name in names:
-        seen[name] += 1
-        result.append("" if is_blank(name) else name if seen[name] == 1 else f"{name}_{seen[name]}")
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        own = next(n for n in numbered if n not in taken) if name in seen and name else name
+        result.append("" if is_blank(name) else own)
+        seen.add(name)
+        taken.add(own)
     return result

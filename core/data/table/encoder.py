@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from trainer.config.errors import InputError
 from trainer.core.data.order import mix
-from trainer.core.data.table import cells, dates
+from trainer.core.data.table import cells, dates, words
 from trainer.core.data.table.block import Block
 from trainer.core.data.table.labels import Label
 from trainer.core.data.table.survey import TYPES, parse
@@ -32,28 +32,58 @@ def stable_hashes(values: pa.Array) -> np.ndarray:
     )
 
 
-def raw_features(block: Block, name: str, reading: str, missing: cells.Missing) -> np.ndarray:
-    """A number, date or time column as one or more unscaled features, NaN where it is missing."""
+def raw_features(
+    block: Block, name: str, reading: str, missing: cells.Missing, unit: str | None
+) -> np.ndarray:
+    """A number, date or time column as one or more unscaled features, NaN where it is missing.
+
+    Durations are counted in `unit`, whatever this file counts them in.
+    """
     values, _ = parse(block, name, reading, missing)
+    if unit and (own := unit_of(block, name)):
+        values = values * (np.timedelta64(1, own) / np.timedelta64(1, unit))  # type: ignore[call-overload]
     kind = TYPES[reading]
     return values[:, None] if kind == "number" else dates.features(values, kind == "date")
 
 
+def unit_of(block: Block, name: str) -> str | None:
+    return getattr(block.columns[name].type, "unit", None)
+
+
 @dataclass
 class Numeric:
-    """A column that becomes `(features - center) * gain`, 0 if missing, and a flag if `flagged`."""
+    """A column that becomes `(features - center) * gain`, 0 if missing, and a flag if `flagged`.
+
+    Attributes:
+        smooth: Whether that `z` then becomes `z / sqrt(1 + (z / 3)^2)`.
+        knots: For each feature, encoded values that cut its range into bins.
+        limits: The least and the greatest value in training.
+    """
 
     name: str
     center: list[float]
     gain: list[float]
     flagged: bool
+    smooth: bool = False
+    knots: list[list[float]] = field(default_factory=list)
+    limits: list[float] | None = None
+    unit: str | None = None
 
     @property
     def width(self) -> int:
         return len(self.center) + self.flagged
 
+    @property
+    def usual(self) -> list[float]:
+        """The limits or, for a run that did not note them, six deviations each way."""
+        return self.limits or [self.center[0] + side / (self.gain[0] or 1) for side in (-6, 6)]
+
+    def read(self, block: Block, reading: str, missing: cells.Missing) -> np.ndarray:
+        return raw_features(block, self.name, reading, missing, self.unit)
+
     def encode(self, features: np.ndarray) -> np.ndarray:
         scaled = np.nan_to_num((features - self.center) * self.gain).clip(-_FARTHEST, _FARTHEST)
+        scaled = scaled / np.sqrt(1 + (scaled / 3) ** 2) if self.smooth else scaled
         return np.hstack([scaled, np.isnan(features[:, :1])]) if self.flagged else scaled
 
 
@@ -71,7 +101,7 @@ class Categorical:
 
     @cached_property
     def _known(self) -> pa.Array:
-        return pa.array(self.vocabulary, pa.string())
+        return cells.canonical(pa.array(self.vocabulary, pa.string()))
 
     def encode(self, block: Block, missing: cells.Missing, unseen: Counter[str]) -> np.ndarray:
         values, rows = cells.categories(block.columns[self.name], missing)
@@ -93,6 +123,7 @@ class Encoder:
         columns: Its columns in order, if it had no header.
         proven: The readings that some cell there called for; only they settle a doubt later.
         one_hot: Whether categories reach the model inside `x`, and not as `ids`.
+        texts: The columns of free text.
     """
 
     numeric: list[Numeric]
@@ -103,12 +134,25 @@ class Encoder:
     weight: str | None = None
     one_hot: bool = False
     proven: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    class_counts: list[int] = field(default_factory=list)
 
     @property
     def features(self) -> list[str]:
-        return [column.name for column in self.numeric] + [
-            column.name for column in self.categorical
+        return [*(c.name for c in self.numeric), *(c.name for c in self.categorical), *self.texts]
+
+    @property
+    def places(self) -> dict[str, tuple[str, slice]]:
+        """Where each column is in an example: an array, and a part of its first axis."""
+        widths = [(c.name, "x", c.width) for c in self.numeric]
+        widths += [
+            (c.name, "x", c.size) if self.one_hot else (c.name, "ids", 1) for c in self.categorical
         ]
+        places, ends = {}, Counter[str]()
+        for name, array, width in [*widths, *((name, "words", 1) for name in self.texts)]:
+            places[name] = array, slice(ends[array], ends[array] + width)
+            ends[array] += width
+        return places
 
     @property
     def spec(self) -> DataSpec:
@@ -120,8 +164,21 @@ class Encoder:
         example["y"] = (), "int32" if self.label.classes else "float32"  # type: ignore[assignment]
         if self.weight:
             example["weight"] = (), "float32"  # type: ignore[assignment]
+        if self.texts:
+            example["words"] = (len(self.texts), words.LENGTH), "int32"  # type: ignore[assignment]
+        knots = [
+            each for c in self.numeric if c.knots for each in c.knots + [[0.0, 1.0]] * c.flagged
+        ]
         forms = {name: jax.ShapeDtypeStruct(*form) for name, form in example.items()}
-        return DataSpec(forms, len(self.label.classes) or 1, sizes, self.label.scale)
+        return DataSpec(
+            forms,
+            len(self.label.classes) or 1,
+            sizes,
+            self.label.scale,
+            class_counts=self.class_counts,
+            knots=knots if len(knots) == width else [],
+            word_buckets=words.BUCKETS if self.texts else None,
+        )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -144,11 +201,13 @@ class Encoder:
     ) -> Arrays:
         """The block's `x` and `ids`. Categories that training never saw are counted in `unseen`."""
         none = np.zeros((block.length, 0), np.int8)
-        x = [c.encode(raw_features(block, c.name, readings[c.name], missing)) for c in self.numeric]
+        x = [c.encode(c.read(block, readings[c.name], missing)) for c in self.numeric]
         arrays = {"x": np.hstack([none, *x], dtype=np.float32)}
         if self.categorical:
             ids = [c.encode(block, missing, unseen).astype(np.int32) for c in self.categorical]
             arrays["ids"] = np.column_stack(ids)
+        if self.texts:
+            arrays["words"] = np.stack([words.encode(block.columns[n]) for n in self.texts], axis=1)
         return arrays
 
     def weights(self, block: Block, reading: str, missing: cells.Missing) -> np.ndarray:

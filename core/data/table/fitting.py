@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
-from trainer.core.data.table import cells, survey
+from trainer.core.data.table import cells, doubts, survey
 from trainer.core.data.table.carrying import carry_classes, carry_encoder
-from trainer.core.data.table.encoder import Categorical, Encoder, Numeric, raw_features
+from trainer.core.data.table.encoder import Categorical, Encoder, Numeric, raw_features, unit_of
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows
 from trainer.core.data.table.split import labelled_blocks, plan_split
@@ -17,13 +17,17 @@ from trainer.core.protocols.data import DataRequest
 
 MAX_VOCABULARY = 1_000_000
 MAX_ONE_HOT = 20_000
+_SAMPLED_CELLS, _BINS = 2_000_000, 16
 
 
 class Moments:
     """A running mean and deviation of each feature, over the rows that have it."""
 
-    def __init__(self) -> None:
-        self.count, self.lacking = 0, 0
+    def __init__(self, stride: int | None = None) -> None:
+        """With a `stride`, it also keeps a sample of one row in so many."""
+        self.count, self.lacking, self._stride = 0, 0, stride
+        self.sample: list[np.ndarray] = []
+        self.limits, self.unit = [np.inf, -np.inf], None  # type: ignore[var-annotated]
         self.mean: Any = 0.0
         self._squares: Any = 0.0
 
@@ -31,6 +35,8 @@ class Moments:
         present = features[~np.isnan(features[:, 0])]
         self.lacking += len(features) - len(present)
         if len(present):
+            self.limits = [min(self.limits[0], present.min()), max(self.limits[1], present.max())]
+            self.sample += [present[:: self._stride].copy()] if self._stride else []
             mean, total = present.mean(axis=0), self.count + len(present)
             shift = mean - self.mean
             between = shift**2 * self.count * len(present) / total
@@ -57,7 +63,9 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     plan = plan_split(request, sizes, summary.buckets)
 
     empty = [s.name for s in surveys if s.type == "empty"]
-    moments = {name: Moments() for name in summary.features if name in readings}
+    rows = max(_SAMPLED_CELLS // max(len(readings), 1), 2000)
+    stride = -(-summary.rows // rows) if options.scaling == "robust" else None
+    moments = {name: Moments(stride) for name in summary.features if name in readings}
     words: dict[str, set[str]] = {
         name: set() for name in summary.features if name not in {*readings, *empty, *options.hashed}
     }
@@ -75,7 +83,8 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
         block = block.keep(counted)
         label_moments.add(values[counted, None])
         for name, column in moments.items():
-            column.add(raw_features(block, name, readings[name], options.absent))
+            column.unit = column.unit or unit_of(block, name)  # type: ignore[assignment]
+            column.add(raw_features(block, name, readings[name], options.absent, column.unit))
         for name, vocabulary in words.items():
             vocabulary.update(cells.categories(block.columns[name], options.absent)[0].to_pylist())
             if len(vocabulary) > MAX_VOCABULARY:
@@ -106,17 +115,51 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
         weight=options.weight,
         one_hot=not request.takes_ids,
         proven=sorted({readings[s.name] for s in surveys if s.name in readings and s.is_telling}),
+        texts=options.text or [],
+        class_counts=sizes if label.classes else [],
     )
     if request.inherited:
         encoder = carry_encoder(encoder, request.inherited, request.scale_label)
     _check_usable(encoder, table)
+    for doubt in doubts.about_training(summary, encoder, table):
+        notices.warn(doubt)
     return {"encoder": encoder.to_json(), "split": plan, "unlabelled": summary.rows - sum(sizes)}
 
 
 def _numeric(name: str, moments: Moments) -> Numeric:
-    deviation = moments.deviation
-    gain = np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation > 0)
-    return Numeric(name, moments.mean.tolist(), gain.tolist(), flagged=moments.lacking > 0)
+    center, spread = moments.mean, moments.deviation
+    if moments.sample:
+        sample = np.concatenate(moments.sample)
+        low, center, high = np.quantile(sample, [0.25, 0.5, 0.75], axis=0)
+        # Where most values are the same, the others give the scale.
+        others = [
+            np.median(gaps[gaps > 0]) if gaps.any() else 0 for gaps in np.abs(sample - center).T
+        ]
+        spread = np.where(spread > 0, np.where(high > low, (high - low) / 1.35, others), 0)
+    gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+    limits = list(map(float, moments.limits))
+    column = Numeric(
+        name, center.tolist(), gain.tolist(), moments.lacking > 0, limits=limits, unit=moments.unit
+    )
+    if moments.sample:
+        column.smooth = True
+        column.knots = [_knots(values) for values in column.encode(sample).T[: len(center)]]
+    return column
+
+
+def _knots(values: np.ndarray) -> list[float]:
+    """Quantiles of the rows, and of the different values, which a common one cannot crowd out."""
+    levels = np.linspace(0, 1, _BINS + 1)
+    distinct = np.unique(values)
+    if len(distinct) <= 2 * _BINS:
+        return distinct.astype(np.float32).tolist()
+    by_rows = np.unique(np.quantile(values, levels, method="nearest"))
+    rest = (
+        np.linspace(0, 1, 2 * _BINS + 2 - len(by_rows)) if len(distinct) < len(values) / 10 else []
+    )
+    return np.unique(
+        np.float32([*by_rows, *np.quantile(distinct, rest, method="nearest")])
+    ).tolist()
 
 
 def _check_usable(encoder: Encoder, table: Rows) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from trainer.config.schema import Count
+from trainer.config.schema import BelowOne, Count, Natural
 from trainer.core.data.inputs import known_encoding
 from trainer.core.data.table.cells import Missing
 from trainer.core.data.table.dialect import Hints
@@ -32,11 +32,26 @@ class TableOptions:
     decimal: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     encoding: Annotated[str | None, AfterValidator(known_encoding)] = None
+    scaling: Literal["standard", "robust"] | None = None
+    validation: BelowOne | None = None
+    text: list[str] | None = None
+    not_missing: list[str] | None = None
+    skip_last: Natural | None = None
 
     @cached_property
     def absent(self) -> Missing:
-        return Missing(self.missing)
+        return Missing(self.missing, self.not_missing or ())
 
     def hints(self, expected: Collection[str] = (), columns: Sequence[str] | None = None) -> Hints:
-        names = {self.label, *self.categorical, *self.hashed, *self.drop, *expected}
-        return Hints(self.separator, self.encoding, self.columns or columns, names, self.label)
+        names = {
+            self.label,
+            *self.categorical,
+            *self.hashed,
+            *self.drop,
+            *(self.text or ()),
+            *expected,
+        }
+        footer = 0 if expected else self.skip_last or 0  # Other files are read whole.
+        return Hints(
+            self.separator, self.encoding, self.columns or columns, names, self.label, footer
+        )

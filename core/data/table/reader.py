@@ -1,11 +1,16 @@
 """A table in any format as a stream of blocks. The format comes from the content, not the name."""
 
+import io
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet
@@ -15,6 +20,7 @@ from trainer.core.data import inputs
 from trainer.core.data.table.block import Block, check_width, clean_name, from_values, make_block
 from trainer.core.data.table.delimited import read_delimited, read_lines
 from trainer.core.data.table.dialect import Dialect, Hints, sniff
+from trainer.core.data.table.sheets import sheet_text
 from trainer.core.host import notices
 
 _PARQUET_CELLS = 2**19
@@ -34,9 +40,11 @@ class Rows(Protocol):
 class TableFiles:
     """One file, or those of a glob, which must have the same columns in any order."""
 
-    def __init__(self, pattern: str, hints: Hints) -> None:
-        self._pattern, self._hints = pattern, hints
+    def __init__(self, pattern: str, hints: Hints, is_quiet: bool = False) -> None:
+        self._pattern, self._hints, self._is_quiet = pattern, hints, is_quiet
         self._forms: dict[Path, Dialect | str] = {}
+        self._sheets: set[Path] = set()
+        self._opened: Counter[Path] = Counter()
         self.paths = inputs.expand(pattern)
         self.separator: str | None = None
         self.has_header, self.blank_rows = True, 0
@@ -56,7 +64,7 @@ class TableFiles:
         self.blank_rows = 0
         with notices.progress(f"{verb} {Path(self._pattern).name}", total) as done:
             for path in self.paths:
-                for block, position in self._read(path):
+                for block, position in _without_last(self._read(path), self._hints.footer):
                     done(before + position)
                     self.blank_rows += block.blank_rows
                     if block.length:
@@ -73,13 +81,14 @@ class TableFiles:
 
     def _examine(self, path: Path) -> list[str]:
         with inputs.reading(path), path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1"
-        if is_parquet:
+            start = file.read(4)
+        self._sheets |= {path} if start == b"PK\x03\x04" else set()
+        if start == b"PAR1":
             self._forms[path] = "parquet"
             names = [clean_name(name) for name in _open_parquet(path).schema_arrow.names]
             names = [name for name in names if name and not name.startswith("__index_level_")]
         else:
-            with inputs.open_text(path, self._hints.encoding) as (text, _):
+            with self._open(path) as (text, _):
                 sample = read_lines(text, path)
             if sample.lstrip().startswith("[") and sample.lstrip("[ \n\t").startswith("{"):
                 raise InputError(f"{path} is one JSON array. Write one object a line (JSON Lines).")
@@ -87,11 +96,25 @@ class TableFiles:
                 self._forms[path] = "json"
                 names = list(_parse_json(sample, path, 1).columns)
             else:
-                dialect = self._forms[path] = sniff(sample, path, self._hints)
+                dialect = self._forms[path] = sniff(
+                    sample,
+                    path,
+                    replace(self._hints, separator=",") if path in self._sheets else self._hints,
+                )
                 self.separator, self.has_header = dialect.separator, dialect.has_header
                 names = [name for name in dialect.names if name]
         check_width(len(names), path)
         return names
+
+    def _open(self, path: Path) -> AbstractContextManager[tuple[Any, Any]]:
+        if path in self._sheets:
+            return nullcontext(
+                (io.StringIO(sheet_text(path, tuple(inputs.stamp(path.stat())))), io.BytesIO())
+            )
+        self._opened[path] += 1  # The first time is for a sample, and the second for all of it.
+        return inputs.open_text(
+            path, self._hints.encoding, quietly=self._opened[path] != 2 or self._is_quiet
+        )
 
     def _read(self, path: Path) -> Iterator[tuple[Block, float]]:
         """Each block of a file, and how many of the file's bytes have been read."""
@@ -99,7 +122,7 @@ class TableFiles:
         if form == "parquet":
             yield from _read_parquet(path)
             return
-        with inputs.open_text(path, self._hints.encoding) as (text, raw):
+        with self._open(path) as (text, raw):
             blocks = (
                 read_delimited(text, path, form)
                 if isinstance(form, Dialect)
@@ -144,6 +167,17 @@ class TableInMemory:
     def blocks(self, verb: str) -> Iterator[Block]:
         if self._block.length:
             yield self._block
+
+
+def _without_last(read: Iterator[tuple[Block, float]], count: int) -> Iterator[tuple[Block, float]]:
+    waiting: list[tuple[Block, float]] = []
+    for each in read:
+        waiting.append(each)
+        while waiting and sum(block.length for block, _ in waiting[1:]) >= count:
+            yield waiting.pop(0)
+    for block, position in waiting[:1]:
+        rest = count - sum(later.length for later, _ in waiting[1:])
+        yield block.keep(np.arange(block.length) < block.length - rest), position
 
 
 def _from_records(records: Any) -> dict[str, pa.Array]:

@@ -1,10 +1,13 @@
 """What `init` makes of each column of a table, and of its label."""
 
+import itertools
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from trainer.core.data.table import cells, survey
+from trainer.core.data.table.doubts import with_unit
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.profile import Values
 from trainer.core.data.table.summary import TableSummary, is_slip
@@ -25,6 +28,7 @@ class Roles:
     dropped: dict[str, str] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     large: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -47,6 +51,10 @@ def assign_roles(
             and not is_slip(column.best)
         ):
             kind = _mixed(column, seen, summary, roles)
+        if column and kind == "category" and seen.counts.total() >= 20 and _is_text(seen):
+            roles.texts.append(name)
+            roles.types.setdefault("text", []).append(name)
+            continue
         if column and (
             why := _useless(
                 name, kind, seen, complete=sampled == summary.rows == seen.counts.total()
@@ -56,6 +64,11 @@ def assign_roles(
             continue
         if kind == "number" and seen.integers and _NAMES_AN_ID.search(name):
             kind = "category"
+        elif kind == "number" and _are_codes(seen):
+            kind = "category"
+            roles.notes.append(
+                f"The numbers in {name!r} look like codes, so they are read as categories."
+            )
         expected = len(seen.counts) * (summary.rows / sampled) ** 0.7
         if kind == "category" and expected > _HASH_FROM and name not in options.hashed:
             roles.hashed[name] = 2 ** math.ceil(math.log2(2 * expected))
@@ -65,6 +78,24 @@ def assign_roles(
             roles.large.append(name)
         roles.types.setdefault(kind, []).append(name)
     return roles
+
+
+def _is_text(seen: Values) -> bool:
+    return seen.mean_words >= 4 and seen.unique_share > 0.3
+
+
+def _are_codes(seen: Values) -> bool:
+    """Whole numbers of one length, each often repeated, few for their range, and not round."""
+    numbers = seen.integers
+    if not numbers or len(numbers) < 4 or seen.unique_share > 0.1:
+        return False
+    if any(len(text) > 1 and text[0] == "0" for text in seen.counts):
+        return True
+    is_round = sum(number % 5 == 0 for number in numbers) > 0.6 * len(numbers)
+    is_sparse = max(numbers) - min(numbers) > 10 * len(numbers)
+    return (
+        len(set(map(len, seen.counts))) == 1 and min(numbers) >= 100 and is_sparse and not is_round
+    )
 
 
 def _mixed(column: survey.ColumnSurvey, seen: Values, summary: TableSummary, roles: Roles) -> str:
@@ -101,12 +132,15 @@ def _useless(name: str, kind: str, seen: Values, complete: bool) -> str | None:
         return "the same in every row"
     if seen.counts.total() < 20:
         return None
-    if kind == "category" and seen.mean_words >= 4 and seen.unique_share > 0.3:
-        return "free text"
+    if kind == "category" and (example := with_unit(seen.counts)) and seen.unique_share > 0.9:
+        return f"numbers with a unit, such as {example!r}; take the unit out of the cells to use it"
     numbers = seen.integers if kind == "number" else None
     counts_rows = (
         numbers and seen.unique_share == 1 and max(numbers) - min(numbers) < 1.2 * len(numbers)
     )
+    steps = Counter(b - a for a, b in itertools.pairwise(numbers or ()))
+    if numbers and seen.unique_share > 0.9 and max(steps.values()) > 0.9 * len(numbers):
+        return "a counter of the rows"
     if seen.unique_share > 0.9 and (
         kind == "category" or counts_rows or (numbers and _NAMES_AN_ID.search(name))
     ):

@@ -21,6 +21,7 @@ class TableSummary:
         features: The columns that the model may read.
         surveys: One for each column that the recipe does not declare categorical.
         classes: The rows under each label, until there are too many labels to be classes.
+        unlabelled: The rows under each word that was taken for a missing label.
         buckets: The rows in each bucket of the group column.
     """
 
@@ -30,7 +31,13 @@ class TableSummary:
         check_names(table, options)
         self._table, self._options, self._seed = table, options, seed
         self._label_type = options.label_type or label_type
-        special = {options.label, options.weight, options.group, *options.drop}
+        special = {
+            options.label,
+            options.weight,
+            options.group,
+            *options.drop,
+            *(options.text or ()),
+        }
         declared = {*options.categorical, *options.hashed}
         self.features = [name for name in table.names if name not in special]
         kinds: dict[str, str | None] = {
@@ -43,6 +50,8 @@ class TableSummary:
         forced = options.decimal, options.date_order
         self.surveys = {name: survey.start(name, kind, forced) for name, kind in kinds.items()}
         self.rows = 0
+        self.last_block: Block | None = None
+        self.unlabelled: Counter[str] = Counter()
         self.classes: Counter[str] = Counter()
         self.buckets = np.zeros(GROUP_BUCKETS if options.group else 0, np.int64)
         self._spellings: dict[str, str] = {}
@@ -50,7 +59,7 @@ class TableSummary:
     def add(self, block: Block) -> None:
         options = self._options
         block = labels.mapped(block, options)
-        self.rows += block.length
+        self.rows, self.last_block = self.rows + block.length, block
         for column in self.surveys.values():
             column.add(block, options.absent)
         if options.group:
@@ -63,6 +72,8 @@ class TableSummary:
                 if key is not None:
                     self.classes[key] += count
                     self._spellings.setdefault(key, text)
+                elif text.isalpha() and text.lower() != "nan" and text not in options.missing:
+                    self.unlabelled[text] += count
         if self._label_type == "classes":
             self._check_class_count()
 
@@ -131,6 +142,7 @@ def check_names(table: Rows, options: TableOptions) -> None:
         "categorical": options.categorical,
         "hashed": options.hashed,
         "drop": options.drop,
+        "text": options.text or (),
     }
     for key, names in named.items():
         for name in names:

@@ -25,11 +25,16 @@ def parse(
 
 @dataclass
 class Trial:
-    """How one reading has fared on a column. `stray` shows the first cell that did not fit."""
+    """How one reading has fared on a column. `stray` shows the first cell that did not fit.
+
+    `total` is the sum of the values, and `last` that of the last row.
+    """
 
     fits: int = 0
     strays: int = 0
     stray: Cell | None = None
+    total: float = 0.0
+    last: float = 0.0
 
 
 @dataclass
@@ -73,6 +78,7 @@ class ColumnSurvey:
             values, stray = readings[reading] = parse(block, self.name, reading, missing)
             trial.fits += int((~np.isnan(values)).sum())
             trial.strays += int(stray.sum())
+            trial.total, trial.last = trial.total + float(np.nansum(values)), float(values[-1])
             if trial.stray is None and stray.any():
                 trial.stray = block.cell(self.name, int(stray.argmax()))
         fewest = min((trial.strays for trial in self.trials.values()), default=0)
