@@ -142,17 +142,17 @@ def _recipe(options: TableOptions, task: str, sizes: list[int], roles: Roles) ->
     data = {"kind": "table", "path": "", "label": options.label, "scaling": "robust"}
     data |= {"holdout": 0.2 if rows < 500_000 else 0.05, "validation": 0.1}  # type: ignore[dict-item]
     recipe: dict[str, Any] = {
-        "run": {"steps": max(60 * every, 5 * rows // batch), "batch_size": batch},
+        "run": {"steps": max(200 * every, 5 * rows // batch), "batch_size": batch},
         "data": data,
-        "model": {"kind": "tabular"},
+        "model": {"kind": "tabular", "flexibility": round(min(max(rows / 3000, 0.01), 1.0), 2)},
         "task": {"kind": task},
-        "optimizer": {"kind": "adamw", "learning_rate": 3e-3, "weight_decay": 0.01},
+        "optimizer": {"kind": "adamw", "learning_rate": 5e-3, "weight_decay": 0.01},
         "targets": {"ema": {"kind": "ema", "decay": 0.99, "warmup": True}},
         "eval": {
             "every": every,
             "weights": "ema",
             "metric": "loss",
-            "patience": 8,
+            "patience": 16,
             "batch_size": 2048,
         },
         "log": {"every": every},
@@ -180,6 +180,7 @@ def _comments(roles: Roles, sizes: list[int]) -> dict[str, str]:
         "data.drop": "\n".join(f"{name} is {why}." for name, why in roles.dropped.items()),
         "data.hashed": "Too many values for a vocabulary, so they are hashed into this many "
         "buckets.",
+        "model.flexibility": "How readily a number's effect bends. Few rows call for little.",
         "data.validation": "These training rows choose the best step; the held-out rows score it.",
         "task": f"The label has {len(sizes)} classes." if sizes[1:] else "The label is a quantity.",
         "optimizer.groups": f"Many values in {listing(roles.large)}: update only the rows that a "

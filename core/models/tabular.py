@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from trainer.config.schema import BelowOne, Count
+from trainer.config.schema import BelowOne, Count, NonNegative
 from trainer.core.models.layers import as_float, input_shape, output_count
 from trainer.core.models.mlp import Categories
 from trainer.core.parameters.embedding import SparseEmbed
@@ -30,22 +30,18 @@ class Tabular(nnx.Module):
         members: Count = 8,
         embedding_dim: Count = 8,
         dropout: BelowOne = 0.1,
+        flexibility: NonNegative = 1.0,
         outputs: Count | None = None,
         *,
         spec: DataSpec,
         rngs: nnx.Rngs,
     ) -> None:
-        numbers, sizes = (
-            math.prod(input_shape(spec)),
-            list(spec.vocabularies.values()) * ("ids" in spec.example),
-        )
-        texts, outputs = (
-            spec.example["words"].shape[0] if spec.word_buckets else 0,
-            output_count(outputs, spec),
-        )
+        numbers, outputs = math.prod(input_shape(spec)), output_count(outputs, spec)
+        sizes = list(spec.vocabularies.values()) if "ids" in spec.example else []
+        texts = spec.example["words"].shape[0] if spec.word_buckets else 0
         features = max(min(embedding_dim, _WIDEST // max(numbers, 1)), 1)
         knots = spec.knots or [np.linspace(-3, 3, 17)] * numbers
-        self.numbers = Bins(knots, features, rngs) if numbers else None
+        self.numbers = Bins(knots, features, flexibility, rngs) if numbers else None
         self.categories = Categories(sizes, embedding_dim, rngs) if sizes else None
         self.words = None
         if spec.word_buckets:
@@ -88,7 +84,10 @@ class Tabular(nnx.Module):
 class Bins(nnx.Module):
     """Each number as a few features: a line, plus a piecewise-linear curve that starts flat."""
 
-    def __init__(self, knots: Sequence[Sequence[float]], features: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, knots: Sequence[Sequence[float]], features: int, flexibility: float, rngs: nnx.Rngs
+    ) -> None:
+        self.flexibility = flexibility
         count = max(max(map(len, knots)) - 1, 1)
         starts, gains = np.zeros((2, len(knots), count), np.float32)
         for row, own in enumerate(knots):
@@ -109,4 +108,4 @@ class Bins(nnx.Module):
         )
         centred = jnp.where(self.gains[...][:, None] > 0, passed - 0.5, 0).astype(self.steps.dtype)
         bent = (centred @ self.steps[...]).swapaxes(0, 1)
-        return (x[:, :, None] * self.slope[...][None] + bent).reshape(len(x), -1)
+        return (x[:, :, None] * self.slope[...][None] + self.flexibility * bent).reshape(len(x), -1)
