@@ -1,4 +1,4 @@
-"""Score the drafted recipe beside untuned models of other libraries, on public tables and three splits.
+"""Score the drafted recipe beside other untuned models, on public tables and three splits.
 
     python scripts/check_tables.py FOLDER [TABLE]... [--splits 0,1,2] [--set KEY=VALUE]...
 

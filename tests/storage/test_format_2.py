@@ -1,0 +1,33 @@
+"""Run folders of format 2, each stopped at step 3 of 6. They are never made again."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from trainer.core.data.table import words
+
+FOLDERS = Path(__file__).parents[1] / "format-2"
+EXPECTED = json.loads((FOLDERS / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
+    shutil.copytree(FOLDERS, "old")
+    run, expected = f"old/{name}", EXPECTED[name]
+    assert sh.json("inspect", run, "--verify")["digest"] == expected["digest"]
+    moved = f"--set=data.path=old/{expected['data']}"
+    scores = sh.json("eval", run, moved)
+    assert {key: scores[key] for key in expected["loss"]} == pytest.approx(expected["loss"], 1e-4)
+    assert sh.json("resume", run, moved)["step"] == 6
+    for record, then in zip(sh.history(run), expected["history"], strict=True):
+        assert {key: record[key] for key in then} == pytest.approx(then, rel=1e-3)
+
+
+def test_words_keep_their_rows():
+    """The low 16 bits of the CRC-32 of "a", of "123456789" (its check value) and of the pair."""
+    pair = zlib.crc32(b"a 123456789") % 2**16
+    assert words.encode(pa.array(["A, 123456789"]))[0, :4].tolist() == [0xBE43, 0x3926, pair, -1]
