@@ -50,11 +50,10 @@ def summarized(ended: Any) -> Any:
 def _show_heldout(scores: Result) -> None:
     flattered = "" if scores["is_clean"] else ", which also chose it (data.validation avoids that)"
     text.say(
-        f"Step {scores['step']:,} ({scores['weights']}) will be used. On the "
-        f"{scores['examples']:,} "
-        f"held-out rows{flattered}:"
+        f"Step {scores['step']:,} ({scores['weights']}) will be used. "
+        f"On the {scores['examples']:,} held-out rows{flattered}:"
     )
-    names = [name for name in ("accuracy", "auc", "rmse", "r2") if name in scores] or ["loss"]
+    names = [name for name in ["accuracy", "auc", "rmse", "r2"] if name in scores] or ["loss"]
     text.pairs((name, number(scores.get(name)) + text.beside(scores, name)) for name in names)
 
 

@@ -130,9 +130,8 @@ def _importance(
     leak = ""
     if ranked[1:] and len(y) >= 20 and errors([n for n in places if n != ranked[0]])[1] < 0.03:
         leak = (
-            f"The column {ranked[0]!r} alone gives the label away. If it is not known at the time "
-            "of "
-            "a real prediction, add it to data.drop."
+            f"The column {ranked[0]!r} alone gives the label away. If it is not known at the "
+            "time of a real prediction, add it to data.drop."
         )
     caption = "<figcaption>permutation importance: the rise in the loss</figcaption>"
     return f"<figure>{caption}<table style='width:100%'>{bars}</table></figure>", leak

@@ -71,8 +71,7 @@ def _for_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, o
     if recipe.lora.train:
         raise InputError(
             f"--format peft: lora.train = {listing(recipe.lora.train)} also changed weights "
-            "outside "
-            "the adapters. Use --format transformers, which has them all."
+            "outside the adapters. Use --format transformers, which has them all."
         )
     base = recipe.model.arguments.get("pretrained")
     if recipe.warm_start or not base:

@@ -39,7 +39,7 @@ class Fused:
         distinct = list({program.numbers: program for program in programs}.values())
         numbers = [program.numbers for program in distinct]
 
-        def lane(state: TrainState, setting: jax.Array, feed: jax.Array) -> Any:
+        def lane(state: TrainState, setting: Any, feed: Any) -> Any:
             batch = {name: array[feed if len(array) > 1 else 0] for name, array in batches.items()}
             arguments = jax.tree.leaves((state, batch, is_logged if fixed is None else None))
             return jax.tree.unflatten(

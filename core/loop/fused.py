@@ -71,7 +71,8 @@ class FusedLoop:
             jax.jit(fused.lane_of, out_shardings=self.layout.replicated),
             first.state.step.sharding,
         )
-        state, riding, cadence = fill(spread(first.state)), set(), first.cadence
+        state, cadence = fill(spread(first.state)), first.cadence
+        riding: set[int] = set()
         while self.loops:
             step, *later = sorted({loop.progress.step for loop in self.loops.values()})
             now = {lane: loop for lane, loop in self.loops.items() if loop.progress.step == step}

@@ -40,7 +40,7 @@ class Tabular(nnx.Module):
         sizes = list(spec.vocabularies.values()) if "ids" in spec.example else []
         texts = spec.example["words"].shape[0] if spec.word_buckets else 0
         features = max(min(embedding_dim, _WIDEST // max(numbers, 1)), 1)
-        knots = spec.knots or [np.linspace(-3, 3, 17)] * numbers
+        knots = spec.knots or [np.linspace(-3, 3, 17).tolist()] * numbers
         self.numbers = Bins(knots, features, flexibility, rngs) if numbers else None
         self.categories = Categories(sizes, embedding_dim, rngs) if sizes else None
         self.words = None

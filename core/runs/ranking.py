@@ -196,14 +196,13 @@ def winner_of(trials: Sequence[Trial], comparison: dict[str, Any]) -> dict[str, 
     row, ranking = comparison["rows"][0], ranking_of(trials)
     if not comparison["comparable"] or row["mean"] is None:
         return None
-    scores = [
-        (t.score(ranking.key, ranking.mode, ranking.best), t)
-        for t in trials
+    scores = {
+        score[1]: t
+        for t in reversed(trials)
         if str(t.folder.path) in row["runs"]
-    ]
-    best = (min if ranking.mode == "min" else max)(
-        (p for p in scores if p[0]), key=lambda p: p[0][1]
-    )[1]  # type: ignore[index]
+        and (score := t.score(ranking.key, ranking.mode, ranking.best))
+    }
+    best = scores[(min if ranking.mode == "min" else max)(scores)]
     longer, flat = {}, flatten(best.recipe)
     if best.status == "finished":
         lengths = ["run.steps", *(key for key in flat if key.endswith("schedule.steps"))]

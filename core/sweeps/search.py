@@ -119,7 +119,7 @@ class Search:
 
     def rounds(self) -> list[list[Entry]]:
         """The trials so far, as they were drawn together."""
-        stored = (
+        stored: dict[str, Any] = (
             files.read_json(self._file)
             if self._file.exists()
             else {"space": self._space, "rounds": []}

@@ -24,7 +24,7 @@ def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
     assert {key: scores[key] for key in expected["loss"]} == pytest.approx(expected["loss"], 1e-4)
     assert sh.json("resume", run, moved)["step"] == 6
     for record, then in zip(sh.history(run), expected["history"], strict=True):
-        assert {key: record[key] for key in then} == pytest.approx(then, rel=1e-3)
+        assert all(record[k] == (v and pytest.approx(v, rel=1e-3)) for k, v in then.items())
 
 
 def test_words_keep_their_rows():

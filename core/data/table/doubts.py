@@ -48,8 +48,7 @@ def about_training(summary: TableSummary, encoder: Encoder, table: object) -> It
     for word, count in summary.unlabelled.items() if classes else ():
         yield (
             f"{table}: the label {word!r}, in {count:,} row(s), is read as missing. If it is a "
-            "class, "
-            f'set data.not_missing = ["{word}"].'
+            f'class, set data.not_missing = ["{word}"].'
         )
     spellings: dict[str, list[str]] = {}
     for name in classes:
@@ -57,8 +56,7 @@ def about_training(summary: TableSummary, encoder: Encoder, table: object) -> It
     if alike := [names for names in spellings.values() if names[1:]]:
         yield (
             f"{table}: the labels {listing(map(repr, alike[0]))} differ only in case or spacing, "
-            "and "
-            "are separate classes. To join them, set data.label_map = "
+            "and are separate classes. To join them, set data.label_map = "
             f'{{ "{alike[0][1]}" = "{alike[0][0]}" }}.'
         )
     columns = {column.name: column.vocabulary for column in encoder.categorical}

@@ -154,12 +154,9 @@ def _knots(values: np.ndarray) -> list[float]:
     if len(distinct) <= 2 * _BINS:
         return distinct.astype(np.float32).tolist()
     by_rows = np.unique(np.quantile(values, levels, method="nearest"))
-    rest = (
-        np.linspace(0, 1, 2 * _BINS + 2 - len(by_rows)) if len(distinct) < len(values) / 10 else []
-    )
-    return np.unique(
-        np.float32([*by_rows, *np.quantile(distinct, rest, method="nearest")])
-    ).tolist()
+    spare = 2 * _BINS + 2 - len(by_rows) if len(distinct) < len(values) / 10 else 0
+    by_values = np.quantile(distinct, np.linspace(0, 1, spare), method="nearest")
+    return np.unique(np.concatenate([by_rows, by_values], dtype=np.float32)).tolist()
 
 
 def _check_usable(encoder: Encoder, table: Rows) -> None:
