@@ -118,5 +118,7 @@ def test_the_surface_is_as_listed(sh, monkeypatch):
     released, added = (
         {*(LISTS / n).read_text().splitlines()} for n in ("released.txt", "added.txt")
     )
-    assert sorted(released - found) == []
+    # What had to be given may have gained a default, since every released call gives it.
+    givable = {line.partition(" = ")[0] + " = required" for line in found}
+    assert sorted(released - found - givable) == []
     assert sorted(found - released) == sorted(added)

@@ -146,7 +146,8 @@ def test_the_compiled_step_has_no_temporary_the_size_of_the_table(sh):
         targets=targets,
         task=sh.plugin("distil"),
     )
-    compiled = make_plan(read_recipe(Path(recipe))).compile()
+    plan = make_plan(read_recipe(Path(recipe)))
+    compiled = plan.compile(plan.steps.program)
     assert compiled.memory_analysis().temp_size_in_bytes < 4_000_000 / 4
 
 

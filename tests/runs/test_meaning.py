@@ -25,7 +25,8 @@ def test_a_warm_start_encodes_as_its_source_did(sh):
     sh.recipe(data=second, warm_start={"path": "first"})
     err = sh("run", "r.toml", "--stop-at", 0).err
     assert "('white') are all read as unknown" in err and "classes 'fox'" in err
-    was, now = (trainer.load(run).predict("b.csv") for run in ("first", "runs/r"))
+    with pytest.warns(UserWarning, match="same unit"):
+        was, now = (trainer.load(run).predict("b.csv") for run in ("first", "runs/r"))
     for name in ("probability_dog", "probability_emu"):
         assert_allclose(now[name], was[name])
 
@@ -45,9 +46,9 @@ def test_a_warm_start_keeps_the_labels_units(sh):
         data=table("b.csv", "n,y", ["5,900", "7,700"]), warm_start={"path": "first"}, **tables
     )
     sh("run", "r.toml", "--stop-at", 0)
-    assert_allclose(
-        *(trainer.load(run).predict("b.csv")["prediction"] for run in ("first", "runs/r"))
-    )
+    with pytest.warns(UserWarning, match="same unit"):
+        was, now = (trainer.load(run).predict("b.csv") for run in ("first", "runs/r"))
+    assert_allclose(now["prediction"], was["prediction"])
 
 
 def test_tokens_keep_their_meaning_through_a_warm_start_and_a_resume(sh):

@@ -118,7 +118,7 @@ class Drift:
         for column in self._encoder.numeric:
             name, (low, high) = column.name, column.usual
             if name in self._far or self._outside[name] > max(0.75 * self._filled[name], 4):
-                such = f", such as {self._far[name]:g}" if name in self._far else ""
+                such = f", such as {self._far[name]:g}," if name in self._far else ""
                 notices.warn(
                     f"{table}: {self._outside[name]:,} value(s) of {name!r}{such} lie outside the "
                     f"{low:.4g} to {high:.4g} of training. Is it in the same unit?"
