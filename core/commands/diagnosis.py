@@ -85,7 +85,7 @@ def _calibration(truth: np.ndarray, chances: np.ndarray) -> str:
         "o-",
         color=charts.colour(0),
     )
-    axes.set(xlabel="predicted probability", ylabel="share that was so")
+    axes.set(xlabel="predicted probability", ylabel="observed frequency")
     return charts.as_html(axes, "calibration")
 
 
@@ -93,14 +93,14 @@ def _residuals(truth: np.ndarray, guess: np.ndarray) -> str:
     axes = charts.new_axes()
     axes.axhline(0, color="#78716c", linestyle=":")
     axes.plot(guess[:1000], (truth - guess)[:1000], ".", color=charts.colour(0), alpha=0.4)
-    axes.set(xlabel="prediction", ylabel="truth less prediction")
+    axes.set(xlabel="prediction", ylabel="truth minus prediction")
     return charts.as_html(axes, "residuals")
 
 
 def _importance(
     predictor: Predictor, arrays: Arrays, places: dict[str, tuple[str, slice]], is_classes: bool
 ) -> tuple[str, str]:
-    """The rise in the loss when each column is shuffled, and a warning if one is all it takes."""
+    """What shuffling each column costs, and a warning if one column is all it takes."""
     y = arrays["y"]
     order = np.random.default_rng(0).permutation(len(y))
 
@@ -133,5 +133,6 @@ def _importance(
             f"The column {ranked[0]!r} alone gives the label away. If it is not known at the "
             "time of a real prediction, add it to data.drop."
         )
-    caption = "<figcaption>permutation importance: the rise in the loss</figcaption>"
+    change = "rise in the loss" if is_classes else "fall in r2"
+    caption = f"<figcaption>permutation importance: the {change}</figcaption>"
     return f"<figure>{caption}<table style='width:100%'>{bars}</table></figure>", leak
