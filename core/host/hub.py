@@ -19,6 +19,9 @@ def find(model: str, name: str, key: str) -> Path | None:
     except Exception as error:
         is_offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
         is_absent = isinstance(error, hub.errors.EntryNotFoundError) and not is_offline
+        # The client takes a mirror's plain 404, without the Hub's error code, for being offline.
+        response = getattr(error.__cause__, "response", None)
+        is_absent |= is_offline and response is not None and response.status_code == 404
         # Offline, a model whose config is in the cache is taken to have only what is there too.
         if is_absent or (
             is_offline and isinstance(hub.try_to_load_from_cache(model, "config.json"), str)
@@ -32,7 +35,7 @@ def find(model: str, name: str, key: str) -> Path | None:
 
 def fetch(model: str, name: str, key: str) -> Path:
     if not (path := find(model, name, key)):
-        raise RecipeError(f"{key}: {model} has no {name}.")
+        raise RecipeError(f"{key}: {model} has no {name}. Is that the right model or folder?")
     return path
 
 
