@@ -18,6 +18,7 @@ BEGAN = time.monotonic()
 
 def main() -> NoReturn:
     _fill_closed_streams()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     process.restart_with_tuned_allocator()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_on_signal)

@@ -58,7 +58,7 @@ def _print(show: Callable[[], None]) -> bool:
         sys.stdout.flush()
     except BrokenPipeError:
         pass
-    except (OSError, UnicodeError) as error:
+    except OSError as error:
         tell(f"Could not write to standard output: {error}.", "error: ", "red")
         return False
     return True

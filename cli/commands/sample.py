@@ -44,7 +44,7 @@ def _stream(words: str) -> None:
         print(printable(words), end="", flush=True)
     except BrokenPipeError:
         raise Exit from None
-    except (OSError, UnicodeError) as error:
+    except OSError as error:
         raise RunError(f"Could not write to standard output: {error}.") from None
 
 

@@ -10,7 +10,14 @@ from typing import Any
 from trainer.config.places import absolute
 from trainer.core.commands import charts
 from trainer.core.host import files
-from trainer.core.runs.ranking import Trial, compare_trials, find_trials, ranking_of, table_of
+from trainer.core.runs.ranking import (
+    Trial,
+    best_of,
+    compare_trials,
+    find_trials,
+    ranking_of,
+    table_of,
+)
 from trainer.core.storage.media import media_at, media_steps
 
 _MOST_FRAMES = 50
@@ -46,9 +53,8 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     comparison, ranking = compare_trials(trials), ranking_of(trials)
     by_path = {str(trial.folder.path): trial for trial in trials}
     settings = [[by_path[run] for run in row["runs"]] for row in comparison["rows"]]
-    scores = [(t.score(ranking.key, ranking.mode, ranking.best), t) for t in settings[0]]
-    sign = 1 if ranking.mode == "min" else -1
-    score, best = min(scores, key=lambda pair: sign * pair[0][1] if pair[0] else math.inf)
+    best = best_of(trials, comparison)
+    score = best.score(ranking.key, ranking.mode, ranking.best)
 
     lead = [f"{len(trials)} runs" if len(trials) > 1 else best.status.capitalize()]
     if not comparison["comparable"]:

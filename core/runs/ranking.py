@@ -1,6 +1,7 @@
 """Ranking runs, with seeds grouped. It reads files only, and needs no JAX."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -171,6 +172,7 @@ def compare_trials(trials: Sequence[Trial]) -> dict[str, Any]:
         groups.setdefault(setting, []).append(trial)
     rows = [_row(json.loads(setting), group, ranking) for setting, group in groups.items()]
     sign = 1 if ranking.mode == "min" else -1
+    rows.sort(key=lambda row: row["runs"])  # A tie goes by name, in whatever order runs are given.
     rows.sort(key=lambda row: (row["mean"] is None, row["diverged"] > 0, sign * (row["mean"] or 0)))
     bases = [trial.scored_on(ranking.key) for trial in trials]
     if unlike := sorted({k for a in bases for k in a | bases[0] if a.get(k) != bases[0].get(k)}):
@@ -191,18 +193,22 @@ def compare_trials(trials: Sequence[Trial]) -> dict[str, Any]:
     }
 
 
+def best_of(trials: Sequence[Trial], comparison: dict[str, Any]) -> Trial:
+    """The best run of the best setting. A tie goes to the lowest seed."""
+    ranking, by_path = ranking_of(trials), {str(trial.folder.path): trial for trial in trials}
+
+    def cost(trial: Trial) -> float:
+        score = trial.score(ranking.key, ranking.mode, ranking.best)
+        return math.inf if score is None else score[1] if ranking.mode == "min" else -score[1]
+
+    return min((by_path[run] for run in comparison["rows"][0]["runs"]), key=cost)
+
+
 def winner_of(trials: Sequence[Trial], comparison: dict[str, Any]) -> dict[str, Any] | None:
-    """The best run of the best setting, and the overrides with which it would train on."""
-    row, ranking = comparison["rows"][0], ranking_of(trials)
-    if not comparison["comparable"] or row["mean"] is None:
+    """The best run, and the overrides with which it would train on."""
+    if not comparison["comparable"] or comparison["rows"][0]["mean"] is None:
         return None
-    scores = {
-        score[1]: t
-        for t in reversed(trials)
-        if str(t.folder.path) in row["runs"]
-        and (score := t.score(ranking.key, ranking.mode, ranking.best))
-    }
-    best = scores[(min if ranking.mode == "min" else max)(scores)]
+    best = best_of(trials, comparison)
     longer, flat = {}, flatten(best.recipe)
     if best.status == "finished":
         lengths = ["run.steps", *(key for key in flat if key.endswith("schedule.steps"))]

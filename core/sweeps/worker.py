@@ -144,7 +144,7 @@ class Worker:
         if event is None or (event.step > 1 and time.monotonic() - self._shown > 0.25):
             self._shown, sign = time.monotonic(), 1 if self._ranking.mode == "min" else -1
             rows = sorted(
-                self._rows.values(),
+                sorted(self._rows.values(), key=lambda r: r.name),
                 key=lambda r: (r.value is None or r.state == "diverged", sign * (r.value or 0)),
             )
             self._controls.watch(Standings(self._ranking.key, rows, self._total, is_fused))

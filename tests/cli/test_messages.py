@@ -82,3 +82,10 @@ def test_a_closed_or_full_output_gives_no_traceback(closing, status):
     command = f"set -o pipefail; '{sys.executable}' -m trainer compare '{sweep}' {closing}"
     ended = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
     assert (ended.returncode, "Traceback" in ended.stderr) == (status, False)
+
+
+def test_an_ascii_terminal_gets_other_letters_spelt_out(sh):
+    sh("run", sh.recipe(), "--dir", "café")
+    command = [sys.executable, "-m", "trainer", "inspect", "café"]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert b"caf\\xe9" in subprocess.check_output(command, env=ascii_only)

@@ -200,3 +200,12 @@ def test_tensorboard_shows_each_step_once_after_a_resume_and_a_logger_gets_every
         (e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == "train/loss"
     ]
     assert_allclose(found, [(r["step"], r["train/loss"]) for r in sh.history("runs/r")], rtol=1e-6)
+
+
+def test_a_tie_has_the_same_winner_in_the_terminal_and_the_report(sh):
+    sh.recipe(run={"steps": 4})
+    swept = sh.json("sweep", "r.toml", "--grid", "optimizer.clip_norm=9e9,8e9")  # Neither clips.
+    first, second = (row["mean"] for row in swept["rows"])
+    assert first == second
+    sh("report", swept["dir"], "--out", "r.html")
+    assert f" in {Path(swept['winner']['dir']).name}" in Path("r.html").read_text()
