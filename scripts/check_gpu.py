@@ -4,7 +4,8 @@
 
 This Python needs trainer with its extras, and torch, transformers and peft. Each part runs in its
 own process with a limit, and the file is written after each, so that a failure costs one part. It
-also runs on a CPU, where it shows only that the script works.
+also runs on a CPU, where it shows only that the script works. There most parts exceed their limits,
+which a single PART without --out does not have.
 """
 
 import argparse
@@ -107,7 +108,7 @@ def logits() -> dict[str, float]:
 
 def memory() -> dict[str, Any]:
     """The message for a step that cannot fit."""
-    keys = [TEXT, "model.context=4096", "model.width=1024", "run.batch_size=4096", "run.steps=1"]
+    keys = [TEXT, "model.vocabulary=500000", "run.batch_size=4096", "run.steps=1"]
     return trainer("run", "shakespeare", "--dir", "vast", keys=keys)
 
 
@@ -147,7 +148,7 @@ CHECKS = {
 }
 # The most seconds for each, the most telling first.
 LIMITS = {"doctor": 40, "gpt_124m": 170, "recipes": 100, "exactness": 80, "mlp_default": 40}
-LIMITS |= {"rows": 70, "determinism": 60, "logits": 40, "memory": 30, "lora": 120, "fused": 120}
+LIMITS |= {"rows": 70, "determinism": 60, "logits": 70, "memory": 30, "lora": 120, "fused": 120}
 
 
 def main() -> None:
@@ -156,13 +157,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path)
     parser.add_argument("--seconds", type=float, default=570, help="for all parts together")
     options = parser.parse_args()
-    if not options.out:  # One part, in the folder that its caller made.
-        (part,) = options.parts
-        print(json.dumps(CHECKS[part]() if part in CHECKS else benchmark(part)))
-        return
+    if set(options.parts) - set(LIMITS) or not (options.out or len(options.parts) == 1):
+        parser.error(f"give --out FILE, or one part. The parts are: {', '.join(LIMITS)}")
     figures, end = {}, time.monotonic() + options.seconds
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 2000)
+        if not options.out:
+            os.chdir(folder)
+            Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 2000)
+            (part,) = options.parts
+            print(json.dumps(CHECKS[part]() if part in CHECKS else benchmark(part)))
+            return
         for part in options.parts or LIMITS:
             began, result = time.monotonic(), "No time was left. Name this part in another call."
             if (limit := min(LIMITS[part], end - began)) > 10:
@@ -177,10 +181,9 @@ def main() -> None:
                 ]
                 ended = subprocess.run(
                     command,
-                    cwd=folder,
                     capture_output=True,
                     text=True,
-                    env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                    env=os.environ | {"HF_HUB_OFFLINE": "1", "TMPDIR": folder},
                 )
                 failure = {"status": ended.returncode, "error": ended.stderr[-2000:]}
                 result = failure if ended.returncode else json.loads(ended.stdout.splitlines()[-1])
