@@ -58,7 +58,7 @@ class Averages:
         return power.fit(self._profiles, power.Profile(self.step, width))
 
     def rebuild(self, width: float) -> HostWeights:
-        """All the model's arrays. Beside the result, memory holds one snapshot at most.
+        """All the model's arrays. The snapshots are read one array at a time.
 
         Those that are not averaged come from the last snapshot of the nearest width.
         """

@@ -41,11 +41,15 @@ class Snapshot:
         """Those with these names, or all, one at a time and each checked."""
         try:
             with safetensors.safe_open(self.path, "numpy") as file:
-                for name, digest in json.loads(file.metadata()["sha256"]).items():
-                    if names is None or name in names:
-                        if self._hash(array := file.get_tensor(name)) != digest:
-                            raise ValueError(f"{name} has changed")
-                        yield name, array
+                hashes = json.loads(file.metadata()["sha256"])
+            for name, digest in hashes.items():
+                if names is None or name in names:
+                    # Opened anew each time, so that the file's pages do not pile up in memory.
+                    with safetensors.safe_open(self.path, "numpy") as file:
+                        array = file.get_tensor(name)
+                    if self._hash(array) != digest:
+                        raise ValueError(f"{name} has changed")
+                    yield name, array
         except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
             raise RunError(
                 f"The snapshot {self.path} is damaged ({files.reason(error)})."

@@ -273,6 +273,32 @@ def saving(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     yield "Peak memory of that run", "weights, gradients, moments, EMA", peak / 1e9, 5 * 0.4, "GB"
 
 
+def ema(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """What 100M parameters add to the peak of `trainer ema`, with 16 snapshots and two widths."""
+    _write_mlp(bench)
+    settings = ["run.steps=8", "run.batch_size=8", "data.holdout=0.002"]
+    for name, width in (("short", 0.05), ("long", 0.1)):
+        settings.append(f'targets.{name}={{kind="power", width={width}, snapshot_every=1}}')
+
+    def peak(size: int) -> int:
+        chosen = [f"--set={setting}" for setting in (*settings, f"model.hidden={[size] * 17}")]
+        bench.process([*TRAINER, "run", "mlp.toml", "--dir", "run", *chosen])
+        ended = bench.process(
+            [*TRAINER, "ema", "run", "--width=0.06", "--width=0.08", "--out=ema.safetensors"]
+        )
+        shutil.rmtree(bench.folder / "run")
+        return ended.peak
+
+    found = bench.medians({"large": partial(peak, 2500), "tiny": partial(peak, 8)})
+    yield (
+        "Memory for `trainer ema`",
+        "the weights",
+        (found["large"] - found["tiny"]) / 1e9,
+        0.4,
+        "GB",
+    )
+
+
 def length(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     _write_mlp(bench)
 
@@ -345,6 +371,7 @@ WORKS = {
         sac,
         startup,
         saving,
+        ema,
         length,
         tables,
     )
