@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from trainer.config.errors import RunError
+from trainer.config.errors import InputError, RunError
 from trainer.core.host import files
-from trainer.core.host.tensors import write_safetensors
+from trainer.core.host.tensors import open_safetensors, write_safetensors
 from trainer.core.protocols.model import HostWeights
+
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError, InputError)
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,13 @@ class Snapshot:
         try:
             with safetensors.safe_open(self.path, "numpy") as file:
                 hashes = json.loads(file.metadata()["sha256"])
+            tensors = open_safetensors(self.path)
             for name, digest in hashes.items():
                 if names is None or name in names:
-                    # Opened anew each time, so that the file's pages do not pile up in memory.
-                    with safetensors.safe_open(self.path, "numpy") as file:
-                        array = file.get_tensor(name)
-                    if self._hash(array) != digest:
+                    if self._hash(array := tensors[name].read()) != digest:
                         raise ValueError(f"{name} has changed")
                     yield name, array
-        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        except _UNREADABLE as error:
             raise RunError(
                 f"The snapshot {self.path} is damaged ({files.reason(error)})."
             ) from None
