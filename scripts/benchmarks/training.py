@@ -1,0 +1,209 @@
+"""The works that measure how fast a run trains."""
+
+import string
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from benchmarks.harness import HERE, Bench, Row
+
+MLP = """
+run = { steps = 20000, batch_size = 64 }
+data = { path = "mlp.npz", holdout = 0 }
+model = { kind = "mlp", hidden = [128, 128] }
+task = { kind = "classification" }
+optimizer = { kind = "adamw", learning_rate = 1e-3 }
+targets = { ema = { kind = "ema", decay = 0.999 } }
+"""
+ROWS = f"""
+run = {{ steps = 500, batch_size = 1024 }}
+data = {{ kind = "arrays", holdout = 0 }}
+model = {{ kind = '{HERE}/plugins.py:Bags' }}
+task = {{ kind = "regression" }}
+optimizer = {{ kind = "adam" }}
+"""
+
+
+def write_mlp(bench: Bench) -> None:
+    random = np.random.default_rng(0)
+    np.savez(
+        bench.folder / "mlp.npz",
+        x=random.random((32_000, 64), np.float32),
+        y=random.integers(0, 10, 32_000, np.int32),
+    )
+    (bench.folder / "mlp.toml").write_text(MLP)
+
+
+def mlp(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Each runs on one thread and on all, and counts with the quicker."""
+    write_mlp(bench)
+    peers = {
+        "a hand-written JAX loop": ("mlp_jax",),
+        "Keras, steps_per_execution=100": ("mlp_keras", 100),
+        "Keras by default": ("mlp_keras", 1),
+        "PyTorch Lightning": ("mlp_lightning",),
+    }
+    counts, contenders = sorted({1, machine["cores"]}), {}
+    for count in counts:
+        threads = dict.fromkeys(("PJRT_NPROC", "OMP_NUM_THREADS"), str(count))
+        contenders[f"ours/{count}"] = partial(bench.speed, "mlp.toml", f"devices.threads={count}")
+        for name, arguments in peers.items():
+            contenders[f"{name}/{count}"] = partial(bench.peer_figure, *arguments, **threads)
+    found = bench.medians(contenders)
+    best = {name: max(found[f"{name}/{count}"] for count in counts) for name in ("ours", *peers)}
+    for peer in peers:
+        yield "MLP 64-128-128-10", peer, best["ours"], best[peer], "steps/s"
+    yield (
+        "The same on all threads",
+        "itself on one",
+        found[f"ours/{counts[-1]}"],
+        found["ours/1"],
+        "steps/s",
+    )
+
+
+def mlp_default(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    write_mlp(bench)
+    found = bench.medians(
+        {"ours": partial(bench.speed, "mlp.toml"), "hand": partial(bench.peer_figure, "mlp_jax")}
+    )
+    yield (
+        "MLP, at default settings",
+        "a hand-written JAX loop",
+        found["ours"],
+        found["hand"],
+        "steps/s",
+    )
+
+
+def _gpt(
+    bench: Bench, machine: dict[str, Any], shape: tuple[int, ...], dtype: str, modes: list[str]
+) -> Iterator[Row]:
+    layers, heads, width, context, vocabulary, batch = shape
+    letters = np.random.default_rng(0).choice(list(string.printable[:65]), 100_000)
+    (bench.folder / "text.txt").write_text("".join(letters))
+    keys = {
+        "layers": layers,
+        "heads": heads,
+        "width": width,
+        "context": context,
+        "vocabulary": vocabulary,
+    }
+    settings = [f"model.{key}={value}" for key, value in keys.items()]
+    settings += ["data.path=text.txt", "data.holdout=0", "run.steps=150", "log.every=10"]
+    settings += [f"run.batch_size={batch}", f"run.precision={dtype}"]
+    peers = {
+        mode: partial(bench.peer_figure, "gpt_torch", mode, dtype, ",".join(map(str, shape)))
+        for mode in modes
+    }
+    found = bench.medians(
+        {"ours": lambda: batch * context * bench.speed("shakespeare", *settings), **peers}
+    )
+    best = max(modes, key=lambda mode: found[mode])
+    work = f"GPT, {layers} layers of {width}, {dtype}"
+    yield work, f"PyTorch, {best}", found["ours"], found[best], "tokens/s"
+    operations = 6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * context * width
+    yield (
+        work,
+        "the matrix-product rate",
+        found["ours"] * operations / 1e9,
+        machine["gflops"][dtype],
+        "GFLOP/s",
+    )
+
+
+def gpt(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    return _gpt(bench, machine, (4, 4, 128, 64, 65, 12), "float32", ["eager", "compiled"])
+
+
+def gpt_bfloat16(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    return _gpt(bench, machine, (4, 4, 128, 64, 65, 12), "bfloat16", ["eager", "compiled"])
+
+
+def gpt_124m(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    if machine["devices"][0]["platform"] == "gpu":
+        yield from _gpt(bench, machine, (12, 12, 768, 1024, 50304, 16), "bfloat16", ["compiled"])
+
+
+def _write_rows(bench: Bench) -> Callable[..., float]:
+    """26 ids in each of 1,024 examples, by Zipf's law with exponent 1.1, spread over the table."""
+    random = np.random.default_rng(0)
+    ranks = random.zipf(1.1, (32 * 1024, 26)).astype(np.uint64)
+    for size in (10**5, 10**7):
+        (bench.folder / f"rows{size}").mkdir(exist_ok=True)
+        np.save(
+            bench.folder / f"rows{size}/x.npy",
+            (ranks * np.uint64(2654435761) % size).astype(np.int32),
+        )
+        np.save(bench.folder / f"rows{size}/y.npy", random.standard_normal(len(ranks), np.float32))
+    (bench.folder / "rows.toml").write_text(ROWS)
+
+    def ours(size: int, *more: str) -> float:
+        return bench.speed("rows.toml", f"data.path=rows{size}", f"model.rows={size}", *more)
+
+    return ours
+
+
+def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    ours = _write_rows(bench)
+    dense = "optimizer.groups=[{match='table', kind='adam'}]", "run.steps=4", "log.every=1"
+    others = {
+        "PyTorch SparseAdam": partial(bench.peer_figure, "rows_torch", 10**7),
+        "dense Optax Adam": partial(ours, 10**7, *dense),
+        "itself on 100k rows": partial(ours, 10**5),
+    }
+    found = bench.medians({"ours": partial(ours, 10**7), **others})
+    for other in others:
+        yield "Row Adam, 10M x 16", other, found["ours"], found[other], "steps/s"
+
+
+def dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """rejax steps ten environments side by side and evaluates once; so does the first of ours.
+
+    Both use one thread, which is quicker here than one for each core.
+    """
+    alike = "task.envs=10", "task.steps_per_update=1", "eval.every=49000", "task.eval_episodes=128"
+    found = bench.medians(
+        {
+            "ours": lambda: bench.run("cartpole", *alike)[0].seconds,
+            "shipped": lambda: bench.run("cartpole")[0].seconds,
+            "rejax": lambda: bench.peer("dqn_rejax", PJRT_NPROC="1").seconds,
+        }
+    )
+    yield (
+        "CartPole DQN, whole process",
+        "rejax",
+        60 / found["ours"],
+        60 / found["rejax"],
+        "runs/min",
+    )
+    yield "The same, as shipped", "rejax", 60 / found["shipped"], 60 / found["rejax"], "runs/min"
+
+
+def rows_ema(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    ours = partial(_write_rows(bench), 10**7)
+    found = bench.medians({"with": partial(ours, "targets.ema.kind=ema"), "without": ours})
+    yield (
+        "Row Adam with an EMA",
+        "without",
+        1e3 / found["with"],
+        1e3 / found["without"],
+        "ms a step",
+    )
+
+
+def sac(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Each trains on one thread with a warm compilation cache, and evaluates once."""
+    contenders = {
+        "ours": lambda: bench.run("sac", "eval.every=20000")[0].seconds,
+        "rejax": lambda: bench.peer("sac_rejax", PJRT_NPROC="1").seconds,
+    }
+    found = bench.medians(contenders)
+    yield (
+        "Pendulum SAC, whole process",
+        "rejax",
+        60 / found["ours"],
+        60 / found["rejax"],
+        "runs/min",
+    )
