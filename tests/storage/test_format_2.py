@@ -19,12 +19,20 @@ def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
     shutil.copytree(FOLDERS, "old")
     run, expected = f"old/{name}", EXPECTED[name]
     assert sh.json("inspect", run, "--verify")["digest"] == expected["digest"]
-    moved = f"--set=data.path=old/{expected['data']}"
-    scores = sh.json("eval", run, moved)
-    assert {key: scores[key] for key in expected["loss"]} == pytest.approx(expected["loss"], 1e-4)
-    assert sh.json("resume", run, moved)["step"] == 6
+    key = expected.get("key", "data.path")
+    moved = [f"--set={key}=old/{expected['data']}"] if "data" in expected else []
+    rounding = expected.get("tolerance", 0)  # For bfloat16.
+    scores = sh.json("eval", run, *moved)
+    losses = {key: scores[key] for key in expected["loss"]}
+    assert losses == pytest.approx(expected["loss"], rounding or 1e-4)
+    assert sh.json("resume", run, *moved)["step"] == 6
     for record, then in zip(sh.history(run), expected["history"], strict=True):
-        assert all(record[k] == (v and pytest.approx(v, rel=1e-3)) for k, v in then.items())
+        assert all(record[k] == (v and pytest.approx(v, rounding or 1e-3)) for k, v in then.items())
+
+
+def test_a_fused_sweep_ranks_as_it_did(sh):
+    rows = sh.json("compare", FOLDERS / "sweep")["rows"]
+    assert [row["values"] for row in rows] == [[0.7073035836219788], [0.851159143447876]]
 
 
 def test_words_keep_their_rows():
