@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.places import cache_folder
+from trainer.core.devices.launchers import has_gpu
 
 # Huge pages make random rows of a large table quicker to reach. The rest keeps a step's freed
 # buffers for the next step, where glibc would return them to the kernel each time.
@@ -33,12 +34,18 @@ def prepare() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if not _trains() or "--dry-run" in sys.argv:
-        # JAX would take three quarters of the memory of a GPU that may be training.
+        # JAX would take most of the memory of a GPU that may be training.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Orbax logs hundreds of lines about a failed write, which is then reported in one.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).disabled = True
+    logging.getLogger("jax._src.xla_bridge").addFilter(_is_not_about_a_missing_gpu)
     sys.unraisablehook = _report_unless_from_a_failed_write
+
+
+def _is_not_about_a_missing_gpu(record: logging.LogRecord) -> bool:
+    """With the CUDA plug-in installed and no GPU, as for `--on`, JAX logs a whole traceback."""
+    return has_gpu() or "plugin configuration error" not in record.getMessage()
 
 
 def _trains() -> bool:

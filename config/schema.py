@@ -38,6 +38,12 @@ def _period(value: Any) -> Any:
     return whole(value)
 
 
+def _microbatches(value: Any) -> Any:
+    if value != "auto" and (type(whole(value)) is not int or value < 1):
+        raise ValueError('must be a whole number, at least 1, or "auto"')
+    return whole(value)
+
+
 def _regex(pattern: str) -> str:
     try:
         re.compile(pattern)
@@ -99,11 +105,16 @@ class Run(Table):
     steps: Count | None = None
     epochs: Positive | None = None
     batch_size: Count = 64
-    microbatches: Count = 1
+    microbatches: Annotated[int | Literal["auto"], BeforeValidator(_microbatches)] = 1
     seed: Seed = 0
     precision: Literal["float32", "bfloat16"] = "float32"
     on_nonfinite: Literal["stop", "skip"] = "stop"
     max_time: Duration | None = None
+
+    @property
+    def microbatch_count(self) -> int:
+        """It is 1 until "auto" has been replaced by a number."""
+        return 1 if self.microbatches == "auto" else self.microbatches
 
 
 class Data(Component):

@@ -9,6 +9,7 @@ from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.cli.training import find, show_outcome, summarized, watched
+from trainer.config.errors import InputError
 from trainer.config.overrides import parse_overrides
 from trainer.core.host.notices import size_text
 
@@ -23,6 +24,10 @@ def command(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check and describe; train nothing.")
     ] = False,
+    on: Annotated[
+        str | None,
+        Option(metavar="KIND[:COUNT]", help="With --dry-run: compile for such GPUs, as in h100:8."),
+    ] = None,
     profile: Annotated[bool, Option("--profile", help="Write a trace of a few steps.")] = False,
     coordinator: shared.Coordinator = None,
     processes: shared.Processes = None,
@@ -32,12 +37,16 @@ def command(
 
     from trainer.config.recipe import read_recipe
 
+    if on is not None and not dry_run:
+        raise InputError("--on only compiles for those GPUs, and cannot train. Add --dry-run.")
     source = find(recipe)
     checked = read_recipe(source, parse_overrides(set))
+    if dry_run:
+        from trainer.core.commands.dry_run import dry_run as describe
+
+        return describe(checked, source, on)
     from trainer.core.commands import run
 
-    if dry_run:
-        return run.dry_run(checked, source)
     train = partial(run.run_recipe, checked, source, dir, resume)
     return summarized(
         watched(train, context, (coordinator, processes, process_id), stop_at, profile)
@@ -68,3 +77,34 @@ def show(result: Result) -> None:
     text.pairs(
         (names.get(part, part), size_text(size)) for part, size in result["memory"].items() if size
     )
+    if "fits" in result:
+        _show_fit(result)
+        _show_estimate(result["estimate"])
+
+
+def _show_fit(result: Result) -> None:
+    if evaluation := result["evaluation_memory"]:
+        text.say(f"An evaluation takes {size_text(evaluation)} in place of a step's memory.")
+    needed, available = size_text(result["needed"]), size_text(result["available"])
+    verdict = "It fits" if result["fits"] else "It does not fit"
+    text.say(f"\n{verdict}: it needs {needed} of the {available} that a run takes on each device.")
+    if result["suggestion"]:
+        text.say(f"It does with: {' '.join(f'--set {each}' for each in result['suggestion'])}")
+    elif not result["fits"]:
+        text.say(
+            "No setting that was tried helps enough. Use more or larger GPUs, a shorter context, "
+            "[lora], a leaner optimizer or a smaller model."
+        )
+
+
+def _show_estimate(estimate: Result) -> None:
+    text.say("\nEstimated time of a step, from the compiled program (not a measurement):")
+    seconds = {**estimate["seconds"], "total": estimate["step_seconds"]}
+    names = {"products": "matrix products", "memory": "other kernels"}
+    text.pairs(
+        (names.get(kind, kind), f"{each * 1000:,.3f} ms") for kind, each in seconds.items() if each
+    )
+    if sent := estimate["communication_bytes"]:
+        text.say(f"Each device sends {size_text(sent)} in a step.")
+    if tokens := estimate.get("tokens_per_second"):
+        text.say(f"That is an estimated {float(f'{tokens:.3g}'):,.0f} tokens a second.")

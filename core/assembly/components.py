@@ -19,6 +19,7 @@ from trainer.core.parameters.adapters.linen import LinenModel
 from trainer.core.parameters.lora import add_adapters
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataKind
+from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.model import HasDefaults
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.protocols.task import Context, Task
@@ -73,7 +74,15 @@ def defaults_from(factory: Any, table: Component) -> dict[str, Any]:
 def read_model(table: Model, key: str = "model") -> Bound:
     factory = plugins.resolve(table.kind, f"{key}.kind", BUILT_IN["model"])
     supplied = ["rngs", "spec", *(("parent", "name") if _is_linen(factory) else ())]
-    return _bind(factory, table, key, supplied + ["key"] * _takes_key(factory, table.arguments))
+    supplied += ["key"] * _takes_key(factory, table.arguments)
+    supplied += ["hardware"] * _takes_hardware(factory)
+    return _bind(factory, table, key, supplied)
+
+
+def _takes_hardware(factory: Any) -> bool:
+    """Whether its `hardware` is annotated as ours, and so is no setting of its own."""
+    wanted = parameters_of(factory).get("hardware") if callable(factory) else None
+    return wanted is not None and Hardware.__name__ in str(wanted.annotation)
 
 
 def _takes_key(factory: Any, arguments: Mapping[str, Any]) -> bool:
@@ -226,11 +235,16 @@ def needs_data(model: Bound) -> bool:
 
 
 def build_network(
-    model: Bound, spec: DataSpec | None, precision: str = "float32", lora: Lora | None = None
+    model: Bound,
+    spec: DataSpec | None,
+    precision: str = "float32",
+    lora: Lora | None = None,
+    hardware: Hardware | None = None,
 ) -> Network:
     def build(key: jax.Array) -> Any:
         rngs = nnx.Rngs(key)
-        offered = {"key": key} if _takes_key(model.factory, model.arguments) else {}
+        offered: dict[str, Any] = {"key": key} if _takes_key(model.factory, model.arguments) else {}
+        offered |= {"hardware": hardware or Hardware()} if _takes_hardware(model.factory) else {}
         made = model(rngs=rngs, spec=spec, **offered)
         if lora:
             add_adapters(made, lora, key)

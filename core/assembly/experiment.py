@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from trainer.core.assembly.targets import build_targets, build_teachers
 from trainer.core.devices import machine
 from trainer.core.devices.rules import find_splits
 from trainer.core.devices.sharding import Layout
-from trainer.core.host import notices
 from trainer.core.learner.forward import Problem
 from trainer.core.learner.optimizer import Optimizer
 from trainer.core.learner.step import Learner
@@ -55,6 +54,10 @@ class Experiment:
     def network(self) -> Network:
         return self.learner.problem.network
 
+    def with_microbatches(self, count: int) -> "Experiment":
+        recipe = self.recipe.with_values({"run.microbatches": count})
+        return replace(self, recipe=recipe, learner=replace(self.learner, microbatches=count))
+
     @property
     def metadata(self) -> dict[str, Any]:
         """What a run folder records, so that some commands need not run the model's code."""
@@ -68,18 +71,19 @@ def assemble(
     stored: DataSchema | None = None,
     inherited: Inherited | None = None,
     began: int = FORMAT,
+    layout: Layout | None = None,
 ) -> Experiment:
     """Open the data, trace the model and set up its optimizer.
 
-    A resumed run gives its `stored` schema, and the format in which it `began`.
+    A resumed run gives its `stored` schema, and the format in which it `began`. The `layout` is by
+    default the one that the recipe asks of this machine.
     """
-    layout = machine.find_layout(resolved.recipe.devices)
+    layout = layout or machine.find_layout(resolved.recipe.devices)
     _check_batch(resolved.recipe.run, layout.shards)
     recipe, data, task = open_data(resolved, stored, inherited)
     recipe, steps = settle(recipe, data, task)
-    problem = build_problem(resolved, data.schema.spec, task)
+    problem, layout = build_problem(resolved, data.schema.spec, task, layout)
     network = problem.network
-    layout = split_model(layout, recipe.devices, resolved.model, network)
 
     problems = Problems()
     learnable = [p for p in network.parameters if p.learnable]
@@ -100,19 +104,20 @@ def assemble(
     problems.raise_any()
 
     network.hold_statistics(frozen, recipe.params.freeze)
-    if recipe.run.batch_size == recipe.run.microbatches and network.statistics:
-        notices.warn(
-            "Each micro-batch has one example, so BatchNorm normalizes it against itself alone, "
-            "which leaves nothing of a dense layer's output. Raise run.batch_size, lower "
-            "run.microbatches, or use LayerNorm."
-        )
     objectives = build_objectives(recipe.losses, network, optimizer)
     optimizer = Optimizer(
         {name: group for o in objectives for name, group in o.optimizer.groups.items()}
     )
     skip = recipe.run.on_nonfinite == "skip"
     learner = Learner(
-        problem, objectives, optimizer, targets, recipe.run.microbatches, skip, layout.spread
+        problem,
+        objectives,
+        optimizer,
+        targets,
+        recipe.run.microbatch_count,
+        skip,
+        layout.spread,
+        layout.hardware.platform,
     )
     counted, hooks = (
         sum(p.size for p in learnable if p.name not in uncounted),
@@ -132,22 +137,25 @@ def assemble(
     )
 
 
-def split_model(layout: Layout, settings: schema.Devices, model: Bound, network: Network) -> Layout:
-    own = getattr(model.factory, "sharding_rules", {})
-    return layout.with_splits(
-        find_splits(settings.rules or [], own, network.parameters, layout.sizes)
-    )
-
-
-def build_problem(resolved: Resolved, spec: DataSpec, task: Task) -> Problem:
+def build_problem(
+    resolved: Resolved, spec: DataSpec, task: Task, layout: Layout
+) -> tuple[Problem, Layout]:
+    """The model and task for these devices, and the layout with the model split over them."""
     recipe = resolved.recipe
-    network = components.build_network(resolved.model, spec, recipe.run.precision, recipe.lora)
-    teachers = build_teachers(recipe, spec)
+    network = components.build_network(
+        resolved.model, spec, recipe.run.precision, recipe.lora, layout.hardware
+    )
+    teachers = build_teachers(recipe, spec, layout.hardware)
+    models_rules = getattr(resolved.model.factory, "sharding_rules", {})
+    splits = find_splits(recipe.devices.rules or [], models_rules, network.parameters, layout.sizes)
+    layout = layout.with_splits(splits)
+    for each in (network, *teachers.values()):
+        each.adapter.gather_on_use(layout.gathers(each.parameters))
     augment = [
         partial(each.partial, spec=spec) if each.requires("spec") else each.partial
         for each in resolved.augment
     ]
-    return Problem(network, task, teachers, resolved.data is not None, augment)
+    return Problem(network, task, teachers, resolved.data is not None, augment), layout
 
 
 def goal_of(recipe: schema.Recipe) -> Goal | None:
@@ -157,13 +165,13 @@ def goal_of(recipe: schema.Recipe) -> Goal | None:
 
 
 def eval_batch_size(recipe: schema.Recipe) -> int:
-    return recipe.eval.batch_size or recipe.run.batch_size // recipe.run.microbatches
+    return recipe.eval.batch_size or recipe.run.batch_size // recipe.run.microbatch_count
 
 
 def _check_batch(run: schema.Run, devices: int) -> None:
-    unit = run.microbatches * devices
+    unit = run.microbatch_count * devices
     if run.batch_size % unit:
-        each = f" in each of {run.microbatches} micro-batches" if run.microbatches > 1 else ""
+        each = f" in each of {run.microbatches} micro-batches" if run.microbatch_count > 1 else ""
         raise RecipeError(
             f"run.batch_size: {run.batch_size} does not divide among {devices} devices{each}. "
             f"Use a multiple of {unit}, such as {math.ceil(run.batch_size / unit) * unit}, "

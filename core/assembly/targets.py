@@ -12,6 +12,7 @@ from trainer.core.learner.forward import Problem
 from trainer.core.learner.targets import Target, ema_rate, power_rate
 from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
+from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.spec import DataSpec
 
 # Averaging all of a table with more values than this costs more than a typical step.
@@ -25,13 +26,14 @@ _MOTIONS: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
 }
 
 
-def build_teachers(recipe: schema.Recipe, spec: DataSpec) -> dict[str, Network]:
+def build_teachers(recipe: schema.Recipe, spec: DataSpec, hardware: Hardware) -> dict[str, Network]:
     """The networks of the targets that have a model of their own."""
     return {
         name: components.build_network(
             components.read_model(target.model, f"targets.{name}.model"),
             replace(spec, outputs=target.outputs or spec.outputs),
             recipe.run.precision,
+            hardware=hardware,
         )
         for name, target in recipe.targets.items()
         if target.model

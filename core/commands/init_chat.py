@@ -16,6 +16,7 @@ from trainer.config.recipe import in_recipe, recipe_text
 from trainer.config.validation import validate
 from trainer.core.assembly.resolve import open_data, resolve
 from trainer.core.data import inputs
+from trainer.core.devices import machine
 from trainer.core.host import files
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,6 +60,12 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
     }
     raw = apply_overrides(raw, {"data.path": data, **overrides})
     with in_recipe(Path("init")):
+        layout = machine.find_layout(validate(raw).devices)
+    if layout.hardware.has_bfloat16:
+        raw["run"].setdefault("precision", "bfloat16")
+        if raw["model"]["kind"] == "llama" and raw["run"]["precision"] == "bfloat16":
+            raw["model"].setdefault("param_dtype", "bfloat16")
+    with in_recipe(Path("init")):
         longest = min(
             resolve(validate(raw)).recipe.model.arguments.get("context", _LONGEST), _LONGEST
         )
@@ -69,6 +76,7 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
     lengths = rows.stored["lengths"]
     context = min(64 * math.ceil(np.quantile(lengths, 0.99) / 64), longest)
     batch = max(_TOKENS_A_STEP // (context * lengths.shape[1]), 1)
+    batch = math.ceil(batch / layout.shards) * layout.shards
     examples = len(lengths) if pairs else lengths.sum() / context
     steps = max(math.ceil(_EPOCHS * examples / batch), _FEWEST_STEPS)
     sizes: dict[str, Any] = {"run.steps": steps, "run.batch_size": batch, "data.context": context}

@@ -1,4 +1,4 @@
-"""`run`: train a recipe, or only describe what that would take."""
+"""`run`: train a recipe."""
 
 import itertools
 from collections.abc import Mapping
@@ -6,20 +6,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trainer.config import schema
 from trainer.config.errors import InputError, listing
 from trainer.config.overrides import Overrides, flatten, parse_overrides
 from trainer.config.places import Place, user_path
-from trainer.config.recipe import FROM_PYTHON, find_recipe, in_recipe, read_recipe, recipe_from
+from trainer.config.recipe import FROM_PYTHON, find_recipe, read_recipe, recipe_from
 from trainer.core.assembly import live, plugins
-from trainer.core.devices import machine
 from trainer.core.host import notices
 from trainer.core.runs.bar import progress_bar
-from trainer.core.runs.changes import use_own_plugins
-from trainer.core.runs.launch import launch, make_plan, start_jax
-from trainer.core.runs.plan import device_bytes, memory_may_run_out
+from trainer.core.runs.changes import as_begun
+from trainer.core.runs.launch import launch
 from trainer.core.runs.stored import StoredRun
 from trainer.core.runs.training import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
@@ -87,39 +83,5 @@ def run_recipe(
     folder = RunFolder(user_path(dir or Path("runs", source.stem)))
     if resume and folder.exists:
         stored = StoredRun.open(folder.path)
-        return launch(use_own_plugins(recipe, stored), source, stored.folder, controls, stored)
+        return launch(as_begun(recipe, stored), source, stored.folder, controls, stored)
     return launch(recipe, source, folder, controls)
-
-
-def dry_run(recipe: schema.Recipe, source: Path) -> Mapping[str, Any]:
-    """What a run would be: its recipe, groups, count and memory on a device."""
-    start_jax(recipe)
-    with in_recipe(source):
-        plan = make_plan(recipe)
-    experiment, shapes = plan.experiment, plan.shapes
-    groups = {
-        name: f"{label} ({group.kind})"
-        for label, group in experiment.learner.optimizer.groups.items()
-        for name in group.names
-    }
-    memory = {
-        part: device_bytes(getattr(shapes, part)) for part in ("weights", "optimizer", "targets")
-    }
-    memory["task"] = device_bytes(shapes.carry)
-    with memory_may_run_out():
-        analysis = plan.compile(plan.steps.program).memory_analysis()
-    memory["step"] = getattr(analysis, "temp_size_in_bytes", 0)
-    train, show = experiment.data.train, experiment.data.show
-    example = {name: a[0] for name, a in train[np.arange(1)].items()} if train and show else {}
-    return {
-        **({"example": show(example)} if show else {}),
-        "recipe": experiment.recipe.as_dict(),
-        "steps": experiment.steps,
-        "devices": machine.describe(experiment.layout.devices),
-        "parameters": [
-            p.as_dict() | {"group": groups.get(p.name, "frozen" if p.learnable else p.role)}
-            for p in experiment.network.parameters
-        ],
-        "total": experiment.counted,
-        "memory": memory | {"total": sum(memory.values())},
-    }

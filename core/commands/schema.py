@@ -13,7 +13,7 @@ from trainer.core.assembly.arguments import parameters_of, type_of
 from trainer.core.assembly.optax_rules import known_optimizers
 from trainer.core.host import files
 
-_SUPPLIED = ("rngs", "spec", "batch_size", "batch", "key", "model", "data")
+_SUPPLIED = ("rngs", "spec", "hardware", "batch_size", "batch", "key", "model", "data")
 _TEXT = {"type": "string"}
 _TEXTS = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
 

@@ -11,7 +11,8 @@ from trainer.core.protocols.spec import DataSpec
 
 IGNORED = -100  # PyTorch's and Hugging Face's mark for "no label".
 MAX_CLASSES = 100_000
-CATEGORICAL = {"classes": MAX_CLASSES, "tokens": 1_000_000}  # With the most that there may be.
+# With the most that there may be.
+CATEGORICAL = {"classes": MAX_CLASSES, "tokens": 1_000_000, "preferences": 1_000_000}
 
 
 def with_labels(

@@ -15,24 +15,20 @@ from trainer.core.devices import cluster
 from trainer.core.devices.launchers import has_gpu
 from trainer.core.devices.sharding import Layout
 from trainer.core.host import files, notices
+from trainer.core.protocols.hardware import Hardware
 
-_INSTALL = {"gpu": 'pip install "jax[cuda13]"', "tpu": 'pip install "jax[tpu]"'}
+_INSTALL = {
+    "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]", for a driver before 580 or a card '
+    "before Turing)",
+    "tpu": 'pip install "jax[tpu]"',
+}
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 # XLA splits sums among its threads, so their number changes the last bits of a result.
 _THREADS = "PJRT_NPROC"
 
-_CPU_OPTIONS: dict[str, Any] = {
-    # Use each array while it is in the cache, rather than hand many small operations to threads.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    # Without this, XLA copies weights that it could update in place.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
-    "xla_cpu_prefer_vector_width": 512,
-}
-# cuBLAS does the matrix products, as in MaxText. This has not been measured here.
-_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
-_NO_TF32 = ("6.0", "6.1", "7.0", "7.5")
-# At higher levels LLVM vectorizes across a table's short rows, not along them, and is far slower.
-_ROW_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+# JAX would take 0.75 of a GPU's memory. NCCL, cuBLAS and the kernels' code live outside this share.
+_MEMORY_FRACTION = 0.9
+_FRACTION_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def configure(settings: Devices, threads: int | None = None) -> int:
@@ -47,6 +43,8 @@ def configure(settings: Devices, threads: int | None = None) -> int:
     if not xla_bridge.backends_are_initialized():
         threads = settings.threads or threads
         os.environ[_THREADS] = str(threads or current)
+        if not any(name in os.environ for name in _FRACTION_NAMES):
+            os.environ[_FRACTION_NAMES[0]] = str(_MEMORY_FRACTION)
         if wants_flag:
             os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
         if settings.platform == "cpu":
@@ -82,18 +80,10 @@ def _cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def compile_steps(program: jax.stages.Lowered, device: Any, by_rows: bool) -> jax.stages.Compiled:
-    """Compile the training steps, on a CPU with the options measured to be quickest there."""
-    on_cpu = _CPU_OPTIONS | (_ROW_OPTIONS if by_rows else {})
-    options = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(device.platform, {})
-    flags = os.environ.get("XLA_FLAGS", "")
-    try:
-        return program.compile({name: v for name, v in options.items() if name not in flags})
-    except jax.errors.JaxRuntimeError as error:
-        # XLA's options come and go between its releases.
-        if not any(name in str(error) for name in options):
-            raise
-        return program.compile()
+def memory_fraction() -> float:
+    """The share of a GPU's memory that a run takes."""
+    given = (float(os.environ[name]) for name in _FRACTION_NAMES if os.environ.get(name))
+    return next(given, _MEMORY_FRACTION)
 
 
 def find_devices(settings: Devices) -> list[Any]:
@@ -141,13 +131,13 @@ def find_devices(settings: Devices) -> list[Any]:
     return devices[:count]
 
 
-def find_layout(settings: Devices) -> Layout:
-    return Layout(find_devices(settings), settings.sharding == "fsdp", settings.mesh)
+def find_layout(settings: Devices, under_vmap: bool = False) -> Layout:
+    return Layout(find_devices(settings), settings.sharding == "fsdp", settings.mesh, under_vmap)
 
 
-def mention_precision(device: Any, precision: str) -> None:
-    short = {"gpu": "TF32, with 11", "tpu": "bfloat16, with 8"}.get(device.platform)
-    is_old = device.platform == "gpu" and str(getattr(device, "compute_capability", "")) in _NO_TF32
+def mention_precision(hardware: Hardware, precision: str) -> None:
+    short = {"gpu": "TF32, with 11", "tpu": "bfloat16, with 8"}.get(hardware.platform)
+    is_old = 0 < hardware.compute_capability < 8
     if short and not is_old and precision == "float32" and not jax.default_matmul_precision.value:
         notices.say(
             f"On this device, float32 matrix products round their inputs to {short} significant "

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from trainer.config.errors import Problems, suggestion
 from trainer.config.schema import ShardingRule
-from trainer.core.devices.sharding import DATA, Splits
+from trainer.core.devices.sharding import Splits
 from trainer.core.host import notices
 from trainer.core.parameters.names import Parameter, no_match
+from trainer.core.protocols.hardware import DATA
 
 
 def find_splits(

@@ -1,18 +1,46 @@
 """How state and batches are laid out over devices."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer.core.learner.state import TrainState
+from trainer.core.parameters.adapters.base import Gather
+from trainer.core.parameters.names import Parameter
+from trainer.core.protocols.hardware import DATA, Hardware
 from trainer.core.protocols.spec import Batch
 
-DATA = "data"
 # For a parameter's name, the mesh's axis along which each of its own is split, or "".
 Splits = Mapping[str, Sequence[str]]
+
+
+def hardware_of(device: Any) -> Hardware:
+    capability = str(getattr(device, "compute_capability", ""))  # AMD's are such as "gfx942".
+    is_nvidia = device.platform == "gpu" and capability.replace(".", "").isdecimal()
+    return Hardware(device.platform, float(capability) if is_nvidia else 0.0)
+
+
+def arranged(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """The devices in this shape, with neighbours along the last axis the most closely linked."""
+    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+    if ordered[0].platform != "tpu":
+        return np.reshape(ordered, shape)
+    slices = len({getattr(device, "slice_index", 0) for device in ordered})
+    if slices > 1 and shape[0] % slices == 0:  # Only the batch is split over the slow links.
+        within, between = (shape[0] // slices, *shape[1:]), (slices, *[1] * len(shape[1:]))
+        return mesh_utils.create_hybrid_device_mesh(
+            within, between, ordered, allow_split_physical_axes=True
+        )
+    try:
+        return mesh_utils.create_device_mesh(shape, ordered, allow_split_physical_axes=True)
+    except (AssertionError, NotImplementedError, ValueError):  # They are no whole block of chips.
+        return np.reshape(ordered, shape)
 
 
 class Layout:
@@ -21,6 +49,7 @@ class Layout:
     Attributes:
         sizes: The length of each of the mesh's axes.
         shards: The number of parts into which a batch is split.
+        hardware: What the programs for these devices are traced with.
     """
 
     def __init__(
@@ -28,18 +57,23 @@ class Layout:
         devices: Sequence[Any],
         fsdp: bool = False,
         sizes: Mapping[str, int] | None = None,
-        splits: Splits | None = None,
+        under_vmap: bool = False,
     ) -> None:
-        self.devices = sorted(devices, key=lambda device: (device.process_index, device.id))
         # Data comes first, so that the other axes, which talk more, stay within a host.
         self.sizes = {DATA: 1, **sizes} if sizes else {DATA: len(devices)}
         self.shards = self.sizes[DATA]
-        self._mesh = Mesh(np.reshape(self.devices, tuple(self.sizes.values())), tuple(self.sizes))
-        self._fsdp, self._splits = fsdp, splits or {}
+        self._mesh = Mesh(arranged(devices, tuple(self.sizes.values())), tuple(self.sizes))
+        self.devices = list(self._mesh.devices.flat)
+        self._fsdp = fsdp
+        self._splits: Splits = {}
         self.replicated = NamedSharding(self._mesh, PartitionSpec())
+        mesh = self._mesh if len(devices) > 1 else None
+        self.hardware = replace(hardware_of(devices[0]), mesh=mesh, under_vmap=under_vmap)
 
     def with_splits(self, splits: Splits) -> "Layout":
-        return Layout(self.devices, self._fsdp, self.sizes, splits)
+        layout = copy.copy(self)
+        layout._splits = splits
+        return layout
 
     def along(self, axis: int, length: int) -> NamedSharding:
         """Split along `axis` if its `length` divides among the shards, else copied to each."""
@@ -47,10 +81,11 @@ class Layout:
             return self.replicated
         return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, DATA))
 
-    def of_weight(self, path: Sequence[Any], array: Any) -> NamedSharding:
+    def of_weight(self, path: Sequence[Any], array: Any, whole: bool = False) -> NamedSharding:
         """For a weight, or its like in the optimizer or a target, at this path in a tree.
 
-        `fsdp` splits the first free axis that divides, which for a table is its rows.
+        `fsdp` splits the first free axis that divides, which for a table is its rows, unless the
+        weight is wanted `whole`.
         """
         shape, axes = array.shape, [""] * len(array.shape)
         for rule in (self._splits.get(getattr(entry, "key", ""), ()) for entry in path):
@@ -58,10 +93,20 @@ class Layout:
                 pairs = zip(rule, shape, strict=True)
                 axes = ["" if n % self.sizes.get(axis, 1) else axis for axis, n in pairs]
         free = [i for i, n in enumerate(shape) if n and not axes[i] and n % self.shards == 0]
-        if self._fsdp and free and DATA not in axes:
+        if self._fsdp and not whole and free and DATA not in axes:
             axes[free[0]] = DATA
         named = [axis if self.sizes.get(axis, 1) > 1 else None for axis in axes]
         return NamedSharding(self._mesh, PartitionSpec(*named)) if any(named) else self.replicated
+
+    def gathers(self, parameters: Sequence[Parameter]) -> dict[str, Gather]:
+        """For the weights that `fsdp` splits. A table that is read by rows stays in its shards."""
+        gathers = {}
+        for p in (p for p in parameters if p.role == "weight"):
+            path = [jax.tree_util.DictKey(p.name)]
+            stored, used = self.of_weight(path, p), self.of_weight(path, p, whole=True)
+            if stored != used:
+                gathers[p.name] = Gather(p.shape, stored, used)
+        return gathers
 
     def of_state(self, shapes: TrainState) -> TrainState:
         """The sharding of each array of the state."""
@@ -70,12 +115,8 @@ class Layout:
         return shardings._replace(key=self.replicated, carry=carry)
 
     def spread(self, batch: Batch) -> Batch:
-        """Inside a compiled function, the batch split by examples."""
-        if len(self.devices) == 1:
-            return batch
-        return jax.tree.map(
-            lambda array: jax.lax.with_sharding_constraint(array, self.along(0, len(array))), batch
-        )
+        """Inside a compiled function, the batch split by examples, even if they do not divide."""
+        return jax.tree.map(lambda array: self.hardware.split(array, DATA), batch)
 
     def share(self, length: int) -> np.ndarray:
         """The positions in a batch of `length` that this process must read."""

@@ -6,20 +6,6 @@ from typing import Any
 
 from jax.extend import core
 
-# The makers' figures for dense bfloat16 products, in TFLOP/s. The first name that matches counts.
-_PEAKS = {
-    "B200": 2250,
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "L40S": 362,
-    "TPU v6 lite": 918,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v4": 275,
-}
 # cuDNN's attention stands for two products going forward and four going back.
 _ATTENTION = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 4}
 
@@ -49,18 +35,17 @@ class Speeds:
         return {name: value for name, value in figures.items() if value}
 
 
-def peak_of(devices: list[Any]) -> float | None:
-    """The operations a second that these devices can do together."""
-    kind = devices[0].device_kind
-    return next((1e12 * peak * len(devices) for name, peak in _PEAKS.items() if name in kind), None)
-
-
 def operations(program: Any) -> float:
     """The multiplications and additions in a jaxpr's matrix products and convolutions.
 
     A loop of unknown length counts once, and what `remat` computes again is left out.
     """
-    return sum(map(_operations, getattr(program, "jaxpr", program).eqns))
+    equations = getattr(program, "jaxpr", program).eqns
+    return sum(_operations(each) for each in equations if not _is_repeated(each))
+
+
+def _is_repeated(equation: Any) -> bool:
+    return "rematted_computation" in str(equation.source_info.name_stack)
 
 
 def _operations(equation: Any) -> float:
@@ -75,5 +60,7 @@ def _operations(equation: Any) -> float:
     if name in _ATTENTION:
         return 2.0 * _ATTENTION[name] * math.prod(shapes[0]) * shapes[1][1]
     inner = [operations(each) for each in core.jaxprs_in_params(params)]
-    share = 2 / 3 if params.get("differentiated") else params.get("length", 1)
-    return max(inner, default=0.0) if name == "cond" else share * sum(inner) if inner else 0.0
+    if name == "cond":
+        return max(inner)
+    copies = params["mesh"].size if name == "shard_map" else params.get("length", 1)
+    return copies * sum(inner) if inner else 0.0

@@ -44,6 +44,7 @@ def differentiate(
     *,
     tables: Collection[str],
     microbatches: int,
+    platform: str,
 ) -> Backward:
     """The gradient of `objective(params, buffers, batch, key)`; `tables` get theirs as Rows."""
 
@@ -54,7 +55,9 @@ def differentiate(
         result = backward(buffers, batch, key)
     else:
         result = _accumulate(backward, buffers, batch, jax.random.split(key, microbatches), tables)
-    merged = {name: merge_repeats(result.grads[name], len(params[name])) for name in tables}
+    merged = {
+        name: merge_repeats(result.grads[name], len(params[name]), platform) for name in tables
+    }
     return result._replace(grads=result.grads | merged)
 
 

@@ -1,6 +1,5 @@
 """What a step tells the host, at as little cost to the step as possible."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +8,13 @@ import numpy as np
 import optax
 
 from trainer.core.learner.gradients import Backward
-from trainer.core.learner.optimizer import Gradients, Update, gradient_norm
+from trainer.core.learner.optimizer import Gradients, Occasion, Update, gradient_norm
 from trainer.core.parameters.embedding import NO_STRAY
 from trainer.core.parameters.network import Weights
 
 _LARGE = 2**20
 _ZERO = np.float32(0)
+_UNMEASURED: Any = dict.fromkeys(("grad_norm", "update_norm", "weight_norm"), _ZERO)
 
 
 class StepMetrics(NamedTuple):
@@ -51,15 +51,23 @@ class StepMetrics(NamedTuple):
 
 
 def report(
-    prefix: str, backward: Backward, update: Update, ok: Any, rate: jax.Array, is_logged: Any
+    prefix: str, backward: Backward, update: Update, now: Occasion, rate: jax.Array, is_logged: Any
 ) -> tuple[Weights, StepMetrics]:
     """The update's weights, and its metrics under names that begin with `prefix`."""
     squares = update.table_squares
     dense = {name: array for name, array in update.params.items() if name not in squares}
-    gauges, dense = _measure(is_logged, rate, backward.grads, update.changes, dense)
-    finite = _looks_finite(backward.forward.loss.mean, dense | squares) if ok is True else ok
+    if isinstance(is_logged, bool):
+        norms = _measure_apart(backward.grads, update, dense) if is_logged else _UNMEASURED
+    else:
+        norms, dense = _measure_if(is_logged, backward.grads, update.changes, dense)
+    finite = now.ok
+    if finite is True:
+        # On an accelerator, a sample of each result would cost a kernel, and a collective too.
+        results = dense | squares if now.platform == "cpu" else {"": gradient_norm(backward.grads)}
+        finite = _looks_finite(now.loss, results)
     sums = {name: jnp.stack(each) for name, each in backward.forward.metrics.items()}
-    named = [{prefix + name: v for name, v in part.items()} for part in (sums, gauges, squares)]
+    parts = sums, {"learning_rate": rate, **norms}, squares
+    named = [{prefix + name: value for name, value in part.items()} for part in parts]
     return update.params | dense, StepMetrics(named[0], named[1], named[2], finite, backward.strays)
 
 
@@ -78,36 +86,42 @@ def combine(reports: list[StepMetrics]) -> StepMetrics:
     return whole
 
 
-def _measure(
-    logged: Any, rate: jax.Array, grads: Gradients, changes: Weights, params: Weights
+def _measure_if(
+    logged: jax.Array, grads: Gradients, changes: Weights, params: Weights
 ) -> tuple[dict[str, jax.Array], Weights]:
-    """The gauges, with zeros for the norms unless `logged`, and the dense `params` unchanged.
+    """The norms, or zeros unless `logged`, and the dense `params` unchanged.
 
     A large weight's gradient and change are measured on their own, and the weight is made to
     wait for that. Otherwise XLA would keep them all until the step's end, for the norms alone.
     """
     grads, changes, params = dict(grads), dict(changes), dict(params)
     for name in [name for name, weight in params.items() if weight.size >= _LARGE]:
-        grads[name], changes[name] = _cond(
+        grads[name], changes[name] = jax.lax.cond(
             logged, _each_norm, lambda _: (_ZERO, _ZERO), (grads[name], changes[name])
         )
         params[name] = jnp.where(changes[name] < 0, 0, params[name])  # No norm is negative.
-
-    def norms() -> dict[str, jax.Array]:
-        return {
-            "grad_norm": gradient_norm(grads),
-            "update_norm": _norm(changes),
-            "weight_norm": _norm(params),
-        }
-
-    zeros = dict.fromkeys(("grad_norm", "update_norm", "weight_norm"), _ZERO)
-    return {"learning_rate": rate, **_cond(logged, norms, lambda: zeros)}, params
+    return jax.lax.cond(logged, lambda: _norms(grads, changes, params), lambda: _UNMEASURED), params
 
 
-def _cond(logged: Any, measure: Callable[..., Any], skip: Callable[..., Any], *arrays: Any) -> Any:
-    if isinstance(logged, bool):
-        return (measure if logged else skip)(*arrays)
-    return jax.lax.cond(logged, measure, skip, *arrays)
+def _measure_apart(grads: Gradients, update: Update, params: Weights) -> dict[str, jax.Array]:
+    """The norms, in a program of their own that must round the update as the unlogged one does.
+
+    They read the update's results only through a barrier, which XLA fuses nothing across.
+    """
+    changes, weights = dict(update.changes), {}
+    for name, weight in params.items():
+        before, after = update.exact[name]
+        before, after, weights[name] = jax.lax.optimization_barrier((before, after, weight))
+        changes[name] = after - before
+    return _norms(grads, changes, weights)
+
+
+def _norms(grads: Gradients, changes: Weights, params: Weights) -> dict[str, jax.Array]:
+    return {
+        "grad_norm": gradient_norm(grads),
+        "update_norm": _norm(changes),
+        "weight_norm": _norm(params),
+    }
 
 
 def _looks_finite(loss: jax.Array, results: Weights) -> jax.Array:

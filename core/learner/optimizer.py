@@ -28,6 +28,7 @@ class Update(NamedTuple):
         changes: Each weight's change or, for a table updated by rows, the norm of its change.
         table_squares: For each such table, what its sum of squares gained.
         lags: For each such table, its moving averages after the change.
+        exact: Each other weight in float32, before and after.
     """
 
     params: Weights
@@ -35,6 +36,7 @@ class Update(NamedTuple):
     changes: Weights
     table_squares: Weights
     lags: Lags
+    exact: dict[str, tuple[jax.Array, jax.Array]]
 
 
 class Occasion(NamedTuple):
@@ -44,12 +46,14 @@ class Occasion(NamedTuple):
         step: The steps so far.
         ok: Whether to apply the update at all.
         lags: The moving averages that follow each table's rows.
+        platform: That of the devices which the update is traced for.
     """
 
     step: jax.Array
     loss: jax.Array
     ok: Any
     lags: Lags
+    platform: str
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,8 @@ class Group:
             {"state": inner, "float32": {name: moved[name] for name in state["float32"]}},
         )
         params, state = new if now.ok is True else optax.tree.where(now.ok, new, (params, state))
-        return Update(params, state, changes, {}, {})
+        after = params | state["float32"]
+        return Update(params, state, changes, {}, {}, {n: (exact[n], after[n]) for n in after})
 
     def averaged(self, state: Any, params: Weights) -> Weights:
         """The weights to evaluate, if the rule is schedule-free and so trains on other ones."""
@@ -136,10 +141,10 @@ class RowGroup(Group):
 
     def update(self, grads: Gradients, state: Any, params: Weights, now: Occasion) -> Update:
         rule = self.make(self.rate(now.step))
-        result = Update({}, {"rows": {}}, {}, {}, {})
+        result = Update({}, {"rows": {}}, {}, {}, {}, {})
         for name, table in params.items():
             table, rows, result.lags[name], (squares, result.table_squares[name]) = self._apply(
-                rule, grads[name], state["rows"].get(name), table, now.lags.get(name, {}), now.ok
+                rule, grads[name], state["rows"].get(name), table, now.lags.get(name, {}), now
             )
             result.params[name], result.changes[name] = table, jnp.sqrt(squares)
             if rows is not None:
@@ -153,7 +158,7 @@ class RowGroup(Group):
         state: jax.Array | None,
         table: jax.Array,
         lags: Any,
-        ok: Any,
+        now: Occasion,
     ) -> tuple[jax.Array, jax.Array | None, Any, jax.Array]:
         """The new table, row state and lags, and the sums of `change**2` and `new**2 - old**2`.
 
@@ -161,10 +166,10 @@ class RowGroup(Group):
         row while that is still in its cache.
         """
         count = len(gradient.ids)
-        in_blocks = jax.default_backend() == "cpu"
+        in_blocks = now.platform == "cpu"
         size = min(count, _CPU_BLOCK) if in_blocks else count
         if not in_blocks:
-            gradient = gradient._replace(ids=jnp.where(ok, gradient.ids, PADDING))
+            gradient = gradient._replace(ids=jnp.where(now.ok, gradient.ids, PADDING))
 
         def block(index: Any, carry: Any) -> Any:
             table, state, lags, sums = carry
@@ -187,7 +192,7 @@ class RowGroup(Group):
 
         if not in_blocks:
             return block(0, (table, state, lags, jnp.zeros(2)))
-        blocks = jnp.where(ok, -(-jnp.sum(gradient.ids != PADDING) // size), 0)
+        blocks = jnp.where(now.ok, -(-jnp.sum(gradient.ids != PADDING) // size), 0)
         return jax.lax.fori_loop(0, blocks, block, (table, state, lags, jnp.zeros(2)))
 
 
@@ -224,7 +229,7 @@ class Optimizer:
         if self.clip_norm:
             factor = self.clip_norm / jnp.maximum(gradient_norm(grads), self.clip_norm)
             grads = scale_gradients(factor, grads)
-        result = Update({}, {}, {}, {}, {})
+        result = Update({}, {}, {}, {}, {}, {})
         for key, group in self.groups.items():
             part = group.update(_part(grads, group), state[key], _part(params, group), now)
             result.params.update(part.params)
@@ -232,6 +237,7 @@ class Optimizer:
             result.changes.update(part.changes)
             result.table_squares.update(part.table_squares)
             result.lags.update(part.lags)
+            result.exact.update(part.exact)
         return result
 
     def averaged(self, state: Any, params: Weights) -> Weights:

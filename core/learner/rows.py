@@ -82,10 +82,10 @@ def sparse_adam(
 ROW_RULES = {rule.__name__: rule for rule in (sparse_sgd, sparse_adagrad, sparse_adam)}
 
 
-def merge_repeats(gradient: Rows, rows: int) -> Rows:
+def merge_repeats(gradient: Rows, rows: int, platform: str) -> Rows:
     """The same gradient with each id once, in order of first use, and the padding after them."""
     ids, values = gradient
-    first = _first_places(ids) if jax.default_backend() == "cpu" else _first_places_by_sorting(ids)
+    first = _first_places(ids) if platform == "cpu" else _first_places_by_sorting(ids)
     is_new = (first == jnp.arange(len(ids), dtype=first.dtype)) & (ids < rows)
     places = jnp.where(ids < rows, (jnp.cumsum(is_new, dtype=first.dtype) - 1)[first], len(ids))
     return Rows(

@@ -1,6 +1,6 @@
 """The training step, the same for every task: prepare a batch, descend each loss, move the targets.
 
-strides.py compiles it with a plain `jax.jit` that donates the state.
+compile/strides.py compiles it with a plain `jax.jit` that donates the state.
 """
 
 from collections.abc import Callable, Mapping
@@ -46,6 +46,7 @@ class Learner:
     Attributes:
         optimizer: The groups of all the objectives.
         spread: Lays a batch out over the devices.
+        platform: That of those devices.
     """
 
     problem: Problem
@@ -55,6 +56,7 @@ class Learner:
     microbatches: int
     skip_nonfinite: bool
     spread: Callable[[Batch], Batch]
+    platform: str
 
     def init(self, seed: jax.Array, loaded: Mapping[str, Weights]) -> TrainState:
         """The state before the first step. "model" and targets may have `loaded` weights."""
@@ -91,7 +93,7 @@ class Learner:
 
         applied = metrics.finite if self.skip_nonfinite else True
         targets = {
-            name: target.advance(state.targets[name], state.weights, number, applied)
+            name: target.advance(state.targets[name], state.weights, number, applied, self.platform)
             for name, target in self.targets.items()
         }
         return state._replace(step=number, targets=targets), metrics
@@ -117,6 +119,7 @@ class Learner:
             key,
             tables=optimizer.tables,
             microbatches=self.microbatches,
+            platform=self.platform,
         )
 
         ok: Any = True
@@ -124,12 +127,13 @@ class Learner:
         if self.skip_nonfinite:
             ok = jnp.isfinite(loss) & jnp.isfinite(gradient_norm(backward.grads))
             buffers = optax.tree.where(ok, buffers, before)
-        occasion = Occasion(state.step, loss, ok, lags_of(state.targets, optimizer.tables))
+        lags = lags_of(state.targets, optimizer.tables)
+        occasion = Occasion(state.step, loss, ok, lags, self.platform)
         update = optimizer.update(backward.grads, state.optimizer, params, occasion)
 
         # The weights come back unchanged, but tied to their norms so that XLA frees memory sooner.
         params, metrics = report(
-            objective.prefix, backward, update, ok, optimizer.rate(state.step), is_logged
+            objective.prefix, backward, update, occasion, optimizer.rate(state.step), is_logged
         )
         return state._replace(
             params=state.params | params,

@@ -44,7 +44,7 @@ class Target:
         }
 
     def advance(
-        self, copy: dict[str, Any], model: Weights, updates: jax.Array, applied: Any
+        self, copy: dict[str, Any], model: Weights, updates: jax.Array, applied: Any, platform: str
     ) -> dict[str, Any]:
         """The copy after update number `updates`. One that was not `applied` is not averaged in."""
 
@@ -64,7 +64,7 @@ class Target:
             return follow_all(copy)
         due = updates % self.every == 0
         due = due if self.rate is None else due & applied
-        if jax.default_backend() == "gpu":  # A pass over the weights, but no wait for the host.
+        if platform == "gpu":  # A pass over the weights, but no wait for the host.
             return jax.tree.map(partial(_select, due), follow_all(copy), copy)
         return when(due, follow_all, copy)
 

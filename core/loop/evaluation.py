@@ -8,12 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from trainer.core.compile.options import compile_for
 from trainer.core.devices.sharding import Layout
 from trainer.core.devices.stopping import Stop
 from trainer.core.learner.forward import Problem, Scores
 from trainer.core.learner.state import EvalState
 from trainer.core.loop.faults import report_strays
 from trainer.core.protocols.data import Source
+from trainer.core.protocols.spec import Batch
 
 
 class Evaluator:
@@ -22,8 +24,14 @@ class Evaluator:
     def __init__(self, problem: Problem, source: Source, batch_size: int, layout: Layout) -> None:
         self._network, self._task, self._source = problem.network, problem.task, source
         self._batch_size, self._layout = batch_size, layout
-        self._score = jax.jit(problem.score, out_shardings=layout.replicated)
-        self.compile: Callable[[jax.stages.Traced], Any] = lambda traced: traced.lower().compile()
+
+        def score(state: EvalState, batch: Batch, index: jax.Array) -> Scores:
+            return problem.score(state, layout.spread(batch), index)
+
+        self.scoring = jax.jit(score, out_shardings=layout.replicated)
+        self.compile: Callable[[jax.stages.Traced], Any] = lambda traced: compile_for(
+            traced.lower(), layout.hardware.platform
+        )
         self._compiled: dict[int, Callable[..., Any]] = {}
 
     def __call__(self, eval_state: EvalState, stop: Stop) -> dict[str, Any]:
@@ -43,12 +51,27 @@ class Evaluator:
         whole = {name: np.concatenate(parts) for name, parts in kept.items()}
         return {"examples": len(self._source), **self._task.summarize(means, whole)}
 
+    def batch_shapes(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
+        """Those of a whole batch, and of the last one if that is shorter."""
+        count = len(self._source)
+        lengths = {min(self._batch_size, count), count % self._batch_size} - {0}
+        example = self._source[np.arange(1)]
+        return [
+            {
+                name: jax.ShapeDtypeStruct(
+                    (length, *array.shape[1:]), array.dtype, sharding=self._layout.along(0, length)
+                )
+                for name, array in example.items()
+            }
+            for length in sorted(lengths, reverse=True)
+        ]
+
     def score(self, eval_state: EvalState, rows: np.ndarray, index: int, stop: Stop) -> Scores:
         """These examples as one batch, whose random numbers `index` picks."""
         arrays = self._source[rows[self._layout.share(len(rows))]]
         arguments = eval_state, self._layout.place(arrays, 0, len(rows)), np.int32(index)
         if len(rows) not in self._compiled:
             self._compiled[len(rows)] = stop.abandonable(
-                partial(self.compile, self._score.trace(*arguments))
+                partial(self.compile, self.scoring.trace(*arguments))
             )
         return jax.device_get(self._compiled[len(rows)](*arguments))

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import DivergedError, RunError
+from trainer.core.compile.strides import Advance, joined
 from trainer.core.devices.sharding import Layout
 from trainer.core.devices.stopping import Interrupted
 from trainer.core.learner import fused
 from trainer.core.learner.state import TrainState
-from trainer.core.learner.strides import Advance, joined
 from trainer.core.loop.feed import Feed
 from trainer.core.loop.loop import ChunkEnded, Loop
 

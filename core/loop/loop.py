@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.config.errors import RunError
+from trainer.core.compile.strides import Advance, joined
 from trainer.core.devices import cluster
 from trainer.core.devices.stopping import Interrupted, Stop
 from trainer.core.learner.metrics import StepMetrics
 from trainer.core.learner.state import TrainState
 from trainer.core.learner.step import Learner
-from trainer.core.learner.strides import Advance, joined
 from trainer.core.loop import faults
 from trainer.core.loop.cadence import Cadence
 from trainer.core.loop.feed import Feed

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -14,6 +15,8 @@ from trainer.config.schema import BelowOne, Count, Positive
 from trainer.core.models import gpt2_format
 from trainer.core.models.attention import Cache, Places, attend
 from trainer.core.models.decoder import Decoder, sizes_for
+from trainer.core.models.stack import Remat, kept, mlp_output
+from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.spec import DataSpec
 
 _DEVIATION = 0.02
@@ -57,27 +60,33 @@ class GPT(Decoder):
         dropout: BelowOne = 0.0,
         gelu: Literal["tanh", "exact"] = "tanh",
         norm_epsilon: Positive = 1e-5,
-        remat: bool = False,
+        remat: Remat = False,
         pretrained: str | None = None,
+        scan: bool | None = None,
         *,
+        hardware: Hardware | None = None,
         spec: DataSpec | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         if width % heads:
             raise RecipeError(f"model.heads: must divide width = {width}, which {heads} does not.")
         self.context, vocabulary = sizes_for("gpt", spec, context, vocabulary)
+        self.hardware = hardware or Hardware()
         normal = nnx.initializers.normal(_DEVIATION)
         self.token_embedding = nnx.Embed(vocabulary, width, embedding_init=normal, rngs=rngs)
         self.position_embedding = nnx.Embed(self.context, width, embedding_init=normal, rngs=rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
         self.blocks = nnx.List(
             [
-                Block(width, heads, layers, bias, dropout, gelu, norm_epsilon, rngs)
+                Block(width, heads, layers, bias, dropout, gelu, norm_epsilon, self.hardware, rngs)
                 for _ in range(layers)
             ]
         )
         self.norm = nnx.LayerNorm(width, epsilon=norm_epsilon, use_bias=bias, rngs=rngs)
-        self.remat, self.cache_shape = remat, (heads, width // heads)
+        self.head = None
+        self.remat = remat
+        self.scan = scan
+        self.cache_shape = heads, width // heads
 
     def embed(self, x: jax.Array, places: Places) -> jax.Array:
         hidden = self.token_embedding(x) + self.position_embedding(places.positions)
@@ -94,6 +103,7 @@ class Block(nnx.Module):
         dropout: float,
         gelu: str,
         epsilon: float,
+        hardware: Hardware,
         rngs: nnx.Rngs,
     ) -> None:
         def linear(inputs: int, outputs: int, deviation: float = _DEVIATION) -> nnx.Linear:
@@ -108,16 +118,31 @@ class Block(nnx.Module):
         self.mlp_norm = nnx.LayerNorm(width, epsilon=epsilon, use_bias=bias, rngs=rngs)
         self.mlp = nnx.Dict(up=linear(width, 4 * width), down=linear(4 * width, width, residual))
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
-        self.heads, self.approximate = heads, gelu == "tanh"
+        self.heads = heads
+        self.approximate = gelu == "tanh"
+        self.hardware = hardware
 
     def __call__(self, x: jax.Array, places: Places, cache: Cache | None) -> tuple[jax.Array, Any]:
-        qkv = self.attention["qkv"](self.attention_norm(x))
         shape = (-1, places.positions.shape[1], self.heads, x.shape[1] // self.heads)
-        q, k, v = (part.reshape(shape) for part in jnp.split(qkv, 3, axis=1))
-        mixed, cache = attend(q, k, v, places, cache)
-        x += self.dropout(self.attention["output"](mixed.reshape(x.shape)))
-        inner = gelu(self.mlp["up"](self.mlp_norm(x)), self.approximate)
-        return x + self.dropout(self.mlp["down"](inner)), cache
+        parts = self._project(self.attention_norm(x))
+        q, k, v = (kept(part, "attention").reshape(shape) for part in parts)
+        mixed, cache = attend(q, k, v, places, cache, self.hardware)
+        x = kept(x + self.dropout(self.attention["output"](mixed.reshape(x.shape))), "attention")
+        inner = kept(self.mlp["up"](self.mlp_norm(x)), "mlp")
+        activation = partial(gelu, approximate=self.approximate)
+        output = mlp_output(self.mlp["down"], activation, self.hardware, inner)
+        return x + self.dropout(output), cache
+
+    def _project(self, x: jax.Array) -> list[jax.Array]:
+        """Queries, keys and values. Cutting the weights in three moves less than cutting these."""
+        layer = self.attention["qkv"]
+        if self.hardware.is_one_cpu or type(layer) is not nnx.Linear:  # It has an adapter.
+            return jnp.split(layer(x), 3, axis=1)
+        kernels = jnp.split(layer.kernel[...], 3, axis=1)
+        parts = [x @ self.hardware.split(each, None, self.hardware.model_axes) for each in kernels]
+        if layer.bias is None:
+            return parts
+        return list(map(jnp.add, parts, jnp.split(layer.bias[...], 3)))
 
 
 def gelu(x: jax.Array, approximate: bool) -> jax.Array:

@@ -16,6 +16,8 @@ from trainer.config.schema import Count, Positive
 from trainer.core.models import llama_format
 from trainer.core.models.attention import Cache, Places, attend
 from trainer.core.models.decoder import Decoder, sizes_for
+from trainer.core.models.stack import Remat, kept, mlp_output
+from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.spec import DataSpec
 
 _DEVIATION = 0.02
@@ -67,10 +69,12 @@ class Llama(Decoder):
         rope_scaling: dict[str, Any] | None = None,
         norm_epsilon: Positive = 1e-6,
         param_dtype: Literal["float32", "bfloat16"] = "float32",
-        remat: bool = False,
+        remat: Remat = False,
         pretrained: str | None = None,
         ignore_config: list[str] | None = None,
+        scan: bool | None = None,
         *,
+        hardware: Hardware | None = None,
         spec: DataSpec | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -85,8 +89,10 @@ class Llama(Decoder):
             family, attention_bias=attention_bias, mlp_bias=mlp_bias, window=window
         )
         self.context, vocabulary = sizes_for("llama", spec, context, vocabulary)
+        self.hardware = hardware or Hardware()
+        residual_deviation = _DEVIATION / math.sqrt(2 * layers)
         make = _Layers(
-            jnp.dtype(param_dtype), norm_epsilon, _DEVIATION / math.sqrt(2 * layers), rngs
+            jnp.dtype(param_dtype), norm_epsilon, residual_deviation, self.hardware, rngs
         )
         normal = nnx.initializers.normal(_DEVIATION)
         self.token_embedding = nnx.Embed(
@@ -112,13 +118,12 @@ class Llama(Decoder):
         )
         self.norm = make.norm(width)
         self.head = None if tied else make.linear(width, vocabulary, False)
-        self.remat, self.cache_shape = remat, (kv_heads, size)
+        self.remat = remat
+        self.scan = scan
+        self.cache_shape = kv_heads, size
 
     def embed(self, x: jax.Array, places: Places) -> jax.Array:
         return self.token_embedding(x.reshape(-1))
-
-    def unembed(self, features: jax.Array) -> jax.Array:
-        return self.head(features) if self.head else super().unembed(features)
 
 
 @dataclass(frozen=True)
@@ -126,6 +131,7 @@ class _Layers:
     dtype: Any
     epsilon: float
     residual_deviation: float
+    hardware: Hardware
     rngs: nnx.Rngs
 
     def linear(self, inputs: int, outputs: int, bias: bool, residual: bool = False) -> nnx.Linear:
@@ -164,12 +170,14 @@ class Attention(nnx.Module):
         self.query_norm, self.key_norm = (
             make.norm(size) if family == "qwen3" else None for _ in range(2)
         )
-        self.window, self.frequencies = window, frequencies
+        self.window = window
+        self.frequencies = frequencies
+        self.hardware = make.hardware
 
     def __call__(self, x: jax.Array, places: Places, cache: Cache | None) -> tuple[jax.Array, Any]:
         length, size = places.positions.shape[1], 2 * len(self.frequencies)
         q, k, v = (
-            layer(x).reshape(len(x) // length, length, -1, size)
+            kept(layer(x), "attention").reshape(len(x) // length, length, -1, size)
             for layer in (self.query, self.key, self.value)
         )
         if self.query_norm and self.key_norm:
@@ -177,7 +185,8 @@ class Attention(nnx.Module):
         angles = jnp.float32(places.positions)[:, :, None, None] * np.array(
             [[[self.frequencies]]], "f"
         )
-        mixed, cache = attend(_turned(q, angles), _turned(k, angles), v, places, cache, self.window)
+        q, k = _turned(q, angles), _turned(k, angles)
+        mixed, cache = attend(q, k, v, places, cache, self.hardware, self.window)
         return self.output(mixed.reshape(len(x), -1)), cache
 
 
@@ -195,17 +204,19 @@ class Block(nnx.Module):
             up=make.linear(width, inner, bias),
             down=make.linear(inner, width, bias, residual=True),
         )
-        self.dropout = nnx.Dropout(
-            0.0
-        )  # It drops nothing, but knows whether the model is training.
+        # It drops nothing, but knows whether the model is training.
+        self.dropout = nnx.Dropout(0.0)
 
     def __call__(self, x: jax.Array, places: Places, cache: Cache | None) -> tuple[jax.Array, Any]:
         mixed, cache = self.attention(self.attention_norm(x), places, cache)
-        x += mixed
+        x = kept(x + mixed, "attention")
         normed = self.mlp_norm(x)
-        return x + self.mlp["down"](
-            jax.nn.silu(self.mlp["gate"](normed)) * self.mlp["up"](normed)
-        ), cache
+        gate, up = (kept(self.mlp[name](normed), "mlp") for name in ("gate", "up"))
+        return x + mlp_output(self.mlp["down"], _swiglu, self.attention.hardware, gate, up), cache
+
+
+def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
 
 
 def _turned(x: jax.Array, angles: jax.Array) -> jax.Array:

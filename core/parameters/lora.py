@@ -58,7 +58,8 @@ def _adapt(layer: Any, settings: schema.Lora, key: jax.Array) -> None:
         y = own.__call__(self, x, *more, **named)
         if not self.lora_scale:
             return y
-        change = (self.lora_scale * (x.reshape(-1, inputs) @ self.lora_a[...])) @ self.lora_b[...]
+        x = x.reshape(-1, inputs).astype(self.dtype or x.dtype)
+        change = (self.lora_scale * (x @ self.lora_a[...])) @ self.lora_b[...]
         return y + change.reshape(y.shape).astype(y.dtype)
 
     object.__setattr__(layer, "__class__", type(own)(own.__name__, (own,), {"__call__": call}))

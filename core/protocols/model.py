@@ -2,12 +2,12 @@
 
 A model is an NNX, Linen or Equinox module, or a function that makes one or `(params, apply)`. Its
 constructor gets the keys of [model], which the static methods below get as `arguments`, and may ask
-for `rngs`, `key` and `spec`.
+for `rngs`, `key`, `spec` and `hardware`.
 Its class may have `sharding_rules`, a dict from regexes to axes as in [[devices.rules]].
 """
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -56,6 +56,23 @@ class Cached(Protocol):
         self, cache: Any, tokens: jax.Array, start: jax.Array, last: jax.Array
     ) -> tuple[jax.Array, Any]:
         """The logits after `tokens[last]`, and the cache with `tokens` in it from `start` on."""
+
+
+@runtime_checkable
+class MapsLogits(Protocol):
+    """A language model that can score its logits without holding all of them at once."""
+
+    def map_logits(
+        self,
+        score: Callable[[jax.Array, jax.Array], jax.Array],
+        x: jax.Array,
+        labels: jax.Array,
+        segments: jax.Array | None = None,
+    ) -> jax.Array:
+        """`score(logits, labels)`, which gives a number for each token from that token's own.
+
+        It gets (tokens, vocabulary) and (tokens,), perhaps in parts, padded with very low logits.
+        """
 
 
 KEY_NAMES = ("key", "rng", "rng_key", "prng_key")

@@ -31,8 +31,10 @@ _FIXED = {
 _MOVABLE = ("data.path", "data.eval_path", "data.tokenizer", "data.source.path")
 
 
-def use_own_plugins(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
-    """The recipe with the run's copies in place of the plug-in files that they were made from."""
+def as_begun(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
+    """The recipe that a run began from, with its copies of the plug-ins and its micro-batches."""
+    if recipe.run.microbatches == "auto":
+        recipe = recipe.with_values({"run.microbatches": run.recipe.run.microbatches})
     stored, copies = plugin_files(run.recipe), {}
     for key, path in plugin_files(recipe).items():
         candidates = [stored.get(key, ""), *stored.values()]

@@ -19,10 +19,20 @@ from trainer.core.protocols.task import Task
 _HALF, _TRIES = 4, 4
 
 
+def warn_of_lone_examples(experiment: Experiment) -> None:
+    run = experiment.recipe.run
+    if run.batch_size == run.microbatches and experiment.network.statistics:
+        notices.warn(
+            "Each micro-batch has one example, so BatchNorm normalizes it against itself alone, "
+            "which leaves nothing of a dense layer's output. Raise run.batch_size, lower "
+            "run.microbatches, or use LayerNorm."
+        )
+
+
 def warn_of_coupling(experiment: Experiment, state: EvalState, stop: Stop) -> None:
     run, own = experiment.recipe.run, experiment.learner.problem.task.own
-    effects, part = [], run.batch_size // run.microbatches
-    if run.microbatches > 1:
+    effects, part = [], run.batch_size // run.microbatch_count
+    if run.microbatch_count > 1:
         effects.append(f"run.microbatches shows it {part} at a time, which trains another loss")
     size = eval_batch_size(experiment.recipe)
     if size != run.batch_size and experiment.data.heldout and not hasattr(own, "evaluate"):

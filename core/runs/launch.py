@@ -14,12 +14,15 @@ from trainer.core.assembly.experiment import Experiment, assemble
 from trainer.core.assembly.resolve import resolve
 from trainer.core.data import cache
 from trainer.core.devices import cluster, machine
+from trainer.core.devices.sharding import Layout
 from trainer.core.host import files
 from trainer.core.loop.progress import Progress
 from trainer.core.runs import changes
+from trainer.core.runs.coupling import warn_of_lone_examples
 from trainer.core.runs.plan import Plan
 from trainer.core.runs.recording import record
 from trainer.core.runs.resuming import Resumption
+from trainer.core.runs.sizing import sized
 from trainer.core.runs.stored import StoredRun, versions
 from trainer.core.runs.teachers import teachers_weights, with_teachers
 from trainer.core.runs.training import Controls, Outcome, timeout_of, train
@@ -39,19 +42,22 @@ class Ready(NamedTuple):
     progress: Progress
 
 
-def build(recipe: Recipe, run: StoredRun | None) -> Experiment:
+def build(recipe: Recipe, run: StoredRun | None, layout: Layout | None = None) -> Experiment:
     """Resolve the recipe and build its objects, for a new run or to go on with `run`."""
     recipe_text(recipe.as_dict())  # It must be possible to store it.
     if run:
-        return assemble(resolve(recipe), run.data_schema, began=run.metadata.began)
-    return assemble(resolve(with_teachers(recipe)), inherited=inherited_encoder(recipe))
+        return assemble(resolve(recipe), run.data_schema, began=run.metadata.began, layout=layout)
+    return assemble(
+        resolve(with_teachers(recipe)), inherited=inherited_encoder(recipe), layout=layout
+    )
 
 
 def make_plan(recipe: Recipe, resumed: Resumption | None = None, plan: Plan | None = None) -> Plan:
     """Build the recipe, trace its step and read its first weights. A sweep may bring its `plan`."""
     if plan is None:
-        plan = Plan(build(recipe, resumed.run if resumed else None))
+        plan = sized(Plan(build(recipe, resumed.run if resumed else None)))
         assert plan.steps
+    warn_of_lone_examples(plan.experiment)
     if resumed:
         resumed.review(plan)
     if not (resumed and resumed.checkpoint):

@@ -40,7 +40,8 @@ def _scores_alike(plan: Plan, before: Recipe, table: str) -> bool:
     recipe, spec = plan.experiment.recipe, plan.experiment.data.schema.spec
     try:
         old = resolve_components(recipe.with_values({table: before.as_dict().get(table)}))
-        problems = build_problem(old, spec, old.build_task(spec)), plan.experiment.learner.problem
+        problem, _ = build_problem(old, spec, old.build_task(spec), plan.experiment.layout)
+        problems = problem, plan.experiment.learner.problem
         was, now = (
             (plan.lower_scoring(p).as_text(), getattr(p.task.own, "episodes", None))
             for p in problems

@@ -12,13 +12,15 @@ import numpy as np
 
 from trainer.config.errors import RecipeError, RunError, listing
 from trainer.core.assembly.experiment import Experiment, eval_batch_size
+from trainer.core.compile.options import compile_for, compile_steps
+from trainer.core.compile.strides import OneLoop, Strides
 from trainer.core.devices import machine
+from trainer.core.devices.peaks import peak_of
 from trainer.core.devices.stopping import Stop
-from trainer.core.devices.utilization import Speeds, operations, peak_of
+from trainer.core.devices.utilization import Speeds, operations
 from trainer.core.host import notices
 from trainer.core.learner.forward import Problem, Scores
 from trainer.core.learner.state import TrainState, from_leaves, to_leaves
-from trainer.core.learner.strides import OneLoop, Strides
 from trainer.core.loop.feed import Feed
 from trainer.core.protocols.model import HostWeights
 from trainer.core.protocols.spec import Batch
@@ -31,7 +33,7 @@ from trainer.core.storage.writer import check_room
 
 _LONGEST_STRIDE = 100
 _LESS_MEMORY = (
-    'Raise run.microbatches (the update stays the same), or try run.precision = "bfloat16", '
+    'Set run.microbatches = "auto" (the update stays the same), or try run.precision = "bfloat16", '
     'model.remat = true for a transformer, devices.sharding = "fsdp" or devices.mesh on several '
     "devices, a lower eval.batch_size, or a smaller model."
 )
@@ -65,8 +67,8 @@ class Plan:
             shapes,
             self._shardings,
         )
-        self._compile_other: Callable[[jax.stages.Traced], Any] = lambda traced: (
-            traced.lower().compile()
+        self.compile_other: Callable[[jax.stages.Traced], Any] = lambda traced: compile_for(
+            traced.lower(), layout.hardware.platform
         )
         if recipe.eval.metric and recipe.eval.metric not in learner.problem.task.modes:
             self._check_metric(recipe.eval.metric)
@@ -82,15 +84,16 @@ class Plan:
     def trace_steps(
         self, learner: Any, state: TrainState, feed: Any, capacity: int, outputs: Any
     ) -> OneLoop | Strides:
-        if jax.default_backend() != "gpu":
-            return OneLoop(learner, state, feed, capacity, outputs)
+        platform = self.experiment.layout.hardware.platform
+        if platform != "gpu":
+            return OneLoop(learner, state, feed, capacity, outputs, platform)
         recipe = self.experiment.recipe
-        quiet = 1 if recipe.devices.deterministic else recipe.log.every - 1
+        quiet = 0 if recipe.devices.deterministic else recipe.log.every - 1
         return Strides(learner, state, feed, min(quiet, capacity, _LONGEST_STRIDE), outputs)
 
     def share_programs(self, compile: Callable[[jax.stages.Traced], Any]) -> None:
         """Have its initialization and evaluation compiled by something that other plans use too."""
-        self._compile_other = compile
+        self.compile_other = compile
         if self.scorer.evaluator:
             self.scorer.evaluator.compile = compile
 
@@ -105,6 +108,20 @@ class Plan:
             return problem.score(state.for_evaluation(recipe.eval.weights, {}), batch, jnp.int32(0))
 
         return jax.jit(scores).lower(self.shapes, batch)
+
+    def trace_evaluations(self) -> list[jax.stages.Traced]:
+        """The evaluation of a whole held-out batch, and of the last one if that is shorter."""
+        evaluator, weights = self.scorer.evaluator, self.experiment.recipe.eval.weights
+        if evaluator is None:
+            return []
+
+        def scores(state: TrainState, batch: Batch, index: jax.Array) -> Scores:
+            return evaluator.scoring(state.for_evaluation(weights, {}), batch, index)
+
+        return [
+            jax.jit(scores, keep_unused=True).trace(self.shapes, batch, np.int32(0))
+            for batch in evaluator.batch_shapes()
+        ]
 
     def _check_metric(self, metric: str) -> None:
         """Refuse a metric that the task does not declare, unless it reports it and has a mode."""
@@ -129,8 +146,8 @@ class Plan:
         }
 
     def compile(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
-        device, learner = self.experiment.layout.devices[0], self.experiment.learner
-        return machine.compile_steps(program, device, by_rows=bool(learner.optimizer.tables))
+        learner = self.experiment.learner
+        return compile_steps(program, learner.platform, by_rows=bool(learner.optimizer.tables))
 
     @property
     def frozen(self) -> list[str]:
@@ -143,12 +160,13 @@ class Plan:
 
     def speeds(self, is_fused: bool) -> Speeds:
         experiment, devices = self.experiment, self.experiment.layout.devices
-        examples, peak = experiment.recipe.run.batch_size, None if is_fused else peak_of(devices)
+        examples = experiment.recipe.run.batch_size
+        peak = None if is_fused else peak_of(devices[0].device_kind)
         tokens = experiment.learner.problem.task.tokens_per_example
         return Speeds(
             examples,
             tokens and tokens * examples,
-            peak and operations(self.steps.traced.jaxpr) / peak,
+            peak and operations(self.steps.traced.jaxpr) / (peak * len(devices)),
             [device for device in devices if device.process_index == jax.process_index()],
         )
 
@@ -178,7 +196,7 @@ class Plan:
         seed, layout = np.uint32(self.experiment.recipe.run.seed), self.experiment.layout
         inputs = seed, layout.place_weights(self.weights)
         init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
-        return stop.abandonable(partial(self._compile_other, init.trace(*inputs)))(*inputs)
+        return stop.abandonable(partial(self.compile_other, init.trace(*inputs)))(*inputs)
 
 
 def device_bytes(shapes: Any) -> int:

@@ -10,7 +10,7 @@ import jax
 
 from trainer.config.errors import InputError
 from trainer.core.assembly import components
-from trainer.core.assembly.experiment import build_problem, eval_batch_size, split_model
+from trainer.core.assembly.experiment import build_problem, eval_batch_size
 from trainer.core.assembly.resolve import open_data, resolve_components
 from trainer.core.devices import machine
 from trainer.core.devices.sharding import Layout
@@ -71,11 +71,12 @@ class Scorer:
         source = data.fresh or data.heldout
         if path is not None and resolved.data:
             source = components.build_data(resolved.data).read(path, schema)
-        problem = build_problem(resolved, schema.spec, task or resolved.build_task(schema.spec))
+        task = task or resolved.build_task(schema.spec)
         devices = recipe.devices
         if math.prod((devices.mesh or {}).values()) > jax.device_count():
             devices = devices.model_copy(update={"mesh": None, "rules": None})
-        layout = split_model(machine.find_layout(devices), devices, resolved.model, problem.network)
+        resolved = replace(resolved, recipe=resolved.recipe.model_copy(update={"devices": devices}))
+        problem, layout = build_problem(resolved, schema.spec, task, machine.find_layout(devices))
         return cls(problem, replace(data, heldout=source), hooks, eval_batch_size(recipe), layout)
 
     @cached_property

@@ -9,6 +9,7 @@ from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.core.assembly import components
 from trainer.core.assembly.resolve import resolve_model
+from trainer.core.devices.sharding import hardware_of
 from trainer.core.parameters.network import Network, Weights
 from trainer.core.protocols.model import HostWeights
 from trainer.core.runs.stored import Step, StoredRun
@@ -23,7 +24,10 @@ class TrainedModel:
         with in_recipe(run.folder.recipe):
             self.recipe, self.model, _ = resolve_model(run.recipe_at(step))
             spec, precision = self.data_schema.spec, self.recipe.run.precision
-            self.network = components.build_network(self.model, spec, precision, self.recipe.lora)
+            hardware = hardware_of(jax.local_devices()[0])
+            self.network = components.build_network(
+                self.model, spec, precision, self.recipe.lora, hardware
+            )
 
     @classmethod
     def load(

@@ -110,7 +110,7 @@ def train(
     with _noting_failure(folder), stop.listening(), memory_may_run_out(), cluster.peers_may_fail():
         devices = machine.describe(experiment.layout.devices)
         watch(Started(folder.path, progress.step, experiment.steps, experiment.counted, devices))
-        machine.mention_precision(experiment.layout.devices[0], recipe.run.precision)
+        machine.mention_precision(experiment.layout.hardware, recipe.run.precision)
         try:
             loop = build_loop(plan, folder, start, progress, stop, controls.stop_at)
         except Interrupted as interruption:

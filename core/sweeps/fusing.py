@@ -48,9 +48,10 @@ def train_fused(
             note_end(loop, lane.plan.experiment, lane.entry.folder)
         watch(lane.entry, None)
 
-    loops, loggers, shared = {}, {}, _SharedPrograms()  # type: ignore[var-annotated]
+    loops, loggers, shared = {}, {}, _SharedPrograms(lanes[0].plan.compile_other)  # type: ignore[var-annotated]
     with ExitStack() as held, stop.listening(), memory_may_run_out():
-        steps, parts = _traced(lanes)
+        devices = jax.devices(lanes[0].plan.experiment.layout.devices[0].platform)
+        steps, parts = trace_lanes(lanes, devices)
         compiling = in_background(partial(steps.compiled, lanes[0].plan.compile))
         try:
             for place, lane in enumerate(lanes):
@@ -84,10 +85,12 @@ def train_fused(
     return stop.signal or None
 
 
-def _traced(lanes: list[Lane]) -> tuple[Any, tuple[list[Feed], Layout, Any, int]]:
+def trace_lanes(
+    lanes: list[Lane], devices: list[Any]
+) -> tuple[Any, tuple[list[Feed], Layout, Any, int]]:
     """The group's steps, with its feeds and how its lanes lie on the devices."""
     plan, experiment = lanes[0].plan, lanes[0].plan.experiment
-    layout = Layout(jax.devices(experiment.layout.devices[0].platform)[: len(lanes)])
+    layout = Layout(devices[: len(lanes)])
     count = math.ceil(len(lanes) / layout.shards) * layout.shards
     lanes = lanes + lanes[-1:] * (count - len(lanes))
     orders = list(dict.fromkeys(lane.plan.order for lane in lanes))
@@ -116,9 +119,12 @@ def _traced(lanes: list[Lane]) -> tuple[Any, tuple[list[Feed], Layout, Any, int]
 class _SharedPrograms(dict[Any, Any]):
     """Compiles each different program once, however many trials trace it."""
 
+    def __init__(self, compile: Callable[[jax.stages.Traced], Any]) -> None:
+        self._compile = compile
+
     def __call__(self, traced: jax.stages.Traced) -> Any:
         program = Program(traced.jaxpr)
         key = program.form, program.numbers, traced.in_tree, traced.out_tree
         if key not in self:
-            self[key] = traced.lower().compile()
+            self[key] = self._compile(traced)
         return self[key]

@@ -18,6 +18,7 @@ from trainer.core.learner.programs import Program
 from trainer.core.runs import changes
 from trainer.core.runs.launch import build
 from trainer.core.runs.plan import Plan, device_bytes
+from trainer.core.runs.sizing import sized
 from trainer.core.sweeps.trials import Entry, Sweep
 
 _MOST_LANES = 256  # Each holds files open.
@@ -34,7 +35,7 @@ class Lane:
 
     @property
     def traced(self) -> tuple[Program, Any]:
-        return self.trace(True if jax.default_backend() == "gpu" else None)
+        return self.trace(True if self.plan.experiment.learner.platform == "gpu" else None)
 
 
 def group(sweep: Sweep, entries: list[Entry]) -> list[list[Lane] | Entry]:
@@ -85,17 +86,18 @@ def group(sweep: Sweep, entries: list[Entry]) -> list[list[Lane] | Entry]:
 
 def _lane(entry: Entry, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
     run, recipe = entry.run, entry.recipe
-    experiment = build(changes.inherit(recipe, run) if run else recipe, run)
+    layout = machine.find_layout(recipe.devices, under_vmap=True)
+    experiment = build(changes.inherit(recipe, run) if run else recipe, run, layout)
     # Trials on the same data hold one copy of it, and seeds of one setting share one trace.
     content = json.dumps(
         [entry.written.as_dict().get("data"), experiment.data.schema.to_json()], default=str
     )
-    plan = Plan(replace(experiment, data=data.setdefault(content, experiment.data)))
+    plan = sized(Plan(replace(experiment, data=data.setdefault(content, experiment.data))))
     setting = repr({key: value for key, value in entry.settings.items() if key != "run.seed"})
-    return Lane(entry, plan, traces.setdefault(setting, cache(partial(_trace, plan))))
+    return Lane(entry, plan, traces.setdefault(setting, cache(partial(trace_step, plan))))
 
 
-def _trace(plan: Plan, is_logged: bool | None) -> tuple[Program, Any]:
+def trace_step(plan: Plan, is_logged: bool | None) -> tuple[Program, Any]:
     def step(state: Any, batch: Any, traced: Any) -> Any:
         return plan.experiment.learner.step(
             state, batch, traced if is_logged is None else is_logged

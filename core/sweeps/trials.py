@@ -42,7 +42,7 @@ class Entry:
 
     @property
     def recipe(self) -> schema.Recipe:
-        return changes.use_own_plugins(self.written, run) if (run := self.run) else self.written
+        return changes.as_begun(self.written, run) if (run := self.run) else self.written
 
     @property
     def ending(self) -> str | None:

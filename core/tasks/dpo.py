@@ -11,8 +11,7 @@ from trainer.config.errors import RecipeError
 from trainer.config.schema import Positive
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
-from trainer.core.tasks.language import token_losses
-from trainer.core.tasks.supervised import output_of
+from trainer.core.tasks.language import next_token_losses
 
 
 class DPO:
@@ -27,7 +26,9 @@ class DPO:
     ) -> None:
         if not {"x", "y", "weight"} <= set(spec.example) or spec.example["x"].shape[:-1] != (2,):
             raise RecipeError('task.kind: dpo compares pairs of answers. Use data.kind = "chat".')
-        self._beta, self._reference = beta, reference
+        self._beta = beta
+        self._reference = reference
+        self._vocabulary = spec.outputs or 1
         self.modes = {"accuracy": "max", "margin": "max"}
         self.tokens_per_example = spec.example["x"].size
 
@@ -37,9 +38,9 @@ class DPO:
 
     def loss(self, model: Any, batch: Batch, targets: Mapping[str, Any], training: bool) -> Loss:
         reference = jax.lax.stop_gradient(
-            _preference(self._reference_of(model, targets), batch, False)
+            self._preference(self._reference_of(model, targets), batch, False)
         )
-        margin = self._beta * (_preference(model, batch, training) - reference)
+        margin = self._beta * (self._preference(model, batch, training) - reference)
         return Loss(-jax.nn.log_sigmoid(margin), metrics={"accuracy": margin > 0, "margin": margin})
 
     def _reference_of(self, model: Any, targets: Mapping[str, Any]) -> Any:
@@ -56,10 +57,10 @@ class DPO:
         base.set_attributes(lora_scale=0)
         return base
 
-
-def _preference(model: Any, batch: Batch, training: bool) -> jax.Array:
-    """For each pair, the log-probability of the chosen answer less that of the rejected one."""
-    x, y = (batch[name].reshape(-1, batch[name].shape[-1]) for name in "xy")
-    losses = token_losses(output_of(model, {"x": x}, training), y).reshape(batch["y"].shape)
-    chosen, rejected = -jnp.where(batch["weight"] > 0, losses, 0).sum(axis=-1).T
-    return chosen - rejected
+    def _preference(self, model: Any, batch: Batch, training: bool) -> jax.Array:
+        """For each pair, the log-probability of the chosen answer less that of the rejected one."""
+        x, y = (batch[name].reshape(-1, batch[name].shape[-1]) for name in "xy")
+        losses = next_token_losses(model, {"x": x}, y, self._vocabulary, training)
+        losses = jnp.where(batch["weight"] > 0, losses.reshape(batch["y"].shape), 0)
+        chosen, rejected = -losses.sum(axis=-1).T
+        return chosen - rejected

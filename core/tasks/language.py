@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from trainer.config.errors import RecipeError
-from trainer.core.protocols.model import call_parameters
+from trainer.core.protocols.model import MapsLogits, call_parameters
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
 from trainer.core.tasks.supervised import class_logits, counted, label_shape, output_of
@@ -39,10 +39,9 @@ class Language:
                 "sequences apart. Give it that argument, or set data.pack = false."
             )
         labels = batch["y"].astype(jnp.int32)
-        logits = class_logits(output_of(model, batch, training), labels.shape, self._vocabulary)
         weights = counted(batch, labels, self._ignored)
         labels = labels if self._ignored is None else jnp.where(labels == self._ignored, 0, labels)
-        return Loss(token_losses(logits, labels), weights)
+        return Loss(next_token_losses(model, batch, labels, self._vocabulary, training), weights)
 
     def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
         loss, labels = self.loss(model, batch, False), batch["y"]
@@ -55,6 +54,15 @@ class Language:
         return means | {"perplexity": perplexity, "tokens": int(kept["tokens"].sum())}
 
 
+def next_token_losses(
+    model: Any, batch: Batch, labels: jax.Array, vocabulary: int, training: bool
+) -> jax.Array:
+    if isinstance(model, MapsLogits):
+        return model.map_logits(token_losses, batch["x"], labels, batch.get("segments"))
+    logits = class_logits(output_of(model, batch, training), labels.shape, vocabulary)
+    return token_losses(logits, labels)
+
+
 def token_losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Each token's cross-entropy, in float32."""
     if logits.dtype == jnp.float32:
@@ -62,12 +70,24 @@ def token_losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return _from_short_logits(logits, labels)
 
 
-@jax.checkpoint
+@jax.custom_vjp
 def _from_short_logits(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The logits are a step's largest array, so the backward pass keeps no float32 copy of them.
+    """The logits are a step's largest array, so the backward pass is one pass over them."""
+    return _forward(logits, labels)[0]
 
-    The label is picked by a comparison, as the gradient of a gather would be such an array.
-    """
-    exact = logits.astype(jnp.float32)
-    is_label = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
-    return jax.nn.logsumexp(exact, axis=-1) - jnp.where(is_label, exact, 0).sum(axis=-1)
+
+def _forward(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    log_total = jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)
+    chosen = jnp.take_along_axis(logits, labels[..., None], axis=-1)[..., 0]
+    return log_total - chosen, (logits, labels, log_total)
+
+
+def _backward(kept: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, None]:
+    # Without the barrier, XLA would keep the forward pass's float32 logits for this one.
+    logits, labels, log_total = jax.lax.optimization_barrier(kept)
+    chances = jnp.exp(logits - log_total[..., None])
+    errors = chances - jax.nn.one_hot(labels, logits.shape[-1])
+    return (errors * cotangent[..., None]).astype(logits.dtype), None
+
+
+_from_short_logits.defvjp(_forward, _backward)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from trainer.core.commands.resume import resume as resume
     from trainer.core.commands.run import run as run
     from trainer.core.parameters.embedding import SparseEmbed as SparseEmbed
+    from trainer.core.protocols.hardware import Hardware as Hardware
     from trainer.core.protocols.hook import Image as Image
     from trainer.core.protocols.spec import DataSpec as DataSpec
     from trainer.core.protocols.task import Loss as Loss
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `trainer --help` does not wait for JAX.
 _HOMES = {
     "DataSpec": "core.protocols.spec",
+    "Hardware": "core.protocols.hardware",
     "Image": "core.protocols.hook",
     "InputError": "config.errors",
     "Loss": "core.protocols.task",

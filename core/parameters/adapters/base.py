@@ -1,6 +1,7 @@
 """What the runner needs of a model, however it is written."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,6 +10,25 @@ import jax.numpy as jnp
 from trainer.core.parameters.names import Parameter
 
 Weights = dict[str, jax.Array]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Brings a weight from its FSDP shards to the form in which it is used.
+
+    Left to itself, XLA may keep a weight in shards and move the whole batch's activations instead.
+    """
+
+    shape: tuple[int, ...]
+    stored: jax.sharding.Sharding
+    used: jax.sharding.Sharding
+
+    def __call__(self, variable: Any, value: jax.Array) -> jax.Array:
+        if value.shape != self.shape:  # It has been indexed, or stacked for a scan.
+            return value
+        # The first constraint is what shards its gradient.
+        value = jax.lax.with_sharding_constraint(value, self.stored)
+        return jax.lax.with_sharding_constraint(value, self.used)
 
 
 class Adapter:
@@ -23,6 +43,9 @@ class Adapter:
     def read(self, model: Any) -> Mapping[str, Any]:
         """The arrays, by name, of the model as it was built or as a forward pass has left it."""
         raise NotImplementedError
+
+    def gather_on_use(self, gathers: Mapping[str, Gather]) -> None:
+        """Have these weights gathered where they are read, if such a model has a way to."""
 
     def batched(self, model: Any, key: jax.Array) -> Any:
         """The model as a function of whole batches, which looks after its own state and keys."""

@@ -27,6 +27,7 @@ class LinenModel(nnx.bridge.ToNNX):
     def __init__(self, module: Any, inputs: DataSpec | tuple | dict, rngs: nnx.Rngs) -> None:
         super().__init__(module, nnx.Rngs(params=rngs.params(), dropout=rngs.dropout()))
         self.to_nnx__training = False  # The bridge takes any other name for a Linen variable.
+        self.to_nnx__dtype: Any = None
         self.to_nnx__held: tuple[str, ...] = ()
         self.to_nnx__collections: tuple[tuple[str, ...], tuple[str, ...]] = (), ()
         given = self._example(inputs) if isinstance(inputs, DataSpec) else inputs
@@ -86,6 +87,15 @@ class LinenModel(nnx.bridge.ToNNX):
 
     def _intercept(self, call: Any, arguments: Any, named: Any, context: Any) -> Any:
         layer = context.module
+        if self.to_nnx__dtype and getattr(layer, "dtype", False) is None:
+            # As for NNX's layers, and for the same reasons.
+            is_lookup = isinstance(layer, linen.Embed) and context.method_name == "__call__"
+            object.__setattr__(layer, "dtype", jnp.float32 if is_lookup else self.to_nnx__dtype)
+            try:
+                result = self._intercept(call, arguments, named, context)
+            finally:
+                object.__setattr__(layer, "dtype", None)
+            return result.astype(self.to_nnx__dtype) if is_lookup else result
         is_norm = isinstance(layer, linen.BatchNorm) and context.method_name == "__call__"
         if is_norm and "/".join(layer.path) in self.to_nnx__held:
             object.__setattr__(layer, "use_running_average", None)  # It refuses to be told twice.

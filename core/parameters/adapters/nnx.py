@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainer.core.host import notices
-from trainer.core.parameters.adapters.base import Adapter, Weights, lowered
+from trainer.core.parameters.adapters.base import Adapter, Gather, Weights, lowered
 from trainer.core.parameters.adapters.linen import LinenModel
 from trainer.core.parameters.embedding import SparseEmbed
 from trainer.core.parameters.names import Parameter
@@ -31,6 +31,7 @@ class NnxAdapter(Adapter):
         layers = [layer for _, layer in nnx.iter_modules(module)]
         chosen = [(layer, f) for layer in layers for f in _MODE_FLAGS if vars(layer).get(f) is True]
         self._wants_rngs = _wants_rngs(module)
+        self._reads_on_use = not isinstance(module, LinenModel)
         if callable(module) and (dtype or self._wants_rngs):
             _wrap_call(module, dtype, self._wants_rngs)
         for training in (True, False):
@@ -50,9 +51,15 @@ class NnxAdapter(Adapter):
         for _, layer in nnx.iter_modules(module):
             if isinstance(layer, SparseEmbed):
                 layer.table_name = names[id(layer.table)]
-            # Layers that keep float32 statistics would otherwise promote all that follows them.
-            if self._compute_dtype and getattr(layer, "dtype", False) is None:
-                layer.dtype = self._compute_dtype  # type: ignore[attr-defined]
+            if self._compute_dtype:
+                _set_compute_dtype(layer, self._compute_dtype)
+
+    def gather_on_use(self, gathers: Mapping[str, Gather]) -> None:
+        """A read inside remat or a scan is gathered there, so a whole model never is at once."""
+        for name, gather in gathers.items():
+            variable = self._template[self._paths[name]]
+            if self._reads_on_use and "on_get_value" not in variable.get_metadata():
+                self._template[self._paths[name]] = variable.replace(on_get_value=gather)
 
     def bind(self, values: Weights, key: jax.Array, training: bool, held: Collection[str]) -> Any:
         by_path, flat = {self._paths[name]: array for name, array in values.items()}, {}
@@ -101,6 +108,30 @@ def describe(module: nnx.Module) -> dict[tuple, Parameter]:
         role = role if jnp.issubdtype(dtype, jnp.floating) else "buffer"
         described[path] = Parameter(tuple(sorted(held)), jnp.shape(array), dtype, role)
     return described
+
+
+def _set_compute_dtype(layer: Any, dtype: Any) -> None:
+    if isinstance(layer, LinenModel):
+        layer.to_nnx__dtype = dtype
+    elif isinstance(layer, nnx.Embed):  # It has taken its dtype from its weights.
+        _lower_embedding(layer, dtype)
+    elif getattr(layer, "dtype", False) is None:
+        layer.dtype = dtype  # Else one float32 input or statistic would promote all that follows.
+
+
+def _lower_embedding(layer: Any, dtype: Any) -> None:
+    """The lookup itself stays in float32: a bfloat16 sum of a common id's gradients would stall."""
+    own: Any = type(layer)
+    layer.dtype = jnp.float32
+
+    def call(self: Any, *arguments: Any, **named: Any) -> jax.Array:
+        return own.__call__(self, *arguments, **named).astype(dtype)
+
+    def attend(self: Any, query: jax.Array, **named: Any) -> jax.Array:
+        return jnp.dot(query.astype(dtype), self.embedding[...].T, **named)
+
+    methods = {"__call__": call} | ({"attend": attend} if own.attend is nnx.Embed.attend else {})
+    object.__setattr__(layer, "__class__", type(own)(own.__name__, (own,), methods))
 
 
 def _wants_rngs(module: nnx.Module) -> bool:

@@ -14,8 +14,8 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 
-def lower(traced: jax.stages.Traced) -> jax.stages.Lowered:
-    if jax.default_backend() != "cpu" or not _convolves(traced.jaxpr.jaxpr, set()):
+def lower(traced: jax.stages.Traced, platform: str) -> jax.stages.Lowered:
+    if platform != "cpu" or not _convolves(traced.jaxpr.jaxpr, set()):
         return traced.lower()
     rules = ((lax.conv_general_dilated_p, _with_channels_last),)
     return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
