@@ -86,6 +86,19 @@ def determinism() -> dict[str, Any]:
     return found
 
 
+def estimate() -> dict[str, Any]:
+    """What `--dry-run --on` says of GPT-2 124M on this kind of GPU, beside what a run measures."""
+    from trainer.core.compile.gpus import KINDS
+
+    recipe = ROOT / "scripts/benchmarks/gpt2.toml"
+    ended = trainer("run", recipe, keys=[TEXT, "run.steps=60", "log.every=20"])
+    name = trainer("inspect", "runs/gpt2").get("device_kind")
+    kind = next((kind for kind, gpu in KINDS.items() if gpu.name == name), "h100")
+    compiled = trainer("run", recipe, "--dry-run", "--on", kind, keys=[TEXT])
+    figures = {key: compiled.get(key) for key in ("estimate", "needed", "error")}
+    return {"device": name, "measured": ended.get("metrics", ended), "on": kind, **figures}
+
+
 def logits() -> dict[str, float]:
     """The largest difference from transformers' logits, at two precisions."""
     import jax
@@ -144,10 +157,12 @@ def benchmark(work: str) -> list[str]:
 
 
 CHECKS = {
-    check.__name__: check for check in (doctor, logits, memory, recipes, exactness, determinism)
+    check.__name__: check
+    for check in (doctor, logits, memory, recipes, exactness, determinism, estimate)
 }
 # The most seconds for each, the most telling first.
 LIMITS = {"doctor": 40, "gpt_124m": 170, "recipes": 100, "exactness": 80, "mlp_default": 40}
+LIMITS |= {"estimate": 120}
 LIMITS |= {"rows": 70, "determinism": 60, "logits": 70, "memory": 30, "lora": 120, "fused": 120}
 
 

@@ -28,6 +28,7 @@ os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 gc.set_threshold(100_000, 50, 1000)  # What tracing makes lives on, so collecting finds little.
 
+import jax  # noqa: E402
 import lowering  # noqa: E402, F401
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402
@@ -38,6 +39,7 @@ from safetensors.numpy import load_file  # noqa: E402
 from typer.testing import CliRunner  # noqa: E402
 
 from trainer.cli.app import app  # noqa: E402
+from trainer.core.protocols.hardware import Hardware  # noqa: E402
 
 PLUGINS = Path(__file__).parent / "plugins.py"
 
@@ -129,6 +131,20 @@ def seen():
     notes = vars(builtins).setdefault("seen_by_plugins", [])
     notes.clear()
     return notes
+
+
+@pytest.fixture
+def gpu_programs(monkeypatch):
+    """A function after which this CPU gets the programs of a GPU that has no cuDNN."""
+    return lambda: monkeypatch.setattr(
+        "trainer.core.devices.sharding.hardware_of", lambda device: Hardware("gpu")
+    )
+
+
+@pytest.fixture
+def cpu_as_any_gpu(monkeypatch):
+    """`--on` compiles for this machine's device, so that it needs no CUDA plug-in."""
+    monkeypatch.setattr("trainer.core.compile.gpus.GPU.devices", lambda gpu, count: jax.devices())
 
 
 @pytest.fixture

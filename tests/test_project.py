@@ -85,6 +85,7 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
         expected[name] = set(parameters_of(factory)) - {
             "rngs",
             "spec",
+            "hardware",
             "batch_size",
             "learning_rate",
             *("batch", "key", "model", "data"),

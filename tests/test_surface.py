@@ -23,6 +23,7 @@ FREE = ("metrics", "recipe", "settings", "excluded", "columns", "dropped", "unse
 COMMANDS = [
     "init t.csv --label y --out t.toml",
     "run r.toml --dry-run",
+    "run r.toml --dry-run --on h100",
     "run r.toml --stop-at 10",
     "resume runs/r",
     "count-params runs/r",
@@ -89,7 +90,7 @@ def component_keys():
     ).items():
         yield f"kind {kind}"
         for name, p in parameters_of(factory).items():
-            if name not in ("rngs", "spec", "batch_size"):
+            if name not in ("rngs", "spec", "hardware", "batch_size"):
                 yield f"kind {kind} {name} = {'required' if p.default is p.empty else p.default}"
 
 
@@ -104,7 +105,7 @@ def fields(value, prefix):
                 yield from fields(item, f"{prefix}{name}.")
 
 
-def test_the_surface_is_as_listed(sh, monkeypatch):
+def test_the_surface_is_as_listed(sh, monkeypatch, cpu_as_any_gpu):
     for group in ("FLOATS", "INTEGERS", "COMPLEX"):
         monkeypatch.setattr(f"trainer.core.devices.probes.{group}", ())
     sh.recipe(eval={"metric": "loss"}, targets={"a": {"kind": "power", "snapshot_every": 5}})

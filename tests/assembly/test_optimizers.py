@@ -32,7 +32,7 @@ def loss(params):
 
 
 def change(optimizer, params, grads, step=0):
-    moment = Occasion(step, np.float32(1), True, {})
+    moment = Occasion(step, np.float32(1), True, {}, "cpu")
     return jax.jit(
         lambda: optimizer.update(grads, optimizer.init(params), params, moment).changes
     )()
@@ -46,7 +46,9 @@ def test_every_optimizer_learns_at_its_defaults_with_and_without_a_warm_up(name)
 
         def step(index, carry):
             value, grads = jax.value_and_grad(loss)(carry[0])
-            return optimizer.update(grads, carry[1], carry[0], Occasion(index, value, True, {}))[:2]
+            return optimizer.update(
+                grads, carry[1], carry[0], Occasion(index, value, True, {}, "cpu")
+            )[:2]
 
         params, state = jax.lax.fori_loop(0, 2000, step, (START, optimizer.init(START)))
         return params | optimizer.averaged(state, params)

@@ -149,9 +149,14 @@ def test_dpo_starts_at_ln_2_and_follows_its_formula(sh, reference):
     assert "needs a reference" in sh("run", chats(sh, records, **tables), "--dry-run", status=2).err
 
 
-def test_init_drafts_a_recipe_that_runs(sh):
+def test_init_drafts_a_recipe_that_runs(sh, monkeypatch):
     chats(sh, [talk("a", "b")] * 12)
     shutil.copytree(Path(__file__).parents[1] / "models/llamas/qwen2", "tok", dirs_exist_ok=True)
     Path("tok/tokenizer.json").write_text(Characters("abu<>$").definition)
     assert sh.json("init", "c.jsonl", "--set", "model.pretrained=tok")["rows"] == 12
     assert sh.json("run", "c.toml", "--stop-at", 0)["steps"] == 30
+    assert "bfloat16" not in Path("c.toml").read_text()
+    monkeypatch.setattr("trainer.core.protocols.hardware.Hardware.has_bfloat16", True)
+    sh("init", "c.jsonl", "--set", "model.pretrained=tok", "--out", "gpu.toml")
+    assert 'precision = "bfloat16"' in Path("gpu.toml").read_text()
+    assert sh.json("count-params", "gpu.toml")["total"] > 0

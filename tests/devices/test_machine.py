@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from trainer.core.devices import cluster, machine, probes
+from trainer.core.compile import options
+from trainer.core.devices import cluster, machine, peaks, probes
 from trainer.core.devices.launchers import Membership
 
 
@@ -52,6 +53,27 @@ def test_running_out_of_memory_says_what_to_change(sh, monkeypatch):
     assert "run.microbatches" in sh("run", sh.recipe(), status=1).err
 
 
+@pytest.mark.parametrize(
+    ("name", "teraflops"),
+    [  # From the makers' data sheets, without sparsity.
+        ("TPU v5 lite", 197),
+        ("TPU v5", 459),
+        ("TPU v6 lite", 918),
+        ("Tesla T4", 65),
+        ("NVIDIA L4", 121),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA GeForce RTX 4090", 165.2),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_a_device_gets_its_own_peak_rate_or_none(name, teraflops):
+    assert peaks.peak_of(name) == (teraflops and teraflops * 1e12)
+
+
 def test_without_a_clusters_settings_no_socket_is_opened(sh, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "4")  # As in a batch script, outside srun.
     monkeypatch.setattr(jax.distributed, "initialize", None)
@@ -75,12 +97,12 @@ def test_srun_hands_over_to_jaxs_slurm_support(monkeypatch):
 
 
 def test_the_compiler_knows_our_options_and_an_unknown_one_does_no_harm(monkeypatch):
-    (cpu, *_), options = jax.devices("cpu"), machine._CPU_OPTIONS | machine._ROW_OPTIONS
+    (cpu, *_), ours = jax.devices("cpu"), options.CPU_STEPS | options.CPU_ROWS
     one = jax.device_put(1.0, cpu)
     program = jax.jit(lambda x: x + 1).lower(one)
-    assert program.compile(options)(one) == 2
-    monkeypatch.setitem(machine._CPU_OPTIONS, "xla_cpu_long_gone", True)
-    assert machine.compile_steps(program, cpu, by_rows=True)(one) == 2
+    assert program.compile(ours)(one) == 2
+    monkeypatch.setitem(options.CPU_STEPS, "xla_cpu_long_gone", True)
+    assert options.compile_steps(program, "cpu", by_rows=True)(one) == 2
 
 
 @pytest.mark.parametrize(

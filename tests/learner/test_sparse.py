@@ -186,7 +186,9 @@ def test_an_ema_over_a_large_dense_table_warns_with_its_remedies(sh):
 @given(st.lists(st.integers(0, 2**31 - 2) | st.integers(0, 5), min_size=40, max_size=40))
 def test_merging_sums_each_id_once(ids):
     values = np.arange(40, dtype=np.float32)[:, None]
-    merged = jax.jit(merge_repeats, static_argnums=1)(Rows(np.int32(ids), values), 2**30)
+    merged = jax.jit(merge_repeats, static_argnums=(1, 2))(
+        Rows(np.int32(ids), values), 2**30, "cpu"
+    )
     expected = {i: values[np.array(ids) == i].sum() for i in ids if i < 2**30}
     found = zip(merged.ids.tolist(), np.ravel(merged.values), strict=True)
     assert list(found) == [*expected.items(), *[(2**31 - 1, 0)] * (40 - len(expected))]

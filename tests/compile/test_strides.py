@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
 from trainer.config.recipe import find_recipe, read_recipe
-from trainer.core.devices import utilization
-from trainer.core.learner import convolutions
+from trainer.core.compile import convolutions
+from trainer.core.devices import peaks, utilization
 from trainer.core.runs.launch import make_plan
 from trainer.core.tasks.language import token_losses
 
@@ -40,15 +40,15 @@ def loops_and_branches(traced):
         ("gan", {"losses.1.every": 5}, 1),  # To run the second loss each time would cost more.
     ],
 )
-def test_a_gpu_never_asks_the_host_which_way_to_go(sh, monkeypatch, name, overrides, loops):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def test_a_gpu_never_asks_the_host_which_way_to_go(sh, gpu_programs, name, overrides, loops):
+    gpu_programs()
     steps = plan_of(name, overrides).steps
+    assert loops_and_branches(steps.traced) == [loops, 0]
     # The one more is the scan over the steps, whose length is a constant.
-    assert loops_and_branches(steps.traced) == [loops + 1, 0]
-    assert loops_and_branches(steps.trace(9)) == [loops + 1, 0]
+    assert loops_and_branches(steps.trace(9, False)) == [loops + 1, 0]
 
 
-def test_a_gpus_programs_train_as_the_cpus_does_and_resume_exactly(sh, monkeypatch):
+def test_a_gpus_programs_train_as_the_cpus_does_and_resume_exactly(sh, gpu_programs):
     random = np.random.default_rng(0)
     np.savez("ids.npz", ids=random.integers(0, 9, (200, 2)), y=random.integers(0, 2, 200))
     sh.recipe(
@@ -58,7 +58,7 @@ def test_a_gpus_programs_train_as_the_cpus_does_and_resume_exactly(sh, monkeypat
         targets=TARGETS,
     )
     sh("run", "r.toml", "--dir", "cpu")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    gpu_programs()
     sh("run", "r.toml", "--dir", "gpu")
     for ours, theirs in zip(sh.history("gpu"), sh.history("cpu"), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
@@ -69,6 +69,40 @@ def test_a_gpus_programs_train_as_the_cpus_does_and_resume_exactly(sh, monkeypat
     for words in (["whole"], ["parts", "--stop-at", 13], ["parts"]):
         sh(*exact, *words)
     assert sh.digest("parts") == sh.digest("whole")
+    sh(*exact, "often", "--set", "log.every=1")
+    assert sh.digest("often") == sh.digest("whole")
+
+
+def test_on_a_gpu_an_unlogged_step_measures_no_norm_and_logging_changes_no_bit(sh, gpu_programs):
+    gpu_programs()
+    quiet, logged = (p.as_text() for p in plan_of(sh.recipe(), {}).steps.programs)
+    assert ("sum_of_squares" in quiet, "sum_of_squares" in logged) == (False, True)
+    for every in (1, 7):
+        sh("run", "r.toml", "--dir", every, "--set", f"log.every={every}")
+    assert sh.digest("1") == sh.digest("7")
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("shakespeare", GPT),
+        ("shakespeare", GPT | {"lora.match": "attention/|mlp/"}),
+        ("shakespeare_fast", GPT | {"model.heads": 2}),
+        ("penguins", {}),
+        ("clicks", {}),
+        ("images", {}),
+    ],
+)
+def test_a_bfloat16_model_has_no_float32_product(sh, gpu_programs, name, overrides):
+    gpu_programs()
+    # Muon's own products are the optimizer's, and exact.
+    adam = {"optimizer": {}, "run.precision": "bfloat16"}
+    plan = plan_of(name, overrides | adam)
+    for traced in (plan.steps.traced, *plan.trace_evaluations()):
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        products = re.findall(r"stablehlo\.(?:dot_general|convolution).* : \((.*?)\) ->", text)
+        assert products
+        assert [inputs for inputs in products if re.search(r"\dx\d+xf32", inputs)] == []
 
 
 def test_short_logits_are_never_kept_in_float32_and_give_the_exact_loss():
@@ -93,7 +127,7 @@ def test_operations_are_counted_as_the_usual_formula_does(sh, more):
 
 
 def test_the_log_shows_utilization_and_memory_where_the_device_tells(sh, monkeypatch):
-    monkeypatch.setitem(utilization._PEAKS, "cpu", 1e-4)
+    monkeypatch.setitem(peaks.TERAFLOPS, "cpu", 1e-4)
     statistics = {"peak_bytes_in_use": 3 * 2**30}
     monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda device: statistics)
     ended = sh("run", sh.recipe(), "--json")
@@ -116,7 +150,7 @@ def test_convolutions_in_a_loop_are_lowered_with_channels_last_and_stay_right(gr
     random = np.random.default_rng(0)
     pair = random.random((3, 4, 7, 5), "f"), random.random((6, 4 // groups, 3, 2), "f")
     program = convolutions.lower(
-        jax.jit(lambda p: jax.lax.fori_loop(0, 1, lambda _, p: descend(p), p)).trace(pair)
+        jax.jit(lambda p: jax.lax.fori_loop(0, 1, lambda _, p: descend(p), p)).trace(pair), "cpu"
     )
     assert set(re.findall(r"dim_numbers = (\S+ \S+ \S+ \S+)", program.as_text())) == {
         "[b, 0, 1, f]x[0,"

@@ -1,0 +1,187 @@
+"""Compile every shipped recipe, and every pair of features, for H100s, and check the programs.
+
+    python scripts/check_compiled.py [NAME]...
+
+It needs the `cuda` extra, and no GPU. Each case's steps and evaluations are compiled for one H100,
+for eight and for sixteen, with a batch that grows with the devices. It checks three things:
+
+- A bfloat16 model has no large float32 product.
+- Each of eight devices does as much arithmetic as the one does alone.
+- No device of sixteen sends more than one of eight, beyond what a longer ring costs.
+"""
+
+import itertools
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+logging.getLogger("jax._src.xla_bridge").disabled = True  # It would report that there is no GPU.
+
+import numpy as np  # noqa: E402
+
+from trainer.config.recipe import SHIPPED, read_recipe, recipe_from  # noqa: E402
+from trainer.config.schema import Recipe  # noqa: E402
+from trainer.core.compile import hlo  # noqa: E402
+from trainer.core.compile.gpus import KINDS  # noqa: E402
+from trainer.core.devices.sharding import Layout  # noqa: E402
+from trainer.core.runs.launch import build  # noqa: E402
+from trainer.core.runs.plan import Plan  # noqa: E402
+from trainer.core.sweeps.fusing import trace_lanes  # noqa: E402
+from trainer.core.sweeps.grouping import Lane, trace_step  # noqa: E402
+
+ROWS, CONTEXT, VOCABULARY = 4, 1024, 4096  # ROWS is one device's part of the batch.
+FEATURES: dict[str, dict[str, Any]] = {
+    "bfloat16": {"run.precision": "bfloat16"},
+    "fsdp": {"devices.sharding": "fsdp"},
+    "mesh": {},
+    "remat": {"model.remat": True},
+    "packing": {},
+    "window": {"model.family": "mistral", "model.window": 256},
+    "lora": {"lora.match": "attention/|mlp/"},
+    "dpo": {"task.kind": "dpo", "targets.reference.kind": "frozen"},
+    "microbatches": {"run.microbatches": 2},
+    "fusion": {},
+    "odd": {},
+    "scan": {"model.scan": True},
+}
+# A trial that is itself spread over devices is never fused, and pairs of answers are not packed.
+APART = [{"fusion", "fsdp"}, {"fusion", "mesh"}, {"dpo", "packing"}]
+LARGE = 0.01  # Of a program's arithmetic.
+MORE_ARITHMETIC, MORE_SENT = 1.1, 1.2
+
+Programs = dict[str, list[hlo.Kernel]]
+
+
+def covering() -> list[tuple[str, ...]]:
+    """Few sets of features, among which every two are both on, both off, and each on alone."""
+
+    def pairs(chosen: tuple[str, ...]) -> set[Any]:
+        return set(itertools.combinations([(name, name in chosen) for name in FEATURES], 2))
+
+    sets = (c for n in range(len(FEATURES) + 1) for c in itertools.combinations(FEATURES, n))
+    possible = {c: pairs(c) for c in sets if not any(apart <= set(c) for apart in APART)}
+    left, cases = set().union(*possible.values()), []
+    while left:
+        cases.append(max(possible, key=lambda chosen: len(possible[chosen] & left)))
+        left -= possible[cases[-1]]
+    return cases
+
+
+def language_recipe(features: list[str], count: int) -> Recipe:
+    """A Llama with two heads of keys, which a mesh splits four ways."""
+    devices = 1 if "fusion" in features else count
+    batch = ROWS * devices
+    heldout = 2 * batch - ("odd" in features)
+    shape = (2 * heldout, *[2] * ("dpo" in features), CONTEXT)
+    tokens = np.arange(np.prod(shape), dtype=np.int32).reshape(shape) % VOCABULARY
+    arrays = {"x": tokens, "y": tokens, "weight": np.ones(shape, "f")}
+    np.savez("rows.npz", **arrays, **({"segments": tokens // 300} if "packing" in features else {}))
+    sizes = {"layers": 2, "width": 512, "heads": 8, "kv_heads": 2, "mlp_width": 1024}
+    raw = {
+        "run": {"steps": 100, "batch_size": batch},
+        "data": {"kind": "arrays", "path": "rows.npz", "holdout": 0.5},
+        "model": {"kind": "llama", "tied": False, **sizes},
+        "task": {"kind": "language"},
+        "optimizer": {"clip_norm": 1.0},
+        "eval": {"batch_size": batch},
+    }
+    overrides = {key: value for name in features for key, value in FEATURES[name].items()}
+    if "mesh" in features and count > 1:
+        overrides["devices.mesh"] = {"data": count // 4, "model": 4}
+    return recipe_from(raw, overrides)
+
+
+def shipped_recipe(name: str, precision: str, count: int) -> Recipe:
+    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 20_000)
+    overrides = {"data.path": "text.txt"} if name.startswith("shakespeare") else {}
+    recipe = read_recipe(SHIPPED / f"{name}.toml", overrides | {"run.precision": precision})
+    sizes = {"run.batch_size": recipe.run.batch_size * count, "eval.batch_size": 2 * count}
+    return recipe.with_values(sizes)
+
+
+def compiled(recipe: Recipe, count: int, is_fused: bool) -> Programs:
+    devices, settings = KINDS["h100"].devices(count), recipe.devices
+    own = devices[:1] if is_fused else devices
+    layout = Layout(own, settings.sharding == "fsdp", settings.mesh, under_vmap=is_fused)
+    plan = Plan(build(recipe, None, layout))
+    steps = plan.steps
+    if is_fused:  # Two trials for each device.
+        lane = Lane(None, plan, cache(partial(trace_step, plan)))
+        steps = trace_lanes([lane] * 2 * count, devices)[0]
+    evaluations = [traced.lower() for traced in plan.trace_evaluations()]
+    programs = dict(zip(("step", "logged step"), steps.programs, strict=False))
+    programs |= zip(("evaluation", "last evaluation"), evaluations, strict=False)
+    # The variants are compared with the lone device's plain programs.
+    names = [name for name in programs if count == 8 or " " not in name]
+    return {name: hlo.kernels(plan.compile(programs[name]).as_text(), count) for name in names}
+
+
+def arithmetic(kernels: list[hlo.Kernel]) -> float:
+    return sum(each.times * each.operations for each in kernels)
+
+
+def sent(kernels: list[hlo.Kernel]) -> float:
+    return sum(each.times * each.bytes for each in kernels if each.kind == "communication")
+
+
+def faults(recipe: Recipe, one: Programs, eight: Programs, sixteen: Programs) -> Iterator[str]:
+    for name, kernels in (*one.items(), *eight.items()):
+        for each in kernels if recipe.run.precision == "bfloat16" else ():
+            share = each.times * each.operations / max(arithmetic(kernels), 1)
+            if each.dtype == "f32" and share > LARGE:
+                shape = each.instruction.outputs[0].shape
+                yield f"{name}: a float32 product of shape {shape} is {share:.0%} of the arithmetic"
+    for name, kernels in eight.items():
+        # A last batch has fewer rows than a whole one, so no device may have more to do for it.
+        alone = arithmetic(one[name.split()[-1]])
+        if arithmetic(kernels) > MORE_ARITHMETIC * alone:
+            yield f"{name}: each of 8 devices does {arithmetic(kernels) / alone:.2f} of one's work"
+    for name in eight.keys() & sixteen.keys():
+        before, after = sent(eight[name]), sent(sixteen[name])
+        # On a mesh the data axis goes from 2 to 4, and a ring's share from 1/2 to 3/4.
+        allowed = 1.5 if recipe.devices.mesh else MORE_SENT
+        if after > allowed * before + 2**14:
+            yield f"{name}: a device sends {before:,.0f} bytes among 8, and {after:,.0f} among 16"
+
+
+def check(case: str) -> list[str]:
+    first, *rest = words = case.split()
+    if first == "llama":
+        make = partial(language_recipe, rest)
+    else:
+        make = partial(shipped_recipe, first, *rest)
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ["TRAINER_CACHE"] = folder
+        try:
+            programs = [compiled(make(count), count, "fusion" in words) for count in (1, 8, 16)]
+        except Exception as error:
+            return [f"{type(error).__name__}: {str(error)[:300]}"]
+        return list(dict.fromkeys(faults(make(8), *programs)))
+
+
+def main() -> None:
+    names = sorted(path.stem for path in SHIPPED.glob("*.toml"))
+    cases = [" ".join(("llama", *features)) for features in covering()]
+    cases += [f"{name} {precision}" for name in names for precision in ("float32", "bfloat16")]
+    cases = [case for case in cases if set(sys.argv[1:]) <= set(case.split())]
+    failed = 0
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        for case, found in zip(cases, pool.map(check, cases), strict=True):
+            print(f"{'FAILED' if found else 'ok':<8}{case}", *found, sep="\n    ", flush=True)
+            failed += bool(found)
+    sys.exit(f"{failed} of {len(cases)} cases failed." if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
