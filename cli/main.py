@@ -60,7 +60,8 @@ def _signal_pipe() -> int:
 
 def _watch_signals(pipe: int) -> None:
     """Python runs handlers only between calls into XLA, but writes to this pipe at once."""
-    terminals, stopping = [stream for stream in (1, 2) if os.isatty(stream)], False
+    terminals = [stream for stream in (1, 2) if os.isatty(stream)]
+    stopping = False
     while number := os.read(pipe, 1)[0]:
         if number == signal.SIGINT and stopping:
             _leave(128 + signal.SIGINT)

@@ -95,14 +95,16 @@ def _listening() -> Iterator[None]:
             seen.add(str(message))
             tell(str(message), "warning: ", "yellow")
 
-    handler, token = _Teller(), notices.meter.set(meter)
+    handler = _Teller()
+    token = notices.meter.set(meter)
     notices.logger.addHandler(handler)
     notices.logger.setLevel(logging.INFO)
     notices.logger.propagate = False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", notices.TrainerWarning)
-            ordinary, warnings.showwarning = warnings.showwarning, show_warning
+            ordinary = warnings.showwarning
+            warnings.showwarning = show_warning
             yield
     finally:
         notices.logger.removeHandler(handler)

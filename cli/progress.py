@@ -14,7 +14,8 @@ from trainer.core.host.notices import size_text
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from trainer.core.runs.training import Started
+    from trainer.core.loop.listeners import ChunkEnded
+    from trainer.core.runs.outcome import Started
 
 # Work quicker than this shows no bar, and plain lines about training come no faster.
 _PATIENCE = 1.0
@@ -54,7 +55,8 @@ class TrainingDisplay:
 
     def __init__(self) -> None:
         self._bar: Progress | None = None
-        self._steps, self._last_line = 0, 0.0
+        self._steps = 0
+        self._last_line = 0.0
         self._latest: dict[str, Any] = {}
         self._standings: Any = None
 
@@ -67,14 +69,18 @@ class TrainingDisplay:
         self._bar = None
 
     def __call__(self, event: Any) -> None:
-        from trainer.core.runs.training import Started
+        from trainer.core.loop.listeners import ChunkEnded
+        from trainer.core.runs.outcome import Started
+        from trainer.core.sweeps.worker import Standings
 
-        if hasattr(event, "rows"):
+        if isinstance(event, Standings):
             self._stand(event)
-            return
-        if isinstance(event, Started):
+        elif isinstance(event, Started):
             self._start(event)
-            return
+        elif isinstance(event, ChunkEnded):
+            self._advance(event)
+
+    def _advance(self, event: "ChunkEnded") -> None:
         for record in event.records:
             self._latest |= record
             scores = [
@@ -99,7 +105,8 @@ class TrainingDisplay:
 
     def _start(self, event: "Started") -> None:
         self.__exit__()
-        self._steps, self._latest = event.steps, {}
+        self._steps = event.steps
+        self._latest = {}
         start = f" from step {event.step:,}" if event.step else ""
         tell(
             f"Training {event.parameters:,} parameters{start} to step {event.steps:,} on "
@@ -113,7 +120,8 @@ class TrainingDisplay:
     def _stand(self, standings: Any) -> None:
         """A sweep's trials: a live table on a terminal, and elsewhere a line now and then."""
         was_fused = self._standings is not None and self._standings.is_fused
-        self._standings, best = standings, standings.rows[0]
+        self._standings = standings
+        best = standings.rows[0]
         if standings.is_fused and sys.stderr.isatty() and not (self._bar and was_fused):
             self.__exit__()
             self._bar = _bar("")

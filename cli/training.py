@@ -34,7 +34,7 @@ def watched(
 ) -> Any:
     """Call `train` with controls that show its progress."""
     from trainer.core.devices.launchers import Membership
-    from trainer.core.runs.training import Controls
+    from trainer.core.runs.outcome import Controls
 
     with TrainingDisplay() as display:
         began = context.obj or time.monotonic()
@@ -58,7 +58,11 @@ def _show_heldout(scores: Result) -> None:
 
 
 def show_outcome(result: Result) -> None:
-    folder, step = shlex.quote(result["dir"]), f"step {result['step']:,}"
+    from trainer.core.storage.folder import RunFolder
+
+    run = RunFolder(Path(result["dir"]))
+    folder = shlex.quote(result["dir"])
+    step = f"step {result['step']:,}"
     cause = signal.Signals(result["signal"]).name if result["signal"] else "run.max_time"
     headline = {
         "finished": f"Finished at {step}.",
@@ -69,7 +73,8 @@ def show_outcome(result: Result) -> None:
         f"Stopped by {cause} at {step} of {result['steps']:,}; every step is saved.",
     )
     text.say(headline)
-    metrics, is_over = result["metrics"], result["status"] in ("finished", "early_stopped")
+    metrics = result["metrics"]
+    is_over = result["status"] in ("finished", "early_stopped")
     if metrics and not is_over:
         text.say("As last logged:")
     text.pairs(
@@ -85,11 +90,11 @@ def show_outcome(result: Result) -> None:
     elif not is_over:
         text.say(f"Next: trainer resume {folder}")
     elif "train/tokens_per_second" in metrics:
-        chat = '"turns": true' in Path(result["dir"], "data.json").read_text()[-4096:]
+        chat = b'"turns": true' in run.data.get()[-4096:]
         text.say(f"Next: trainer sample {folder}{' --chat' * chat} --prompt TEXT")
-    elif Path(result["dir"], "snapshots").is_dir():
+    elif run.snapshots.exists():
         text.say(f"Next: trainer ema {folder}")
-    elif Path(result["dir"], "media").is_dir():
+    elif run.media.exists():
         text.say(f"Next: trainer report {folder} --out report.html")
     elif any(key.startswith("eval/") for key in metrics):
         text.say(f"Next: trainer eval {folder}")

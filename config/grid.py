@@ -69,7 +69,8 @@ def _values(text: str) -> list[Any]:
 
 def _items(text: str) -> list[str]:
     """`text` split at the commas outside brackets and quotes."""
-    items, depth = [""], 0
+    items = [""]
+    depth = 0
     for token in re.findall(r""""[^"]*"|'[^']*'|.""", text):
         depth += (token in "[{(") - (token in "]})")
         if token == "," and depth == 0:

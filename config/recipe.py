@@ -80,7 +80,9 @@ def _layers(path: Path, text: str | None = None, heirs: tuple[Path, ...] = ()) -
 
 
 def _with_bases(path: Path, raw: dict[str, Any], heirs: tuple[Path, ...]) -> list[Layer]:
-    names, layers, chain = raw.pop("extends", []), [], (*heirs, path.resolve())
+    names = raw.pop("extends", [])
+    layers = []
+    chain = (*heirs, path.resolve())
     for name in names if isinstance(names, list) else [names]:
         if not isinstance(name, str):
             raise InputError(f"{path}: extends: must be a path, a shipped name or a list of them.")

@@ -313,7 +313,8 @@ class Recipe(Table):
     def _with(self, values: Mapping[str, Any], assign: Any) -> "Recipe":
         raw = self.as_dict()
         for key, value in values.items():
-            table, (*parents, name) = raw, key.split(".")
+            table = raw
+            (*parents, name) = key.split(".")
             for part in parents:
                 table = table[int(part)] if isinstance(table, list) else table[part]
             assign(table, name, value)

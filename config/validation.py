@@ -135,7 +135,9 @@ def _table(raw: Any, name: str) -> dict[str, Any]:
 
 def _conflicts(raw: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Rules that span keys. They read the raw tables so as to be reported beside type errors."""
-    run, data, evaluation = _table(raw, "run"), _table(raw, "data"), _table(raw, "eval")
+    run = _table(raw, "run")
+    data = _table(raw, "data")
+    evaluation = _table(raw, "eval")
     if "steps" in run and "epochs" in run:
         yield "run.epochs", "give steps or epochs, not both."
     if "holdout" in data and "eval_path" in data:

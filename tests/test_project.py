@@ -15,7 +15,7 @@ from trainer.cli.app import app
 from trainer.config import schema
 from trainer.core.assembly import components, plugins
 from trainer.core.assembly.arguments import parameters_of
-from trainer.core.learner.rows import ROW_RULES
+from trainer.core.sparse.rows import ROW_RULES
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("cli", "config", "core", "recipes")
@@ -35,12 +35,32 @@ def test_the_wheel_holds_every_file_and_nothing_else(tmp_path):
     )
     (wheel,) = tmp_path.glob("dist/*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert packed == wanted | {f"trainer/{n}" for n in ("__init__.py", "__main__.py", "py.typed")}
+    assert packed == wanted | {
+        f"trainer/{n}" for n in ("__init__.py", "__main__.py", "protocols.py", "py.typed")
+    }
 
 
 def test_the_public_names(sh):
     assert all(getattr(trainer, name).__name__ == name for name in trainer.__all__)
     assert sh("--version").out == f"trainer {trainer.__version__}\n"
+
+
+def test_a_runs_files_are_touched_only_through_the_store():
+    rooms = [ROOT / "core" / room for room in ("storage", "loop", "runs", "sweeps", "inference")]
+    direct = (
+        r"^import (os|shutil|fcntl)\b|files\.(write|read|replacing|sync)(?!ing)"
+        r"|\.(write_text|write_bytes|mkdir|unlink|rename|touch|r?glob|iterdir|stat)\("
+    )
+    found = [
+        p.name for r in rooms for p in r.glob("*.py") if re.search(direct, p.read_text(), re.M)
+    ]
+    assert sorted(found) == ["arrays.py", "store.py"]  # The first makes links for Orbax.
+
+
+def test_a_launch_and_the_loop_read_no_key_of_the_recipe():
+    sources = [path for room in ("runs", "loop") for path in (ROOT / "core" / room).glob("*.py")]
+    tables = "|".join(schema.Recipe.model_fields)
+    assert [p.name for p in sources if re.search(rf"recipe\.({tables})\b", p.read_text())] == []
 
 
 def documented():

@@ -10,12 +10,13 @@ from pathlib import Path
 import typer.main
 
 import trainer
+import trainer.protocols
 from trainer.cli.app import app
 from trainer.config import schema
 from trainer.config.validation import _tables_in
 from trainer.core.assembly import components, plugins
 from trainer.core.assembly.arguments import parameters_of
-from trainer.core.learner.rows import ROW_RULES
+from trainer.core.sparse.rows import ROW_RULES
 
 LISTS = Path(__file__).parent / "surface"
 # These fields are keyed by the user's own names.
@@ -50,12 +51,21 @@ def signature(name, function):
         yield f"python {name}({where}: {p.name}{'' if p.default is p.empty else f'={p.default!r}'})"
 
 
+def is_class(value):
+    return inspect.isclass(value) and value.__module__.startswith("trainer")
+
+
 def python_names(sh):
     for name in trainer.__all__:
         value = getattr(trainer, name)
         yield f"python {name}"
         if not (inspect.isclass(value) and issubclass(value, Exception)):
             yield from signature(name, value)
+    for name in trainer.protocols.__all__:
+        value = getattr(trainer.protocols, name)
+        own = [*vars(value), *vars(value).get("__annotations__", ())] if is_class(value) else []
+        yield f"python protocols.{name}"
+        yield from (f"python protocols.{name}.{part}" for part in own if part[0] != "_")
     loaded = trainer.load("runs/r")
     yield from signature("load().predict", loaded.predict)
     yield from (f"python load().{name}" for name in dir(loaded) if name[0] != "_")

@@ -20,7 +20,7 @@ def command(
 
 
 def show(result: Result) -> None:
-    from trainer.core.runs.ranking import table_of
+    from trainer.core.sweeps.ranking import table_of
 
     text.table(*table_of(result))
     if result["comparable"]:

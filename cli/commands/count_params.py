@@ -51,7 +51,8 @@ def _tree(
         branches.setdefault(path[0], []).append((path[1:], parameter))
     names = sorted(branches, key=lambda name: (int(name) if name.isdecimal() else -1, name))
     for name in names:
-        below, last = branches[name], name == names[-1]
+        below = branches[name]
+        last = name == names[-1]
         label = name if indent is None else f"{indent}{'└─' if last else '├─'} {name}"
         sums = [
             f"{sum(p['count'] for _, p in below):,}",

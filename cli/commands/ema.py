@@ -27,7 +27,8 @@ def command(
 
 
 def show(result: Result) -> None:
-    rows, metric = result["rows"], result["metric"]
+    rows = result["rows"]
+    metric = result["metric"]
     names = [
         n
         for n, value in rows[0].items()

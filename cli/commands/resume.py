@@ -21,7 +21,8 @@ def command(
 ) -> Any:
     """Continue a run exactly where it stopped."""
 
-    overrides, cluster = parse_overrides(set), (coordinator, processes, process_id)
+    overrides = parse_overrides(set)
+    cluster = (coordinator, processes, process_id)
     from trainer.core.commands.resume import resume_run
 
     return summarized(

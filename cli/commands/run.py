@@ -85,7 +85,8 @@ def show(result: Result) -> None:
 def _show_fit(result: Result) -> None:
     if evaluation := result["evaluation_memory"]:
         text.say(f"An evaluation takes {size_text(evaluation)} in place of a step's memory.")
-    needed, available = size_text(result["needed"]), size_text(result["available"])
+    needed = size_text(result["needed"])
+    available = size_text(result["available"])
     verdict = "It fits" if result["fits"] else "It does not fit"
     text.say(f"\n{verdict}: it needs {needed} of the {available} that a run takes on each device.")
     if result["suggestion"]:

@@ -43,7 +43,8 @@ def command(
     from trainer.core.commands.sweep import run_sweep
     from trainer.core.sweeps.trials import Sweep
 
-    source, overrides = find(recipe), parse_overrides(set)
+    source = find(recipe)
+    overrides = parse_overrides(set)
     axes = [parse_axis(text) for text in [*(grid or ()), *(more or ())]]
     folder = dir or Path("runs", f"{source.stem}-sweep")
     return watched(

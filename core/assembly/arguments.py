@@ -81,7 +81,8 @@ def bind(
     everything = parameters_of(factory)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in everything.values())
     wanted = {n: p for n, p in everything.items() if p.kind in _NAMED and n not in supplied}
-    arguments, defaults = {}, {}
+    arguments = {}
+    defaults = {}
     for name, value in given.items():
         if name in wanted:
             try:

@@ -14,15 +14,16 @@ from trainer.config.schema import Component, Lora, Model, Recipe
 from trainer.core.assembly import plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.data.plugin import PluginData
+from trainer.core.learner.task import Context, FullTask
 from trainer.core.loop import hooks
 from trainer.core.parameters.adapters.linen import LinenModel
 from trainer.core.parameters.lora import add_adapters
 from trainer.core.parameters.network import Network
-from trainer.core.protocols.data import DataKind
+from trainer.core.protocols.data import DataKind, Factory
 from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.model import HasDefaults
 from trainer.core.protocols.spec import DataSpec
-from trainer.core.protocols.task import Context, Task
+from trainer.core.protocols.task import Task
 
 # A built-in's name is only short for its import path.
 BUILT_IN = {
@@ -75,14 +76,14 @@ def read_model(table: Model, key: str = "model") -> Bound:
     factory = plugins.resolve(table.kind, f"{key}.kind", BUILT_IN["model"])
     supplied = ["rngs", "spec", *(("parent", "name") if _is_linen(factory) else ())]
     supplied += ["key"] * _takes_key(factory, table.arguments)
-    supplied += ["hardware"] * _takes_hardware(factory)
+    supplied += ["hardware"] * _is_annotated(factory, "hardware", Hardware)
     return _bind(factory, table, key, supplied)
 
 
-def _takes_hardware(factory: Any) -> bool:
-    """Whether its `hardware` is annotated as ours, and so is no setting of its own."""
-    wanted = parameters_of(factory).get("hardware") if callable(factory) else None
-    return wanted is not None and Hardware.__name__ in str(wanted.annotation)
+def _is_annotated(factory: Any, argument: str, kind: type) -> bool:
+    """Whether it has this argument with one of our types, so that it is no plain setting."""
+    wanted = parameters_of(factory).get(argument) if callable(factory) else None
+    return wanted is not None and kind.__name__ in str(wanted.annotation)
 
 
 def _takes_key(factory: Any, arguments: Mapping[str, Any]) -> bool:
@@ -95,7 +96,8 @@ def read_data(recipe: Recipe) -> Bound | None:
     if recipe.data is None or recipe.data.kind is None:
         return None
     bound = _bind(find("data", recipe.data.kind), recipe.data, "data", [])
-    names = getattr(bound.factory, "components", ()) if is_data_kind(bound.factory) else ()
+    names = [n for n in ("source", "eval_source") if _is_annotated(bound.factory, n, Factory)]
+    names = names if is_data_kind(bound.factory) else []
     inner = {n: _read_inner(bound.arguments[n], f"data.{n}") for n in names if n in bound.arguments}
     if recipe.data.eval_path and not any(b.asks_for("path") for b in (bound, *inner.values())):
         raise RecipeError(
@@ -130,7 +132,7 @@ def read_task(recipe: Recipe) -> Bound | None:
         return None
     factory = find("task", task.kind)
     if inspect.isclass(factory):
-        if not (hasattr(factory, "loss") or recipe.losses):
+        if not (isinstance(factory, Task) or recipe.losses):
             raise RecipeError(
                 f"task.kind: {factory.__name__} has no loss, and there are no [[losses]]."
             )
@@ -210,7 +212,7 @@ def guess_data_kind(data: Component, preferred: str | None) -> str:
 
 def is_data_kind(factory: Any) -> bool:
     """Whether it opens and splits its own data, unlike a plain source of examples."""
-    return hasattr(factory, "open") and not hasattr(factory, "__getitem__")
+    return isinstance(factory, DataKind) and not hasattr(factory, "__getitem__")
 
 
 def build_data(data: Bound) -> DataKind:
@@ -219,15 +221,15 @@ def build_data(data: Bound) -> DataKind:
 
 def build_task(
     task: Bound | None, losses: Mapping[str, Bound], spec: DataSpec | None, batch_size: int
-) -> Task:
+) -> FullTask:
     functions = {prefix: loss.partial for prefix, loss in losses.items()}
     if task is None or not inspect.isclass(task.factory):
-        return Task(None, {"": task.partial} if task else functions)
+        return FullTask(None, {"": task.partial} if task else functions)
     offered: dict[str, Any] = {"spec": spec, "batch_size": batch_size}
     if isinstance(env := task.arguments.get("env"), str) and ":" in env:
         found = plugins.resolve(env, "task.env")
         offered["env"] = found() if callable(found) else found
-    return Task(task(**offered), functions)
+    return FullTask(task(**offered), functions)
 
 
 def needs_data(model: Bound) -> bool:
@@ -244,7 +246,8 @@ def build_network(
     def build(key: jax.Array) -> Any:
         rngs = nnx.Rngs(key)
         offered: dict[str, Any] = {"key": key} if _takes_key(model.factory, model.arguments) else {}
-        offered |= {"hardware": hardware or Hardware()} if _takes_hardware(model.factory) else {}
+        if _is_annotated(model.factory, "hardware", Hardware):
+            offered["hardware"] = hardware or Hardware()
         made = model(rngs=rngs, spec=spec, **offered)
         if lora:
             add_adapters(made, lora, key)

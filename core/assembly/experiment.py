@@ -1,9 +1,9 @@
 """A whole recipe as objects, checked before anything is allocated or written."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from trainer.config import schema
@@ -11,21 +11,22 @@ from trainer.config.errors import Problems, RecipeError
 from trainer.core.assembly import components, optimizers
 from trainer.core.assembly.arguments import Bound
 from trainer.core.assembly.objectives import build_objectives
-from trainer.core.assembly.resolve import Resolved, open_data, settle
+from trainer.core.assembly.resolve import Resolved, open_data, resolve_components, settle
+from trainer.core.assembly.settings import Settings, settings_of
 from trainer.core.assembly.targets import build_targets, build_teachers
 from trainer.core.devices import machine
 from trainer.core.devices.rules import find_splits
 from trainer.core.devices.sharding import Layout
-from trainer.core.learner.forward import Problem
-from trainer.core.learner.optimizer import Optimizer
+from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.step import Learner
-from trainer.core.loop.progress import Goal
+from trainer.core.learner.task import FullTask
 from trainer.core.parameters.lora import left_alone
 from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataSchema, Dataset, Inherited
+from trainer.core.protocols.model import HasShardingRules
 from trainer.core.protocols.spec import DataSpec
-from trainer.core.protocols.task import Task
+from trainer.core.sparse.optimizer import optimizer_of
 from trainer.core.storage.formats import FORMAT
 
 
@@ -52,7 +53,17 @@ class Experiment:
 
     @property
     def network(self) -> Network:
-        return self.learner.problem.network
+        return self.learner.model_and_task.network
+
+    @cached_property
+    def settings(self) -> Settings:
+        return settings_of(self.recipe, self.steps, evaluates=bool(self.data.heldout or self.hooks))
+
+    def with_table(self, table: str, other: schema.Recipe) -> ModelAndTask:
+        """Its model and task as they would be with this table from an `other` recipe."""
+        spec = self.data.schema.spec
+        resolved = resolve_components(self.recipe.with_values({table: other.as_dict().get(table)}))
+        return build_model_and_task(resolved, spec, resolved.build_task(spec), self.layout)[0]
 
     def with_microbatches(self, count: int) -> "Experiment":
         recipe = self.recipe.with_values({"run.microbatches": count})
@@ -70,20 +81,20 @@ def assemble(
     resolved: Resolved,
     stored: DataSchema | None = None,
     inherited: Inherited | None = None,
-    began: int = FORMAT,
+    initial_format: int = FORMAT,
     layout: Layout | None = None,
 ) -> Experiment:
     """Open the data, trace the model and set up its optimizer.
 
-    A resumed run gives its `stored` schema, and the format in which it `began`. The `layout` is by
+    A resumed run gives its `stored` schema, and its `initial_format`. The `layout` is by
     default the one that the recipe asks of this machine.
     """
     layout = layout or machine.find_layout(resolved.recipe.devices)
     _check_batch(resolved.recipe.run, layout.shards)
     recipe, data, task = open_data(resolved, stored, inherited)
     recipe, steps = settle(recipe, data, task)
-    problem, layout = build_problem(resolved, data.schema.spec, task, layout)
-    network = problem.network
+    model_and_task, layout = build_model_and_task(resolved, data.schema.spec, task, layout)
+    network = model_and_task.network
 
     problems = Problems()
     learnable = [p for p in network.parameters if p.learnable]
@@ -94,9 +105,13 @@ def assemble(
     with problems.collect():
         uncounted = frozen | select(learnable, recipe.params.exclude, "params.exclude")
     with problems.collect():
-        optimizer = optimizers.build_optimizer(recipe.optimizer, network.parameters, frozen, began)
+        optimizer = optimizers.build_optimizer(
+            recipe.optimizer, network.parameters, frozen, initial_format
+        )
         # A run of format 1 has whole copies of its tables' averages, and goes on with them.
-        targets = build_targets(recipe, problem, frozen, optimizer.tables if began > 1 else ())
+        targets = build_targets(
+            recipe, model_and_task, frozen, optimizer.partly_updated if initial_format > 1 else ()
+        )
     if recipe.eval.metric and data.heldout is None and not resolved.hooks:
         problems.add(
             "eval.metric", "there is no held-out data. Set data.holdout or data.eval_path."
@@ -105,12 +120,12 @@ def assemble(
 
     network.hold_statistics(frozen, recipe.params.freeze)
     objectives = build_objectives(recipe.losses, network, optimizer)
-    optimizer = Optimizer(
+    optimizer = optimizer_of(
         {name: group for o in objectives for name, group in o.optimizer.groups.items()}
     )
     skip = recipe.run.on_nonfinite == "skip"
     learner = Learner(
-        problem,
+        model_and_task,
         objectives,
         optimizer,
         targets,
@@ -119,10 +134,8 @@ def assemble(
         layout.spread,
         layout.hardware.platform,
     )
-    counted, hooks = (
-        sum(p.size for p in learnable if p.name not in uncounted),
-        [h.partial for h in resolved.hooks],
-    )
+    counted = sum(p.size for p in learnable if p.name not in uncounted)
+    hooks = [h.partial for h in resolved.hooks]
     return Experiment(
         recipe,
         resolved.model,
@@ -137,16 +150,19 @@ def assemble(
     )
 
 
-def build_problem(
-    resolved: Resolved, spec: DataSpec, task: Task, layout: Layout
-) -> tuple[Problem, Layout]:
+def build_model_and_task(
+    resolved: Resolved, spec: DataSpec, task: FullTask, layout: Layout
+) -> tuple[ModelAndTask, Layout]:
     """The model and task for these devices, and the layout with the model split over them."""
     recipe = resolved.recipe
     network = components.build_network(
         resolved.model, spec, recipe.run.precision, recipe.lora, layout.hardware
     )
     teachers = build_teachers(recipe, spec, layout.hardware)
-    models_rules = getattr(resolved.model.factory, "sharding_rules", {})
+    factory = resolved.model.factory
+    models_rules: Mapping[str, Sequence[str]] = (
+        factory.sharding_rules if isinstance(factory, HasShardingRules) else {}
+    )
     splits = find_splits(recipe.devices.rules or [], models_rules, network.parameters, layout.sizes)
     layout = layout.with_splits(splits)
     for each in (network, *teachers.values()):
@@ -155,17 +171,7 @@ def build_problem(
         partial(each.partial, spec=spec) if each.requires("spec") else each.partial
         for each in resolved.augment
     ]
-    return Problem(network, task, teachers, resolved.data is not None, augment), layout
-
-
-def goal_of(recipe: schema.Recipe) -> Goal | None:
-    settings = recipe.eval
-    metric, mode = settings.metric, settings.mode
-    return Goal(metric, mode, settings.patience) if metric and mode else None
-
-
-def eval_batch_size(recipe: schema.Recipe) -> int:
-    return recipe.eval.batch_size or recipe.run.batch_size // recipe.run.microbatch_count
+    return ModelAndTask(network, task, teachers, resolved.data is not None, augment), layout
 
 
 def _check_batch(run: schema.Run, devices: int) -> None:

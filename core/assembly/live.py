@@ -62,7 +62,8 @@ def _named(value: Any, at: tuple[str, ...]) -> Any:
 
 def _path_of(thing: Any, key: str) -> str:
     """Its import path if it has one, and else a name under which this process remembers it."""
-    module, name = getattr(thing, "__module__", "__main__"), getattr(thing, "__qualname__", "")
+    module = getattr(thing, "__module__", "__main__")
+    name = getattr(thing, "__qualname__", "")
     if module != "__main__" and name and getattr(sys.modules.get(module), name, None) is thing:
         return f"{module}:{name}"
     # Named by its code, so that an earlier run is not read back with a cell that was edited since.

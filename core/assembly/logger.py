@@ -14,7 +14,8 @@ _OFFERED = ("run", "recipe")
 
 def read_logger(table: schema.Logger) -> Callable[..., Any]:
     """What makes the function of a record. It may ask for the `run` folder and the `recipe`."""
-    logger, key = plugins.resolve(table.kind, "log.logger"), "log.logger"
+    logger = plugins.resolve(table.kind, "log.logger")
+    key = "log.logger"
     try:
         names = parameters_of(logger) if callable(logger) else {}
     except ValueError:  # It is written in C, and has no signature to check.

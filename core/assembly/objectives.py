@@ -8,6 +8,7 @@ from trainer.core.learner.optimizer import Optimizer
 from trainer.core.learner.step import Objective
 from trainer.core.parameters.names import Parameter, select
 from trainer.core.parameters.network import Network
+from trainer.core.sparse.optimizer import optimizer_of
 
 
 def build_objectives(
@@ -15,7 +16,9 @@ def build_objectives(
 ) -> tuple[Objective, ...]:
     if not losses:
         return (Objective("", optimizer, tuple(network.changing)),)
-    problems, trained, shares = Problems(), set(optimizer.names), {}
+    problems = Problems()
+    trained = set(optimizer.names)
+    shares = {}
     for index, loss in enumerate(losses):
         shares[loss.name] = select(network.parameters, loss.train, f"losses.{index}.train")
         if not shares[loss.name] & trained:
@@ -51,6 +54,6 @@ def build_objectives(
         }
         own = tuple(name for name in buffers if loss.name in buffers[name])
         objectives.append(
-            Objective(f"{loss.name}/", Optimizer(groups, optimizer.clip_norm), own, loss.every)
+            Objective(f"{loss.name}/", optimizer_of(groups, optimizer.clip_norm), own, loss.every)
         )
     return tuple(objectives)

@@ -11,8 +11,8 @@ from pydantic import Field
 from trainer.config import schema
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, NonNegative, Regex
-from trainer.core.learner.rows import ROW_RULES
 from trainer.core.parameters.names import Parameter
+from trainer.core.sparse.rows import ROW_RULES
 
 DEFAULT_RATE = 1e-3
 _WRAPS = "it wraps another optimizer. Build both in a function of your own, and name that"
@@ -82,7 +82,11 @@ def schedule_arguments(factory: Any, schedule: schema.Schedule, key: str) -> dic
 
 
 def step_arguments(
-    factory: Any, given: Mapping[str, Any], members: Sequence[Parameter], factor: Any, began: int
+    factory: Any,
+    given: Mapping[str, Any],
+    members: Sequence[Parameter],
+    factor: Any,
+    initial_format: int,
 ) -> dict[str, Any]:
     """Arguments that depend on the group's `members`, or on the schedule's present `factor`."""
     arguments: dict[str, Any] = {}
@@ -91,7 +95,8 @@ def step_arguments(
     if factory is contrib.muon:
         if given.get("adam_learning_rate") is not None:
             arguments["adam_learning_rate"] = given["adam_learning_rate"] * factor
-        if began > 1:  # A run of format 1 has Muon's state for its embeddings, and goes on with it.
+        # A run that began in format 1 has Muon's state for its embeddings, and keeps it.
+        if initial_format > 1:
             numbers = contrib.MuonDimensionNumbers()
             is_matrix = {p.name: len(p.shape) == 2 and not _is_embedding(p) for p in members}
             chosen = {name: numbers if matrix else None for name, matrix in is_matrix.items()}

@@ -14,10 +14,11 @@ from trainer.config.errors import Problems, RecipeError, listing, suggestion
 from trainer.core.assembly import optax_rules, plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.host import notices
-from trainer.core.learner.optimizer import Group, Optimizer, RowGroup
-from trainer.core.learner.rows import ROW_RULES, RowRule
+from trainer.core.learner.optimizer import Group, Optimizer
 from trainer.core.learner.schedules import build_schedule
 from trainer.core.parameters.names import Parameter, select
+from trainer.core.sparse.optimizer import RowGroup, optimizer_of
+from trainer.core.sparse.rows import ROW_RULES, RowRule
 from trainer.core.storage.formats import FORMAT
 
 
@@ -39,11 +40,12 @@ class Rule:
     def rate_is_a_factor(self) -> bool:
         return _rate_is_a_factor(self.bound.factory)
 
-    def make(self, members: Sequence[Parameter], began: int, rate: Any) -> Any:
+    def make(self, members: Sequence[Parameter], initial_format: int, rate: Any) -> Any:
         """The rule at this rate. One that takes no rate has its updates scaled by it."""
-        factory, factor = self.bound.factory, rate / (self.settings.learning_rate or 1)
+        factory = self.bound.factory
+        factor = rate / (self.settings.learning_rate or 1)
         arguments = optax_rules.step_arguments(
-            factory, self.bound.arguments, members, factor, began
+            factory, self.bound.arguments, members, factor, initial_format
         )
         made = optax_rules.mended(factory, self.bound(learning_rate=rate, **arguments))
         if not (self.by_rows or isinstance(made, optax.GradientTransformation)):
@@ -55,7 +57,9 @@ class Rule:
 
 def read_rules(settings: schema.Optimizer) -> tuple[tuple[Rule, ...], dict[str, Any]]:
     """The main rule and then each group's, checked, and the main one's defaults by dotted key."""
-    problems, rules, defaults = Problems(), [], {}
+    problems = Problems()
+    rules = []
+    defaults = {}
     with problems.collect():
         rate = _default_rate(_find(settings.kind, "optimizer.kind"))
         unset = {"learning_rate": rate, "schedule": schema.Schedule()}
@@ -90,9 +94,10 @@ def build_optimizer(
     settings: schema.Optimizer,
     parameters: Sequence[Parameter],
     frozen: set[str],
-    began: int = FORMAT,
+    initial_format: int = FORMAT,
 ) -> Optimizer:
-    problems, (rules, _) = Problems(), read_rules(settings)
+    problems = Problems()
+    (rules, _) = read_rules(settings)
     learnable = [p for p in parameters if p.learnable]
     trained = [p for p in learnable if p.name not in frozen]
     if not trained:
@@ -115,18 +120,19 @@ def build_optimizer(
                     f"{rule.key} ('{group.match}') has no effect: all that it matches is frozen or "
                     "in an earlier group, and the first match wins."
                 )
-            groups |= _groups(f"group{index}", rule, members, group, began)
+            groups |= _groups(f"group{index}", rule, members, group, initial_format)
     with problems.collect():
-        groups = _groups("main", rules[0], trained, None, began) | groups
+        groups = _groups("main", rules[0], trained, None, initial_format) | groups
     problems.raise_any()
-    return Optimizer(groups, settings.clip_norm)
+    return optimizer_of(groups, settings.clip_norm)
 
 
 def _group_rule(key: str, kind: str, group: schema.Group, main: schema.Optimizer) -> Rule:
     same = kind == main.kind
     inherited = ("learning_rate", "schedule", *(("clip_value", "bounds") if same else ()))
     unset = {name: getattr(main, name) for name in inherited if getattr(group, name) is None}
-    factory, main_factory = _find(kind, f"{key}.kind"), _find(main.kind, "optimizer.kind")
+    factory = _find(kind, f"{key}.kind")
+    main_factory = _find(main.kind, "optimizer.kind")
     factors = [each in optax_rules.RATE_IS_A_FACTOR for each in (factory, main_factory)]
     if "learning_rate" in unset and factors[0] != factors[1]:
         unset["learning_rate"] = _default_rate(factory)  # A factor is no rate, nor a rate a factor.
@@ -173,7 +179,7 @@ def _find(kind: str, key: str) -> Callable[..., Any]:
 
 
 def _groups(
-    label: str, rule: Rule, members: list[Parameter], own: schema.Group | None, began: int
+    label: str, rule: Rule, members: list[Parameter], own: schema.Group | None, initial_format: int
 ) -> dict[str, Group]:
     """A rule's group, and a sparse_adam group for any tables that nothing gave a rule."""
     tables = [p for p in members if p.role == "table"]
@@ -198,13 +204,14 @@ def _groups(
             settings = settings.model_copy(update={"learning_rate": rate})
         default = Rule(rule.key, "sparse_adam", bound, settings)
         shares = {label: (rule, dense), f"{label}_tables": (default, tables)}
-    return {name: _group(*share, began) for name, share in shares.items() if share[1]}
+    return {name: _group(*share, initial_format) for name, share in shares.items() if share[1]}
 
 
-def _group(rule: Rule, members: list[Parameter], began: int) -> Group:
+def _group(rule: Rule, members: list[Parameter], initial_format: int) -> Group:
     settings = rule.settings
     assert settings.learning_rate is not None and settings.schedule is not None
-    schedule, warmup = build_schedule(settings.schedule), settings.schedule.warmup_steps
+    schedule = build_schedule(settings.schedule)
+    warmup = settings.schedule.warmup_steps
     if caution := optax_rules.FRAGILE.get(rule.bound.factory):
         notices.warn(f"{rule.key}: {rule.kind} {caution}.")
     if warmup and rule.bound.factory in optax_rules.WARMS_ITSELF_UP:
@@ -215,7 +222,7 @@ def _group(rule: Rule, members: list[Parameter], began: int) -> Group:
     return (RowGroup if rule.by_rows else Group)(
         kind=rule.kind,
         names=tuple(p.name for p in members),
-        make=partial(rule.make, members, began),
+        make=partial(rule.make, members, initial_format),
         learning_rate=settings.learning_rate,
         schedule=schedule,
         clip_value=settings.clip_value,

@@ -10,6 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from trainer.config.errors import RecipeError, suggestion
+from trainer.config.overrides import IMPORT_KEYS, flatten
+from trainer.config.schema import Recipe
 from trainer.core.host import files
 
 # The modules that plug-in files imported from their own folders.
@@ -52,6 +54,15 @@ def file_of(kind: object) -> Path | None:
     return Path(where) if where.endswith(".py") else None
 
 
+def plugin_files(recipe: Recipe) -> dict[str, str]:
+    """The recipe's import paths that name a file, by dotted key."""
+    flat = flatten(recipe.as_dict()).items()
+    tables = r"\w+|(optimizer\.groups|losses|eval\.hooks|augment)\.\d+|targets\.[\w-]+\.model"
+    tables += r"|data\.(eval_)?source|log\.logger"
+    key_of_a_table = rf"({tables})\.({'|'.join(IMPORT_KEYS)})"
+    return {k: v for k, v in flat if re.fullmatch(key_of_a_table, k) and file_of(v)}
+
+
 def with_neighbours(file: Path) -> list[Path]:
     """A plug-in file, and the Python files beside it that it imports, directly or not."""
     found = [file]
@@ -88,7 +99,8 @@ def _load_file(file: Path, key: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
     # Bytecode would change a run folder that is only being read.
-    quiet, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    quiet = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     try:
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     except BaseException:

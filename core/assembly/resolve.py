@@ -19,9 +19,10 @@ from trainer.core.assembly.arguments import Bound, parameters_of
 from trainer.core.assembly.logger import read_logger
 from trainer.core.host import notices
 from trainer.core.learner.schedules import ENDING
+from trainer.core.learner.task import FullTask
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inherited
 from trainer.core.protocols.spec import DataSpec
-from trainer.core.protocols.task import Task
+from trainer.core.protocols.task import HasLabel, HasSpec, Prepares
 from trainer.core.tasks.supervised import takes_ids
 
 
@@ -38,14 +39,15 @@ class Resolved:
     augment: list[Bound]
     logger: Callable[..., Any] | None = None
 
-    def build_task(self, spec: DataSpec) -> Task:
+    def build_task(self, spec: DataSpec) -> FullTask:
         given = spec if self.data else None
         return components.build_task(self.task, self.losses, given, self.recipe.run.batch_size)
 
 
 def resolve(recipe: Recipe) -> Resolved:
     """All that training needs. What is wrong with any component is reported together."""
-    problems, logger = Problems(), None
+    problems = Problems()
+    logger = None
     with problems.collect():
         resolved = resolve_components(recipe)
     with problems.collect():
@@ -132,31 +134,27 @@ class Episodes:
 
 
 def makes_own_data(task: Bound | None) -> bool:
-    return task is not None and hasattr(task.factory, "prepare") and not task.requires("spec")
+    return task is not None and isinstance(task.factory, Prepares) and not task.requires("spec")
 
 
 def open_data(
     resolved: Resolved, stored: DataSchema | None, inherited: Inherited | None = None
-) -> tuple[Recipe, Dataset, Task]:
+) -> tuple[Recipe, Dataset, FullTask]:
     """The data, the task built for it, and the recipe, whose task the label may have decided."""
-    recipe, bound, settings = resolved.recipe, resolved.task, resolved.recipe.data
+    recipe = resolved.recipe
+    bound = resolved.task
+    settings = resolved.recipe.data
     if resolved.data is None or settings is None:
         if bound is None or not makes_own_data(bound):
             raise RecipeError('data: is required to train. Add [data] with path = "...".')
         task = resolved.build_task(DataSpec({}))
-        count = getattr(task.own, "episodes", 1) if hasattr(task.own, "evaluate") else 0
-        heldout, fresh = Episodes(0, count) or None, Episodes(count, count) or None
-        return (
-            recipe,
-            Dataset(
-                None,
-                heldout,
-                DataSchema(getattr(task.own, "spec", None) or DataSpec({})),
-                fresh=fresh,
-            ),
-            task,
-        )
-    label, model = getattr(bound and bound.factory, "label", None), resolved.model.factory
+        count = task.episodes if task.evaluates else 0
+        spec = task.own.spec if isinstance(task.own, HasSpec) else None
+        heldout = Episodes(0, count) or None
+        test = Episodes(count, count) or None
+        return recipe, Dataset(None, heldout, DataSchema(spec or DataSpec({})), test=test), task
+    label = bound.factory.label if bound and isinstance(bound.factory, HasLabel) else None
+    model = resolved.model.factory
     request = DataRequest(
         **settings.model_dump(include={*schema.Data.model_fields} - {"kind"}, exclude_none=True),
         label=label,
@@ -177,7 +175,7 @@ def open_data(
     return open_data(resolve_components(recipe.with_values({"task.kind": kind})), stored, inherited)
 
 
-def settle(recipe: Recipe, data: Dataset, task: Task) -> tuple[Recipe, int]:
+def settle(recipe: Recipe, data: Dataset, task: FullTask) -> tuple[Recipe, int]:
     """The recipe with the defaults that depend on the data and the task, and its steps."""
     run = recipe.run
     if not (steps := run.steps):

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trainer.config import schema
 from trainer.config.errors import RecipeError
 from trainer.core.assembly import components
 from trainer.core.host import notices
-from trainer.core.learner.forward import Problem
+from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.targets import Target, ema_rate, power_rate
 from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.spec import DataSpec
+from trainer.core.sparse.lazy_ema import LazyTarget
 
 # Averaging all of a table with more values than this costs more than a typical step.
 _LARGE_TABLE = 2**20
@@ -41,17 +43,19 @@ def build_teachers(recipe: schema.Recipe, spec: DataSpec, hardware: Hardware) ->
 
 
 def build_targets(
-    recipe: schema.Recipe, problem: Problem, frozen: set[str], by_rows: Collection[str]
+    recipe: schema.Recipe, model_and_task: ModelAndTask, frozen: set[str], by_rows: Collection[str]
 ) -> dict[str, Target]:
     """The tables `by_rows` are averaged lazily."""
-    targets, length = {}, recipe.optimizer.schedule and recipe.optimizer.schedule.steps
+    targets = {}
+    length = recipe.optimizer.schedule and recipe.optimizer.schedule.steps
     for name, settings in recipe.targets.items():
-        key, teacher = f"targets.{name}", problem.teachers.get(name)
+        key = f"targets.{name}"
+        teacher = model_and_task.teachers.get(name)
         if teacher and (settings.include or settings.exclude):
             raise RecipeError(
                 f"{key}: a model of its own is copied whole, so it takes no include or exclude."
             )
-        parameters = (teacher or problem.network).parameters
+        parameters = (teacher or model_and_task.network).parameters
         names = select(parameters, settings.include or [""], f"{key}.include")
         names -= select(parameters, settings.exclude, f"{key}.exclude")
         if not settings.path:  # A frozen weight never moves, so a copy would only take memory.
@@ -59,7 +63,8 @@ def build_targets(
         copied = [p for p in parameters if p.name in names]
         every, rate = _MOTIONS[settings.kind](settings, length)
         lazy = tuple(p.name for p in copied if rate and p.name in by_rows)
-        targets[name] = Target(tuple(p.name for p in copied), every, rate, lazy, teacher)
+        kind = partial(LazyTarget, tables=lazy) if lazy else Target
+        targets[name] = kind(tuple(p.name for p in copied), every, rate, teacher)
         for table in copied if every == 1 else ():
             if table.role == "table" and table.size > _LARGE_TABLE and table.name not in lazy:
                 notices.warn(

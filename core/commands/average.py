@@ -11,7 +11,7 @@ import numpy as np
 from trainer.config.errors import InputError
 from trainer.core.host import files
 from trainer.core.host.tensors import write_safetensors
-from trainer.core.runs.stored import weights_at
+from trainer.core.storage.stored import weights_at
 from trainer.core.storage.weights import check_alike
 
 

@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from trainer.core.host import notices
-from trainer.core.runs.ranking import Trial
+from trainer.core.sweeps.ranking import RunSummary
 
 _COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
 _MOST_POINTS = 1000
@@ -35,15 +35,15 @@ def as_html(axes: Any, caption: str, note: str = "") -> str:
     return f"<figure><figcaption>{escape(caption)}</figcaption>{picture}{below}</figure>"
 
 
-def curves(key: str, settings: list[list[Trial]], marked: int | None) -> str:
+def curves(key: str, settings: list[list[RunSummary]], marked: int | None) -> str:
     axes = new_axes()
-    sound = any(trial.status != "diverged" for trials in settings for trial in trials)
+    sound = any(run.status != "diverged" for runs in settings for run in runs)
     drawn: list[float] = []
-    for rank, trials in enumerate(settings):
-        for trial in trials:
-            points = trial.curve(key)
+    for rank, runs in enumerate(settings):
+        for run in runs:
+            points = run.curve(key)
             # A diverged run's values would flatten every other curve.
-            if points and not (sound and trial.status == "diverged"):
+            if points and not (sound and run.status == "diverged"):
                 steps, values = zip(*points[:: -(-len(points) // _MOST_POINTS)], strict=True)
                 marker = "o" if len(points) < 3 else None
                 style = {"color": colour(rank), "zorder": 2 + 1 / (rank + 1), "linewidth": 1.2}
@@ -59,8 +59,10 @@ def curves(key: str, settings: list[list[Trial]], marked: int | None) -> str:
 
 def against(key: str, comparison: dict[str, Any]) -> str:
     """Each run's metric against its value of one swept key. A pruned run's point is hollow."""
-    axes, values = new_axes(), [row["settings"][key] for row in comparison["rows"]]
-    places, note = values, ""
+    axes = new_axes()
+    values = [row["settings"][key] for row in comparison["rows"]]
+    places = values
+    note = ""
     if not all(type(value) in (int, float) for value in values):
         names = sorted({json.dumps(value) for value in values})
         places = [names.index(json.dumps(value)) + 1 for value in values]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.core.runs.ranking import compare_trials, find_trials
+from trainer.core.sweeps.ranking import compare_runs, find_runs
 
 
 def compare(paths: Sequence[Path]) -> dict[str, Any]:
-    return compare_trials(find_trials(paths))
+    return compare_runs(find_runs(paths))

@@ -15,8 +15,8 @@ from trainer.core.parameters.adapters.nnx import describe
 from trainer.core.parameters.counting import Count, count
 from trainer.core.parameters.network import adapter_for
 from trainer.core.protocols.spec import DataSpec
-from trainer.core.runs.stored import StoredRun
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.stored import StoredRun
 
 
 def count_params(
@@ -42,7 +42,7 @@ def count_params(
         )
         return count(sorted(found, key=lambda p: p.name), schema.Params(), scope, exclude)
     run = StoredRun.open(source) if _is_run(user_path(source)) else None
-    path = run.folder.recipe if run else find_recipe(source)
+    path = run.source if run else find_recipe(source)
     recipe = read_recipe(path, parse_overrides(set), run.metadata.recipe if run else None)
     with in_recipe(path):
         _, model, _ = resolve.resolve_model(recipe)

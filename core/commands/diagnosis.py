@@ -12,42 +12,44 @@ from trainer.core.assembly.resolve import open_data, resolve_components
 from trainer.core.commands import charts
 from trainer.core.data.order import permute
 from trainer.core.host import notices
-from trainer.core.protocols.data import Arrays
-from trainer.core.runs.predictor import Predictor
-from trainer.core.runs.stored import StoredRun
-from trainer.core.runs.trained import TrainedModel, data_kind
+from trainer.core.inference.predictor import Predictor
+from trainer.core.inference.trained import TrainedModel, data_kind
+from trainer.core.protocols.data import Arrays, HasColumns
+from trainer.core.storage.stored import StoredRun
 
-_MOST_ROWS, _MOST_CLASSES, _MOST_BARS, _MOST_COLUMNS = 5000, 20, 15, 300
+_MOST_ROWS = 5000
+_MOST_CLASSES = 20
+_MOST_BARS = 15
+_MOST_COLUMNS = 300
 
 
 def diagnose(path: Path) -> list[str]:
     """Parts of the page. There are none unless a built-in kind of task was trained on a table."""
     try:
         run = StoredRun.open(path)
-        if not hasattr(kind := data_kind(run), "feature_places"):
+        if not isinstance(kind := data_kind(run), HasColumns):
             return []
         predictor = Predictor(*TrainedModel.load(run, None, None))
-        with in_recipe(run.folder.recipe):
+        with in_recipe(run.source):
             data = open_data(resolve_components(run.recipe), run.data_schema)[1]
     except TrainerError as error:
         notices.say(f"The page has no look at the model's errors: {error}")
         return []
-    if not (predictor.task and (source := data.fresh or data.heldout)):
+    if not (predictor.task and (source := data.test or data.heldout)):
         return []
     arrays = source[permute(np.arange(min(len(source), _MOST_ROWS)), len(source), 0)]
-    outputs, is_classes = predictor.outputs(arrays), predictor.task.label == "classes"
+    outputs = predictor.outputs(arrays)
+    is_classes = predictor.label == "classes"
     if is_classes:
-        names = kind.decode(np.arange(outputs.shape[1]), data.schema)
+        names = predictor.decode(np.arange(outputs.shape[1]))
         figures = [
             _confusion(arrays["y"], outputs.argmax(axis=1), names),
             _calibration(arrays["y"], outputs),
         ]
     else:
-        truth, guess = (
-            kind.decode(values.ravel(), data.schema) for values in (arrays["y"], outputs)
-        )
+        truth, guess = (predictor.decode(values.ravel()) for values in (arrays["y"], outputs))
         figures = [_residuals(truth, guess)]
-    importance, leak = _importance(predictor, arrays, kind.feature_places(data.schema), is_classes)
+    importance, leak = _importance(predictor, arrays, kind.column_places(data.schema), is_classes)
     if leak:
         notices.warn(leak)
     return [
@@ -76,7 +78,8 @@ def _confusion(truth: np.ndarray, guess: np.ndarray, names: Any) -> str:
 def _calibration(truth: np.ndarray, chances: np.ndarray) -> str:
     """For two classes, of the second one's probability; for more, of the likeliest's."""
     chosen = np.ones_like(truth) if chances.shape[1] == 2 else chances.argmax(axis=1)
-    claimed, axes = chances[np.arange(len(truth)), chosen], charts.new_axes()
+    claimed = chances[np.arange(len(truth)), chosen]
+    axes = charts.new_axes()
     groups = np.array_split(np.argsort(claimed), min(10, max(len(truth) // 10, 1)))
     axes.plot([0, 1], [0, 1], ":", color="#78716c")
     axes.plot(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainer.core.parameters.names import Parameter, narrow
-from trainer.core.runs.stored import weights_at
+from trainer.core.storage.stored import weights_at
 from trainer.core.storage.weights import check_alike
 
 
@@ -19,7 +19,8 @@ def diff(
     weights: str | None = None,
 ) -> dict[str, Any]:
     """The distances between two sets of weights, for each parameter and in all."""
-    (first, known), (second, also_known) = weights_at(a, weights), weights_at(b, weights)
+    (first, known) = weights_at(a, weights)
+    (second, also_known) = weights_at(b, weights)
     check_alike(first, second, a, b)
     described = known or also_known or {name: [name] for name in first}
     parameters = [
@@ -34,7 +35,8 @@ def diff(
 
 def _sums(a: np.ndarray, b: np.ndarray) -> dict[str, float]:
     # In float64: the cosine of two near checkpoints differs from 1 beyond float32's digits.
-    x, y = a.astype(float).ravel(), b.astype(float).ravel()
+    x = a.astype(float).ravel()
+    y = b.astype(float).ravel()
     change = np.abs(y - x)
     sums = change.sum(), change @ change, change.max(initial=0), x @ y, x @ x, y @ y
     return dict(zip(("l1", "squares", "largest", "ab", "aa", "bb"), map(float, sums), strict=True))

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config import schema
-from trainer.core.devices import machine, probes
+from trainer.core.devices import machine, memory, probes
 from trainer.core.host import files
-from trainer.core.runs.stored import versions
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint, hash_files
+from trainer.core.storage.metadata import versions
+from trainer.core.storage.store import Store
 
 _WIDE = ("float64", "int64", "uint64", "complex128")
 
@@ -29,7 +30,7 @@ def examine() -> dict[str, Any]:
         "ok": all(check["ok"] for check in checks),
         "versions": versions(),
         "devices": [
-            {"kind": d.device_kind, "platform": d.platform, "memory": machine.memory_of(d)}
+            {"kind": d.device_kind, "platform": d.platform, "memory": memory.memory_of(d)}
             for d in devices
         ],
         "cores": os.cpu_count(),
@@ -43,7 +44,8 @@ def matrix_rate(dtype: str) -> float:
     """The default device's floating-point operations a second in a large matrix product."""
     size = 1024 if jax.default_backend() == "cpu" else 8192
     matrix = jax.device_put(np.ones((size, size), jnp.dtype(dtype)))
-    product, seconds = jax.jit(jnp.matmul), []
+    product = jax.jit(jnp.matmul)
+    seconds = []
     for _ in range(8):
         began = time.perf_counter()
         product(matrix, matrix).block_until_ready()
@@ -93,10 +95,11 @@ def _round_trip() -> dict[str, Any]:
     }
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            arrays.start_writing(Path(scratch), jax.device_put(saved), timeout=60)()
-            manifest = {"arrays": arrays.describe(saved), "files": hash_files(Path(scratch))}
-            files.sync_tree(Path(scratch))
-            restored = arrays.read(Checkpoint(Path(scratch), manifest).verify(), saved)
+            folder = Store(Path(scratch))
+            arrays.start_writing(folder, jax.device_put(saved), timeout=60)()
+            manifest = {"arrays": arrays.describe(saved), "files": hash_files(folder)}
+            folder.sync(whole=True)
+            restored = arrays.read(Checkpoint(folder, manifest).verify(), saved)
         wrong = [name for name in saved if restored[name].tobytes() != saved[name].tobytes()]
         fault = f"{', '.join(wrong)} came back changed" if wrong else ""
     except Exception as error:

@@ -11,13 +11,15 @@ from trainer.config.errors import InputError
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.core.assembly.experiment import Experiment
+from trainer.core.assembly.settings import start_jax
 from trainer.core.compile import estimate, hlo
 from trainer.core.compile.gpus import GPU, parse_target
 from trainer.core.devices import machine
+from trainer.core.devices.memory import device_bytes
 from trainer.core.devices.sharding import Layout
 from trainer.core.host import notices
-from trainer.core.runs.launch import build, make_plan, start_jax
-from trainer.core.runs.plan import Plan, device_bytes
+from trainer.core.runs.launch import build, make_plan
+from trainer.core.runs.plan import Plan
 from trainer.core.runs.sizing import Footprint, fewest_microbatches
 
 
@@ -61,7 +63,8 @@ def _plan_on(recipe: Recipe, devices: list[Any]) -> Plan:
 
 
 def _count(recipe: Recipe, on: str, given: int | None) -> int:
-    mesh, count = recipe.devices.mesh, recipe.devices.count
+    mesh = recipe.devices.mesh
+    count = recipe.devices.count
     asked = math.prod(mesh.values()) if mesh else count
     if given and asked and given != asked:
         key = "devices.mesh" if mesh else "devices.count"
@@ -70,7 +73,8 @@ def _count(recipe: Recipe, on: str, given: int | None) -> int:
 
 
 def _describe(footprint: Footprint) -> dict[str, Any]:
-    experiment, shapes = footprint.plan.experiment, footprint.plan.shapes
+    experiment = footprint.plan.experiment
+    shapes = footprint.plan.shapes
     groups = {
         name: f"{label} ({group.kind})"
         for label, group in experiment.learner.optimizer.groups.items()
@@ -97,7 +101,8 @@ def _describe(footprint: Footprint) -> dict[str, Any]:
 
 
 def _example(experiment: Experiment) -> dict[str, Any]:
-    train, show = experiment.data.train, experiment.data.show
+    train = experiment.data.train
+    show = experiment.data.show
     if not (train and show):
         return {}
     return {"example": show({name: array[0] for name, array in train[np.arange(1)].items()})}
@@ -110,7 +115,7 @@ def _estimate(footprint: Footprint, gpu: GPU) -> dict[str, Any]:
     seconds = sum(by_kind.values())
     sent = sum(each.times * each.bytes for each in kernels if each.kind == "communication")
     figures = {"step_seconds": seconds, "seconds": by_kind, "communication_bytes": int(sent)}
-    if tokens := experiment.learner.problem.task.tokens_per_example:
+    if tokens := experiment.learner.model_and_task.task.tokens_per_example:
         figures["tokens_per_second"] = tokens * experiment.recipe.run.batch_size / seconds
     return figures
 
@@ -118,7 +123,8 @@ def _estimate(footprint: Footprint, gpu: GPU) -> dict[str, Any]:
 def _suggestion(recipe: Recipe, plan: Plan, available: int) -> list[str] | None:
     """The first changes with which it fits, when compiled with as few micro-batches as will do."""
     notices.say("It does not fit. Compiling it with other settings.")
-    devices, tried = plan.experiment.layout.devices, plan.experiment.recipe.run.microbatch_count
+    devices = plan.experiment.layout.devices
+    tried = plan.experiment.recipe.run.microbatch_count
     for changes in _remedies(plan.experiment):
         changed = _plan_on(recipe.with_values(changes), devices) if changes else plan
         found = fewest_microbatches(changed, available, least=1 if changes else tried + 1)
@@ -131,7 +137,8 @@ def _suggestion(recipe: Recipe, plan: Plan, available: int) -> list[str] | None:
 
 def _remedies(experiment: Experiment) -> Iterator[dict[str, Any]]:
     """Ever more changes, beginning with none. Only the last alters the result beyond rounding."""
-    recipe, layout = experiment.recipe, experiment.layout
+    recipe = experiment.recipe
+    layout = experiment.layout
     can_remat = recipe.model.arguments.get("remat") in (False, "mlp", "elementwise")
     can_halve = recipe.run.precision == "float32" and layout.hardware.has_bfloat16
     remedies = [

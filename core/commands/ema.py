@@ -12,13 +12,15 @@ from trainer.config.errors import InputError, listing
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import WIDEST
 from trainer.core.devices import machine
+from trainer.core.devices.memory import memory_may_run_out
 from trainer.core.devices.stopping import Stop
 from trainer.core.host import files, notices
 from trainer.core.host.tensors import write_safetensors
-from trainer.core.runs.plan import memory_may_run_out
-from trainer.core.runs.rebuilding import TOLERANCE, Averages
-from trainer.core.runs.scoring import Scorer
-from trainer.core.runs.stored import StoredRun
+from trainer.core.inference.posthoc_ema import TOLERANCE, Averages
+from trainer.core.inference.scoring import load_eval_state, scorer_of
+from trainer.core.loop.evaluation import Scorer
+from trainer.core.loop.goal import Goal
+from trainer.core.storage.stored import StoredRun
 
 _SEARCHED = [0.01, *(round(0.02 * n, 2) for n in range(1, 15))]
 
@@ -34,11 +36,12 @@ def choose_width(
         raise InputError(f"--width {wrong[0]}: must be from 0.001 to {WIDEST}, the plain mean.")
     machine.configure(run.recipe.devices)
     run.report_changes()
-    with in_recipe(run.folder.recipe), memory_may_run_out():
+    with in_recipe(run.source), memory_may_run_out():
         averages = Averages(run)
-        scorer = Scorer.of(run, averages.step)
-        averages.describe(scorer.problem.network)
-        metric, mode = run.recipe.eval.metric or "loss", run.recipe.eval.mode or "min"
+        scorer = scorer_of(run, averages.step)
+        averages.describe(scorer.model_and_task.network)
+        metric = run.recipe.eval.metric or "loss"
+        mode = run.recipe.eval.mode or "min"
         if not scorer and len(set(widths)) != 1:
             raise InputError(
                 f"{run.folder.path} has nothing to evaluate widths on. Name one with --width."
@@ -46,8 +49,8 @@ def choose_width(
         rows = _evaluate(run, averages, scorer, _usable(averages, sorted(set(widths))))
         # A width that was not really rebuilt must not win over one that was.
         scored = [row for row in rows if math.isfinite(row.get(metric, math.nan))]
-        sign = 1 if mode == "min" else -1
-        ranked = sorted(scored, key=lambda row: (row["error"] > TOLERANCE, sign * row[metric]))
+        cost = Goal(metric, mode).cost
+        ranked = sorted(scored, key=lambda row: (row["error"] > TOLERANCE, cost(row[metric])))
         best = rows[0]["width"] if len(rows) == 1 else ranked[0]["width"] if ranked else None
         if best is None:
             problem = (
@@ -82,7 +85,9 @@ def _usable(averages: Averages, asked: list[float]) -> list[float]:
 def _evaluate(
     run: StoredRun, averages: Averages, scorer: Scorer, widths: list[float]
 ) -> list[dict[str, Any]]:
-    state = run.folder.read("latest", lambda c: scorer.surroundings(c, list(run.recipe.targets)))
+    state = run.folder.read(
+        "latest", lambda c: load_eval_state(scorer, c, list(run.recipe.targets))
+    )
     state = state._replace(step=jax.device_put(np.int32(averages.step), scorer.layout.replicated))
 
     def metrics_of(width: float) -> dict[str, Any]:

@@ -8,16 +8,19 @@ from trainer.config.errors import InputError, TrainerError, listing
 from trainer.config.overrides import Overrides
 from trainer.config.recipe import in_recipe
 from trainer.core.devices import cluster, machine
+from trainer.core.devices.memory import memory_may_run_out
 from trainer.core.devices.stopping import Stop
 from trainer.core.host import notices
+from trainer.core.inference.scoring import load_eval_state, scorer_of
+from trainer.core.inference.trained import check_weights, data_kind
 from trainer.core.learner.state import EvalState
-from trainer.core.runs.plan import memory_may_run_out
-from trainer.core.runs.scoring import Scorer
-from trainer.core.runs.stored import Step, StoredRun
-from trainer.core.runs.trained import check_weights, data_kind
-from trainer.core.runs.training import Outcome
+from trainer.core.loop.evaluation import Scorer
+from trainer.core.protocols.data import HasColumns
+from trainer.core.runs.outcome import Outcome
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.media import write_media
+from trainer.core.storage.store import Store
+from trainer.core.storage.stored import Step, StoredRun
 
 _SPLIT_KEYS = ("data.holdout", "data.split", "data.split_seed")
 
@@ -41,16 +44,16 @@ def evaluate_run(
     run.report_changes()
     name = weights or run.recipe.eval.weights
 
-    with in_recipe(run.folder.recipe), memory_may_run_out():
+    with in_recipe(run.source), memory_may_run_out():
         # The scorer is built before the weights are read, as a live run may retire them meanwhile.
-        if not (scorer := Scorer.of(run, run.step_of(step), data)):
+        if not (scorer := scorer_of(run, run.step_of(step), data)):
             raise InputError(
                 f"{run.folder.path} held no data out. Name a file to score with --data."
             )
         state = run.folder.read(run.choose(step), partial(_load, run, name, scorer))
         metrics, shown = scorer(state, Stop())
     if media:
-        write_media(media, shown)
+        write_media(Store(media), shown)
     elif shown:
         notices.say(f"To keep what the hooks showed ({listing(shown)}), add --media FOLDER.")
     return {"step": int(state.step), "weights": name, **metrics}
@@ -63,7 +66,7 @@ def closing_scores(ended: Outcome) -> dict[str, Any] | None:
     is_over = ended.status in ("finished", "early_stopped") and cluster.is_alone()
     if not (is_over and (data.get("holdout") or data.get("eval_path"))):
         return None
-    if not hasattr(data_kind(run), "feature_places"):
+    if not isinstance(data_kind(run), HasColumns):
         return None
     is_clean = bool(data.get("validation")) or not run.recipe.eval.metric
     try:
@@ -74,6 +77,8 @@ def closing_scores(ended: Outcome) -> dict[str, Any] | None:
 
 
 def _load(run: StoredRun, name: str, scorer: Scorer, checkpoint: Checkpoint) -> EvalState:
-    weights = check_weights(scorer.problem.network, run.weights_in(checkpoint, name), run.recipe)
-    state = scorer.surroundings(checkpoint, list(run.recipe.targets))
+    weights = check_weights(
+        scorer.model_and_task.network, run.weights_in(checkpoint, name), run.recipe
+    )
+    state = load_eval_state(scorer, checkpoint, list(run.recipe.targets))
     return state._replace(chosen=scorer.layout.place_weights(weights))

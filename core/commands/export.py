@@ -9,10 +9,11 @@ from trainer.config.schema import Recipe
 from trainer.core.assembly import components
 from trainer.core.host import files, notices
 from trainer.core.host.tensors import write_safetensors
+from trainer.core.inference.trained import text_codec
 from trainer.core.parameters import lora
 from trainer.core.protocols.model import Adaptable, Exportable, HostWeights
-from trainer.core.runs.stored import Step, StoredRun
-from trainer.core.runs.trained import data_kind
+from trainer.core.protocols.text import TextCodec
+from trainer.core.storage.stored import Step, StoredRun
 
 
 def export_run(
@@ -31,7 +32,7 @@ def export_run(
         count = len(arrays)
     else:
         recipe = run.recipe_at(checkpoint.step)
-        with in_recipe(run.folder.recipe):
+        with in_recipe(run.source):
             model = components.find("model", recipe.model.kind)
         count = (_for_peft if form == "peft" else _for_transformers)(
             run, recipe, model, arrays, out
@@ -47,18 +48,16 @@ def _for_transformers(
             "--format transformers: this is for gpt, llama and other models that have "
             f"to_transformers, and the model is {recipe.model.kind}."
         )
-    arguments, arrays, writing = (
-        dict(recipe.model.arguments),
-        lora.merged(arrays, recipe.lora),
-        _writing(run),
-    )
-    if writing:
-        arguments.setdefault("context", writing.context)
+    arguments = dict(recipe.model.arguments)
+    arrays = lora.merged(arrays, recipe.lora)
+    codec = text_codec(run)
+    if codec:
+        arguments.setdefault("context", codec.context)
     config, theirs = model.to_transformers(
-        arguments, arrays, writing and writing.tokenizer.end_token
+        arguments, arrays, codec.tokenizer.end_token if codec else None
     )
     write_safetensors(out / "model.safetensors", theirs, format="pt")
-    _write_tokenizer(writing, out)
+    _write_tokenizer(codec, out)
     files.write_json(out / "config.json", config)
     return len(arrays)
 
@@ -86,7 +85,7 @@ def _for_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, o
         for letter, part in (("A", lora.A), ("B", lora.B))
     }
     write_safetensors(out / "adapter_model.safetensors", tensors, format="pt")
-    _write_tokenizer(_writing(run), out)
+    _write_tokenizer(text_codec(run), out)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -101,11 +100,6 @@ def _for_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, o
     return len(tensors)
 
 
-def _writing(run: StoredRun) -> Any:
-    return data.writing(run.data_schema) if hasattr(data := data_kind(run), "writing") else None
-
-
-def _write_tokenizer(writing: Any, out: Path) -> None:
-    if writing:
-        files.write_text(out / "tokenizer.json", writing.tokenizer.definition)
-        files.write_json(out / "tokenizer_config.json", writing.settings())
+def _write_tokenizer(codec: TextCodec | None, out: Path) -> None:
+    for name, content in (codec.files() if codec else {}).items():
+        files.write_text(out / name, content)

@@ -26,6 +26,7 @@ from trainer.core.data.table.roles import Roles, assign_roles, choose_task
 from trainer.core.data.table.summary import TableSummary
 from trainer.core.host import files, notices
 from trainer.core.models.mlp import SPARSE_FROM
+from trainer.core.protocols.task import HasLabel
 
 _FEWEST_TO_VALIDATE = 20
 
@@ -50,7 +51,8 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
             return draft_recipe(data, label, out, {**overrides, **mends})
         roles = assign_roles(summary, values, sampled, options, SPARSE_FROM)
         task = asked.task.kind or choose_task(summary, values[label], options, roles)
-        label_type = getattr(components.find("task", task), "label", None) or "values"
+        factory = components.find("task", task)
+        label_type = (factory.label if isinstance(factory, HasLabel) else None) or "values"
         _, sizes = summary.label(label_type)
         used = {name for kind, names in roles.types.items() if kind != "category" for name in names}
         checked = [
@@ -75,7 +77,8 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         raw["model"] = {}
         raw["optimizer"].pop("groups", None)
         roles.dropped |= dict.fromkeys(roles.texts, "free text, which only tabular reads")
-        roles.texts, _ = [], roles.types.pop("text", None)
+        roles.texts = []
+        _ = roles.types.pop("text", None)
     if "optimizer" in replaced:
         del raw["optimizer"]["weight_decay"]
     raw = apply_overrides(raw, {"data.path": data, **overrides})

@@ -14,13 +14,18 @@ from trainer.config.overrides import apply_overrides
 from trainer.config.places import absolute
 from trainer.config.recipe import in_recipe, recipe_text
 from trainer.config.validation import validate
+from trainer.core.assembly import components
+from trainer.core.assembly.arguments import parameters_of
 from trainer.core.assembly.resolve import open_data, resolve
 from trainer.core.data import inputs
 from trainer.core.devices import machine
 from trainer.core.host import files
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TOKENS_A_STEP, _LONGEST, _EPOCHS, _FEWEST_STEPS = 512, 2048, 3, 30
+_TOKENS_A_STEP = 512
+_LONGEST = 2048
+_EPOCHS = 3
+_FEWEST_STEPS = 30
 
 
 def first_chat(data: str) -> dict[str, Any] | None:
@@ -63,7 +68,9 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
         layout = machine.find_layout(validate(raw).devices)
     if layout.hardware.has_bfloat16:
         raw["run"].setdefault("precision", "bfloat16")
-        if raw["model"]["kind"] == "llama" and raw["run"]["precision"] == "bfloat16":
+        with in_recipe(Path("init")):
+            model = components.find("model", raw["model"]["kind"])
+        if "param_dtype" in parameters_of(model) and raw["run"]["precision"] == "bfloat16":
             raw["model"].setdefault("param_dtype", "bfloat16")
     with in_recipe(Path("init")):
         longest = min(

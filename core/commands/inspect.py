@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import RunError
-from trainer.core.runs.stored import StoredRun
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.snapshots import snapshots_in
+from trainer.core.storage.stored import StoredRun
 
 
 def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
@@ -39,7 +39,8 @@ def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
 
 
 def _describe(folder: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
-    manifest, progress = checkpoint.manifest, folder.progress_at(checkpoint)
+    manifest = checkpoint.manifest
+    progress = folder.progress_at(checkpoint)
     return {
         **{key: manifest[key] for key in ("step", "format", "devices", "device_kind", "versions")},
         "digest": arrays.digest(checkpoint),
@@ -59,9 +60,9 @@ def _faults(folder: RunFolder) -> dict[int | str, str]:
         except DamagedError as error:
             if step in folder.steps():  # Else a live run has just retired it.
                 faults[step] = error.fault
-    for snapshot in snapshots_in(folder.path):
+    for snapshot in snapshots_in(folder.snapshots):
         if not snapshot.is_sound():
-            faults[snapshot.path.relative_to(folder.path).as_posix()] = "has changed"
+            faults[snapshot.file.name_in(folder.store)] = "has changed"
     if fault := folder.history_fault(latest):
         faults[folder.history.name] = fault
     return faults

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from trainer.core.runs.predictor import Predictor
-from trainer.core.runs.stored import Step, StoredRun
-from trainer.core.runs.trained import TrainedModel
+from trainer.core.inference.predictor import Predictor
+from trainer.core.inference.trained import TrainedModel
+from trainer.core.storage.stored import Step, StoredRun
 
 
 def load(run: str | os.PathLike[str], weights: str | None = None, step: Step = None) -> "Trained":

@@ -14,9 +14,9 @@ from trainer.config.overrides import Overrides
 from trainer.core.data import inputs
 from trainer.core.data.table.cells import looks_numeric
 from trainer.core.host import files, notices
-from trainer.core.runs.predictor import Predictor
-from trainer.core.runs.stored import Step, StoredRun
-from trainer.core.runs.trained import TrainedModel
+from trainer.core.inference.predictor import Predictor
+from trainer.core.inference.trained import TrainedModel
+from trainer.core.storage.stored import Step, StoredRun
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

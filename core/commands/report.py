@@ -10,15 +10,16 @@ from typing import Any
 from trainer.config.places import absolute
 from trainer.core.commands import charts
 from trainer.core.host import files
-from trainer.core.runs.ranking import (
-    Trial,
+from trainer.core.storage.media import media_at, media_steps
+from trainer.core.storage.store import Store
+from trainer.core.sweeps.ranking import (
+    RunSummary,
     best_of,
-    compare_trials,
-    find_trials,
+    compare_runs,
+    find_runs,
     ranking_of,
     table_of,
 )
-from trainer.core.storage.media import media_at, media_steps
 
 _MOST_FRAMES = 50
 _PAGE = """<!doctype html>
@@ -49,33 +50,34 @@ _SLIDE = "[...this.nextElementSibling.children].forEach((f, i) => f.hidden = i !
 
 def write_report(path: Path, out: Path) -> dict[str, Any]:
     files.check_output(out, (".html", ".htm"))
-    trials = find_trials([path])
-    comparison, ranking = compare_trials(trials), ranking_of(trials)
-    by_path = {str(trial.folder.path): trial for trial in trials}
-    settings = [[by_path[run] for run in row["runs"]] for row in comparison["rows"]]
-    best = best_of(trials, comparison)
-    score = best.score(ranking.key, ranking.mode, ranking.best)
+    runs = find_runs([path])
+    comparison = compare_runs(runs)
+    ranking = ranking_of(runs)
+    by_path = {str(run.folder.path): run for run in runs}
+    settings = [[by_path[path] for path in row["runs"]] for row in comparison["rows"]]
+    best = best_of(runs, comparison)
+    score = best.score(ranking)
 
-    lead = [f"{len(trials)} runs" if len(trials) > 1 else best.status.capitalize()]
+    lead = [f"{len(runs)} runs" if len(runs) > 1 else best.status.capitalize()]
     if not comparison["comparable"]:
         lead.append("scored on different data, so they cannot be compared")
     elif score:
-        where = f" in {best.folder.path.name}" if len(trials) > 1 else ""
+        where = f" in {best.folder.path.name}" if len(runs) > 1 else ""
         lead.append(
-            f"{'best' if ranking.best else 'last'} {ranking.key} {score[1]:.5g} at step "
+            f"{'best' if ranking.best else 'last'} {ranking.metric} {score[1]:.5g} at step "
             f"{score[0]:,}{where}"
         )
     lead.append(best.metadata.diverged or f"{best.metadata.counted:,} parameters")
     title = escape(absolute(path).name)
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
-    if len(trials) > 1:
+    if len(runs) > 1:
         parts += ["<h2>Ranking</h2>", _table(*table_of(comparison), keyed=True)]
     if swept := [charts.against(key, comparison) for key in comparison["keys"][:12]]:
         parts += ["<h2>Settings</h2>", f'<div class="charts">{"".join(swept)}</div>']
     marked = score[0] if score and ranking.best else None
-    curves = [charts.curves(key, settings, marked) for key in _curve_keys(trials, ranking.key)]
-    if shown := _media(best.folder.path):
-        whose = f" of {escape(best.folder.path.name)}" if len(trials) > 1 else ""
+    curves = [charts.curves(key, settings, marked) for key in _curve_keys(runs, ranking.metric)]
+    if shown := _media(best.folder.media):
+        whose = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
         parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
     if "label" in best.recipe.get("data", {}) and best.progress:
         from trainer.core.commands.diagnosis import diagnose  # Only this part needs JAX.
@@ -86,30 +88,30 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
         [" = ".join(p.names), " x ".join(map(str, p.shape)), f"{math.prod(p.shape):,}"]
         for p in best.metadata.parameters.values()
     ]
-    of_best = f" of {escape(best.folder.path.name)}" if len(trials) > 1 else ""
+    of_best = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
     parts += [f"<h2>Parameters{of_best}</h2>", _table(["name", "shape", "count"], parameters)]
     parts += [
         f"<h2>Recipe{of_best}</h2>",
-        f"<pre>{escape(best.metadata.recipe or best.folder.recipe.read_text('utf-8'))}</pre>",
+        f"<pre>{escape(best.metadata.recipe or best.folder.recipe.get().decode())}</pre>",
     ]
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
-    return {"out": out, "runs": len(trials)}
+    return {"out": out, "runs": len(runs)}
 
 
-def _media(run: Path) -> list[str]:
+def _media(media: Store) -> list[str]:
     """A figure for each name that the hooks have shown, with a slider over its steps."""
-    series: dict[str, list[tuple[int, Path]]] = {}
-    for step in media_steps(run):
-        for name, path in media_at(run, step).items():
-            series.setdefault(name, []).append((step, path))
+    series: dict[str, list[tuple[int, Store]]] = {}
+    for step in media_steps(media):
+        for name, file in media_at(media, step).items():
+            series.setdefault(name, []).append((step, file))
     figures = []
     for name, every in series.items():
         shown = every[:: -math.ceil(len(every) / _MOST_FRAMES)][::-1]
         last = len(shown) - 1
         frames = [
-            f"<div{' hidden' * (i < last)}>step {step:,}{_frame(path)}</div>"
-            for i, (step, path) in enumerate(shown)
+            f"<div{' hidden' * (i < last)}>step {step:,}{_frame(file)}</div>"
+            for i, (step, file) in enumerate(shown)
         ]
         limits = f'max="{last}" value="{last}" autocomplete="off" aria-label="step"'
         slider = f'<input type="range" {limits} oninput="{_SLIDE}">'
@@ -120,15 +122,15 @@ def _media(run: Path) -> list[str]:
     return figures
 
 
-def _frame(path: Path) -> str:
-    if path.suffix == ".txt":
-        return f"<pre>{escape(path.read_text('utf-8'))}</pre>"
-    return f'<img alt="" src="data:image/png;base64,{b64encode(path.read_bytes()).decode()}">'
+def _frame(file: Store) -> str:
+    if file.name.endswith(".txt"):
+        return f"<pre>{escape(file.get().decode())}</pre>"
+    return f'<img alt="" src="data:image/png;base64,{b64encode(file.get()).decode()}">'
 
 
-def _curve_keys(trials: Sequence[Trial], first: str) -> list[str]:
+def _curve_keys(runs: Sequence[RunSummary], first: str) -> list[str]:
     """The ranking's key, the losses, the other metrics, and then the rate and the norms."""
-    keys = {key for trial in trials for record in trial.history for key in record}
+    keys = {key for run in runs for record in run.history for key in record}
     keys = {key for key in keys if key != "step" and not key.endswith("_per_second")}
     gauges = {"_rate": 1, "_norm": 2}
     return sorted(keys, key=lambda k: (k != first, k[-5:] != "/loss", gauges.get(k[-5:], 0), k))

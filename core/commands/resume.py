@@ -8,9 +8,9 @@ from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import read_recipe
 from trainer.core.runs.launch import launch
-from trainer.core.runs.stored import StoredRun
-from trainer.core.runs.training import Controls, Outcome, pass_signal_on
+from trainer.core.runs.outcome import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.stored import StoredRun
 
 
 def resume(
@@ -36,8 +36,10 @@ def resume_run(
 def _resume(
     stored: StoredRun, overrides: Mapping[str, Any], dir: Place | None, controls: Controls
 ) -> Outcome:
-    path, before = stored.folder.recipe, stored.recipe.eval
-    recipe = read_recipe(path, overrides, None if path.exists() else stored.metadata.recipe)
+    path = stored.source
+    before = stored.recipe.eval
+    text = None if stored.folder.recipe.exists() else stored.metadata.recipe
+    recipe = read_recipe(path, overrides, text)
     inherits_mode = recipe.eval.mode == before.mode and "eval.mode" not in overrides
     if recipe.eval.metric != before.metric and inherits_mode:
         recipe = recipe.with_values({"eval.mode": None})  # That one belongs to the old metric.

@@ -12,13 +12,13 @@ from trainer.config.overrides import Overrides, flatten, parse_overrides
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import FROM_PYTHON, find_recipe, read_recipe, recipe_from
 from trainer.core.assembly import live, plugins
+from trainer.core.assembly.changes import as_begun
+from trainer.core.commands.bar import progress_bar
 from trainer.core.host import notices
-from trainer.core.runs.bar import progress_bar
-from trainer.core.runs.changes import as_begun
 from trainer.core.runs.launch import launch
-from trainer.core.runs.stored import StoredRun
-from trainer.core.runs.training import Controls, Outcome, pass_signal_on
+from trainer.core.runs.outcome import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.stored import StoredRun
 
 
 def run(
@@ -46,7 +46,8 @@ def run(
     is_dict = isinstance(recipe, Mapping)
     with progress_bar() if (is_dict if progress is None else progress) else nullcontext() as bar:
         if isinstance(recipe, Mapping):
-            source, checked = FROM_PYTHON, recipe_from(live.named(recipe), parse_overrides(set))
+            source = FROM_PYTHON
+            checked = recipe_from(live.named(recipe), parse_overrides(set))
             dir = dir or _unused_folder(resume)
             _say_how_to_resume(checked, dir)
         else:

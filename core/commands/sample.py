@@ -8,9 +8,10 @@ from typing import Any
 import jax
 
 from trainer.config.errors import InputError
-from trainer.core.runs.stored import Step, StoredRun
-from trainer.core.runs.trained import TrainedModel, data_kind
-from trainer.core.tasks.sampling import Choice, generate
+from trainer.core.inference.trained import TrainedModel, text_codec
+from trainer.core.protocols.model import HasContext
+from trainer.core.storage.stored import Step, StoredRun
+from trainer.core.tasks.sampling import Sampler, generate
 
 
 @dataclass(frozen=True)
@@ -30,25 +31,25 @@ def sample_text(
 ) -> dict[str, Any]:
     """The prompt continued or, in a chat, its answer. `stream` gets that text as it comes."""
     run = StoredRun.open(path)
-    if not hasattr(data := data_kind(run), "writing"):
+    if not (codec := text_codec(run)):
         raise InputError(f"{run.folder.path} was not trained on text, so it has no tokenizer.")
     if asked.system and not asked.chat:
         raise InputError("--system: a system message needs --chat.")
-    writing = data.writing(run.data_schema)
-    tokenizer, ids = writing.tokenizer, writing.prompt(asked.prompt, asked.chat, asked.system)
+    tokenizer = codec.tokenizer
+    ids = codec.prompt(asked.prompt, asked.chat, asked.system)
     trained, on_device = TrainedModel.load(run, weights, step)
     key = jax.random.key(asked.seed)
-    model, context = trained.network.bind(on_device, key, batched=True), writing.context
+    model = trained.network.bind(on_device, key, batched=True)
+    context = codec.context
     del on_device
-    if trained.recipe.model.arguments.get("pretrained"):  # It has seen longer rows than this run's.
-        context = getattr(model, "context", context)
-    choice = Choice(tokenizer.size, asked.temperature, asked.top_k, asked.top_p)
-    shown, written = [] if asked.chat else ids[len(tokenizer.opening) :], []
+    if trained.recipe.model.arguments.get("pretrained") and isinstance(model, HasContext):
+        context = model.context  # It has seen longer rows than this run's.
+    sampler = Sampler(tokenizer.size, asked.temperature, asked.top_k, asked.top_p)
+    shown = [] if asked.chat else codec.encode(asked.prompt)
+    written = []
     text = tokenizer.decode(shown)
     stream(sent := text)
-    for token in generate(
-        model, ids or [tokenizer.separator], asked.tokens, context, choice, key, tokenizer.end_token
-    ):
+    for token in generate(model, ids, asked.tokens, context, sampler, key, tokenizer.end_token):
         written.append(token)
         if token != tokenizer.end_token:
             text = tokenizer.decode(shown + written)

@@ -10,16 +10,16 @@ import jax
 from trainer.config.errors import InputError
 from trainer.config.grid import MAX_TRIALS, Span
 from trainer.core.assembly.experiment import Experiment
+from trainer.core.assembly.settings import start_jax
 from trainer.core.devices import machine
 from trainer.core.devices.launchers import Membership
-from trainer.core.host import files
-from trainer.core.runs.launch import build, make_plan, start_jax
-from trainer.core.runs.ranking import Ranking, compare_trials, find_trials, winner_of
-from trainer.core.runs.training import Controls
+from trainer.core.runs.launch import build, make_plan
+from trainer.core.runs.outcome import Controls
 from trainer.core.storage.folder import RunFolder
 from trainer.core.sweeps.grouping import group
-from trainer.core.sweeps.search import Judge, Search
-from trainer.core.sweeps.trials import Entry, Sweep
+from trainer.core.sweeps.ranking import Ranking, compare_runs, find_runs, winner_of
+from trainer.core.sweeps.search import Pruner, Search, Study
+from trainer.core.sweeps.trials import Sweep, Trial
 from trainer.core.sweeps.worker import Signalled, Work, Worker
 
 _FUSED_ROUND = 8  # The settings that a fused search draws at once.
@@ -37,50 +37,50 @@ def run_sweep(
     axes: dict[str, Any] = dict(given)
     sweep = replace(sweep, is_fused=fuse)
     _check_request(sweep, given, count)
-    entries = _extremes(sweep, axes) if count else sweep.grid(axes)
-    first = next((entry for entry in entries if entry.folder.exists), entries[0])
+    trials = _extremes(sweep, axes) if count else sweep.grid(axes)
+    first = next((trial for trial in trials if trial.folder.exists), trials[0])
     if fuse:
-        machine.one_device_a_core(sweep.cores)
+        machine.one_device_a_core(sweep.cores.get_json() if sweep.cores.exists() else None)
     start_jax(first.recipe, first.run)
-    _check(sweep, entries, traces=bool(count) or not fuse)
+    _check(sweep, trials, traces=bool(count) or not fuse)
     with sweep.about(first):
         experiment = build(first.recipe, first.run)
     ranking = _ranking(experiment, prune)
-    judge = Judge(ranking, axes) if count or prune else None
-    search = Search(sweep, axes, count, judge) if count and judge else None
-    if judge:
-        judge.entries = entries
-        controls = replace(controls, is_hopeless=judge.is_hopeless) if prune else controls
+    study = Study(ranking, axes) if count or prune else None
+    search = Search(sweep, axes, count, study) if count and study else None
+    if study:
+        study.trials = trials
+        controls = replace(controls, should_prune=Pruner(study).should_prune) if prune else controls
 
     @cache
     def work_of(number: int) -> Sequence[Work]:
         some = rounds()[number]
-        for entry in some if search else ():
-            sweep.check_unchanged(entry)
-        if not fuse or all(entry.ending for entry in some):
+        for trial in some if search else ():
+            sweep.check_unchanged(trial)
+        if not fuse or all(trial.ending for trial in some):
             return some
         groups = group(sweep, some)
         if jax.default_backend() == "cpu" and not sweep.cores.exists():
             with sweep.claim(["cores"]) as is_ours:
                 if is_ours:
-                    files.write_json(sweep.cores, jax.device_count())
+                    sweep.cores.put_json(jax.device_count())
         return groups
 
-    def rounds() -> list[list[Entry]]:
-        return search.rounds() if search else [entries]
+    def rounds() -> list[list[Trial]]:
+        return search.rounds() if search else [trials]
 
     # Under srun or mpirun, each process is a worker of its own.
     controls = replace(controls, membership=Membership(processes=1))
     try:
-        Worker(sweep, controls, ranking, count * sweep.seeds if count else len(entries)).work(
+        Worker(sweep, controls, ranking, count * sweep.seeds if count else len(trials)).work(
             lambda: [work for number in range(len(rounds())) for work in work_of(number)],
             lambda: bool(search and search.draw(_FUSED_ROUND if fuse else 1)),
         )
     except Signalled as stopped:
         return {"dir": sweep.folder, "signal": stopped.args[0], "rows": []}
-    trials = find_trials([e.folder.path for each in rounds() for e in each if e.folder.exists])
-    comparison = compare_trials(trials)
-    return {"dir": sweep.folder, **comparison, "winner": winner_of(trials, comparison)}
+    runs = find_runs([e.folder.path for each in rounds() for e in each if e.folder.exists])
+    comparison = compare_runs(runs)
+    return {"dir": sweep.folder, **comparison, "winner": winner_of(runs, comparison)}
 
 
 def _check_request(sweep: Sweep, given: Sequence[tuple[str, Any]], count: int | None) -> None:
@@ -101,7 +101,7 @@ def _check_request(sweep: Sweep, given: Sequence[tuple[str, Any]], count: int | 
         raise InputError(f"{sweep.folder} is a run. A sweep needs a folder of its own.")
 
 
-def _extremes(sweep: Sweep, axes: dict[str, Any]) -> list[Entry]:
+def _extremes(sweep: Sweep, axes: dict[str, Any]) -> list[Trial]:
     """Trials at each end of a range and each value of a list, to be checked though not trained."""
     values = {key: [a.low, a.high] if isinstance(a, Span) else a for key, a in axes.items()}
     longest = max(map(len, values.values()))
@@ -110,20 +110,21 @@ def _extremes(sweep: Sweep, axes: dict[str, Any]) -> list[Entry]:
     ]
 
 
-def _check(sweep: Sweep, entries: list[Entry], traces: bool) -> None:
+def _check(sweep: Sweep, trials: list[Trial], traces: bool) -> None:
     """Hold each trial that has begun to its recipe, and trace each other setting once."""
     traced = set()
-    for entry in entries:
-        sweep.check_unchanged(entry)
-        setting = str(entry.written.with_values({"run.seed": 0}))
-        if traces and not entry.folder.exists and setting not in traced:
+    for trial in trials:
+        sweep.check_unchanged(trial)
+        setting = str(trial.written.with_values({"run.seed": 0}))
+        if traces and not trial.folder.exists and setting not in traced:
             traced.add(setting)
-            with sweep.about(entry):
-                make_plan(entry.written)
+            with sweep.about(trial):
+                make_plan(trial.written)
 
 
 def _ranking(experiment: Experiment, prunes: bool) -> Ranking:
-    settings, loss = experiment.recipe.eval, f"{experiment.learner.objectives[0].prefix}loss"
+    settings = experiment.recipe.eval
+    loss = f"{experiment.learner.objectives[0].prefix}loss"
     is_scored = experiment.data.heldout is not None
     if prunes and not (settings.every and (is_scored or settings.metric)):
         raise InputError(

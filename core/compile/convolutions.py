@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax._src.lax.convolution import _conv_general_dilated_lower
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -33,6 +32,8 @@ def _convolves(program: core.Jaxpr, seen: set[int]) -> bool:
 
 
 def _with_channels_last(context: Any, *operands: Any, dimension_numbers: Any, **params: Any) -> Any:
+    from jax._src.lax.convolution import _conv_general_dilated_lower
+
     images, kernel, output = dimension_numbers
     last = len(images) - 1
     usual = (0, last, *range(1, last))
@@ -41,10 +42,8 @@ def _with_channels_last(context: Any, *operands: Any, dimension_numbers: Any, **
         return _conv_general_dilated_lower(context, *operands, dimension_numbers=wanted, **params)
 
     def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
-        x, w = (
-            x.transpose(images[0], *images[2:], images[1]),
-            w.transpose(*kernel[2:], kernel[1], kernel[0]),
-        )
+        x = x.transpose(images[0], *images[2:], images[1])
+        w = w.transpose(*kernel[2:], kernel[1], kernel[0])
         y = lax.conv_general_dilated_p.bind(x, w, dimension_numbers=wanted, **params)
         # Without the barrier, XLA may fold the transposition back in.
         return lax.optimization_barrier(y).transpose(

@@ -141,15 +141,18 @@ def _arithmetic(each: Instruction) -> tuple[str, float]:
         return "products", 2 * math.prod(each.outputs[0].shape) * summed
     if each.operation == "convolution" or target.startswith("__cudnn$conv"):
         first, second = each.inputs[:2]
-        result, kernel = each.outputs[0], second
+        result = each.outputs[0]
+        kernel = second
         if target.endswith("BackwardInput"):
             result = first
         elif target.endswith("BackwardFilter"):
-            result, kernel = second, each.outputs[0]
+            result = second
+            kernel = each.outputs[0]
         channels = kernel.shape[each.find(r"dim_labels=\w+_(\w+)").index("o")]
         return "convolutions", 2 * math.prod(result.shape) * math.prod(kernel.shape) / channels
     if target.startswith("__cudnn$fmha"):
-        queries, keys = each.inputs[0].shape, each.inputs[1].shape[1]
+        queries = each.inputs[0].shape
+        keys = each.inputs[1].shape[1]
         window = int(each.find(r'"sliding_window_length": ?(\d+)') or 0) or keys
         seen = window - window**2 / (2 * keys) if "CAUSAL" in each.attributes else keys
         products = 5 if "Backward" in target else 2

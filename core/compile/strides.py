@@ -5,9 +5,9 @@ the host before each turn of such a loop, and at each `cond`. So it gets program
 number of steps, and whether they are logged, are constants.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,64 +17,112 @@ from trainer.core.compile import convolutions
 from trainer.core.host.background import in_background
 from trainer.core.learner.metrics import StepMetrics
 from trainer.core.learner.state import TrainState
-from trainer.core.learner.step import Learner
-from trainer.core.protocols.spec import Batch
+from trainer.core.protocols.spec import Batch, PyTree
 
+Step = Callable[[TrainState, Batch, jax.Array | bool], tuple[TrainState, StepMetrics]]
 Advance = Callable[[TrainState, Batch, np.ndarray, int], tuple[TrainState, list[StepMetrics]]]
-Compile = Callable[[jax.stages.Lowered], Any]
+Compile = Callable[[jax.stages.Lowered], jax.stages.Compiled]
+Results = dict[int, tuple[TrainState, StepMetrics]]
 
 
-class OneLoop:
-    """`Learner.steps`, traced for a state and a feed of these shapes.
+class Stepper(Protocol):
+    """Advances the states of one or more runs, which it knows by number.
+
+    Attributes:
+        chunk_seconds: How long a chunk should take. A signal waits for the chunk's end.
+    """
+
+    @property
+    def chunk_seconds(self) -> float: ...
+
+    def start(
+        self, states: Mapping[int, TrainState], batches: Batch, is_logged: np.ndarray, count: int
+    ) -> Callable[[], Results]:
+        """Begin `count` steps, which may consume the states. Returns the wait for the results."""
+
+
+class SingleStepper(NamedTuple):
+    advance: Advance
+    chunk_seconds: float = 0.3
+
+    def start(
+        self, states: Mapping[int, TrainState], batches: Batch, is_logged: np.ndarray, count: int
+    ) -> Callable[[], Results]:
+        ((run, state),) = states.items()
+        state, parts = self.advance(state, batches, is_logged, count)
+        return lambda: {run: (state, joined(parts, count))}
+
+
+class Shapes(NamedTuple):
+    """What steps are traced for: a state and a feed with their shardings, and the metrics' one."""
+
+    state: TrainState
+    feed: PyTree
+    capacity: int
+    replicated: jax.sharding.Sharding
+
+    def trace(self, steps: Callable[..., PyTree], *more: PyTree) -> jax.stages.Traced:
+        outputs = jax.tree.map(lambda array: array.sharding, self.state), self.replicated
+        return jax.jit(steps, donate_argnums=0, out_shardings=outputs).trace(
+            self.state, self.feed, *more
+        )
+
+
+class DynamicLoop:
+    """A loop whose count is a run-time value, which gives the same bits however a run is cut up.
 
     Attributes:
         traced: The program that most steps run.
         programs: All that are compiled before the first step, that one first.
     """
 
-    def __init__(
-        self,
-        learner: Any,
-        state: TrainState,
-        feed: Any,
-        capacity: int,
-        out_shardings: Any,
-        platform: str,
-    ) -> None:
-        steps = jax.jit(learner.steps, donate_argnums=0, out_shardings=out_shardings)
-        self.traced = steps.trace(state, feed, np.zeros(capacity, bool), np.int32(0))
+    def __init__(self, step: Step, shapes: Shapes, platform: str) -> None:
+        is_logged = np.zeros(shapes.capacity, bool)
+        self.traced = shapes.trace(partial(_loop, step), is_logged, np.int32(0))
         self.programs = [convolutions.lower(self.traced, platform)]
 
     def compiled(self, compile: Compile) -> Advance:
         steps = compile(self.programs[0])
 
-        def advance(state: TrainState, feed: Batch, is_logged: np.ndarray, count: int) -> Any:
+        def advance(state: TrainState, feed: Batch, is_logged: np.ndarray, count: int) -> PyTree:
             state, metrics = steps(state, feed, *jax.device_put((is_logged, np.int32(count))))
             return state, [metrics]
 
         return advance
 
 
-class Strides:
+def _loop(
+    step: Step, state: TrainState, batches: Batch, is_logged: jax.Array, count: jax.Array
+) -> tuple[TrainState, StepMetrics]:
+    step = jax.jit(step)  # Finding its shapes and looping over it then share one trace.
+
+    def body(index: jax.Array, so_far: PyTree) -> PyTree:
+        state, metrics = so_far
+        state, row = step(state, *jax.tree.map(lambda a: a[index], (batches, is_logged)))
+        return state, jax.tree.map(lambda rows, row: rows.at[index].set(row), metrics, row)
+
+    _, row = jax.eval_shape(step, state, *jax.tree.map(lambda a: a[0], (batches, is_logged)))
+    metrics = jax.tree.map(lambda a: jnp.zeros((len(is_logged), *a.shape), a.dtype), row)
+    return jax.lax.fori_loop(0, count, body, (state, metrics))
+
+
+class FixedScan:
     """The same steps in calls that never wait for the host.
 
     Each `stride` unlogged steps in a row are one call, and every other step is a call of its own.
     With a `stride` of 0, every step runs the program of a logged one.
     """
 
-    def __init__(
-        self, learner: Any, state: TrainState, feed: Any, stride: int, out_shardings: Any
-    ) -> None:
-        def trace(length: int, is_logged: bool) -> jax.stages.Traced:
-            steps = partial(_stride, learner, length, is_logged)
-            compiled = jax.jit(steps, donate_argnums=0, out_shardings=out_shardings)
-            return compiled.trace(state, feed, np.int32(0))
-
-        self.trace = trace
+    def __init__(self, step: Step, shapes: Shapes, stride: int) -> None:
+        self._step = step
+        self._shapes = shapes
         self._stride = stride
-        single = [trace(1, False), trace(1, True)] if stride else [trace(1, True)]
+        single = [self.trace(1, is_logged) for is_logged in ([False, True] if stride else [True])]
         self.traced = single[0]
         self.programs = [each.lower() for each in single]
+
+    def trace(self, length: int, is_logged: bool) -> jax.stages.Traced:
+        return self._shapes.trace(partial(_stride, self._step, length, is_logged), np.int32(0))
 
     def compiled(self, compile: Compile) -> Advance:
         single = compile_all(compile, self.programs)
@@ -82,7 +130,7 @@ class Strides:
         # Slow steps never need this one.
         many = cache(lambda: compile(self.trace(self._stride, False).lower()))
 
-        def advance(state: TrainState, feed: Batch, is_logged: np.ndarray, count: int) -> Any:
+        def advance(state: TrainState, feed: Batch, is_logged: np.ndarray, count: int) -> PyTree:
             parts = []
             at = 0
             while at < count:
@@ -98,16 +146,16 @@ class Strides:
 
 
 def _stride(
-    learner: Learner, length: int, is_logged: bool, state: TrainState, feed: Batch, start: jax.Array
+    step: Step, length: int, is_logged: bool, state: TrainState, feed: Batch, start: jax.Array
 ) -> tuple[TrainState, StepMetrics]:
     batches = {n: jax.lax.dynamic_slice_in_dim(array, start, length) for n, array in feed.items()}
     if length == 1:  # XLA would remove this loop too, but slowly.
-        state, metrics = learner.step(state, {n: a[0] for n, a in batches.items()}, is_logged)
+        state, metrics = step(state, {n: a[0] for n, a in batches.items()}, is_logged)
         return state, jax.tree.map(lambda array: jnp.asarray(array)[None], metrics)
-    return jax.lax.scan(partial(learner.step, is_logged=is_logged), state, batches, length)
+    return jax.lax.scan(lambda state, batch: step(state, batch, is_logged), state, batches, length)
 
 
-def compile_all(compile: Compile, programs: list[jax.stages.Lowered]) -> list[Any]:
+def compile_all(compile: Compile, programs: list[jax.stages.Lowered]) -> list[jax.stages.Compiled]:
     """Side by side, as much of compiling one program takes only one core."""
     compiling = [in_background(partial(compile, program)) for program in programs]
     return [each.result() for each in compiling]

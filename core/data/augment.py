@@ -34,7 +34,9 @@ def mixup(batch: Batch, key: jax.Array, spec: DataSpec, alpha: Positive = 0.2) -
     """
     if not {"x", "y"} <= set(batch):
         raise RecipeError("augment: mixup needs the arrays 'x' and 'y'.")
-    x, y, count = batch["x"], batch["y"], len(batch["y"])
+    x = batch["x"]
+    y = batch["y"]
+    count = len(batch["y"])
     share_key, order_key = jax.random.split(key)
     others = jax.random.permutation(order_key, count)
     known = jnp.ones(count, bool)
@@ -46,7 +48,8 @@ def mixup(batch: Batch, key: jax.Array, spec: DataSpec, alpha: Positive = 0.2) -
         y = jnp.where(known[:, None], jax.nn.one_hot(y[:, 0].astype(int), spec.outputs or 1), y)
 
     def blend(array: jax.Array) -> jax.Array:
-        share, array = shares.reshape(-1, *[1] * (array.ndim - 1)), array.astype(jnp.float32)
+        share = shares.reshape(-1, *[1] * (array.ndim - 1))
+        array = array.astype(jnp.float32)
         return share * array + (1 - share) * array[others]
 
     # Bytes stay bytes, which is how a model knows to scale them.

@@ -73,7 +73,8 @@ def cached_arrays(
 
 def trim() -> None:
     """Evict the data and compiled programs used longest ago, down to the limit."""
-    limit, found = cache_limit(), []
+    limit = cache_limit()
+    found = []
     for path in cache_folder().glob("*/*"):
         with suppress(OSError):
             if path.parent.name == ("data" if path.is_dir() else "compiled"):

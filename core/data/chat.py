@@ -16,6 +16,7 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.schema import Count
 from trainer.core.data import inputs
 from trainer.core.data.cache import cached_arrays
+from trainer.core.data.codec import StoredCodec
 from trainer.core.data.conversations import Conversations
 from trainer.core.data.declared import read_tokenizer, with_template
 from trainer.core.data.inheriting import misfit
@@ -23,7 +24,6 @@ from trainer.core.data.order import permute
 from trainer.core.data.splitting import held_out
 from trainer.core.data.template import PLAIN
 from trainer.core.data.tokenizer import identity, load_tokenizer
-from trainer.core.data.writing import Writing
 from trainer.core.host import notices
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
 from trainer.core.protocols.spec import DataSpec
@@ -61,7 +61,8 @@ class Rows:
                 arrays["y"][where] = self.stored["tokens"][start + 1 : end]
                 arrays["weight"][where] = self.stored["trained"][start + 1 : end]
                 if "segments" in arrays:
-                    arrays["segments"][where], filled = place + 1, span.stop
+                    arrays["segments"][where] = place + 1
+                    filled = span.stop
         return arrays
 
 
@@ -78,15 +79,20 @@ class ChatData:
         end_token: str | None = None,
         encoding: Annotated[str, AfterValidator(inputs.known_encoding)] = "utf-8",
     ) -> None:
-        self._path, self._tokenizer, self._context, self._pack = path, tokenizer, context, pack
-        self._template, self._end_token, self._encoding = template, end_token, encoding
+        self._path = path
+        self._tokenizer = tokenizer
+        self._context = context
+        self._pack = pack
+        self._template = template
+        self._end_token = end_token
+        self._encoding = encoding
 
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {"data.holdout": 0.1, "task.kind": "language"}
 
-    def writing(self, schema: DataSchema) -> Writing:
-        return Writing(schema)
+    def text_codec(self, schema: DataSchema) -> StoredCodec:
+        return StoredCodec(schema)
 
     def inputs(self, data: Any, schema: DataSchema) -> Inputs:
         raise InputError(
@@ -109,9 +115,9 @@ class ChatData:
             if request.eval_path
             else _rows(stored, numbers[is_held], schema.spec)
         )
-        writing = Writing(schema)
+        codec = StoredCodec(schema)
         return Dataset(
-            train, heldout or None, schema, writing=writing, show=partial(_shown, writing)
+            train, heldout or None, schema, text_codec=codec, show=partial(_shown, codec)
         )
 
     def read(self, path: str, schema: DataSchema) -> Source:
@@ -142,13 +148,15 @@ class ChatData:
 
     def _encoded(self, pattern: str, schema: DataSchema) -> Arrays:
         """All the `tokens`, whether each is `trained` on, and for each line its `lengths`."""
-        content, shape = inputs.Fingerprint.of(pattern), schema.spec.example["x"].shape
+        content = inputs.Fingerprint.of(pattern)
+        shape = schema.spec.example["x"].shape
 
         def encode() -> Iterator[Arrays]:
             count = cut = lost = 0
             for sequences in self._sequences(pattern, schema, pairs=len(shape) == 2):
                 kept = [(t[: shape[-1] + 1], marks[: shape[-1] + 1]) for t, marks in sequences]
-                count, cut = count + 1, cut + any(len(t) > shape[-1] + 1 for t, _ in sequences)
+                count = count + 1
+                cut = cut + any(len(t) > shape[-1] + 1 for t, _ in sequences)
                 if all(marks[1:].any() for _, marks in kept):
                     tokens, marks = map(np.concatenate, zip(*kept, strict=True))
                     lengths = np.array([[len(each) for each, _ in kept]])
@@ -207,14 +215,15 @@ def _packed(lines: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int]
         if (place := bisect.bisect_left(free, (lengths[line], 0))) < len(free):
             left, row = free.pop(place)
         else:
-            left, row = room, len(rows)
+            left = room
+            row = len(rows)
             rows.append([])
         rows[row].append(line)
         bisect.insort(free, (left - int(lengths[line]), row))
     return rows
 
 
-def _shown(writing: Writing, example: Arrays) -> str:
+def _shown(codec: StoredCodec, example: Arrays) -> str:
     """The first conversation, or each of a pair, with brackets around what is trained on."""
     texts = []
     for x, y, weight in zip(
@@ -222,9 +231,9 @@ def _shown(writing: Writing, example: Arrays) -> str:
     ):
         weight = weight * (example.get("segments", 1) == 1)
         end = np.flatnonzero(weight)[-1] + 1
-        text = writing.tokenizer.decode(x[:1].tolist())
+        text = codec.tokenizer.decode(x[:1].tolist())
         for is_trained, places in itertools.groupby(range(end), weight.__getitem__):
-            words = writing.tokenizer.decode(y[list(places)].tolist())
+            words = codec.tokenizer.decode(y[list(places)].tolist())
             text += f"⟦{words}⟧" if is_trained else words
         texts.append(text)
     return "\n\n".join(texts)

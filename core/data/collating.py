@@ -37,7 +37,8 @@ def choose_fields(example: Any, rename: Mapping[str, str], request: DataRequest)
         )
     if others := [name for name in fields if name not in numeric]:
         notices.say(f"Leaving out the fields that are not arrays of numbers: {listing(others)}.")
-    labels, inputs = [n for n in numeric if n in _LABELS], [n for n in numeric if n not in _LABELS]
+    labels = [n for n in numeric if n in _LABELS]
+    inputs = [n for n in numeric if n not in _LABELS]
     if request.scale_label and not rename and len(labels) == len(inputs) == 1:  # A built-in task.
         return {"x": inputs[0], "y": labels[0]}
     return {rename.get(name, name): name for name in numeric}

@@ -15,7 +15,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 class Conversations:
     def __init__(self, encoder: Mapping[str, Any]) -> None:
-        self._encoder, self.tokenizer = encoder, load_tokenizer(encoder)
+        self._encoder = encoder
+        self.tokenizer = load_tokenizer(encoder)
 
     @cached_property
     def _template(self) -> Template:
@@ -41,7 +42,8 @@ class Conversations:
         raise InputError(f"it needs {wanted}. Its keys are: {listing(keys) or 'none'}.{advice}")
 
     def _answered(self, record: dict[str, Any], key: str) -> tuple[str, Spans]:
-        prompt, answer = record.get("prompt"), record[key]
+        prompt = record.get("prompt")
+        answer = record[key]
         if isinstance(answer, list) and len(answer) > 1 and not isinstance(prompt, list):
             return self._turns(
                 _checked(answer, key), len(answer) - 1, record

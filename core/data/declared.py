@@ -20,7 +20,8 @@ def read_tokenizer(source: str, end_token: str | None) -> dict[str, Any]:
             raise RecipeError(
                 f'{_KEY}: {source!r} is not "characters", "bytes" or an existing tokenizer.json.'
             )
-        file, home = hub.fetch(source, "tokenizer.json", _KEY), source
+        file = hub.fetch(source, "tokenizer.json", _KEY)
+        home = source
     else:
         home = str(file.absolute().parent)
     with inputs.reading(file):
@@ -29,7 +30,8 @@ def read_tokenizer(source: str, end_token: str | None) -> dict[str, Any]:
     def settings(name: str) -> dict[str, Any]:
         return hub.read_settings(path, _KEY) if (path := hub.find(home, name, _KEY)) else {}
 
-    config, vocabulary = settings("tokenizer_config.json"), Subwords(definition).vocabulary
+    config = settings("tokenizer_config.json")
+    vocabulary = Subwords(definition).vocabulary
     declared = {**settings("special_tokens_map.json"), **{k: v for k, v in config.items() if v}}
     special = {
         name: value["content"] if isinstance(value, dict) else value

@@ -14,7 +14,7 @@ from trainer.core.data.labels import IGNORED
 from trainer.core.data.plugin import UNSTEADY, Checked, fingerprint_of, fit_schema
 from trainer.core.data.splitting import split
 from trainer.core.host import notices
-from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Source
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Factory, Source
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,19 @@ def example_at(examples: Any, number: int) -> Any:
 class ExampleData:
     """`source` and `eval_source` make the data sets."""
 
-    components = ("source", "eval_source")
-
     def __init__(
         self,
-        source: Any,
-        eval_source: Any = None,
+        source: Factory,
+        eval_source: Factory | None = None,
         rename: dict[str, str] | None = None,
         outputs: Count | None = None,
         workers: Natural = 0,
     ) -> None:
-        self._source, self._eval_source, self._rename = source, eval_source, rename or {}
-        self._outputs, self._workers = outputs, workers
+        self._source = source
+        self._eval_source = eval_source
+        self._rename = rename or {}
+        self._outputs = outputs
+        self._workers = workers
 
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,9 @@ from trainer.core.host import files, notices
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
 from trainer.core.protocols.spec import DataSpec
 
-_DEFAULT_SIZE, _LARGEST_KEPT, _PREDICTED_AT_ONCE = (64, 64), 256, 256
+_DEFAULT_SIZE = (64, 64)
+_LARGEST_KEPT = 256
+_PREDICTED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,10 @@ class ImageData:
         channels: Literal[1, 3] = 3,
         workers: Natural = 0,
     ) -> None:
-        self._path, self._size, self._channels, self._workers = path, size, channels, workers
+        self._path = path
+        self._size = size
+        self._channels = channels
+        self._workers = workers
 
     def open(self, request: DataRequest) -> Dataset:
         if request.label not in (None, "classes"):
@@ -79,7 +84,8 @@ class ImageData:
             )
         if not (isinstance(data, list) and all(isinstance(p, str | os.PathLike) for p in data)):
             return array_inputs(data, schema)
-        paths, shape = list(map(os.fspath, data)), schema.spec.example["x"].shape
+        paths = list(map(os.fspath, data))
+        shape = schema.spec.example["x"].shape
         groups = [
             paths[i : i + _PREDICTED_AT_ONCE] for i in range(0, len(paths), _PREDICTED_AT_ONCE)
         ]
@@ -164,7 +170,8 @@ def _survey(folder: str, names: list[str]) -> tuple[str, list[list[int]]]:
             return files.sha256_text(ascii([inputs.stamp(Path(folder, n).stat()) for n in names]))
 
     def look() -> tuple[str, list[tuple[int, int]]]:
-        digests, sizes = [], set()
+        digests = []
+        sizes = set()
         with notices.progress("Checking the pictures", len(names)) as done:
             for index, name in enumerate(names, 1):
                 with pictures.opened(Path(folder, name)) as image:

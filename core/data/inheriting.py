@@ -12,7 +12,8 @@ def keep_places(before: list[str], now: list[str], what: str) -> list[str]:
 
     New ones first take the numbers of those that no longer occur, and then follow the rest.
     """
-    known, occurring = set(before), set(now)
+    known = set(before)
+    occurring = set(now)
     new = [name for name in now if name not in known]
     if new:
         notices.warn(

@@ -23,7 +23,8 @@ def with_labels(
     numbers: np.ndarray | None = None,
 ) -> DataSpec:
     """The spec with what these labels say, read as the task asks or else by their dtype."""
-    kind, ignored = request.label, request.ignored_label
+    kind = request.label
+    ignored = request.ignored_label
     if kind == "values" or (kind is None and labels.dtype.kind not in "iub"):
         return replace(spec, outputs=spec.outputs or int(np.prod(labels.shape[1:])))
     if kind is None:
@@ -54,7 +55,8 @@ def check_labels(
     `numbers` are those of the examples, if they are not 0, 1, 2 and so on.
     """
     if spec.label_form:
-        wrong, rule = ~((labels >= 0) & (labels <= 1)), "a row of labels has values from 0 to 1"
+        wrong = ~((labels >= 0) & (labels <= 1))
+        rule = "a row of labels has values from 0 to 1"
     else:
         wrong = (labels < 0) | (labels >= (spec.outputs or 0))
         rule = f"classes are whole numbers from 0 to {(spec.outputs or 0) - 1}"
@@ -63,7 +65,8 @@ def check_labels(
     if spec.ignored_label is not None:
         wrong &= labels != spec.ignored_label
     if wrong.any():
-        value, row = labels[wrong][0], np.argwhere(wrong)[0, 0]
+        value = labels[wrong][0]
+        row = np.argwhere(wrong)[0, 0]
         advice = 'To predict a quantity, use task.kind = "regression".'
         if value < 0 and value == np.round(value):
             advice = f"If that means no label, set task.ignore_label = {int(value)}. {advice}"

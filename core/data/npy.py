@@ -25,8 +25,12 @@ def load_npy(path: Path) -> Any:
 
 class RowsOnDisk:
     def __init__(self, path: Path, header: np.memmap) -> None:
-        self.shape, self.dtype, self.ndim = header.shape, header.dtype, header.ndim
-        self._path, self._start, self._row = path, header.offset, header.strides[0]
+        self.shape = header.shape
+        self.dtype = header.dtype
+        self.ndim = header.ndim
+        self._path = path
+        self._start = header.offset
+        self._row = header.strides[0]
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._stamp = self._written()

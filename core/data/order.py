@@ -24,7 +24,8 @@ def permute(positions: np.ndarray, length: ArrayLike, keys: ArrayLike) -> np.nda
     square that holds `length`, applied again to any result that falls outside. It uses no random
     generator, so the order cannot change with NumPy's version.
     """
-    values, lengths = positions.ravel(), np.ravel(length)
+    values = positions.ravel()
+    lengths = np.ravel(length)
     keys = np.broadcast_to(mix(keys), positions.shape).ravel()
     values = _scramble(values, lengths, keys)
     outside = np.flatnonzero(values >= lengths)
@@ -41,14 +42,17 @@ def _scramble(values: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.n
     word: Any
     word, half = (np.uint32, 16) if sides.max(initial=0) < 2**16 else (np.uint64, 32)
     first, second, stride = _ODD.astype(word)
-    side, key = sides.astype(word), keys.astype(word)
+    side = sides.astype(word)
+    key = keys.astype(word)
     left, right = np.divmod(values.astype(word), side)
     for _ in range(_ROUNDS):
         key = (key ^ (key >> half)) * stride
         noise = (right + key) * first
         noise = (noise ^ (noise >> half)) * second
         total = left + ((noise >> half) * side >> half)
-        left, right = right, np.minimum(total, total - side)  # Modulo side, as it wraps.
+        # Modulo side, as it wraps.
+        left = right
+        right = np.minimum(total, total - side)
     return (left * side + right).astype(np.int64)
 
 

@@ -39,7 +39,8 @@ class Checked:
         if indices.ndim > 1:
             batches = [self[row] for row in indices]
             return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
-        batch, where = self.source[indices], name_of(self.source)
+        batch = self.source[indices]
+        where = name_of(self.source)
         if not isinstance(batch, Mapping) or not batch:
             raise InputError(f"{where} must return a dict of arrays, not {type(batch).__name__}.")
         arrays = {name: for_device(name, np.asarray(array)) for name, array in batch.items()}

@@ -5,7 +5,7 @@ import numpy as np
 from trainer.config.errors import RecipeError
 from trainer.core.data.order import permute
 from trainer.core.data.sources import Subset
-from trainer.core.protocols.data import DataKind, DataRequest, DataSchema, Dataset, Source
+from trainer.core.protocols.data import DataRequest, DataSchema, Dataset, ReadsFiles, Source
 
 
 def held_out(share: float, count: int) -> int:
@@ -17,7 +17,7 @@ def held_out(share: float, count: int) -> int:
     return min(max(round(share * count), 1), count - 1)
 
 
-def split(kind: DataKind, source: Source, schema: DataSchema, request: DataRequest) -> Dataset:
+def split(kind: ReadsFiles, source: Source, schema: DataSchema, request: DataRequest) -> Dataset:
     """`source` to train on, less its held-out part or with `eval_path` as `kind` reads it."""
     if request.eval_path:
         return Dataset(source, kind.read(request.eval_path, schema), schema)

@@ -18,9 +18,18 @@ from trainer.core.data.plugin import Checked, conformed, fingerprint_of
 from trainer.core.data.sources import ArraySource, Subset
 from trainer.core.data.workers import in_workers
 from trainer.core.host import notices
-from trainer.core.protocols.data import Arrays, Batches, DataRequest, DataSchema, Dataset, Source
+from trainer.core.protocols.data import (
+    Arrays,
+    Batches,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    Factory,
+    Source,
+)
 
-_SAMPLE, _MOST_HELD_OUT = 1024, 10_000
+_SAMPLE = 1024
+_MOST_HELD_OUT = 10_000
 
 
 class StreamData:
@@ -29,19 +38,21 @@ class StreamData:
     If it asks for `shard` and `shards`, it gives each process only that process's examples.
     """
 
-    components = ("source", "eval_source")
-
     def __init__(
         self,
-        source: Any,
-        eval_source: Any = None,
+        source: Factory,
+        eval_source: Factory | None = None,
         eval_examples: Count | None = None,
         rename: dict[str, str] | None = None,
         outputs: Count | None = None,
         workers: Natural = 0,
     ) -> None:
-        self._source, self._eval_source, self._held = source, eval_source, eval_examples
-        self._rename, self._outputs, self._workers = rename or {}, outputs, workers
+        self._source = source
+        self._eval_source = eval_source
+        self._held = eval_examples
+        self._rename = rename or {}
+        self._outputs = outputs
+        self._workers = workers
 
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +126,7 @@ class _InOrder:
 
     def __init__(
         self,
-        make: Any,
+        make: Factory,
         schema: DataSchema,
         skipped: int,
         step: int,
@@ -131,13 +142,13 @@ class _InOrder:
                 "data.source take `shard` and `shards`, and hold out with data.eval_source."
             )
         shard, shards = (int(rows[0]) // len(rows), shards) if is_sharded else (0, 1)
-        self._make, self._schema, self._skipped = (
-            partial(make, shard=shard, shards=shards),
-            schema,
-            skipped,
-        )
-        self._size, self._rows = size // shards, rows % (size // shards)
-        self._count, self._examples = step * self._size, iter(self._make())
+        self._make = partial(make, shard=shard, shards=shards)
+        self._schema = schema
+        self._skipped = skipped
+        self._size = size // shards
+        self._rows = rows % (size // shards)
+        self._count = step * self._size
+        self._examples = self._new_pass()
         if position is not None:
             self._examples.set_state(position)
             return
@@ -154,7 +165,8 @@ class _InOrder:
                 done(index + 1)
 
     def __next__(self) -> Arrays:
-        numbers, examples = self._count + self._rows, self._take()
+        numbers = self._count + self._rows
+        examples = self._take()
         batch = collate(
             [examples[row] for row in self._rows], numbers.tolist(), self._schema.encoder["fields"]
         )
@@ -166,10 +178,14 @@ class _InOrder:
     def close(self) -> None:
         getattr(self._examples, "close", lambda: None)()
 
+    def _new_pass(self) -> Any:
+        made: Any = self._make()
+        return iter(made)
+
     def _take(self) -> list[Any]:
         examples = _next(self._examples, self._size, self._count)
         while len(examples) < self._size:
-            self._examples = iter(self._make())
+            self._examples = self._new_pass()
             deque(itertools.islice(self._examples, self._skipped), 0)
             if not (
                 more := _next(

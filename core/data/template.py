@@ -18,7 +18,8 @@ PLAIN = (
     "{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
 # Noncharacters, which stand where a template's own `generation` blocks begin and end.
-_BEGIN, _END = "\ufdd0", "\ufdd1"
+_BEGIN = "\ufdd0"
+_END = "\ufdd1"
 
 
 class Template:
@@ -54,7 +55,8 @@ class Template:
 
     def answers(self, messages: Messages, first: int, tools: Any = None) -> tuple[str, Spans]:
         """The text, and where in it the assistant speaks in the messages from number `first` on."""
-        marked, text = self._marked(messages, False, tools), self.render(messages, False, tools)
+        marked = self._marked(messages, False, tools)
+        text = self.render(messages, False, tools)
         turns = [
             i for i, message in enumerate(messages) if i >= first and message["role"] == "assistant"
         ]

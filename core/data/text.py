@@ -15,11 +15,11 @@ from trainer.config.schema import Count
 from trainer.core.data import inputs
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_arrays, cached_json
+from trainer.core.data.codec import StoredCodec
 from trainer.core.data.declared import read_tokenizer
 from trainer.core.data.inheriting import keep_places, misfit
 from trainer.core.data.inputs import Fingerprint
 from trainer.core.data.tokenizer import identity, load_tokenizer
-from trainer.core.data.writing import Writing
 from trainer.core.host import notices
 from trainer.core.protocols.data import (
     Arrays,
@@ -74,15 +74,19 @@ class TextData:
         encoding: Annotated[str | None, AfterValidator(inputs.known_encoding)] = None,
         end_token: str | None = None,
     ) -> None:
-        self._path, self._tokenizer, self._context = path, tokenizer, context
-        self._field, self._encoding, self._end_token = field, encoding, end_token
+        self._path = path
+        self._tokenizer = tokenizer
+        self._context = context
+        self._field = field
+        self._encoding = encoding
+        self._end_token = end_token
 
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {"data.holdout": 0.1, "data.split": "order", "task.kind": "language"}
 
-    def writing(self, schema: DataSchema) -> Writing:
-        return Writing(schema)
+    def text_codec(self, schema: DataSchema) -> StoredCodec:
+        return StoredCodec(schema)
 
     def inputs(self, data: Any, schema: DataSchema) -> Inputs:
         if isinstance(data, str | Path):
@@ -97,7 +101,8 @@ class TextData:
         fingerprint = inputs.fingerprints(request, self._path)
         paths = [path for path in (self._path, request.eval_path) if path]
         schema = request.schema or self._fit(paths, fingerprint, request.inherited)
-        tokens, context = self._tokens(self._path, schema), self._context
+        tokens = self._tokens(self._path, schema)
+        context = self._context
         kept = int(len(tokens) * (1 - request.holdout))
         if kept <= context or 0 < len(tokens) - kept < 2:
             raise RecipeError(
@@ -112,7 +117,9 @@ class TextData:
         for content in fingerprint.values():
             content.check()
         train = Windows(tokens[:kept], context, stride=1 if request.shuffle else context)
-        return Dataset(train, heldout, schema, epoch=(kept - 1) // context, writing=Writing(schema))
+        return Dataset(
+            train, heldout, schema, epoch=(kept - 1) // context, text_codec=StoredCodec(schema)
+        )
 
     def read(self, path: str, schema: DataSchema) -> Source:
         return Windows(self._tokens(path, schema), self._context, self._context, whole=True)
@@ -133,7 +140,8 @@ class TextData:
         elif self._tokenizer != "bytes":
             encoder = read_tokenizer(self._tokenizer, self._end_token)
         if inherited and "alphabet" in encoder and "alphabet" in inherited.encoder:
-            before, now = list(inherited.encoder["alphabet"]), list(encoder["alphabet"])
+            before = list(inherited.encoder["alphabet"])
+            now = list(encoder["alphabet"])
             encoder["alphabet"] = "".join(keep_places(before, now, "characters"))
         elif inherited and identity(encoder) != identity(inherited.encoder):
             misfit(inherited, "it had another data.tokenizer")
@@ -150,7 +158,8 @@ class TextData:
         return "".join(sorted(characters))
 
     def _tokens(self, path: str, schema: DataSchema) -> np.ndarray:
-        content, paths = Fingerprint.of(path), inputs.expand(path)
+        content = Fingerprint.of(path)
+        paths = inputs.expand(path)
 
         def encode() -> Iterator[Arrays]:
             tokenizer = load_tokenizer(schema.encoder)

@@ -8,28 +8,25 @@ import numpy as np
 
 from trainer.config.errors import InputError
 from trainer.core.host import notices
+from trainer.core.protocols.text import Tokenizer
 
 USUAL_ENDS = ["<|endoftext|>", "</s>", "[SEP]"]
 
 
-class Tokenizer(Protocol):
+class StoredTokenizer(Tokenizer, Protocol):
     """`separator` is the token between documents, which also starts an empty prompt.
 
     It is the `end_token` too, unless it is only a newline, which must not end generation.
     """
 
-    size: int
     opening: Sequence[int]  # What the tokenizer itself puts before a text.
     separator: int
-    end_token: int | None
 
     @property
     def definition(self) -> str:
         """The content of a tokenizer.json that gives the same ids."""
 
     def encode(self, text: str) -> np.ndarray: ...
-
-    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 class Characters:
@@ -39,9 +36,11 @@ class Characters:
     opening: Sequence[int] = ()
 
     def __init__(self, alphabet: str) -> None:
-        self._alphabet, self._points = alphabet, _code_points(alphabet)
+        self._alphabet = alphabet
+        self._points = _code_points(alphabet)
         self._order = np.argsort(self._points)
-        self.size, self.separator = len(alphabet), max(alphabet.find("\n"), 0)
+        self.size = len(alphabet)
+        self.separator = max(alphabet.find("\n"), 0)
 
     @property
     def definition(self) -> str:
@@ -64,7 +63,8 @@ class Characters:
 class Bytes:
     """One token for each byte of UTF-8."""
 
-    size, separator = 256, ord("\n")
+    size = 256
+    separator = ord("\n")
     opening: Sequence[int] = ()
     end_token: int | None = None
 
@@ -117,7 +117,7 @@ class Subwords:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
 
-def load_tokenizer(stored: Mapping[str, Any]) -> Tokenizer:
+def load_tokenizer(stored: Mapping[str, Any]) -> StoredTokenizer:
     """The tokenizer that a run stored as its encoder."""
     if "alphabet" in stored:
         return Characters(stored["alphabet"])

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed, xla_bridge
 
 from trainer.config.errors import InputError, RunError, TrainerError
 from trainer.core.devices.launchers import Membership, find_place
@@ -38,6 +37,8 @@ def join(membership: Membership, timeout: float) -> None:
     on_loopback = address is not None and _is_loopback(address)
     if on_loopback:
         # Gloo would listen on the address of the host's name, and JAX has no setting for that.
+        from jax._src import xla_bridge
+
         gloo = xla_bridge._jax.make_gloo_tcp_collectives
         xla_bridge._jax.make_gloo_tcp_collectives = partial(gloo, hostname="127.0.0.1")
     initialize = partial(
@@ -83,7 +84,14 @@ def is_leader() -> bool:
 
 
 def is_alone() -> bool:
-    return distributed.global_state.num_processes in (None, 1)
+    return not jax.distributed.is_initialized() or _connection().num_processes == 1
+
+
+def _connection() -> Any:
+    """JAX has no public way to its coordinator, so only a run on several processes imports this."""
+    from jax._src import distributed
+
+    return distributed.global_state
 
 
 def gather(value: Any, timeout: float) -> list[Any]:
@@ -93,8 +101,8 @@ def gather(value: Any, timeout: float) -> list[Any]:
     """
     if is_alone():
         return [value]
-    client, number = distributed.global_state.client, next(_exchanges)
-    assert client is not None
+    client = _connection().client
+    number = next(_exchanges)
     with peers_may_fail():
         client.key_value_set(f"trainer/{number}/{jax.process_index()}", json.dumps(value))
         values = [

@@ -44,7 +44,8 @@ class Place:
 
 def find_place(given: Membership) -> Place | None:
     """None for a process that trains alone."""
-    environment, address = os.environ, given.coordinator
+    environment = os.environ
+    address = given.coordinator
     if given.processes == 1:
         return None
     if address == AUTO:

@@ -2,11 +2,9 @@
 
 import math
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
 from trainer.config.errors import RecipeError
@@ -14,7 +12,7 @@ from trainer.config.schema import Devices
 from trainer.core.devices import cluster
 from trainer.core.devices.launchers import has_gpu
 from trainer.core.devices.sharding import Layout
-from trainer.core.host import files, notices
+from trainer.core.host import notices
 from trainer.core.protocols.hardware import Hardware
 
 _INSTALL = {
@@ -40,7 +38,7 @@ def configure(settings: Devices, threads: int | None = None) -> int:
     current = int(os.environ.get(_THREADS) or os.environ.get("NPROC") or _cores())
     flags = os.environ.get("XLA_FLAGS", "")
     wants_flag = settings.deterministic and _DETERMINISTIC not in flags
-    if not xla_bridge.backends_are_initialized():
+    if not _has_started():
         threads = settings.threads or threads
         os.environ[_THREADS] = str(threads or current)
         if not any(name in os.environ for name in _FRACTION_NAMES):
@@ -64,15 +62,25 @@ def configure(settings: Devices, threads: int | None = None) -> int:
     return threads or current
 
 
-def one_device_a_core(record: Path) -> None:
+def one_device_a_core(earlier: int | None) -> None:
     """Before JAX starts, make each core a device, for work that needs no talk between them.
 
-    Their number decides the last bits, so the first is kept in the file `record` and used again.
+    Their number decides the last bits, so an `earlier` number is used again.
     """
-    if not xla_bridge.backends_are_initialized() and "JAX_NUM_CPU_DEVICES" not in os.environ:
-        jax.config.update(
-            "jax_num_cpu_devices", files.read_json(record) if record.exists() else _cores()
-        )
+    if not _has_started() and "JAX_NUM_CPU_DEVICES" not in os.environ:
+        jax.config.update("jax_num_cpu_devices", earlier or _cores())
+
+
+def _has_started() -> bool:
+    """JAX refuses a new number of CPU devices once it has started, and has no other way to tell."""
+    count = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", count + 1)
+    except RuntimeError:
+        return True
+    finally:
+        jax.config.update("jax_num_cpu_devices", count)
+    return False
 
 
 def _cores() -> int:
@@ -147,14 +155,3 @@ def mention_precision(hardware: Hardware, precision: str) -> None:
 
 def describe(devices: list[Any]) -> str:
     return f"{len(devices)} x {devices[0].device_kind}"
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def memory_of(device: Any) -> int | None:
-    """The bytes that JAX may use on a device of this process, if that is known."""
-    if device.platform == "cpu":
-        return host_memory()
-    return (device.memory_stats() or {}).get("bytes_limit")

@@ -40,7 +40,8 @@ class Probe:
         if (result.shape, result.dtype) != (self.expected.shape, self.expected.dtype):
             forms = (f"{a.dtype}{list(a.shape)}" for a in (result, self.expected))
             return f"{self.case}: got {', expected '.join(forms)}"
-        got, wanted = result.astype(complex).ravel(), self.expected.astype(complex).ravel()
+        got = result.astype(complex).ravel()
+        wanted = self.expected.astype(complex).ravel()
         close = np.isclose(got, wanted, self.rtol, self.atol)
         if close.all():
             return None
@@ -68,11 +69,10 @@ def probes(name: str) -> list[Probe]:
 def _linspaces(dtype: np.dtype) -> Iterator[Probe]:
     for start, stop, count in ((1, 2, 1), (1, 4, 3), (0, 41, 42)):
         ends = np.array(start, dtype), np.array(stop, dtype)
-        expected, case = (
-            np.linspace(start, stop, count).astype(dtype),
-            f"{start} to {stop} in {count}",
-        )
-        space, outer = partial(jnp.linspace, num=count, dtype=dtype), np.array([0, count - 1])
+        expected = np.linspace(start, stop, count).astype(dtype)
+        case = f"{start} to {stop} in {count}"
+        space = partial(jnp.linspace, num=count, dtype=dtype)
+        outer = np.array([0, count - 1])
         yield Probe("linspace", case, space, ends, expected, rtol=4 * float(jnp.finfo(dtype).eps))
         only_ends = partial(lambda f, at, *ends: f(*ends)[at], space, outer)
         yield Probe("linspace", f"ends of {case}", only_ends, ends, expected[outer])
@@ -82,7 +82,8 @@ def _products(dtype: np.dtype) -> Iterator[Probe]:
     """At full precision, and at the default, for which an accelerator may round float32 inputs."""
     random = np.random.RandomState(0)
     a, b = random.randn(2, 128, 128).astype(dtype)
-    expected, eps = (a.astype(float) @ b.astype(float)).astype(dtype), float(jnp.finfo(dtype).eps)
+    expected = (a.astype(float) @ b.astype(float)).astype(dtype)
+    eps = float(jnp.finfo(dtype).eps)
     exact = partial(jnp.matmul, precision="highest")
     yield Probe("matmul", "highest precision", exact, (a, b), expected, 2 * eps, 128 * eps)
     yield Probe("matmul", "default precision", jnp.matmul, (a, b), expected, 0.01, 0.25)
@@ -139,7 +140,9 @@ def _clips(dtype: np.dtype) -> Iterator[Probe]:
 def _betaincs(dtype: np.dtype) -> Iterator[Probe]:
     random = np.random.RandomState(_BETA_SEED)  # NumPy keeps this generator's stream fixed.
     a, b = (np.abs(random.randn(100)).astype(dtype) + dtype.type(0.01) for _ in range(2))
-    x, zeros, ones = random.rand(100).astype(dtype), np.zeros(100, dtype), np.ones(100, dtype)
+    x = random.rand(100).astype(dtype)
+    zeros = np.zeros(100, dtype)
+    ones = np.ones(100, dtype)
     cases: dict[str, Any] = {
         "x = 0": ((a, b, zeros), zeros, (5e-5, 6e-5)),
         "x = 1": ((a, b, ones), ones, (5e-5, 6e-5)),

@@ -20,7 +20,8 @@ def find_splits(
     problems = Problems()
     chosen: dict[Parameter, Sequence[str]] = {}
     for index, rule in enumerate(rules):
-        key, matched = f"devices.rules.{index}", [p for p in parameters if p.matches(rule.match)]
+        key = f"devices.rules.{index}"
+        matched = [p for p in parameters if p.matches(rule.match)]
         if not matched:
             problems.add(f"{key}.match", no_match(rule.match, parameters))
         for axis in (axis for axis in rule.axes if axis and axis not in sizes):
@@ -46,7 +47,8 @@ def find_splits(
 
 
 def _misfit(parameter: Parameter, axes: Sequence[str], sizes: Mapping[str, int]) -> str | None:
-    form, named = f"{parameter.name} has shape {parameter.shape}", [axis for axis in axes if axis]
+    form = f"{parameter.name} has shape {parameter.shape}"
+    named = [axis for axis in axes if axis]
     if len(axes) != len(parameter.shape):
         return f'{form}, so it needs {len(parameter.shape)} entries, with "" for each unsplit axis.'
     if len(set(named)) < len(named):

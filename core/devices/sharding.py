@@ -33,7 +33,8 @@ def arranged(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
         return np.reshape(ordered, shape)
     slices = len({getattr(device, "slice_index", 0) for device in ordered})
     if slices > 1 and shape[0] % slices == 0:  # Only the batch is split over the slow links.
-        within, between = (shape[0] // slices, *shape[1:]), (slices, *[1] * len(shape[1:]))
+        within = (shape[0] // slices, *shape[1:])
+        between = (slices, *[1] * len(shape[1:]))
         return mesh_utils.create_hybrid_device_mesh(
             within, between, ordered, allow_split_physical_axes=True
         )
@@ -87,7 +88,8 @@ class Layout:
         `fsdp` splits the first free axis that divides, which for a table is its rows, unless the
         weight is wanted `whole`.
         """
-        shape, axes = array.shape, [""] * len(array.shape)
+        shape = array.shape
+        axes = [""] * len(array.shape)
         for rule in (self._splits.get(getattr(entry, "key", ""), ()) for entry in path):
             if len(rule) == len(shape):  # The state of a table's rows is wider than the table.
                 pairs = zip(rule, shape, strict=True)
@@ -103,7 +105,8 @@ class Layout:
         gathers = {}
         for p in (p for p in parameters if p.role == "weight"):
             path = [jax.tree_util.DictKey(p.name)]
-            stored, used = self.of_weight(path, p), self.of_weight(path, p, whole=True)
+            stored = self.of_weight(path, p)
+            used = self.of_weight(path, p, whole=True)
             if stored != used:
                 gathers[p.name] = Gather(p.shape, stored, used)
         return gathers
@@ -142,7 +145,8 @@ class Layout:
         """A tree of arrays that every process can read whole, on the devices, one at a time."""
 
         def place(path: Sequence[Any], stored: Any) -> jax.Array:
-            array, sharding = np.asarray(stored), self.of_weight(path, stored)
+            array = np.asarray(stored)
+            sharding = self.of_weight(path, stored)
             placed = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
             return placed.block_until_ready()
 

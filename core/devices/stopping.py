@@ -1,4 +1,4 @@
-"""Requests to stop: signals and the time limit. The loop answers them between chunks."""
+"""Requests to stop: signals and the time limit. The driver answers them between chunks."""
 
 import signal
 import threading
@@ -33,6 +33,7 @@ class Stop:
         self.timeout = timeout
         self._deadline = deadline
         self.signal = 0
+        self.is_forced = False  # By a second Ctrl-C, after which nothing more is saved.
 
     @property
     def cause(self) -> float:
@@ -52,6 +53,7 @@ class Stop:
 
         def note(number: int, frame: FrameType | None) -> None:
             if number == signal.SIGINT and self.signal:
+                self.is_forced = True
                 raise KeyboardInterrupt
             self.signal = self.signal or number
 

@@ -49,7 +49,8 @@ def _is_repeated(equation: Any) -> bool:
 
 
 def _operations(equation: Any) -> float:
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     shapes: Any = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
     if name == "dot_general":
         summed = math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])

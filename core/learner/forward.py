@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -12,10 +12,12 @@ from trainer.core.learner import keys
 from trainer.core.learner.averages import WeightedSum, sum_loss
 from trainer.core.learner.gradients import Forward
 from trainer.core.learner.state import EvalState, TrainState
-from trainer.core.parameters import embedding
+from trainer.core.learner.task import Context, FullTask, call
 from trainer.core.parameters.network import Network, Weights
-from trainer.core.protocols.spec import Batch
-from trainer.core.protocols.task import Context, Loss, Task, call
+from trainer.core.protocols import checks
+from trainer.core.protocols.model import Model
+from trainer.core.protocols.spec import Batch, PyTree
+from trainer.core.protocols.task import Loss
 
 
 class Scores(NamedTuple):
@@ -23,11 +25,11 @@ class Scores(NamedTuple):
 
     sums: dict[str, WeightedSum]
     kept: Batch
-    strays: dict[str, jax.Array]
+    checks: checks.Checks
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class ModelAndTask:
     """What is being learned, apart from how.
 
     Attributes:
@@ -37,17 +39,17 @@ class Problem:
     """
 
     network: Network
-    task: Task
+    task: FullTask
     teachers: Mapping[str, Network]
     has_data: bool
     augment: Sequence[Callable[..., Batch]] = ()
 
-    def bind(self, weights: Weights, key: jax.Array, training: bool = False) -> Any:
+    def bind(self, weights: Weights, key: jax.Array, training: bool = False) -> Model:
         return self.network.bind(weights, key, training=training, batched=self.task.batched)
 
     def targets(
         self, state: TrainState | EvalState, key: jax.Array, batched: bool
-    ) -> dict[str, Any]:
+    ) -> dict[str, Model]:
         return {
             name: self.teachers.get(name, self.network).bind_target(
                 state.weights, copy, keys.named(key, name), batched
@@ -55,17 +57,15 @@ class Problem:
             for name, copy in state.targets.items()
         }
 
-    def context(self, state: TrainState | EvalState, key: jax.Array, model: Any) -> Context:
-        targets, training = (
-            self.targets(state, key, self.task.batched),
-            isinstance(state, TrainState),
-        )
+    def context(self, state: TrainState | EvalState, key: jax.Array, model: Model) -> Context:
+        targets = self.targets(state, key, self.task.batched)
+        training = isinstance(state, TrainState)
         own = self.network.adapter.state_of(model)
         return Context(targets, key, state.step, training, state.carry, own)
 
     def prepare(
         self, state: TrainState | EvalState, batch: Batch, key: jax.Array
-    ) -> tuple[Any, Batch]:
+    ) -> tuple[PyTree, Batch]:
         """The task's new carry, and the batch as the losses get it."""
         for index, change in enumerate(self.augment if isinstance(state, TrainState) else ()):
             batch = call(change, dict(batch), keys.named(key, f"augment.{index}"), step=state.step)
@@ -88,38 +88,36 @@ class Problem:
         model_key, task_key = jax.random.split(key)
         model = self.bind(state.weights | params | buffers, model_key, training=True)
         context = self.context(state, task_key, model)
-        loss = self.task.loss(prefix, model, batch, context)
+        with checks.collecting() as checked:
+            loss = self.task.loss(prefix, model, batch, context)
         if loss.state is not None:
             model = self.network.adapter.with_state(model, loss.state)
         elif context.state is not None and set(buffers) & set(self.network.statistics):
             notices.warn(
                 "The model's state never changes, as the loss does not return (loss, state)."
             )
-        return Forward(*sum_loss(loss, _length(batch)), self.network.read(model, buffers))
+        return Forward(*sum_loss(loss, _length(batch)), self.network.read(model, buffers), checked)
 
     def score(self, state: EvalState, batch: Batch, index: jax.Array) -> Scores:
         """Evaluate the held-out batch number `index`: by the task's own way, and by each loss."""
         model_key, task_key = jax.random.split(keys.key_for(state.key, keys.EVALUATE, index))
         sums: dict[str, WeightedSum] = {}
         kept: Batch = {}
-        with embedding.recording() as tape:
-            model, evaluates = (
-                self.bind(state.chosen, model_key),
-                hasattr(self.task.own, "evaluate"),
-            )
-            if evaluates:
+        model = self.bind(state.chosen, model_key)
+        with checks.collecting() as checked:
+            if self.task.evaluates:
                 scores, kept = self.task.evaluate(
                     model, batch, self.context(state, task_key, model)
                 )
                 sums |= _sums(scores, batch)
-            prefixes = [prefix for prefix in self.task.losses if prefix or not evaluates]
+            prefixes = [prefix for prefix in self.task.losses if prefix or not self.task.evaluates]
             if prefixes and self.has_data:
                 _, batch = self.prepare(state, batch, keys.named(task_key, "prepare"))
                 for prefix in prefixes:
                     context = self.context(state, keys.named(task_key, prefix), model)
                     loss = self.task.loss(prefix, model, batch, context)
                     sums |= {prefix + name: each for name, each in _sums(loss, batch).items()}
-        return Scores(sums, kept, tape.strays)
+        return Scores(sums, kept, checked)
 
 
 def _sums(scores: Loss | Batch, batch: Batch) -> dict[str, WeightedSum]:

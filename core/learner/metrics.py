@@ -1,20 +1,22 @@
 """What a step tells the host, at as little cost to the step as possible."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trainer.core.learner.gradients import Backward
-from trainer.core.learner.optimizer import Gradients, Occasion, Update, gradient_norm
-from trainer.core.parameters.embedding import NO_STRAY
+from trainer.core.learner.gradients import Forward
+from trainer.core.learner.optimizer import Gradients, Update, UpdateContext, gradient_norm
+from trainer.core.learner.state import TrainState
 from trainer.core.parameters.network import Weights
+from trainer.core.protocols.checks import PASSED
+from trainer.core.protocols.spec import PyTree
 
 _LARGE = 2**20
 _ZERO = np.float32(0)
-_UNMEASURED: Any = dict.fromkeys(("grad_norm", "update_norm", "weight_norm"), _ZERO)
+_UNMEASURED: PyTree = dict.fromkeys(("grad_norm", "update_norm", "weight_norm"), _ZERO)
 
 
 class StepMetrics(NamedTuple):
@@ -24,17 +26,17 @@ class StepMetrics(NamedTuple):
         sums: The weighted sum of the loss and of each metric, with the sum of its weights.
         gauges: The learning rate and the norms. They are measured only on logged steps, and
             are negative for a loss that sat the step out.
-        table_squares: For each table that is updated by rows, what its sum of squares gained. The
-            host adds these tables to the weight norm, so that no step reads one whole.
+        square_gains: For each weight that is updated in part, what its sum of squares gained. The
+            host adds these weights to the weight norm, so that no step reads one whole.
         finite: False if the step was skipped or, where none may be, if it went wrong.
-        strays: For each embedding table, an id that lay outside it, or NO_STRAY.
+        checks: The results of the model's own checks.
     """
 
-    sums: dict[str, Any]
-    gauges: dict[str, Any]
-    table_squares: dict[str, Any]
-    finite: Any
-    strays: dict[str, Any]
+    sums: dict[str, PyTree]
+    gauges: dict[str, PyTree]
+    square_gains: dict[str, PyTree]
+    finite: PyTree
+    checks: dict[str, PyTree]
 
     def means(self, name: str) -> np.ndarray:
         """On the host, a metric's mean in each step that has one and was not skipped."""
@@ -43,45 +45,52 @@ class StepMetrics(NamedTuple):
 
     def idle(self) -> "StepMetrics":
         """From the shapes of a loss's report, its report of a step in which it does not run."""
-        sums, squares = optax.tree.zeros_like((self.sums, self.table_squares))
+        sums, gains = optax.tree.zeros_like((self.sums, self.square_gains))
         gauges = dict.fromkeys(self.gauges, np.float32(-1))
-        return StepMetrics(
-            sums, gauges, squares, np.True_, dict.fromkeys(self.strays, np.int32(NO_STRAY))
-        )
+        checks = dict.fromkeys(self.checks, np.int32(PASSED))
+        return StepMetrics(sums, gauges, gains, np.True_, checks)
 
 
 def report(
-    prefix: str, backward: Backward, update: Update, now: Occasion, rate: jax.Array, is_logged: Any
-) -> tuple[Weights, StepMetrics]:
-    """The update's weights, and its metrics under names that begin with `prefix`."""
-    squares = update.table_squares
-    dense = {name: array for name, array in update.params.items() if name not in squares}
+    prefix: str,
+    grads: Gradients,
+    forward: Forward,
+    update: Update,
+    context: UpdateContext,
+    rate: jax.Array,
+    is_logged: jax.Array | bool,
+) -> tuple[TrainState, StepMetrics]:
+    """The update's state, and its metrics under names that begin with `prefix`."""
+    weights = {name: update.state.params[name] for name in update.exact}
     if isinstance(is_logged, bool):
-        norms = _measure_apart(backward.grads, update, dense) if is_logged else _UNMEASURED
+        norms = _measure_apart(grads, update, weights) if is_logged else _UNMEASURED
     else:
-        norms, dense = _measure_if(is_logged, backward.grads, update.changes, dense)
-    finite = now.ok
-    if finite is True:
-        # On an accelerator, a sample of each result would cost a kernel, and a collective too.
-        results = dense | squares if now.platform == "cpu" else {"": gradient_norm(backward.grads)}
-        finite = _looks_finite(now.loss, results)
-    sums = {name: jnp.stack(each) for name, each in backward.forward.metrics.items()}
-    parts = sums, {"learning_rate": rate, **norms}, squares
-    named = [{prefix + name: value for name, value in part.items()} for part in parts]
-    return update.params | dense, StepMetrics(named[0], named[1], named[2], finite, backward.strays)
+        norms, weights = _measure_if(is_logged, grads, update.changes, weights)
+    finite = context.ok
+    if finite is True and context.platform == "cpu":
+        finite = _looks_finite(context.loss, weights | update.square_gains)
+    elif finite is True:  # A sample of each weight would cost a kernel, and a collective too.
+        finite = _looks_finite(context.loss, {"": gradient_norm(grads)})
+    sums = {name: jnp.stack(each) for name, each in forward.metrics.items()}
+    sums, gauges, gains = (
+        {prefix + name: value for name, value in part.items()}
+        for part in (sums, {"learning_rate": rate, **norms}, update.square_gains)
+    )
+    state = update.state._replace(params=update.state.params | weights)
+    return state, StepMetrics(sums, gauges, gains, finite, forward.checks)
 
 
 def combine(reports: list[StepMetrics]) -> StepMetrics:
     """One step's report from those of its losses."""
     whole, *rest = reports
     for part in rest:
-        strays = {n: jnp.maximum(s, whole.strays.get(n, NO_STRAY)) for n, s in part.strays.items()}
+        checks = {n: jnp.maximum(c, whole.checks.get(n, PASSED)) for n, c in part.checks.items()}
         whole = StepMetrics(
             whole.sums | part.sums,
             whole.gauges | part.gauges,
-            whole.table_squares | part.table_squares,
+            whole.square_gains | part.square_gains,
             whole.finite & part.finite,
-            whole.strays | strays,
+            whole.checks | checks,
         )
     return whole
 
@@ -89,12 +98,14 @@ def combine(reports: list[StepMetrics]) -> StepMetrics:
 def _measure_if(
     logged: jax.Array, grads: Gradients, changes: Weights, params: Weights
 ) -> tuple[dict[str, jax.Array], Weights]:
-    """The norms, or zeros unless `logged`, and the dense `params` unchanged.
+    """The norms, or zeros unless `logged`, and the `params` unchanged.
 
     A large weight's gradient and change are measured on their own, and the weight is made to
     wait for that. Otherwise XLA would keep them all until the step's end, for the norms alone.
     """
-    grads, changes, params = dict(grads), dict(changes), dict(params)
+    grads = dict(grads)
+    changes = dict(changes)
+    params = dict(params)
     for name in [name for name, weight in params.items() if weight.size >= _LARGE]:
         grads[name], changes[name] = jax.lax.cond(
             logged, _each_norm, lambda _: (_ZERO, _ZERO), (grads[name], changes[name])
@@ -108,7 +119,8 @@ def _measure_apart(grads: Gradients, update: Update, params: Weights) -> dict[st
 
     They read the update's results only through a barrier, which XLA fuses nothing across.
     """
-    changes, weights = dict(update.changes), {}
+    changes = dict(update.changes)
+    weights = {}
     for name, weight in params.items():
         before, after = update.exact[name]
         before, after, weights[name] = jax.lax.optimization_barrier((before, after, weight))
@@ -135,7 +147,7 @@ def _looks_finite(loss: jax.Array, results: Weights) -> jax.Array:
 
 
 @jax.jit
-def sum_of_squares(weights: Any) -> jax.Array:
+def sum_of_squares(weights: PyTree) -> jax.Array:
     # As a dot product, because optax.tree.norm would first square a large array into a copy.
     weights = optax.tree.cast(weights, jnp.float32)
     return jnp.float32(optax.tree.vdot(weights, weights))
@@ -145,5 +157,5 @@ def _each_norm(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     return tuple(map(_norm, arrays))
 
 
-def _norm(weights: Any) -> jax.Array:
+def _norm(weights: PyTree) -> jax.Array:
     return jnp.sqrt(sum_of_squares(weights))

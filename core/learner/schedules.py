@@ -21,7 +21,8 @@ def _stable_then_decay(settings: Schedule, length: int) -> optax.Schedule:
 
 
 def _inverse_sqrt(settings: Schedule, length: int) -> optax.Schedule:
-    start, floor = max(settings.warmup_steps, 1), settings.final_fraction
+    start = max(settings.warmup_steps, 1)
+    floor = settings.final_fraction
     return lambda count: jnp.maximum(jnp.sqrt(start / (start + jnp.maximum(count, 0))), floor)
 
 

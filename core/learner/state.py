@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from trainer.core.parameters.lag import overlay
 from trainer.core.parameters.network import Weights
+from trainer.core.parameters.tables import overlay
+from trainer.core.protocols.spec import PyTree
 
 
 class TrainState(NamedTuple):
@@ -17,6 +18,7 @@ class TrainState(NamedTuple):
         key: The run's random key as raw words. Each step folds its number into it.
         params: The weights that the optimizer updates.
         buffers: The model's other arrays: frozen weights, BatchNorm statistics, constants.
+        optimizer: The state of each of the optimizer's groups.
         targets: For each target, its own copies; it reads the model for the rest.
         carry: What the task keeps between steps, such as a replay buffer.
     """
@@ -25,17 +27,21 @@ class TrainState(NamedTuple):
     key: jax.Array
     params: Weights
     buffers: Weights
-    optimizer: Any
-    targets: dict[str, dict[str, Any]]
-    carry: Any
+    optimizer: dict[str, PyTree]
+    targets: dict[str, dict[str, PyTree]]
+    carry: PyTree
 
     @property
     def weights(self) -> Weights:
         return self.params | self.buffers
 
-    def for_evaluation(self, which: str, averaged: Weights) -> "EvalState":
-        """With the model or the target `which` chosen. `averaged` arrays replace the model's."""
-        model = self.weights | averaged
+    def with_group(self, label: str, params: Weights, own: PyTree) -> "TrainState":
+        """With new weights for one of the optimizer's groups, and that group's `own` new state."""
+        return self._replace(params=self.params | params, optimizer=self.optimizer | {label: own})
+
+    def for_evaluation(self, which: str, eval_weights: Weights) -> "EvalState":
+        """With the model or the target `which` chosen. The `eval_weights` replace the model's."""
+        model = self.weights | eval_weights
         chosen = overlay(model, self.targets.get(which, {}))
         return EvalState(chosen, self.step, self.key, model, self.targets, self.carry)
 
@@ -47,11 +53,11 @@ class EvalState(NamedTuple):
     step: jax.Array
     key: jax.Array
     weights: Weights
-    targets: dict[str, dict[str, Any]]
-    carry: Any
+    targets: dict[str, dict[str, PyTree]]
+    carry: PyTree
 
 
-def to_leaves(state: TrainState) -> dict[str, Any]:
+def to_leaves(state: TrainState) -> dict[str, PyTree]:
     """The state's arrays under their stored names, in the order of `jax.tree.leaves`.
 
     The names leave out positions in Optax's chains, which may differ between its releases;
@@ -68,5 +74,5 @@ def to_leaves(state: TrainState) -> dict[str, Any]:
     return leaves
 
 
-def from_leaves(leaves: Mapping[str, Any], like: TrainState) -> TrainState:
+def from_leaves(leaves: Mapping[str, PyTree], like: TrainState) -> TrainState:
     return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in to_leaves(like)])

@@ -1,24 +1,23 @@
 """The training step, the same for every task: prepare a batch, descend each loss, move the targets.
 
-compile/strides.py compiles it with a plain `jax.jit` that donates the state.
+It is a pure function, which `compile/` turns into programs that take many steps in one call.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from trainer.core.learner import keys
-from trainer.core.learner.forward import Problem
+from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.gradients import differentiate
 from trainer.core.learner.metrics import StepMetrics, combine, report
-from trainer.core.learner.optimizer import Occasion, Optimizer, gradient_norm
+from trainer.core.learner.optimizer import Optimizer, UpdateContext, gradient_norm
 from trainer.core.learner.state import TrainState
-from trainer.core.learner.targets import Target, lags_of, when, with_lags
+from trainer.core.learner.targets import Target, when
 from trainer.core.parameters.network import Weights
 from trainer.core.protocols.spec import Batch, definite
 
@@ -28,7 +27,7 @@ class Objective:
     """One loss, and what it trains on every step whose number is a multiple of `every`.
 
     Attributes:
-        prefix: Its key in `Task.losses`, with which its metrics' names begin.
+        prefix: What the names of its metrics begin with: "" for a lone loss, else "NAME/".
         optimizer: The groups of its parameters.
         buffers: The other arrays that its forward pass may change, such as BatchNorm statistics.
     """
@@ -45,43 +44,46 @@ class Learner:
 
     Attributes:
         optimizer: The groups of all the objectives.
-        spread: Lays a batch out over the devices.
-        platform: That of those devices.
+        skip_nonfinite: Whether a NaN or an infinity in a loss or its gradient skips that update.
+            Otherwise the update is made, the metrics say so, and the driver ends the run.
+        shard_batch: Splits a batch over the devices.
+        platform: That of those devices: "cpu", "gpu" or "tpu".
     """
 
-    problem: Problem
+    model_and_task: ModelAndTask
     objectives: tuple[Objective, ...]
     optimizer: Optimizer
     targets: Mapping[str, Target]
     microbatches: int
     skip_nonfinite: bool
-    spread: Callable[[Batch], Batch]
+    shard_batch: Callable[[Batch], Batch]
     platform: str
 
     def init(self, seed: jax.Array, loaded: Mapping[str, Weights]) -> TrainState:
         """The state before the first step. "model" and targets may have `loaded` weights."""
         key = jax.random.key(seed)
-        weights = self.problem.network.initialize(key) | loaded.get("model", {})
+        weights = self.model_and_task.network.initialize(key) | loaded.get("model", {})
         params = self.optimizer.first_params(weights)
         buffers = {name: array for name, array in weights.items() if name not in params}
-        targets = {
-            name: t.init(
-                (t.network.initialize(key) if t.network else params | buffers)
-                | loaded.get(name, {})
-            )
-            for name, t in self.targets.items()
-        }
-        words = jax.random.key_data(key)
-        carry = self.problem.task.init(keys.key_for(words, keys.INIT, 0))
+        targets = {}
+        for name, target in self.targets.items():
+            first = target.network.initialize(key) if target.network else params | buffers
+            targets[name] = target.init(first | loaded.get(name, {}))
+        run_key = jax.random.key_data(key)
+        carry = self.model_and_task.task.init(keys.key_for(run_key, keys.INIT, 0))
         optimizer = self.optimizer.init(params)
-        return definite(TrainState(jnp.int32(0), words, params, buffers, optimizer, targets, carry))
+        state = TrainState(jnp.int32(0), run_key, params, buffers, optimizer, targets, carry)
+        return definite(state)
 
     def step(
         self, state: TrainState, batch: Batch, is_logged: jax.Array | bool
     ) -> tuple[TrainState, StepMetrics]:
+        """One step. The norms in its metrics are measured only if it `is_logged`."""
         prepare_key, loss_key = jax.random.split(keys.key_for(state.key, keys.TRAIN, state.step))
-        carry, batch = self.problem.prepare(state, batch, prepare_key)
-        state, batch, number = state._replace(carry=carry), self.spread(batch), state.step + 1
+        carry, batch = self.model_and_task.prepare(state, batch, prepare_key)
+        state = state._replace(carry=carry)
+        batch = self.shard_batch(batch)
+        number = state.step + 1
 
         reports = []
         for objective in self.objectives:
@@ -109,67 +111,34 @@ class Learner:
         """One update of all that this loss trains, and of nothing else."""
         optimizer = objective.optimizer
         params = {name: state.params[name] for name in optimizer.names}
-        before = {name: state.buffers[name] for name in objective.buffers}
-        forward = partial(self.problem.forward, objective.prefix, state)
-        backward = differentiate(
-            forward,
-            params,
-            before,
-            batch,
-            key,
-            tables=optimizer.tables,
-            microbatches=self.microbatches,
-            platform=self.platform,
+        buffers = {name: state.buffers[name] for name in objective.buffers}
+        forward = partial(self.model_and_task.forward, objective.prefix, state)
+        grads, result = differentiate(
+            forward, optimizer, params, buffers, batch, key, self.microbatches
         )
+        grads = optimizer.consolidate(grads, params, self.platform)
 
-        ok: Any = True
-        loss, buffers = backward.forward.loss.mean, backward.forward.buffers
+        ok: jax.Array | bool = True
+        new_buffers = result.buffers
         if self.skip_nonfinite:
-            ok = jnp.isfinite(loss) & jnp.isfinite(gradient_norm(backward.grads))
-            buffers = optax.tree.where(ok, buffers, before)
-        lags = lags_of(state.targets, optimizer.tables)
-        occasion = Occasion(state.step, loss, ok, lags, self.platform)
-        update = optimizer.update(backward.grads, state.optimizer, params, occasion)
-
-        # The weights come back unchanged, but tied to their norms so that XLA frees memory sooner.
-        params, metrics = report(
-            objective.prefix, backward, update, occasion, optimizer.rate(state.step), is_logged
-        )
-        return state._replace(
-            params=state.params | params,
-            buffers=state.buffers | buffers,
-            optimizer=state.optimizer | update.state,
-            targets=with_lags(state.targets, update.lags),
-        ), metrics
-
-    def steps(
-        self, state: TrainState, batches: Batch, is_logged: jax.Array, count: jax.Array
-    ) -> tuple[TrainState, StepMetrics]:
-        """`count` steps on the first `count` batches, and their metrics stacked.
-
-        The count is a run-time value, so one compilation serves chunks of every length and gives
-        the same bits however a run is cut into them.
-        """
-        step = jax.jit(self.step)  # Finding its shapes and looping over it then share one trace.
-
-        def body(
-            index: Any, so_far: tuple[TrainState, StepMetrics]
-        ) -> tuple[TrainState, StepMetrics]:
-            state, metrics = so_far
-            state, row = step(state, *jax.tree.map(lambda a: a[index], (batches, is_logged)))
-            return state, jax.tree.map(lambda rows, row: rows.at[index].set(row), metrics, row)
-
-        _, row = jax.eval_shape(step, state, *jax.tree.map(lambda a: a[0], (batches, is_logged)))
-        metrics = jax.tree.map(lambda a: jnp.zeros((len(is_logged), *a.shape), a.dtype), row)
-        return jax.lax.fori_loop(0, count, body, (state, metrics))
+            ok = jnp.isfinite(result.loss.mean) & jnp.isfinite(gradient_norm(grads))
+            new_buffers = optax.tree.where(ok, new_buffers, buffers)
+        state = state._replace(buffers=state.buffers | new_buffers)
+        context = UpdateContext(result.loss.mean, ok, self.platform)
+        update = optimizer.update(grads, state, context)
+        rate = optimizer.rate(state.step)
+        return report(objective.prefix, grads, result, update, context, rate, is_logged)
 
 
 def _every(
-    period: int, number: jax.Array, descend: Callable[..., Any], state: TrainState
+    period: int,
+    number: jax.Array,
+    descend: Callable[[TrainState], tuple[TrainState, StepMetrics]],
+    state: TrainState,
 ) -> tuple[TrainState, StepMetrics]:
-    """`descend(state)` if the step's `number` is a multiple of `period`."""
+    """`descend(state)` if the step's `number` is a multiple of `period`, and else no change."""
     if period == 1:
         return descend(state)
-    descend = jax.jit(descend)
+    descend = jax.jit(descend)  # Finding its shapes and calling it then share one trace.
     idle = jax.eval_shape(descend, state)[1].idle()
     return when(number % period == 0, lambda both: descend(both[0]), (state, idle))

@@ -1,22 +1,22 @@
 """Targets: lagging copies of the weights. Their kinds differ in the rate at which they follow."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from trainer.core.learner.optimizer import Lags
 from trainer.core.learner.power import exponent_of
-from trainer.core.parameters.lag import Lag
 from trainer.core.parameters.network import Network, Weights
+from trainer.core.protocols.spec import PyTree
 
 Value = TypeVar("Value")
-Copies = dict[str, dict[str, Any]]
-Rate = Callable[[jax.Array], Any]  # From an update's number, counted from 1, to the model's share.
+Copy = dict[str, PyTree]
+# From an update's number, counted from 1, to the model's share.
+Rate = Callable[[jax.Array], jax.Array | float]
 
 
 @dataclass(frozen=True)
@@ -27,36 +27,37 @@ class Target:
     `(1 - rate) * target + rate * model`.
 
     Attributes:
-        lazy: The tables among `names` whose average is kept as a Lag.
         network: Its form, if it is a teacher that does not have the model's.
     """
 
     names: tuple[str, ...]
     every: int | None = None
     rate: Rate | None = None
-    lazy: tuple[str, ...] = ()
     network: Network | None = None
 
-    def init(self, weights: Mapping[str, jax.Array]) -> dict[str, Any]:
-        return {
-            n: Lag.none(weights[n]) if n in self.lazy else self._exact(weights[n])
-            for n in self.names
-        }
+    def init(self, weights: Mapping[str, jax.Array]) -> Copy:
+        return {name: self.start(name, weights[name]) for name in self.names}
+
+    def start(self, name: str, weight: jax.Array) -> PyTree:
+        return self._exact(weight)
+
+    def follow(self, own: PyTree, weight: jax.Array, updates: jax.Array) -> PyTree:
+        if self.rate is None or not jnp.issubdtype(weight.dtype, jnp.floating):
+            return weight
+        return optax.incremental_update(self._exact(weight), own, self.rate(updates))
 
     def advance(
-        self, copy: dict[str, Any], model: Weights, updates: jax.Array, applied: Any, platform: str
-    ) -> dict[str, Any]:
+        self,
+        copy: Copy,
+        model: Weights,
+        updates: jax.Array,
+        applied: jax.Array | bool,
+        platform: str,
+    ) -> Copy:
         """The copy after update number `updates`. One that was not `applied` is not averaged in."""
 
-        def follow(name: str, own: Any) -> Any:
-            if self.rate is None or not jnp.issubdtype(model[name].dtype, jnp.floating):
-                return model[name]
-            if isinstance(own, Lag):
-                return own.decayed(self.rate(updates))
-            return optax.incremental_update(self._exact(model[name]), own, self.rate(updates))
-
-        def follow_all(copy: dict[str, Any]) -> dict[str, Any]:
-            return {name: follow(name, own) for name, own in copy.items()}
+        def follow_all(copy: Copy) -> Copy:
+            return {name: self.follow(own, model[name], updates) for name, own in copy.items()}
 
         if self.every is None:
             return copy
@@ -77,23 +78,6 @@ def _select(due: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     return old if new is old else jnp.where(due, new, old)
 
 
-def lags_of(copies: Copies, tables: Collection[str]) -> Lags:
-    """For each of these tables, the lazy averages that must be told when its rows move."""
-    return {
-        table: {
-            name: copy[table] for name, copy in copies.items() if isinstance(copy.get(table), Lag)
-        }
-        for table in tables
-    }
-
-
-def with_lags(copies: Copies, lags: Lags) -> Copies:
-    return {
-        name: copy | {table: each[name] for table, each in lags.items() if name in each}
-        for name, copy in copies.items()
-    }
-
-
 def ema_rate(
     decay: float, final_decay: float | None, length: int, warmup: bool, every: int
 ) -> Rate:
@@ -102,8 +86,8 @@ def ema_rate(
     `warmup` lowers the decay of the kth averaging to at most `(1 + k) / (10 + k)`.
     """
 
-    def rate(updates: jax.Array) -> Any:
-        share: Any = 1 - decay
+    def rate(updates: jax.Array) -> jax.Array | float:
+        share: jax.Array | float = 1 - decay
         if final_decay is not None:
             turn = jnp.float32(jnp.minimum(updates - 1, length)) / length
             share = 1 - final_decay + (final_decay - decay) * (jnp.cos(jnp.pi * turn) + 1) / 2

@@ -1,6 +1,7 @@
-"""When a run logs, evaluates, saves and ends. None of it changes the weights at any step."""
+"""When a run logs, evaluates, saves and ends."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,7 +14,7 @@ class Cadence:
     log_every: int
     eval_every: int | None = None
     save_every: tuple[int, ...] = ()
-    snapshot_every: tuple[int, ...] = ()
+    snapshot_every: Mapping[str, int] = field(default_factory=dict)
     save_seconds: float = float("inf")
     stop_at: int | None = None
 
@@ -35,7 +36,7 @@ class Cadence:
         """The steps from `step` to the next one at which the host needs the state."""
         periods = [
             *self.save_every,
-            *self.snapshot_every,
+            *self.snapshot_every.values(),
             *([self.eval_every] if self.eval_every else []),
         ]
         return min([self.end - step, *(period - step % period for period in periods)])

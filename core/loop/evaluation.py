@@ -1,7 +1,7 @@
 """Scoring weights on held-out data: every example once, whatever the batch size."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,22 +11,62 @@ import numpy as np
 from trainer.core.compile.options import compile_for
 from trainer.core.devices.sharding import Layout
 from trainer.core.devices.stopping import Stop
-from trainer.core.learner.forward import Problem, Scores
+from trainer.core.learner.forward import ModelAndTask, Scores
 from trainer.core.learner.state import EvalState
-from trainer.core.loop.faults import report_strays
-from trainer.core.protocols.data import Source
+from trainer.core.loop.hooks import run_hooks
+from trainer.core.protocols import checks
+from trainer.core.protocols.data import Dataset, Source
+from trainer.core.protocols.hook import Image
 from trainer.core.protocols.spec import Batch
+from trainer.core.protocols.task import Metrics
+
+
+class Scorer:
+    """A whole evaluation, in training or afterwards: the task on held-out data, then the hooks."""
+
+    def __init__(
+        self,
+        model_and_task: ModelAndTask,
+        data: Dataset,
+        hooks: Sequence[Callable[..., object]],
+        batch_size: int,
+        layout: Layout,
+    ) -> None:
+        self.model_and_task = model_and_task
+        self.layout = layout
+        self.hooks = hooks
+        self._data = data
+        self.evaluator = (
+            Evaluator(model_and_task, data.heldout, batch_size, layout) if data.heldout else None
+        )
+
+    def __bool__(self) -> bool:
+        """Whether there is anything to evaluate."""
+        return bool(self.evaluator or self.hooks)
+
+    def __call__(self, state: EvalState, stop: Stop) -> tuple[Metrics, dict[str, Image | str]]:
+        """The metrics, and the hooks' pictures and text."""
+        metrics = self.evaluator(state, stop) if self.evaluator else {}
+        if not self.hooks:
+            return metrics, {}
+        stop.check()
+        numbers, media = run_hooks(self.hooks, self.model_and_task, state, self._data, metrics)
+        return metrics | numbers, media
 
 
 class Evaluator:
     """The last batch is scored at its own length, never padded, so any loss is exact on it."""
 
-    def __init__(self, problem: Problem, source: Source, batch_size: int, layout: Layout) -> None:
-        self._network, self._task, self._source = problem.network, problem.task, source
-        self._batch_size, self._layout = batch_size, layout
+    def __init__(
+        self, model_and_task: ModelAndTask, source: Source, batch_size: int, layout: Layout
+    ) -> None:
+        self._task = model_and_task.task
+        self._source = source
+        self._batch_size = batch_size
+        self._layout = layout
 
         def score(state: EvalState, batch: Batch, index: jax.Array) -> Scores:
-            return problem.score(state, layout.spread(batch), index)
+            return model_and_task.score(state, layout.spread(batch), index)
 
         self.scoring = jax.jit(score, out_shardings=layout.replicated)
         self.compile: Callable[[jax.stages.Traced], Any] = lambda traced: compile_for(
@@ -34,7 +74,7 @@ class Evaluator:
         )
         self._compiled: dict[int, Callable[..., Any]] = {}
 
-    def __call__(self, eval_state: EvalState, stop: Stop) -> dict[str, Any]:
+    def __call__(self, eval_state: EvalState, stop: Stop) -> Metrics:
         """The task's metrics and the number of `examples`. Raises Interrupted if told to stop."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         kept = defaultdict(list)
@@ -42,7 +82,7 @@ class Evaluator:
             stop.check()
             rows = np.arange(start, min(start + self._batch_size, len(self._source)))
             scores = self.score(eval_state, rows, index, stop)
-            report_strays(self._network, scores.strays, "In evaluation")
+            checks.raise_failure(scores.checks, "In evaluation")
             for name, pair in scores.sums.items():
                 sums[name] += pair
             for name, array in scores.kept.items():

@@ -1,31 +1,27 @@
 """Reading a chunk's metrics for what ends a run, and saying what went wrong."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 import numpy as np
 
-from trainer.config.errors import DivergedError, RunError
+from trainer.config.errors import DivergedError
 from trainer.core.learner.metrics import StepMetrics
 from trainer.core.learner.step import Learner
 from trainer.core.loop.feed import Feed
-from trainer.core.parameters.embedding import NO_STRAY, stray_message
-from trainer.core.parameters.network import Network
+from trainer.core.protocols import checks
 
 
 def sound_steps(learner: Learner, metrics: StepMetrics) -> int:
     """How many steps came before the first that ends the run."""
     good = metrics.finite | learner.skip_nonfinite
-    for strays in metrics.strays.values():
-        good = good & (strays == NO_STRAY)
+    for results in metrics.checks.values():
+        good = good & (results == checks.PASSED)
     return len(good) if good.all() else int(good.argmin())
 
 
 def fail(learner: Learner, feed: Feed, metrics: StepMetrics, index: int, step: int) -> None:
     """Raise for the chunk's step at `index`, which is number `step` of the run."""
     row = jax.tree.map(lambda rows: rows[index], metrics)
-    report_strays(learner.problem.network, row.strays, f"At step {step}")
+    checks.raise_failure(row.checks, f"At step {step}")
     losses = {
         f"{o.prefix.replace('/', ' ')}loss": row.sums[f"{o.prefix}loss"][0]
         for o in learner.objectives
@@ -46,11 +42,3 @@ def check_something_was_learned(skipped: int, steps: int) -> None:
             f"Nothing was learned: all {steps:,} steps were skipped, because the loss or its "
             'gradient was not finite. Set run.on_nonfinite = "stop" to see why.'
         )
-
-
-def report_strays(network: Network, strays: Mapping[str, Any], where: str) -> None:
-    """Raise if a lookup went outside its embedding table."""
-    for name, stray in strays.items():
-        if stray != NO_STRAY:
-            rows = next((p.shape[0] for p in network.parameters if p.name == name), 0)
-            raise RunError(f"{where}: {stray_message(name, int(stray), rows)}")

@@ -1,11 +1,11 @@
 """The batches of a chunk of steps. Each is a function of the seed and its step alone."""
 
 import math
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from trainer.core.data.order import examples_at
@@ -13,7 +13,7 @@ from trainer.core.data.workers import in_workers
 from trainer.core.devices import cluster
 from trainer.core.devices.sharding import Layout
 from trainer.core.protocols.data import Arrays, Batches, Dataset
-from trainer.core.protocols.spec import Batch, DataSpec, batch_of
+from trainer.core.protocols.spec import Batch, DataSpec, Json, batch_of
 
 _CHUNK_BYTES = 8 * 2**20
 _CHUNK_STEPS = 512
@@ -32,12 +32,15 @@ class Feed:
         self, data: Dataset, batch_size: int, seed: int | None, layout: Layout, share: float = 1
     ) -> None:
         """It takes this `share` of the usual memory."""
-        self._source, self._seed, self._layout = data.train, seed, layout
-        self._data, self.batch_size = data, batch_size
+        self._source = data.train
+        self._seed = seed
+        self._layout = layout
+        self._data = data
+        self.batch_size = batch_size
         # For data that is read in order: its batches, the step of the next, and recent positions.
         self._batches: Batches | None = None
-        self._next, self._positions = -1, {}  # type: ignore[var-annotated]
-        self._ready: dict[tuple[int, int], Batch] = {}
+        self._next = -1
+        self._positions: dict[int, Json] = {}
         spec = DataSpec({}) if data.train is None else data.schema.spec
         batch = batch_of(spec, batch_size).values()
         batch_bytes = sum(array.size * array.dtype.itemsize for array in batch)
@@ -53,8 +56,6 @@ class Feed:
         """The feed of the `count` updates that follow `step` earlier ones."""
         if self._source is None:
             return {}
-        if (step, count) in self._ready:
-            return self._ready.pop((step, count))
         in_order = self._data.stream or self._data.workers
         return self._placed(self._read_on(step, count) if in_order else self._read(step, count))
 
@@ -62,26 +63,22 @@ class Feed:
         """A feed of one batch that is always the same, and that leaves a stream where it is."""
         return {} if self._source is None else self._placed(self._read(step, 1))
 
-    def position(self, step: int) -> list[Any] | None:
+    def position(self, step: int) -> list[Json] | None:
         """What a checkpoint needs to go on with a stream after `step`, for each process."""
         if not self._data.stream:
             return None
         return cluster.gather(self._positions.get(step), cluster.PATIENCE)
 
-    def go_on_from(self, step: int, position: list[Any] | None) -> None:
+    def go_on_from(self, step: int, position: list[Json] | None) -> None:
         if position and len(position) == jax.process_count():
             self._positions = {step: position[jax.process_index()]}
 
     def close(self) -> None:
-        batches, self._batches, self._next = self._batches, None, -1
+        batches = self._batches
+        self._batches = None
+        self._next = -1
         if batches:
             batches.close()
-
-    def prepare(self, step: int, count: int) -> None:
-        """Do the work of `take` early, while the devices are busy."""
-        # An error comes again in `take`, when the steps now running have been accounted for.
-        with suppress(Exception):
-            self._ready = {(step, count): self.take(step, count)}
 
     def not_finite(self, step: int) -> list[str]:
         """The arrays with a NaN or an infinity in the batch that follows `step` updates."""
@@ -97,7 +94,8 @@ class Feed:
     def _read_on(self, step: int, count: int) -> Arrays:
         if self._batches is None or self._next != step:
             self.close()
-            size, rows = self.batch_size, self._layout.share(self.batch_size)
+            size = self.batch_size
+            rows = self._layout.share(self.batch_size)
             if self._data.stream:
                 self._batches = self._data.stream(step, size, rows, self._positions.get(step))
             else:
@@ -122,6 +120,22 @@ class Feed:
         padded = memory[start : start + size].view(array.dtype).reshape(shape)
         padded[: len(array)] = array
         return padded
+
+
+class StackedFeed:
+    """The batches of several feeds along a second axis, for trials with different orders."""
+
+    def __init__(self, feeds: list[Feed]) -> None:
+        self._feeds = feeds
+        self.capacity = feeds[0].capacity
+
+    def take(self, step: int, count: int) -> Batch:
+        return _stacked([feed.take(step, count) for feed in self._feeds])
+
+
+@jax.jit
+def _stacked(feeds: list[Batch]) -> Batch:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=1), *feeds)
 
 
 def _at(source: Any, seed: int | None, size: int, rows: np.ndarray, steps: Any) -> Arrays:

@@ -9,11 +9,11 @@ import numpy as np
 from trainer.config.errors import RunError
 from trainer.core.devices import cluster
 from trainer.core.learner import keys
-from trainer.core.learner.forward import Problem
+from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.state import EvalState
+from trainer.core.learner.task import Targets, call
 from trainer.core.protocols.data import Dataset
 from trainer.core.protocols.hook import Examples, HookData, Image
-from trainer.core.protocols.task import Targets, call
 
 OFFERED = ("targets", "step", "key", "data", "carry")
 _NAME = re.compile(r"\w[\w .@+=-]{0,99}(/\w[\w .@+=-]{0,99})*")
@@ -21,25 +21,26 @@ _RESERVED = ("step", "weights", "examples", "baseline", "width", "error")
 
 
 def run_hooks(
-    hooks: Sequence[Callable[..., Any]],
-    problem: Problem,
+    hooks: Sequence[Callable[..., object]],
+    model_and_task: ModelAndTask,
     state: EvalState,
     data: Dataset,
-    taken: Mapping[str, Any],
+    taken: Mapping[str, object],
 ) -> tuple[dict[str, float], dict[str, Image | str]]:
     """The hooks' numbers, and their pictures and text. `taken` has the task's own metrics."""
     heldout, train = (
-        Examples(s) if s and problem.has_data else None for s in (data.heldout, data.train)
+        Examples(s) if s and model_and_task.has_data else None for s in (data.heldout, data.train)
     )
     found: dict[str, Any] = {}
     for index, hook in enumerate(hooks):
         # The same at every step, so that samples differ only by what the model has learned.
-        key, where = keys.key_for(state.key, keys.HOOK, index), f"eval.hooks.{index}"
-        model = problem.network.bind(state.chosen, keys.named(key, "model"))
+        key = keys.key_for(state.key, keys.HOOK, index)
+        where = f"eval.hooks.{index}"
+        model = model_and_task.network.bind(state.chosen, keys.named(key, "model"))
         offered = {"step": int(state.step), "key": key, "carry": state.carry}
-        targets = Targets(problem.targets(state, key, batched=False))
+        targets = Targets(model_and_task.targets(state, key, batched=False))
         result = call(
-            hook, model, targets=targets, data=HookData(heldout, train, data.writing), **offered
+            hook, model, targets=targets, data=HookData(heldout, train, data.text_codec), **offered
         )
         if not isinstance(result, Mapping):
             raise RunError(f"{where}: it must return a dict, not {type(result).__name__}.")

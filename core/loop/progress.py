@@ -3,23 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from trainer.core.host import notices
 from trainer.core.learner.metrics import StepMetrics
+from trainer.core.loop.goal import Goal
+from trainer.core.protocols.spec import Json
 
-Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Goal:
-    """The metric that picks the best checkpoint, and how many evaluations may pass with no gain."""
-
-    metric: str
-    mode: str
-    patience: int | None = None
+Record = dict[str, Json]
 
 
 @dataclass
@@ -32,7 +24,7 @@ class Progress:
         skipped: How many steps were skipped because they were not finite.
         pending: The record of `step`, held back from the history until its evaluation is done.
         stale: The evaluations since the best one.
-        squares: The sum of squares of each table that is updated by rows.
+        squares: The sum of squares of each weight that a step updates only in part.
         position: Where each process stands in a stream.
     """
 
@@ -45,21 +37,22 @@ class Progress:
     best_value: float | None = None
     stale: int = 0
     squares: dict[str, float] = field(default_factory=dict)
-    position: list[Any] | None = None
+    position: list[Json] | None = None
 
     def absorb(
         self, metrics: StepMetrics, logged: np.ndarray, extra: Mapping[str, float]
     ) -> list[Record]:
         """Account for the next `len(logged)` steps, and return the records of the logged ones."""
-        records, start = [], 0
+        records = []
+        start = 0
         for end in (np.flatnonzero(logged) + 1).tolist():
             self._add(metrics, start, end)
             gauges = {name: float(values[end - 1]) for name, values in metrics.gauges.items()}
             gauges = {name: value for name, value in gauges.items() if not value < 0}
             for name in [name for name in gauges if name.endswith("weight_norm")]:
                 prefix = name.removesuffix("weight_norm")
-                tables = sum(sum_ for key, sum_ in self.squares.items() if key.startswith(prefix))
-                gauges[name] = math.hypot(gauges[name], math.sqrt(max(tables, 0)))
+                others = sum(sum_ for key, sum_ in self.squares.items() if key.startswith(prefix))
+                gauges[name] = math.hypot(gauges[name], math.sqrt(max(others, 0)))
             records.append(self.close_window({**gauges, **extra}))
             start = end
         self._add(metrics, start, len(logged))
@@ -74,23 +67,27 @@ class Progress:
         values = {**means, **extra}
         if self.skipped:
             values["skipped"] = self.skipped
-        self.sums, self.counts = {}, {}
+        self.sums = {}
+        self.counts = {}
         return {"step": self.step} | {f"train/{name}": _plain(v) for name, v in values.items()}
 
-    def judge(self, metrics: Mapping[str, Any], goal: Goal | None) -> Record:
+    def add_evaluation(self, metrics: Mapping[str, Json], goal: Goal | None) -> Record:
         """Take in this step's evaluation, and return the record that it completes."""
         assert self.pending is not None
-        record, self.pending = self.pending, None
+        record = self.pending
+        self.pending = None
         if goal:
-            value, sign = metrics.get(goal.metric, math.nan), 1 if goal.mode == "max" else -1
-            gain = self.best_value is None or sign * value > sign * self.best_value
+            value = metrics.get(goal.metric, math.nan)
+            gain = self.best_value is None or goal.cost(value) < goal.cost(self.best_value)
             if math.isnan(value):
                 notices.warn(
                     f"The held-out {goal.metric} is undefined, as an AUC of one class is. Such an "
                     "evaluation neither chooses a checkpoint nor counts against eval.patience."
                 )
             elif gain and math.isfinite(value):
-                self.best_step, self.best_value, self.stale = self.step, value, 0
+                self.best_step = self.step
+                self.best_value = value
+                self.stale = 0
             elif self.skipped < self.step:
                 self.stale += 1
         if self.out_of_patience(goal) and any(self.counts.values()):
@@ -101,6 +98,9 @@ class Progress:
     def out_of_patience(self, goal: Goal | None) -> bool:
         return goal is not None and goal.patience is not None and self.stale >= goal.patience
 
+    def is_finished(self, steps: int, goal: Goal | None) -> bool:
+        return not self.pending and (self.step >= steps or self.out_of_patience(goal))
+
     def _add(self, metrics: StepMetrics, start: int, end: int) -> None:
         sums = {name: rows[start:end] for name, rows in metrics.sums.items()}
         steps = metrics._replace(sums=sums, finite=metrics.finite[start:end])
@@ -110,7 +110,7 @@ class Progress:
             means = steps.means(name)
             self.sums[name] = _total(self.sums.get(name, 0.0), means)
             self.counts[name] = self.counts.get(name, 0) + len(means)
-        for name, values in metrics.table_squares.items():
+        for name, values in metrics.square_gains.items():
             self.squares[name] = _total(self.squares[name], values[start:end])
 
 

@@ -119,7 +119,8 @@ class Decoder(nnx.Module):
         return partial(_padded_logits, kernel, vocabulary, self.hardware)
 
     def empty_cache(self, room: int) -> list[Cache]:
-        (heads, size), dtype = self.cache_shape, self.token_embedding.embedding.dtype
+        (heads, size) = self.cache_shape
+        dtype = self.token_embedding.embedding.dtype
         shape = (1, heads, room, size)
         return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in self.blocks]
 
@@ -127,7 +128,8 @@ class Decoder(nnx.Module):
         self, cache: list[Cache], tokens: jax.Array, start: jax.Array, last: jax.Array
     ) -> tuple[jax.Array, list[Cache]]:
         places = Places(start + jnp.arange(len(tokens))[None])
-        hidden, cache = self.embed(tokens[None], places), list(cache)
+        hidden = self.embed(tokens[None], places)
+        cache = list(cache)
         for index, block in enumerate(self.blocks):
             hidden, cache[index] = block(hidden, places, cache[index])
         return self.logits(self.norm(hidden[last][None]))[0], cache

@@ -12,8 +12,8 @@ from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count, NonNegative
 from trainer.core.models import layers
 from trainer.core.models.mlp import joint_ids
-from trainer.core.parameters.embedding import SparseEmbed
 from trainer.core.protocols.spec import DataSpec
+from trainer.core.sparse.embedding import SparseEmbed
 
 
 class DeepFM(nnx.Module):
@@ -38,7 +38,8 @@ class DeepFM(nnx.Module):
                 "model.kind: deepfm needs categorical columns. List ids that are written as "
                 'numbers in data.categorical, or use "mlp".'
             )
-        self.sizes, self.embedding_dim = tuple(spec.vocabularies.values()), embedding_dim
+        self.sizes = tuple(spec.vocabularies.values())
+        self.embedding_dim = embedding_dim
         numbers = math.prod(spec.example["x"].shape) if "x" in spec.example else 0
         outputs = layers.output_count(None, spec)
         # Two classes need only the one score that a factorization machine gives.
@@ -68,7 +69,8 @@ class DeepFM(nnx.Module):
         inputs = factors.reshape(len(ids), -1)
         if self.linear and x is not None:
             x = layers.as_float(x).reshape(len(ids), -1)
-            score, inputs = score + self.linear(x), jnp.concatenate([inputs, x], axis=1)
+            score = score + self.linear(x)
+            inputs = jnp.concatenate([inputs, x], axis=1)
         if self.output:
             score += self.output(self.hidden(inputs))
         return jnp.concatenate([jnp.zeros_like(score), score], axis=1) if self.binary else score

@@ -44,7 +44,8 @@ class Llama(Decoder):
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
         form = llama_format.pretrained_form(arguments)
-        context, source = (form | dict(arguments)).get("context"), arguments.get("pretrained")
+        context = (form | dict(arguments)).get("context")
+        source = arguments.get("pretrained")
         context = min(context, _USUAL_CONTEXT) if source and isinstance(context, int) else context
         text = {"kind": "text", "context": context, "tokenizer": source}
         data = flatten({"data": {key: value for key, value in text.items() if value}})
@@ -78,7 +79,8 @@ class Llama(Decoder):
         spec: DataSpec | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        size, kv_heads = head_size or width // heads, kv_heads or heads
+        size = head_size or width // heads
+        kv_heads = kv_heads or heads
         if heads % kv_heads:
             raise RecipeError(
                 f"model.kv_heads: must divide heads = {heads}, which {kv_heads} does not."
@@ -98,10 +100,8 @@ class Llama(Decoder):
         self.token_embedding = nnx.Embed(
             vocabulary, width, embedding_init=normal, param_dtype=make.dtype, rngs=rngs
         )
-        turns, inner = (
-            _frequencies(size, rope_theta, rope_scaling),
-            mlp_width or 8 * math.ceil(width / 3),
-        )
+        turns = _frequencies(size, rope_theta, rope_scaling)
+        inner = mlp_width or 8 * math.ceil(width / 3)
         self.blocks = nnx.List(
             [
                 Block(
@@ -175,17 +175,20 @@ class Attention(nnx.Module):
         self.hardware = make.hardware
 
     def __call__(self, x: jax.Array, places: Places, cache: Cache | None) -> tuple[jax.Array, Any]:
-        length, size = places.positions.shape[1], 2 * len(self.frequencies)
+        length = places.positions.shape[1]
+        size = 2 * len(self.frequencies)
         q, k, v = (
             kept(layer(x), "attention").reshape(len(x) // length, length, -1, size)
             for layer in (self.query, self.key, self.value)
         )
         if self.query_norm and self.key_norm:
-            q, k = self.query_norm(q), self.key_norm(k)
+            q = self.query_norm(q)
+            k = self.key_norm(k)
         angles = jnp.float32(places.positions)[:, :, None, None] * np.array(
             [[[self.frequencies]]], "f"
         )
-        q, k = _turned(q, angles), _turned(k, angles)
+        q = _turned(q, angles)
+        k = _turned(k, angles)
         mixed, cache = attend(q, k, v, places, cache, self.hardware, self.window)
         return self.output(mixed.reshape(len(x), -1)), cache
 
@@ -194,11 +197,9 @@ class Block(nnx.Module):
     def __init__(
         self, attention: Attention, width: int, inner: int, bias: bool, make: _Layers
     ) -> None:
-        self.attention_norm, self.attention, self.mlp_norm = (
-            make.norm(width),
-            attention,
-            make.norm(width),
-        )
+        self.attention_norm = make.norm(width)
+        self.attention = attention
+        self.mlp_norm = make.norm(width)
         self.mlp = nnx.Dict(
             gate=make.linear(width, inner, bias),
             up=make.linear(width, inner, bias),
@@ -221,7 +222,8 @@ def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 def _turned(x: jax.Array, angles: jax.Array) -> jax.Array:
     """Each entry of a head's first half, with its partner in the second, rotated by its angle."""
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    cos = jnp.cos(angles).astype(x.dtype)
+    sin = jnp.sin(angles).astype(x.dtype)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -235,7 +237,8 @@ def _frequencies(size: int, theta: float, scaling: Mapping[str, Any] | None) -> 
         kept = 0.0
         if scaling["rope_type"] == "llama3":
             turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            low = scaling["low_freq_factor"]
+            high = scaling["high_freq_factor"]
             kept = np.clip((turns - low) / (high - low), 0, 1)
         frequencies = frequencies * (kept + (1 - kept) / scaling["factor"])
     return tuple(frequencies.tolist())

@@ -135,12 +135,14 @@ def _rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _window_of(config: Mapping[str, Any]) -> int | None:
-    family, window = config["model_type"], config.get("sliding_window", 4096)
+    family = config["model_type"]
+    window = config.get("sliding_window", 4096)
     if family == "mistral":
         return window
     if family == "llama" or not (config.get("use_sliding_window") and window):
         return None
-    layers, first = range(config["num_hidden_layers"]), config.get("max_window_layers", 28)
+    layers = range(config["num_hidden_layers"])
+    first = config.get("max_window_layers", 28)
     slides = {kind != "full_attention" for kind in config.get("layer_types") or ()}
     if len(slides := slides or {layer >= first for layer in layers}) > 1:
         raise RecipeError(
@@ -153,7 +155,8 @@ def _window_of(config: Mapping[str, Any]) -> int | None:
 def pretrained_weights(arguments: Arguments) -> HostWeights | None:
     if not (source := arguments.get("pretrained")):
         return None
-    stored, names = hub.open_weights(source, _KEY), _names(arguments)
+    stored = hub.open_weights(source, _KEY)
+    names = _names(arguments)
     if "embed_tokens.weight" in stored:  # It was saved without its output layer.
         stored = {f"model.{name}": tensor for name, tensor in stored.items()}
     if lacking := [name for name in names.values() if name not in stored]:
@@ -169,9 +172,11 @@ def pretrained_weights(arguments: Arguments) -> HostWeights | None:
 def to_transformers(
     arguments: Arguments, weights: HostWeights, end_token: int | None
 ) -> tuple[dict[str, Any], HostWeights]:
-    family, (vocabulary, width) = arguments["family"], weights["token_embedding/embedding"].shape
+    family = arguments["family"]
+    (vocabulary, width) = weights["token_embedding/embedding"].shape
     size = weights["blocks/0/attention/query/kernel"].shape[1] // arguments["heads"]
-    scaling, window = arguments.get("rope_scaling"), arguments.get("window")
+    scaling = arguments.get("rope_scaling")
+    window = arguments.get("window")
     config = {
         "architectures": [_FAMILIES[family][0]],
         "model_type": family,
@@ -218,7 +223,8 @@ def _names(arguments: Arguments) -> dict[str, str]:
     names |= {} if arguments["tied"] else {"head/kernel": "lm_head.weight"}
     for layer in range(int(arguments["layers"])):
         for part, theirs in _BLOCK.items():
-            ours, theirs = f"blocks/{layer}/{part}", f"model.layers.{layer}.{theirs}"
+            ours = f"blocks/{layer}/{part}"
+            theirs = f"model.layers.{layer}.{theirs}"
             if not part.endswith("norm"):
                 names[f"{ours}/kernel"] = f"{theirs}.weight"
                 is_input = part in ("attention/query", "attention/key", "attention/value")

@@ -11,8 +11,8 @@ from flax import nnx
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count, Natural
 from trainer.core.models.layers import Activation, Hidden, as_float, input_shape, output_count
-from trainer.core.parameters.embedding import SparseEmbed, watch
 from trainer.core.protocols.spec import DataSpec
+from trainer.core.sparse.embedding import SparseEmbed, check_ids
 
 # A categorical column with more values than this gets a table that is updated by rows.
 SPARSE_FROM = 1000
@@ -81,7 +81,9 @@ class Categories(nnx.Module):
             for columns in (sizes <= SPARSE_FROM, sizes > SPARSE_FROM)
         )
         if self.small:
-            watch("categories/small/embedding", small, self.small.num_embeddings)
+            rows = self.small.num_embeddings
+            if isinstance(small, jax.core.Tracer):
+                check_ids("categories/small/embedding", rows, small, small >= rows)
         lookups = (self.small, small), (self.large, large)
         return [table(some).reshape(len(ids), -1) for table, some in lookups if table]
 

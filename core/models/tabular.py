@@ -12,10 +12,11 @@ from flax import nnx
 from trainer.config.schema import BelowOne, Count, NonNegative
 from trainer.core.models.layers import as_float, input_shape, output_count
 from trainer.core.models.mlp import Categories
-from trainer.core.parameters.embedding import SparseEmbed
 from trainer.core.protocols.spec import DataSpec
+from trainer.core.sparse.embedding import SparseEmbed
 
-_WORD_FEATURES, _WIDEST = 16, 512
+_WORD_FEATURES = 16
+_WIDEST = 512
 
 
 class Tabular(nnx.Module):
@@ -36,7 +37,8 @@ class Tabular(nnx.Module):
         spec: DataSpec,
         rngs: nnx.Rngs,
     ) -> None:
-        numbers, outputs = math.prod(input_shape(spec)), output_count(outputs, spec)
+        numbers = math.prod(input_shape(spec))
+        outputs = output_count(outputs, spec)
         sizes = list(spec.vocabularies.values()) if "ids" in spec.example else []
         texts = spec.example["words"].shape[0] if spec.word_buckets else 0
         features = max(min(embedding_dim, _WIDEST // max(numbers, 1)), 1)
@@ -92,11 +94,10 @@ class Bins(nnx.Module):
         starts, gains = np.zeros((2, len(knots), count), np.float32)
         for row, own in enumerate(knots):
             gaps = np.diff(own)
-            starts[row, : len(gaps)], gains[row, : len(gaps)] = own[:-1], 1 / np.maximum(gaps, 1e-6)
-        self.starts, self.gains = (
-            nnx.Variable(jnp.asarray(starts)),
-            nnx.Variable(jnp.asarray(gains)),
-        )
+            starts[row, : len(gaps)] = own[:-1]
+            gains[row, : len(gaps)] = 1 / np.maximum(gaps, 1e-6)
+        self.starts = nnx.Variable(jnp.asarray(starts))
+        self.gains = nnx.Variable(jnp.asarray(gains))
         self.slope = nnx.Param(
             jax.random.normal(rngs.params(), (len(knots), features)) / math.sqrt(features)
         )

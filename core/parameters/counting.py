@@ -47,7 +47,8 @@ def count(
     base = left_alone(learnable, lora)
     frozen = [p for p in learnable if p.name in base or any(map(p.matches, settings.freeze))]
     kept, excluded = narrow(learnable, scope, [*settings.exclude, *exclude])
-    with_frozen, kept = sum(p.size for p in kept), [p for p in kept if p not in frozen]
+    with_frozen = sum(p.size for p in kept)
+    kept = [p for p in kept if p not in frozen]
     return Count(
         total=sum(p.size for p in kept),
         bytes=sum(p.bytes for p in kept),

@@ -14,7 +14,8 @@ from trainer.config import schema
 from trainer.config.errors import RecipeError, listing
 from trainer.core.parameters.names import Parameter, select
 
-A, B = "lora_a", "lora_b"
+A = "lora_a"
+B = "lora_b"
 
 
 def add_adapters(model: Any, settings: schema.Lora, key: jax.Array) -> None:
@@ -46,13 +47,15 @@ def _is_linear(layer: Any) -> bool:
 def _adapt(layer: Any, settings: schema.Lora, key: jax.Array) -> None:
     own: Any = type(layer)
     axes = len(getattr(layer, "axis", [-1]))
-    inputs, outputs = math.prod(layer.kernel.shape[:axes]), math.prod(layer.kernel.shape[axes:])
+    inputs = math.prod(layer.kernel.shape[:axes])
+    outputs = math.prod(layer.kernel.shape[axes:])
     bound = 1 / math.sqrt(inputs)  # As PEFT draws it.
     layer.lora_a = nnx.Param(
         jax.random.uniform(key, (inputs, settings.rank), jnp.float32, -bound, bound)
     )
     layer.lora_b = nnx.Param(jnp.zeros((settings.rank, outputs)))
-    layer.lora_scale, layer.lora_alone = scale_of(settings), not settings.train
+    layer.lora_scale = scale_of(settings)
+    layer.lora_alone = not settings.train
 
     def call(self: Any, x: jax.Array, *more: Any, **named: Any) -> jax.Array:
         y = own.__call__(self, x, *more, **named)
@@ -87,9 +90,7 @@ def merged(weights: Mapping[str, Any], settings: schema.Lora | None) -> dict[str
         return dict(weights)
     whole = {name: array for name, array in weights.items() if not is_adapter(name)}
     for layer in [name.removesuffix(A) for name in weights if name.endswith(A)]:
-        kernel, change = (
-            weights[f"{layer}kernel"],
-            scale_of(settings) * weights[layer + A] @ weights[layer + B],
-        )
+        kernel = weights[f"{layer}kernel"]
+        change = scale_of(settings) * weights[layer + A] @ weights[layer + B]
         whole[f"{layer}kernel"] = (kernel + change.reshape(kernel.shape)).astype(kernel.dtype)
     return whole

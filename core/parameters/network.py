@@ -13,13 +13,15 @@ from trainer.core.parameters.adapters.base import Adapter, lowered
 from trainer.core.parameters.adapters.base import Weights as Weights
 from trainer.core.parameters.adapters.nnx import NnxAdapter
 from trainer.core.parameters.adapters.plain import PlainAdapter
-from trainer.core.parameters.embedding import SparseEmbed, gather
-from trainer.core.parameters.lag import Lag, overlay
 from trainer.core.parameters.names import Parameter
+from trainer.core.parameters.tables import Relative, overlay
+from trainer.core.protocols.model import Model
+from trainer.core.protocols.spec import PyTree
 
 
 def adapter_for(model: Any) -> Callable[[Any, Any], Adapter] | None:
-    is_pair, equinox = isinstance(model, tuple) and len(model) == 2, sys.modules.get("equinox")
+    is_pair = isinstance(model, tuple) and len(model) == 2
+    equinox = sys.modules.get("equinox")
     if isinstance(model, nnx.Module):
         return NnxAdapter
     if is_pair and callable(model[1]):
@@ -85,7 +87,7 @@ class Network:
         *,
         training: bool = False,
         batched: bool = False,
-    ) -> Any:
+    ) -> Model:
         """The model with these weights, in its compute precision. `key` seeds its dropout.
 
         With `batched`, even a model that is written for one example takes whole batches.
@@ -95,18 +97,13 @@ class Network:
         return self.adapter.batched(model, key) if batched else model
 
     def bind_target(
-        self, model: Weights, copy: dict[str, Any], key: jax.Array, batched: bool
-    ) -> Any:
+        self, model: Weights, copy: dict[str, PyTree], key: jax.Array, batched: bool
+    ) -> Model:
         """The model with a target's `copy`, and the `model`'s arrays for the rest."""
         module = self.bind(overlay(model, copy), key, batched=batched)
-        lags = {name: lag for name, lag in copy.items() if isinstance(lag, Lag)}
-
-        def rows_of(name: str) -> Callable[[jax.Array], jax.Array]:
-            return lambda ids: gather(model[name], ids) + lags[name].at(ids)
-
-        for _, layer in nnx.iter_modules(module) if lags else ():
-            if isinstance(layer, SparseEmbed) and layer.table_name in lags:
-                layer.quick_rows = rows_of(layer.table_name)
+        for name, own in copy.items():
+            if isinstance(own, Relative):
+                own.serve(module, name, model[name])
         return module
 
     def read(self, model: Any, names: Collection[str]) -> Weights:

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
-from trainer.core.protocols.spec import DataSpec
+from trainer.core.protocols.spec import DataSpec, Json
+from trainer.core.protocols.text import TextCodec
 
 Arrays = dict[str, np.ndarray]
 
@@ -26,14 +27,14 @@ class Batches(Protocol):
 
     def __next__(self) -> Arrays: ...
 
-    def position(self) -> Any:
+    def position(self) -> Json:
         """JSON from which its like can go on with the next batch, or None if the step is enough."""
 
     def close(self) -> None: ...
 
 
 class Stream(Protocol):
-    def __call__(self, step: int, size: int, rows: np.ndarray, position: Any) -> Batches:
+    def __call__(self, step: int, size: int, rows: np.ndarray, position: Json) -> Batches:
         """These `rows` of each batch of `size` examples that follows `step` earlier ones."""
 
 
@@ -48,15 +49,15 @@ class DataSchema:
 
     spec: DataSpec
     fingerprint: Mapping[str, str] = field(default_factory=dict)
-    encoder: Mapping[str, Any] = field(default_factory=dict)
+    encoder: Mapping[str, Json] = field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Json]:
         forms = self.spec.example.items()
         example = {name: {"shape": a.shape, "dtype": a.dtype.name} for name, a in forms}
         return {**vars(self), "spec": {**vars(self.spec), "example": example}}
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "DataSchema":
+    def from_json(cls, stored: Mapping[str, Json]) -> "DataSchema":
         forms = stored["spec"]["example"].items()
         example = {n: jax.ShapeDtypeStruct(tuple(a["shape"]), a["dtype"]) for n, a in forms}
         return cls(**{**stored, "spec": DataSpec(**stored["spec"] | {"example": example})})
@@ -69,11 +70,11 @@ class Dataset:
     Attributes:
         train: None for a task that makes its own batches.
         epoch: The examples in an epoch, where that is not the length of `train`.
-        fresh: What `trainer eval` scores, where it can avoid the examples that chose the best
+        test: What `trainer eval` scores, where it can avoid the examples that chose the best
             checkpoint.
         workers: The processes that read `train`; with 0, the training process does.
         stream: What to train on, if it is read in order. `train` is then only its start.
-        writing: For text, what turns a prompt into tokens and tokens into text.
+        text_codec: For text, what hooks turn prompts into tokens with, and tokens into text.
         show: Describes one example to a person, for `--dry-run`.
     """
 
@@ -81,17 +82,17 @@ class Dataset:
     heldout: Source | None
     schema: DataSchema
     epoch: int | None = None
-    fresh: Source | None = None
+    test: Source | None = None
     workers: int = 0
     stream: Stream | None = None
-    writing: Any = None
+    text_codec: TextCodec | None = None
     show: Callable[[Arrays], str] | None = None
 
 
 class Inherited(NamedTuple):
     """The encoder of the run that the first weights come from, and whether they all do."""
 
-    encoder: Mapping[str, Any]
+    encoder: Mapping[str, Json]
     whole: bool
 
 
@@ -129,26 +130,61 @@ class Inputs(NamedTuple):
         unseen: For each column, the rows read so far whose category training never saw.
     """
 
-    parts: Iterable[tuple[Mapping[str, Any], Arrays]]
+    parts: Iterable[tuple[Mapping[str, Sequence[object]], Arrays]]
     names: Sequence[str]
     unseen: Counter[str]
     always_kept: Sequence[str] = ()
 
 
+class Factory(Protocol):
+    """An argument `source` or `eval_source` with this annotation is a table with a `kind`.
+
+    Calling it calls what that names, with the table's keys and with those `offered` that it takes.
+    """
+
+    def __call__(self, **offered: object) -> object: ...
+
+    def asks_for(self, name: str) -> bool: ...
+
+
+@runtime_checkable
 class DataKind(Protocol):
     """A kind of data, built from the keys of [data]. A user's plain Source is wrapped in one.
 
-    It may also have `recipe_defaults` as a model may, and these:
-
-    - `components`, on the class, names the keys whose values are components with a `kind`.
-    - `inputs(data, schema) -> Inputs` reads rows to predict; without it they must be arrays.
-    - `feature_places(schema)` gives each column's array and slice, for the report.
-    - `decode(y, schema)` turns class numbers or scaled values back into the user's labels.
-    - `writing(schema)`, the same as `Dataset.writing`, serves `sample` and `export`.
+    It may also have `recipe_defaults`, as a model may, and any of the parts below.
     """
 
     def open(self, request: DataRequest) -> Dataset:
-        """Fit, encode and split."""
+        """Fit, encode and split. It should refuse data that differs from the request's schema."""
 
+
+@runtime_checkable
+class ReadsFiles(Protocol):
     def read(self, path: str, schema: DataSchema) -> Source:
         """All the labelled examples of another file, encoded as the run's own were."""
+
+
+@runtime_checkable
+class ReadsInputs(Protocol):
+    def inputs(self, data: object, schema: DataSchema) -> Inputs:
+        """Rows to predict, from a path or a Python object. Without this they must be arrays."""
+
+
+@runtime_checkable
+class DecodesLabels(Protocol):
+    def decode(self, y: np.ndarray, schema: DataSchema) -> np.ndarray:
+        """The user's labels for these class numbers or scaled values."""
+
+
+@runtime_checkable
+class HasColumns(Protocol):
+    """A run on such data ends with its held-out score, and its report ranks the columns."""
+
+    def column_places(self, schema: DataSchema) -> dict[str, tuple[str, slice]]:
+        """For each of the user's columns, its array in a batch and its slice of the second axis."""
+
+
+@runtime_checkable
+class HasText(Protocol):
+    def text_codec(self, schema: DataSchema) -> TextCodec:
+        """For `sample` and `export`, from the schema alone."""

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from trainer.core.protocols.data import Arrays, Source
+from trainer.core.protocols.text import TextCodec
 
 
 class Image:
@@ -51,7 +51,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: Any) -> Arrays:
+    def __getitem__(self, index: ArrayLike | slice) -> Arrays:
         if isinstance(index, slice):
             return self.source[np.arange(*index.indices(len(self)))]
         rows = np.asarray(index)
@@ -63,8 +63,13 @@ class Examples:
 
 @dataclass(frozen=True)
 class HookData:
-    """A hook's `data`. A part is None if the run has none. `writing` is as in `Dataset`."""
+    """A hook's `data`. A part is None if the run has none."""
 
     heldout: Examples | None
     train: Examples | None
-    writing: Any = None
+    text_codec: TextCodec | None = None
+
+    @property
+    def writing(self) -> TextCodec | None:
+        """An earlier name for `text_codec`."""
+        return self.text_codec

@@ -1,27 +1,54 @@
-"""What a model may offer beyond `__call__`. Each part is optional, and is found by its name.
+"""What a model may offer beyond `__call__`. Each part is optional.
 
 A model is an NNX, Linen or Equinox module, or a function that makes one or `(params, apply)`. Its
 constructor gets the keys of [model], which the static methods below get as `arguments`, and may ask
 for `rngs`, `key`, `spec` and `hardware`.
-Its class may have `sharding_rules`, a dict from regexes to axes as in [[devices.rules]].
 """
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
-Arguments = Mapping[str, Any]
+from trainer.core.protocols.spec import Json, PyTree
+
+Arguments = Mapping[str, Json]
 HostWeights = dict[str, np.ndarray]
+
+
+class Model(Protocol):
+    """The user's module with its weights, as a task, a hook or `trainer.load` gets it."""
+
+    def __call__(self, *args: object, **kwargs: object) -> jax.Array: ...
+
+
+@runtime_checkable
+class HasShardingRules(Protocol):
+    """On the class: from regexes to axes, as in [[devices.rules]]."""
+
+    sharding_rules: Mapping[str, Sequence[str]]
+
+
+@runtime_checkable
+class Ensemble(Protocol):
+    def members(self, **inputs: jax.Array) -> jax.Array:
+        """Each member's output, as (members, batch, outputs). The built-in tasks train on these."""
+
+
+@runtime_checkable
+class HasContext(Protocol):
+    """The most tokens that a pretrained language model reads, which `sample` may then use."""
+
+    context: int
 
 
 @runtime_checkable
 class HasDefaults(Protocol):
     """A model, a task or a kind of data that has a say in the rest of the recipe."""
 
-    def recipe_defaults(self, arguments: Arguments) -> Mapping[str, Any]:
+    def recipe_defaults(self, arguments: Arguments) -> Arguments:
         """Values, by dotted key, for keys of [model], [data] or [task] that are left unset."""
 
 
@@ -35,7 +62,7 @@ class Pretrained(Protocol):
 class Exportable(Protocol):
     def to_transformers(
         self, arguments: Arguments, weights: HostWeights, end_token: int | None
-    ) -> tuple[dict[str, Any], HostWeights]:
+    ) -> tuple[dict[str, Json], HostWeights]:
         """The content of config.json and of model.safetensors, as `transformers` reads them."""
 
 
@@ -49,12 +76,12 @@ class Adaptable(Protocol):
 class Cached(Protocol):
     """A language model that keeps its keys and values, so that `sample` reads each token once."""
 
-    def empty_cache(self, room: int) -> Any:
+    def empty_cache(self, room: int) -> PyTree:
         """A pytree with room for so many tokens of one sequence."""
 
     def extend(
-        self, cache: Any, tokens: jax.Array, start: jax.Array, last: jax.Array
-    ) -> tuple[jax.Array, Any]:
+        self, cache: PyTree, tokens: jax.Array, start: jax.Array, last: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
         """The logits after `tokens[last]`, and the cache with `tokens` in it from `start` on."""
 
 
@@ -88,8 +115,15 @@ def mode_arguments(names: Collection[str], training: bool) -> dict[str, bool]:
     return {name: value for name, value in values.items() if name in names}
 
 
-def call_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
-    """The arguments that a call of this model takes. A wrapper gives those of what it wraps."""
-    if hasattr(type(model), "call_parameters") or "call_parameters" in vars(model):
+@runtime_checkable
+class Wrapper(Protocol):
+    @property
+    def call_parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Those of the model that it wraps."""
+
+
+def call_parameters(model: object) -> Mapping[str, inspect.Parameter]:
+    """The arguments that a call of this model takes."""
+    if isinstance(model, Wrapper):
         return model.call_parameters
     return dict(list(inspect.signature(type(model).__call__).parameters.items())[1:])

@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 
 Batch = dict[str, jax.Array]
+# Python's types cannot describe these two recursive structures in a way that can be indexed.
+PyTree = Any
+Json = Any
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ def batch_of(spec: DataSpec, *leading: int) -> dict[str, jax.ShapeDtypeStruct]:
     }
 
 
-def definite(tree: Any) -> Any:
+def definite(tree: PyTree) -> PyTree:
     """The tree with arrays of fixed dtypes in place of Python numbers and weakly typed arrays.
 
     Those promote differently from the same values read back from a checkpoint.

@@ -3,25 +3,25 @@
 Such a loss changes with the size of the batch that it is shown, so splitting a batch changes it.
 """
 
+import copy
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 
-from trainer.core.assembly.experiment import Experiment, eval_batch_size
+from trainer.core.assembly.experiment import Experiment
 from trainer.core.data.order import examples_at
 from trainer.core.devices.stopping import Interrupted, Stop
 from trainer.core.host import notices
 from trainer.core.learner.state import EvalState
 from trainer.core.loop.evaluation import Evaluator
-from trainer.core.protocols.task import Task
 
-_HALF, _TRIES = 4, 4
+_HALF = 4
+_TRIES = 4
 
 
 def warn_of_lone_examples(experiment: Experiment) -> None:
-    run = experiment.recipe.run
-    if run.batch_size == run.microbatches and experiment.network.statistics:
+    is_lone = experiment.settings.batch_size == experiment.learner.microbatches
+    if is_lone and experiment.network.statistics:
         notices.warn(
             "Each micro-batch has one example, so BatchNorm normalizes it against itself alone, "
             "which leaves nothing of a dense layer's output. Raise run.batch_size, lower "
@@ -30,30 +30,32 @@ def warn_of_lone_examples(experiment: Experiment) -> None:
 
 
 def warn_of_coupling(experiment: Experiment, state: EvalState, stop: Stop) -> None:
-    run, own = experiment.recipe.run, experiment.learner.problem.task.own
-    effects, part = [], run.batch_size // run.microbatch_count
-    if run.microbatch_count > 1:
+    batch_size = experiment.settings.batch_size
+    learner = experiment.learner
+    effects = []
+    if learner.microbatches > 1:
+        part = batch_size // learner.microbatches
         effects.append(f"run.microbatches shows it {part} at a time, which trains another loss")
-    size = eval_batch_size(experiment.recipe)
-    if size != run.batch_size and experiment.data.heldout and not hasattr(own, "evaluate"):
+    size = experiment.settings.eval_batch_size
+    if size != batch_size and experiment.data.heldout and not learner.model_and_task.task.evaluates:
         effects.append(
             f"with an eval.batch_size of {size}, eval/loss is not the loss that is trained"
         )
     if effects and experiment.data.train and _couples(experiment, state, stop):
         notices.warn(
             "The loss is not a sum over examples: it couples those of a batch. So it depends on "
-            f"seeing all {run.batch_size} together, but {', and '.join(effects)}."
+            f"seeing all {batch_size} together, but {', and '.join(effects)}."
         )
 
 
 def _couples(experiment: Experiment, state: EvalState, stop: Stop) -> bool:
     """A sum over examples has `L(a, b) + L(c, d) == L(a, d) + L(c, b)` for any half-batches."""
-    source, problem = experiment.data.train, experiment.learner.problem
+    source = experiment.data.train
+    model_and_task = experiment.learner.model_and_task
     assert source is not None
-    parts = {"prepare": problem.task.own.prepare} if hasattr(problem.task.own, "prepare") else {}
-    # The task without its own evaluation.
-    task = Task(SimpleNamespace(**parts, batched=problem.task.batched), problem.task.losses)
-    evaluator = Evaluator(replace(problem, task=task), source, 2 * _HALF, experiment.layout)
+    task = copy.copy(model_and_task.task)
+    task.evaluates = False  # So that it is scored by its losses.
+    evaluator = Evaluator(replace(model_and_task, task=task), source, 2 * _HALF, experiment.layout)
     rows = examples_at(np.arange(_TRIES * 4 * _HALF), len(source), 0).reshape(_TRIES, 4, _HALF)
     for a, b, c, d in rows:
         try:

@@ -1,36 +1,54 @@
 """The one launch sequence, for `run`, `resume`, `--dry-run` and `sweep`.
 
-`make_plan` checks everything and writes nothing. `launch` then readies the folder and trains.
+`make_plan` checks everything and writes nothing. `readied` then takes the folder, and `train` gives
+the run to the driver.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainer.config.errors import DivergedError, InputError, RunError
 from trainer.config.recipe import in_recipe, recipe_text
 from trainer.config.schema import Recipe
+from trainer.core.assembly import changes
 from trainer.core.assembly.experiment import Experiment, assemble
+from trainer.core.assembly.first_weights import inherited_encoder, with_teachers
 from trainer.core.assembly.resolve import resolve
+from trainer.core.assembly.settings import start_jax, timeout_of
+from trainer.core.compile.strides import Stepper
 from trainer.core.data import cache
 from trainer.core.devices import cluster, machine
+from trainer.core.devices.memory import memory_may_run_out
 from trainer.core.devices.sharding import Layout
-from trainer.core.host import files
+from trainer.core.devices.stopping import Interrupted, Stop
+from trainer.core.host.background import in_background
+from trainer.core.learner import schedule_free
+from trainer.core.learner.metrics import sum_of_squares
+from trainer.core.learner.state import TrainState
+from trainer.core.loop import listeners
+from trainer.core.loop.chunks import Chunks
+from trainer.core.loop.driver import Driver
+from trainer.core.loop.feed import Feed, StackedFeed
 from trainer.core.loop.progress import Progress
-from trainer.core.runs import changes
-from trainer.core.runs.coupling import warn_of_lone_examples
+from trainer.core.loop.recorder import Recorder
+from trainer.core.loop.saving import DeferringSaver, Saver
+from trainer.core.runs.coupling import warn_of_coupling, warn_of_lone_examples
+from trainer.core.runs.outcome import Controls, Ended, Outcome, Started, outcome
 from trainer.core.runs.plan import Plan
 from trainer.core.runs.recording import record
 from trainer.core.runs.resuming import Resumption
 from trainer.core.runs.sizing import sized
-from trainer.core.runs.stored import StoredRun, versions
-from trainer.core.runs.teachers import teachers_weights, with_teachers
-from trainer.core.runs.training import Controls, Outcome, timeout_of, train
-from trainer.core.runs.warm_start import first_weights, inherited_encoder
 from trainer.core.storage.checkpoint import Checkpoint
-from trainer.core.storage.folder import RunFolder, locked
+from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import FORMAT
-from trainer.core.storage.history import write_history
+from trainer.core.storage.history import History, write_history
+from trainer.core.storage.metadata import versions
+from trainer.core.storage.stored import StoredRun
+from trainer.core.storage.writer import CheckpointWriter
 
 
 class Ready(NamedTuple):
@@ -40,30 +58,7 @@ class Ready(NamedTuple):
     folder: RunFolder
     start: Checkpoint | None
     progress: Progress
-
-
-def build(recipe: Recipe, run: StoredRun | None, layout: Layout | None = None) -> Experiment:
-    """Resolve the recipe and build its objects, for a new run or to go on with `run`."""
-    recipe_text(recipe.as_dict())  # It must be possible to store it.
-    if run:
-        return assemble(resolve(recipe), run.data_schema, began=run.metadata.began, layout=layout)
-    return assemble(
-        resolve(with_teachers(recipe)), inherited=inherited_encoder(recipe), layout=layout
-    )
-
-
-def make_plan(recipe: Recipe, resumed: Resumption | None = None, plan: Plan | None = None) -> Plan:
-    """Build the recipe, trace its step and read its first weights. A sweep may bring its `plan`."""
-    if plan is None:
-        plan = sized(Plan(build(recipe, resumed.run if resumed else None)))
-        assert plan.steps
-    warn_of_lone_examples(plan.experiment)
-    if resumed:
-        resumed.review(plan)
-    if not (resumed and resumed.checkpoint):
-        loaded = {"model": first_weights(plan.experiment), **teachers_weights(plan.experiment)}
-        plan.weights = {name: weights for name, weights in loaded.items() if weights}
-    return plan
+    controls: Controls
 
 
 def launch(
@@ -79,7 +74,33 @@ def launch(
     """
     cache.trim()
     with readied(recipe, source, folder, controls, run) as ready:
-        return ready if isinstance(ready, Outcome) else train(*ready, controls)
+        if isinstance(ready, Outcome):
+            return ready
+        cause, divergences = train({0: ready}, ready.plan.compile_stepper, ready.plan.feed)
+        if divergences:
+            raise divergences[0]
+        return outcome(folder, ready.plan.experiment.settings, ready.progress, cause)
+
+
+def build(recipe: Recipe, run: StoredRun | None, layout: Layout | None = None) -> Experiment:
+    """Resolve the recipe and build its objects, for a new run or to go on with `run`."""
+    recipe_text(recipe.as_dict())  # It must be possible to store it.
+    if run:
+        return assemble(resolve(recipe), run.data_schema, None, run.metadata.initial_format, layout)
+    return assemble(resolve(with_teachers(recipe)), None, inherited_encoder(recipe), FORMAT, layout)
+
+
+def make_plan(recipe: Recipe, resumed: Resumption | None = None, plan: Plan | None = None) -> Plan:
+    """Build the recipe, trace its step and read its first weights. A sweep may bring its `plan`."""
+    if plan is None:
+        plan = sized(Plan(build(recipe, resumed.run if resumed else None)))
+        assert plan.steps
+    warn_of_lone_examples(plan.experiment)
+    if resumed:
+        resumed.review(plan)
+    if not (resumed and resumed.checkpoint):
+        plan.read_first_weights()
+    return plan
 
 
 @contextmanager
@@ -100,39 +121,162 @@ def readied(
     cluster.join(controls.membership, timeout_of(recipe))
     with ExitStack() as held, in_recipe(source):
         if in_place:
-            cluster.by_leader(lambda: held.enter_context(locked(folder.path)))
+            cluster.by_leader(lambda: held.enter_context(folder.store.locked()))
         resumed = Resumption(run, folder, controls.stop_at, held) if run else None
         recipe = changes.inherit_device_count(recipe, run) if run else recipe
-        if resumed and resumed.has_nothing_to_do(recipe):
-            yield resumed.already_finished(resumed.run.recipe, resumed.run.metadata.steps)
+        if resumed and (ended := resumed.outcome_if_unchanged(recipe)):
+            yield ended
             return
         plan = make_plan(recipe, resumed, traced)
 
         def prepare_folder() -> None:
             plan.check_space(folder)
             if not in_place:
-                held.enter_context(locked(folder.path))
+                held.enter_context(folder.store.locked())
             metadata = plan.experiment.metadata | {"threads": threads}
             resumed.take_over(plan, metadata) if resumed else _create(folder, plan, metadata)
 
         cluster.by_leader(prepare_folder)
         if resumed is None:
-            yield Ready(plan, folder, None, Progress())
+            yield Ready(plan, folder, None, Progress(), controls)
         else:
-            yield resumed.outcome_under(plan) or Ready(
-                plan, folder, resumed.checkpoint, resumed.progress
-            )
-
-
-def start_jax(recipe: Recipe, run: StoredRun | None = None) -> int:
-    """Set JAX up, with the threads that `run` had unless the recipe now asks for others."""
-    if run and recipe.devices.threads == run.recipe.devices.threads:
-        recipe = recipe.with_values({"devices.threads": None})
-    return machine.configure(recipe.devices, run.metadata.threads if run else None)
+            ready = Ready(plan, folder, resumed.checkpoint, resumed.progress, controls)
+            yield resumed.outcome_under(plan) or ready
 
 
 def _create(folder: RunFolder, plan: Plan, metadata: dict[str, Any]) -> None:
     with folder.creating():
-        files.write_json(folder.data, plan.experiment.data.schema.to_json())
+        folder.data.put_json(plan.experiment.data.schema.to_json())
         write_history(folder.history, [])
         record(folder, plan.experiment.recipe, metadata | {"versions": versions(), "began": FORMAT})
+
+
+def train(
+    runs: Mapping[int, Ready], compile_stepper: Callable[[], Stepper], feed: Feed | StackedFeed
+) -> tuple[float, list[DivergedError]]:
+    """Train runs that have one cadence. Returns the cause of a stop, and the runs' divergences."""
+    first = next(iter(runs.values()))
+    settings = first.plan.experiment.settings
+    stop = Stop(first.controls.began + settings.max_seconds, settings.timeout)
+    unended = dict(runs)
+    divergences = []
+
+    def end(number: int, divergence: DivergedError | None) -> None:
+        run = unended.pop(number)
+        if divergence:
+            divergences.append(divergence)
+            _note(run.folder, diverged=str(divergence))
+        _tell(run, Ended(divergence))
+
+    with (
+        _noting_failure(unended),
+        stop.listening(),
+        memory_may_run_out(),
+        cluster.peers_may_fail(),
+        ExitStack() as held,
+    ):
+        compiling = in_background(compile_stepper)
+        try:
+            states = {number: _first_state(run, stop) for number, run in runs.items()}
+            stepper = stop.abandonable(compiling.result)
+        except Interrupted as interruption:
+            return interruption.cause, []
+        recorders = {
+            number: _recorder(run, states[number], partial(end, number), held)
+            for number, run in runs.items()
+        }
+        starts = [run.progress.step for run in runs.values()]
+        chunks = Chunks(feed, recorders[min(runs)].saver.cadence, stepper.chunk_seconds, starts)
+        try:
+            cause = Driver(stepper, chunks, states, recorders, stop).run()
+        except InputError as error:
+            # A data source can turn out to be wrong only now, when the folder has changed.
+            raise RunError(*error.problems) from None
+    return cause or stop.signal, divergences
+
+
+def _first_state(run: Ready, stop: Stop) -> TrainState:
+    experiment = run.plan.experiment
+    devices = machine.describe(experiment.layout.devices)
+    step = run.progress.step
+    _tell(run, Started(run.folder.path, step, experiment.steps, experiment.counted, devices))
+    machine.mention_precision(experiment.layout.hardware, experiment.settings.precision)
+    state = run.plan.first_state(run.start, stop)
+    warn_of_coupling(experiment, state.for_evaluation("model", {}), stop)
+    for objective in experiment.learner.objectives:
+        for name in objective.optimizer.partly_updated:
+            if objective.prefix + name not in run.progress.squares:
+                squares = float(sum_of_squares(state.params[name]))
+                run.progress.squares[objective.prefix + name] = squares
+    return state
+
+
+def _recorder(
+    run: Ready,
+    state: TrainState,
+    on_end: Callable[[DivergedError | None], None],
+    held: ExitStack,
+) -> Recorder:
+    plan, folder, start, progress, controls = run
+    experiment = plan.experiment
+    settings = experiment.settings
+    held.enter_context(closing(plan.feed)).go_on_from(progress.step, progress.position)
+    saver = (DeferringSaver if experiment.layout.hardware.under_vmap else Saver)(
+        experiment.learner,
+        schedule_free.eval_weights(experiment.learner, plan.feed.sample),
+        plan.feed,
+        replace(settings.cadence, stop_at=controls.stop_at),
+        progress,
+        History(folder.history if cluster.is_leader() else None),
+        CheckpointWriter(
+            folder, settings.retention, plan.origin, start, settings.timeout, plan.frozen
+        ),
+    )
+    # The source of loaded weights may change, or go, before the next save.
+    if plan.loads_weights or controls.stop_at == 0:
+        held.callback(saver.settle)
+        saver.write(state)
+    return Recorder(
+        folder,
+        saver,
+        plan.scorer,
+        settings.evaluated,
+        settings.goal,
+        plan.speeds(),
+        [*map(held.enter_context, _listeners(run)), partial(_tell, run)],
+        partial(controls.should_prune, folder),
+        on_end,
+    )
+
+
+def _listeners(run: Ready) -> Iterator[AbstractContextManager[listeners.Listener]]:
+    experiment = run.plan.experiment
+    if cluster.is_leader() and experiment.settings.tensorboard:
+        yield listeners.tensorboard(run.folder)
+    if cluster.is_leader() and experiment.logger:
+        logger = experiment.logger(run=run.folder.path, recipe=experiment.recipe.as_dict())
+        yield listeners.logging_to(logger)
+    if run.controls.profile:
+        yield listeners.profiling(run.folder)
+
+
+def _tell(run: Ready, event: object) -> None:
+    if cluster.is_leader():
+        run.controls.watch(event)
+
+
+@contextmanager
+def _noting_failure(unended: Mapping[int, Ready]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        field = "diverged" if isinstance(error, DivergedError) else "failed"
+        for run in unended.values():
+            _note(run.folder, **{field: str(error) or repr(error)})
+        raise
+
+
+def _note(folder: RunFolder, **fields: str) -> None:
+    if cluster.is_leader():
+        with suppress(RunError, OSError):  # The disk may be the very cause.
+            folder.update_metadata(**fields)

@@ -1,8 +1,6 @@
 """An experiment with its step traced: what a run would be, before anything is written."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,32 +9,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import RecipeError, RunError, listing
-from trainer.core.assembly.experiment import Experiment, eval_batch_size
+from trainer.core.assembly.experiment import Experiment
+from trainer.core.assembly.first_weights import first_weights
 from trainer.core.compile.options import compile_for, compile_steps
-from trainer.core.compile.strides import OneLoop, Strides
-from trainer.core.devices import machine
+from trainer.core.compile.strides import (
+    DynamicLoop,
+    FixedScan,
+    Shapes,
+    SingleStepper,
+    Step,
+    Stepper,
+)
+from trainer.core.devices import memory
 from trainer.core.devices.peaks import peak_of
 from trainer.core.devices.stopping import Stop
 from trainer.core.devices.utilization import Speeds, operations
 from trainer.core.host import notices
-from trainer.core.learner.forward import Problem, Scores
+from trainer.core.learner.forward import ModelAndTask, Scores
 from trainer.core.learner.state import TrainState, from_leaves, to_leaves
+from trainer.core.loop.evaluation import Scorer
 from trainer.core.loop.feed import Feed
 from trainer.core.protocols.model import HostWeights
 from trainer.core.protocols.spec import Batch
-from trainer.core.runs.scoring import Scorer
-from trainer.core.runs.stored import versions
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.metadata import versions
 from trainer.core.storage.writer import check_room
 
 _LONGEST_STRIDE = 100
-_LESS_MEMORY = (
-    'Set run.microbatches = "auto" (the update stays the same), or try run.precision = "bfloat16", '
-    'model.remat = true for a transformer, devices.sharding = "fsdp" or devices.mesh on several '
-    "devices, a lower eval.batch_size, or a smaller model."
-)
 
 
 class Plan:
@@ -44,20 +45,25 @@ class Plan:
 
     Attributes:
         shapes: The state's shapes, dtypes and shardings.
-        order: The seed of the examples' order, if they are shuffled.
-        weights: The first weights that are not drawn at random, for "model" and for teachers.
+        loads_weights: Whether some of its first weights are not drawn at random.
     """
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        self.weights: dict[str, HostWeights] = {}
-        recipe, learner, layout = experiment.recipe, experiment.learner, experiment.layout
-        self.order = recipe.run.seed if recipe.data and recipe.data.shuffle else None
-        self.feed = Feed(experiment.data, recipe.run.batch_size, self.order, layout)
+        self.loads_weights = False
+        self._loaded: dict[str, HostWeights] = {}
+        settings = experiment.settings
+        learner = experiment.learner
+        layout = experiment.layout
+        self.feed = Feed(experiment.data, settings.batch_size, settings.order, layout)
         if experiment.data.workers:
             notices.import_extra("grain", "data.workers")
         self.scorer = Scorer(
-            learner.problem, experiment.data, experiment.hooks, eval_batch_size(recipe), layout
+            learner.model_and_task,
+            experiment.data,
+            experiment.hooks,
+            settings.eval_batch_size,
+            layout,
         )
         self._init = jax.jit(learner.init)  # Finding its shapes and running it share one trace.
         shapes = self._init.eval_shape(np.uint32(0), {})
@@ -70,26 +76,26 @@ class Plan:
         self.compile_other: Callable[[jax.stages.Traced], Any] = lambda traced: compile_for(
             traced.lower(), layout.hardware.platform
         )
-        if recipe.eval.metric and recipe.eval.metric not in learner.problem.task.modes:
-            self._check_metric(recipe.eval.metric)
+        if settings.metric and settings.metric not in learner.model_and_task.task.modes:
+            self._check_metric(settings.metric)
 
     @cached_property
-    def steps(self) -> OneLoop | Strides:
+    def steps(self) -> DynamicLoop | FixedScan:
         """The traced steps, ready to compile."""
-        outputs = self._shardings, self.experiment.layout.replicated
-        return self.trace_steps(
-            self.experiment.learner, self.shapes, self.feed.shapes, self.feed.capacity, outputs
-        )
+        replicated = self.experiment.layout.replicated
+        shapes = Shapes(self.shapes, self.feed.shapes, self.feed.capacity, replicated)
+        return self.trace_steps(self.experiment.learner.step, shapes)
 
-    def trace_steps(
-        self, learner: Any, state: TrainState, feed: Any, capacity: int, outputs: Any
-    ) -> OneLoop | Strides:
+    def trace_steps(self, step: Step, shapes: Shapes) -> DynamicLoop | FixedScan:
         platform = self.experiment.layout.hardware.platform
         if platform != "gpu":
-            return OneLoop(learner, state, feed, capacity, outputs, platform)
-        recipe = self.experiment.recipe
-        quiet = 0 if recipe.devices.deterministic else recipe.log.every - 1
-        return Strides(learner, state, feed, min(quiet, capacity, _LONGEST_STRIDE), outputs)
+            return DynamicLoop(step, shapes, platform)
+        settings = self.experiment.settings
+        quiet = 0 if settings.deterministic else settings.cadence.log_every - 1
+        return FixedScan(step, shapes, min(quiet, shapes.capacity, _LONGEST_STRIDE))
+
+    def compile_stepper(self) -> Stepper:
+        return SingleStepper(self.steps.compiled(self.compile))
 
     def share_programs(self, compile: Callable[[jax.stages.Traced], Any]) -> None:
         """Have its initialization and evaluation compiled by something that other plans use too."""
@@ -97,21 +103,25 @@ class Plan:
         if self.scorer.evaluator:
             self.scorer.evaluator.compile = compile
 
-    def lower_scoring(self, problem: Problem) -> jax.stages.Lowered:
+    def lower_scoring(self, model_and_task: ModelAndTask) -> jax.stages.Lowered:
         """The evaluation of one batch, from shapes alone."""
-        recipe, data = self.experiment.recipe, self.experiment.data
+        settings = self.experiment.settings
+        data = self.experiment.data
         source = data.heldout or data.train
         assert source is not None
-        batch = source[np.arange(min(eval_batch_size(recipe), len(source)))]
+        batch = source[np.arange(min(settings.eval_batch_size, len(source)))]
 
         def scores(state: TrainState, batch: Batch) -> Scores:
-            return problem.score(state.for_evaluation(recipe.eval.weights, {}), batch, jnp.int32(0))
+            return model_and_task.score(
+                state.for_evaluation(settings.evaluated, {}), batch, jnp.int32(0)
+            )
 
         return jax.jit(scores).lower(self.shapes, batch)
 
     def trace_evaluations(self) -> list[jax.stages.Traced]:
         """The evaluation of a whole held-out batch, and of the last one if that is shorter."""
-        evaluator, weights = self.scorer.evaluator, self.experiment.recipe.eval.weights
+        evaluator = self.scorer.evaluator
+        weights = self.experiment.settings.evaluated
         if evaluator is None:
             return []
 
@@ -125,14 +135,17 @@ class Plan:
 
     def _check_metric(self, metric: str) -> None:
         """Refuse a metric that the task does not declare, unless it reports it and has a mode."""
-        problem, settings = self.experiment.learner.problem, self.experiment.recipe.eval
-        if not settings.hooks:  # What those return is known only once they have run.
-            known = {**problem.task.modes, **self.lower_scoring(problem).out_info.sums}
+        model_and_task = self.experiment.learner.model_and_task
+        if not self.experiment.hooks:  # What those return is known only once they have run.
+            known = {
+                **model_and_task.task.modes,
+                **self.lower_scoring(model_and_task).out_info.sums,
+            }
             if metric not in known:
                 raise RecipeError(
                     f"eval.metric: this task has no {metric!r}. It has: {listing(known)}."
                 )
-        if settings.mode is None:
+        if self.experiment.settings.goal is None:
             raise RecipeError(f'eval.mode: is required for the metric {metric!r}: "min" or "max".')
 
     @property
@@ -147,7 +160,9 @@ class Plan:
 
     def compile(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
         learner = self.experiment.learner
-        return compile_steps(program, learner.platform, by_rows=bool(learner.optimizer.tables))
+        return compile_steps(
+            program, learner.platform, by_rows=bool(learner.optimizer.partly_updated)
+        )
 
     @property
     def frozen(self) -> list[str]:
@@ -158,11 +173,12 @@ class Plan:
         leaves = to_leaves(self.shapes)
         return [name for name in names if leaves[name].size]
 
-    def speeds(self, is_fused: bool) -> Speeds:
-        experiment, devices = self.experiment, self.experiment.layout.devices
-        examples = experiment.recipe.run.batch_size
-        peak = None if is_fused else peak_of(devices[0].device_kind)
-        tokens = experiment.learner.problem.task.tokens_per_example
+    def speeds(self) -> Speeds:
+        experiment = self.experiment
+        devices = self.experiment.layout.devices
+        examples = experiment.settings.batch_size
+        peak = None if experiment.layout.hardware.under_vmap else peak_of(devices[0].device_kind)
+        tokens = experiment.learner.model_and_task.task.tokens_per_example
         return Speeds(
             examples,
             tokens and tokens * examples,
@@ -172,8 +188,8 @@ class Plan:
 
     def check_space(self, folder: RunFolder) -> None:
         """Refuse a state that cannot fit in memory or on the disk."""
-        needed = device_bytes(self.shapes)
-        available = machine.memory_of(self.experiment.layout.devices[0])
+        needed = memory.device_bytes(self.shapes)
+        available = memory.memory_of(self.experiment.layout.devices[0])
         if available and needed > available:
             raise RunError(
                 f"Out of memory: the weights, optimizer state and targets need "
@@ -182,41 +198,23 @@ class Plan:
                 'Use devices.sharding = "fsdp" on more devices, fewer targets, a leaner optimizer '
                 "such as adafactor, or a smaller model."
             )
-        recipe = self.experiment.recipe
+        settings = self.experiment.settings
         sizes = {name: a.size * a.dtype.itemsize for name, a in to_leaves(self.shapes).items()}
         once = sum(sizes[name] for name in self.frozen)
-        for_good = self.experiment.steps // (recipe.checkpoint.keep_every or 2**31)
-        copies = recipe.checkpoint.keep + 1 + bool(recipe.eval.metric) + for_good
+        for_good = self.experiment.steps // (settings.retention.every or 2**31)
+        copies = settings.retention.last + 1 + bool(settings.metric) + for_good
         check_room(folder, sum(sizes.values()) - once, copies, once)
 
+    def read_first_weights(self) -> None:
+        self._loaded = first_weights(self.experiment)
+        self.loads_weights = bool(self._loaded)
+
     def first_state(self, start: Checkpoint | None, stop: Stop) -> TrainState:
-        """The state of a checkpoint, or else a new one with the first weights."""
+        """The state of a checkpoint, or a new one with the first weights, which are then let go."""
         if start:
             return from_leaves(arrays.restore(start, to_leaves(self.shapes)), self.shapes)
-        seed, layout = np.uint32(self.experiment.recipe.run.seed), self.experiment.layout
-        inputs = seed, layout.place_weights(self.weights)
+        seed = np.uint32(self.experiment.settings.seed)
+        loaded = self.experiment.layout.place_weights(self._loaded)
+        self._loaded = {}
         init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
-        return stop.abandonable(partial(self.compile_other, init.trace(*inputs)))(*inputs)
-
-
-def device_bytes(shapes: Any) -> int:
-    """The memory that these arrays take on one device."""
-    return sum(
-        int(np.prod(a.sharding.shard_shape(a.shape), dtype=np.int64)) * a.dtype.itemsize
-        for a in jax.tree.leaves(shapes)
-    )
-
-
-@contextmanager
-def memory_may_run_out() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-        text = str(error)
-        if not (
-            isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", text)
-        ):
-            raise
-        raise RunError(
-            f"Out of memory ({(text.splitlines() or [''])[0][:160]}). {_LESS_MEMORY}"
-        ) from None
+        return stop.abandonable(partial(self.compile_other, init.trace(seed, loaded)))(seed, loaded)

@@ -6,9 +6,8 @@ from typing import Any
 from trainer.config import schema
 from trainer.config.places import absolute
 from trainer.config.recipe import recipe_text
-from trainer.core.assembly import plugins
-from trainer.core.host import files, notices
-from trainer.core.runs.stored import plugin_files
+from trainer.core.assembly import changes, plugins
+from trainer.core.host import notices
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import FORMAT
 from trainer.core.storage.metadata import Metadata, write_metadata
@@ -19,11 +18,10 @@ def record(folder: RunFolder, recipe: schema.Recipe, metadata: dict[str, Any]) -
 
     A kill between the two leaves what looks like an edited recipe, which resuming takes up again.
     """
-    machine = recipe.devices.model_dump(include={"platform", "count"}, exclude_none=True)
+    recipe, machine = changes.without_machine(recipe)
     copies, origins = _copy_plugins(folder, recipe)
-    unset = dict.fromkeys(f"devices.{key}" for key in machine)
-    text = recipe_text(recipe.with_values(copies | unset).as_dict())
-    files.write_text(folder.recipe, text)
+    text = recipe_text(recipe.with_values(copies).as_dict())
+    folder.recipe.put(text)
     metadata = metadata | {"format": FORMAT, "recipe": text, "devices": machine}
     metadata |= {"plugins": metadata.get("plugins", {}) | origins, "hashes": folder.hash_files()}
     write_metadata(folder.metadata, Metadata.model_validate(metadata))
@@ -33,11 +31,13 @@ def _copy_plugins(
     folder: RunFolder, recipe: schema.Recipe
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Each plug-in's import path inside the run, by key, and where each new copy came from."""
-    stored, origins = {}, {}
+    stored = {}
+    origins = {}
     homes: dict[Path, Path] = {}
-    for key, value in plugin_files(recipe).items():
+    for key, value in plugins.plugin_files(recipe).items():
         path, _, name = value.rpartition(":")
-        file, root = Path(path), absolute(folder.path)
+        file = Path(path)
+        root = absolute(folder.path)
         if file.is_relative_to(root / "plugins"):
             copy = file.relative_to(root)
         else:
@@ -52,8 +52,7 @@ def _copy_plugins(
                         "by an absolute path in the recipe."
                     )
                 place = home / source.relative_to(file.parent)
-                with files.replacing(folder.path / place) as partial:
-                    partial.write_bytes(code)
+                (folder.store / place.as_posix()).put(code)
                 origins[place.as_posix()] = str(source)
             copy = home / file.name
         stored[key] = f"{copy.as_posix()}:{name}"
@@ -62,8 +61,10 @@ def _copy_plugins(
 
 def _free_home(folder: RunFolder, sources: list[Path]) -> Path:
     """Where in the run these files can be copied without replacing a copy that it already has."""
-    home, number = Path("plugins"), 1
-    while any((folder.path / home / s.relative_to(sources[0].parent)).exists() for s in sources):
+    home = Path("plugins")
+    number = 1
+    names = [source.relative_to(sources[0].parent) for source in sources]
+    while any((folder.store / (home / name).as_posix()).exists() for name in names):
         number += 1
         home = Path("plugins", str(number))
     return home

@@ -1,7 +1,6 @@
 """Continuing a run in its folder or in a fork: what a change does to it and to its files."""
 
 import copy
-import shutil
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -10,25 +9,27 @@ from typing import Any
 from trainer.config import schema
 from trainer.config.errors import InputError, listing
 from trainer.config.places import absolute
+from trainer.core.assembly import changes
+from trainer.core.assembly.plugins import plugin_files
 from trainer.core.assembly.resolve import resolve
+from trainer.core.assembly.settings import Settings, settings_of
 from trainer.core.devices import cluster
-from trainer.core.host import files, notices
+from trainer.core.host import notices
 from trainer.core.learner.state import to_leaves
 from trainer.core.loop.progress import Progress
-from trainer.core.runs import changes
-from trainer.core.runs.meaning import Effect, effect_of
+from trainer.core.runs.model_changes import Effect, effect_of
+from trainer.core.runs.outcome import Outcome, outcome
 from trainer.core.runs.plan import Plan
 from trainer.core.runs.recording import record
 from trainer.core.runs.starting_point import HeldCheckpoints, Point, find_point
-from trainer.core.runs.stored import StoredRun, plugin_files
-from trainer.core.runs.training import Outcome, is_finished, outcome
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import History, read_history, write_history
 from trainer.core.storage.media import media_at, media_steps
 from trainer.core.storage.snapshots import snapshots_in
-from trainer.core.storage.writer import Retention, retire
+from trainer.core.storage.stored import StoredRun
+from trainer.core.storage.writer import retire
 
 
 class Resumption:
@@ -41,38 +42,40 @@ class Resumption:
     def __init__(
         self, run: StoredRun, folder: RunFolder, stop_at: int | None, closing: ExitStack
     ) -> None:
-        self.run, self._folder, self._stop_at = run, folder, stop_at
+        self.run = run
+        self._folder = folder
+        self._stop_at = stop_at
         self._forked = None if folder is run.folder else HeldCheckpoints(closing)
         find = partial(run.folder.retrying, lambda: asdict(find_point(run, self._forked)))
         self._point = Point(**cluster.by_leader(find))
-        self.progress, manifest = (
-            Progress(**copy.deepcopy(self._point.progress)),
-            self._point.manifest,
-        )
+        self.progress = Progress(**copy.deepcopy(self._point.progress))
+        manifest = self._point.manifest
         self.checkpoint = (
-            Checkpoint(folder.checkpoints / str(manifest["step"]), manifest) if manifest else None
+            Checkpoint(folder.checkpoints / manifest["step"], manifest) if manifest else None
         )
         # The last step whose record is in the history. Nothing later has happened, from here on.
         self._written = self.progress.step - (self.progress.pending is not None)
         self._kept = set() if self._forked else set(run.metadata.kept)
         self._scored_after = min(run.metadata.scored_after, self._written)
+        self._before = settings_of(run.recipe, run.metadata.steps)
         self._earlier = [
             {"through": min(each.through, self.progress.step), "recipe": each.recipe}
             for each in run.metadata.earlier
         ]
         run.report_changes(resuming=True)
 
-    def has_nothing_to_do(self, recipe: schema.Recipe) -> bool:
-        """Asked before the data is opened, so that a refusal or a finished run is quick."""
+    def outcome_if_unchanged(self, recipe: schema.Recipe) -> Outcome | None:
+        """That of a finished run. This needs no data, so that it, or a refusal, is quick."""
         changed = changes.compare(self.run.recipe, resolve(recipe).recipe) or self.run.changed_files
         untouched = not (
             changed or self._forked or self._point.damaged or self._point.history_fault
         )
-        return untouched and is_finished(recipe, self.run.metadata.steps, self.progress)
+        return self._outcome_under(self._before) if untouched else None
 
     def review(self, plan: Plan) -> None:
         """Refuse a plan that cannot go on from here, and tell what it changes."""
-        experiment, step = plan.experiment, self.progress.step
+        experiment = plan.experiment
+        step = self.progress.step
         for name, end in (("run.steps", experiment.steps), ("--stop-at", self._stop_at)):
             if end is not None and end < step:
                 raise InputError(
@@ -89,14 +92,16 @@ class Resumption:
         if self.checkpoint:
             self._review_meaning(effect_of(changed, self.run.recipe, plan), experiment.steps)
         if "checkpoint.keep_every" in changed and not self._forked:
-            retention = Retention.of(self.run.recipe.checkpoint, self._folder)
-            if for_good := list(filter(retention.is_for_good, self._folder.steps())):
+            steps = self._folder.steps()
+            periodic = set(filter(self._before.retention.is_for_good, steps))
+            if for_good := [s for s in steps if s in periodic or s in self.run.metadata.kept]:
                 notices.say(f"The steps that were kept for good stay: {listing(for_good)}.")
                 self._kept.update(for_good)
 
     def _review_meaning(self, effect: Effect, steps: int) -> None:
         """Choose the best step anew if its checkpoint is gone, or its score no longer compares."""
-        progress, best = self.progress, self.progress.best_step
+        progress = self.progress
+        best = self.progress.best_step
         at_the_end = progress.step >= steps and not progress.pending
         if effect.rewired_by and progress.step:
             message = f"{effect.rewired_by}: this changes what the weights saved so far compute"
@@ -105,8 +110,7 @@ class Resumption:
                     f"{message}, and no step is left to train them. Raise run.steps too."
                 )
             notices.warn(f"{message}. The earlier checkpoints are still read with the old model.")
-            text = self.run.metadata.recipe or self.run.folder.recipe.read_text("utf-8")
-            self._earlier.append({"through": progress.step, "recipe": text})
+            self._earlier.append({"through": progress.step, "recipe": self.run.recipe_text})
         edited = any(name.endswith(".py") for name in self.run.changed_files) and not at_the_end
         if not (self._point.best_is_lost or effect.rescored or edited):
             return
@@ -124,15 +128,20 @@ class Resumption:
             )
             self._kept |= set() if self._forked else {best}
         self._scored_after = self._written
-        progress.best_step, progress.best_value, progress.stale = None, None, 0
+        progress.best_step = None
+        progress.best_value = None
+        progress.stale = 0
 
     def take_over(self, plan: Plan, metadata: dict[str, Any]) -> None:
         """Bring the folder to this point: undo what came after it, and store the new recipe."""
-        folder, source, recipe = self._folder, self.run.folder, plan.experiment.recipe
+        folder = self._folder
+        source = self.run.folder
+        recipe = plan.experiment.recipe
         with folder.creating() if self._forked else nullcontext():
             if self._forked:
                 self._forked.copy_to(folder, {self.progress.step, self.progress.best_step})
                 recipe = _copy_files(source, folder, recipe)
+                folder.store.sync(whole=True)
             else:
                 self._set_damage_aside()
             write_history(folder.history, read_history(source.history, through=self._written))
@@ -155,61 +164,60 @@ class Resumption:
                 "has_saved": bool(self.checkpoint),
             }
             record(folder, recipe, self.run.metadata.model_dump() | metadata | now)
-        self._tidy(recipe)
+        self._tidy(plan.experiment.settings)
 
     def _set_damage_aside(self) -> None:
         folder = self._folder
         for step in self._point.damaged:
-            place = folder.set_aside(folder.checkpoints / str(step))
+            place = folder.place_for_damaged(str(step))
+            (folder.checkpoints / step).move_to(place)
             notices.say(f"Set the damaged step {step} aside in {place}.")
         if self._point.history_fault and folder.history.exists():
-            notices.say(
-                f"Kept the history as it was in {folder.set_aside(folder.history, keep=True)}."
-            )
+            place = folder.place_for_damaged(folder.history.name)
+            folder.history.copy_to(place)
+            notices.say(f"Kept the history as it was in {place}.")
 
     def outcome_under(self, plan: Plan) -> Outcome | None:
         """None if this plan leaves something to train."""
-        recipe, steps = plan.experiment.recipe, plan.experiment.steps
-        if is_finished(recipe, steps, self.progress):
-            return self.already_finished(recipe, steps)
-        if not self.checkpoint:
+        ended = self._outcome_under(plan.experiment.settings)
+        if not (ended or self.checkpoint):
             notices.say("The run had not saved yet, so it goes on from step 0.")
-        return None
+        return ended
 
-    def already_finished(self, recipe: schema.Recipe, steps: int) -> Outcome:
-        folder, step = self._folder, self.progress.step
-        cluster.by_leader(lambda: self._tidy(recipe))
+    def _outcome_under(self, settings: Settings) -> Outcome | None:
+        folder = self._folder
+        step = self.progress.step
+        steps = settings.cadence.steps
+        if not self.progress.is_finished(steps, settings.goal):
+            return None
+        cluster.by_leader(lambda: self._tidy(settings))
         cluster.by_leader(lambda: folder.update_metadata(finished=True))
         key = "run.steps" if step >= steps else "eval.patience"
         notices.say(
             f"{folder.path} has already finished, at step {step}. To go on, raise {key} with --set."
         )
-        return outcome(folder, recipe, steps, self.progress)
+        return outcome(folder, settings, self.progress)
 
-    def _tidy(self, recipe: schema.Recipe) -> None:
+    def _tidy(self, settings: Settings) -> None:
         self._folder.clear_leftovers()
-        retire(self._folder, Retention.of(recipe.checkpoint, self._folder), self.progress.best_step)
+        retire(self._folder, settings.retention, self.progress.best_step)
 
 
 def _carry_over(source: RunFolder, folder: RunFolder, step: int, evaluated: int) -> None:
     """Leave `folder` with just the snapshots up to `step` and the media up to `evaluated`."""
-    kept = {snapshot.path: snapshot.step <= step for snapshot in snapshots_in(source.path)}
-    for shown in media_steps(source.path):
-        kept |= dict.fromkeys(media_at(source.path, shown).values(), shown <= evaluated)
-    for path, stays in kept.items():
+    kept = {snapshot.file: snapshot.step <= step for snapshot in snapshots_in(source.snapshots)}
+    for shown in media_steps(source.media):
+        kept |= dict.fromkeys(media_at(source.media, shown).values(), shown <= evaluated)
+    for file, stays in kept.items():
         if folder is not source and stays:
-            with files.replacing(folder.path / path.relative_to(source.path)) as partial_copy:
-                shutil.copyfile(path, partial_copy)
+            file.copy_to(folder.store / file.name_in(source.store))
         elif folder is source and not stays:
-            with files.writing(path):
-                path.unlink()
+            file.delete()
 
 
 def _copy_files(source: RunFolder, fork: RunFolder, recipe: schema.Recipe) -> schema.Recipe:
     """Give a fork the run's data schema and plug-ins, and return the recipe that names those."""
-    if source.plugins.is_dir():
-        shutil.copytree(source.plugins, fork.plugins)
-    shutil.copyfile(source.data, fork.data)
-    files.sync_tree(fork.path)
-    old, new = (f"{absolute(folder.plugins)}/" for folder in (source, fork))
+    source.plugins.copy_to(fork.plugins)
+    source.data.copy_to(fork.data)
+    old, new = (f"{absolute(folder.plugins.local())}/" for folder in (source, fork))
     return recipe.with_values({k: v.replace(old, new, 1) for k, v in plugin_files(recipe).items()})

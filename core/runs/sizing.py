@@ -7,9 +7,9 @@ import jax
 
 from trainer.config.errors import RunError
 from trainer.core.compile.strides import compile_all
-from trainer.core.devices import cluster, machine
+from trainer.core.devices import cluster, memory
 from trainer.core.host import notices
-from trainer.core.runs.plan import Plan, device_bytes, memory_may_run_out
+from trainer.core.runs.plan import Plan
 
 
 class Footprint:
@@ -17,11 +17,11 @@ class Footprint:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.state = device_bytes(plan.shapes)
+        self.state = memory.device_bytes(plan.shapes)
 
     @cached_property
     def steps(self) -> list[jax.stages.Compiled]:
-        with memory_may_run_out():
+        with memory.memory_may_run_out():
             return compile_all(self.plan.compile, self.plan.steps.programs)
 
     @cached_property
@@ -53,7 +53,7 @@ def _temporary_bytes(program: jax.stages.Compiled) -> int:
 def fewest_microbatches(plan: Plan, available: int, least: int = 1) -> Footprint | None:
     """The plan with the fewest micro-batches that fit in so many bytes, if any do."""
     experiment = plan.experiment
-    rows = experiment.recipe.run.batch_size // experiment.layout.shards
+    rows = experiment.settings.batch_size // experiment.layout.shards
     counts = [count for count in range(least, rows + 1) if rows % count == 0]
 
     @cache
@@ -73,11 +73,11 @@ def fewest_microbatches(plan: Plan, available: int, least: int = 1) -> Footprint
 
 def sized(plan: Plan) -> Plan:
     """The plan, with a number in place of `microbatches = "auto"` for this machine's devices."""
-    if plan.experiment.recipe.run.microbatches != "auto":
+    if not plan.experiment.settings.finds_microbatches:
         return plan
     devices = plan.experiment.layout.devices
     own = next(device for device in devices if device.process_index == jax.process_index())
-    limits = cluster.gather(machine.memory_of(own), cluster.PATIENCE)
+    limits = cluster.gather(memory.memory_of(own), cluster.PATIENCE)
     if None in limits:
         raise RunError("run.microbatches: this device does not report its memory. Give a number.")
     found = fewest_microbatches(plan, min(limits))
@@ -87,6 +87,6 @@ def sized(plan: Plan) -> Plan:
             "Try a lower eval.batch_size, model.remat = true for a transformer, run.precision = "
             '"bfloat16", devices.sharding = "fsdp" on more devices, or a smaller model.'
         )
-    count = found.plan.experiment.recipe.run.microbatches
+    count = found.plan.experiment.learner.microbatches
     notices.say(f"run.microbatches = {count} is the fewest that fit.")
     return found.plan

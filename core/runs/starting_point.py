@@ -1,16 +1,15 @@
 """Which checkpoint a run goes on from, and copying it for a fork while the run may still train."""
 
-import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from trainer.config.errors import InputError
 from trainer.core.host import notices
-from trainer.core.runs.stored import StoredRun
 from trainer.core.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.store import Store
+from trainer.core.storage.stored import StoredRun
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,8 @@ class HeldCheckpoints:
         self._held: list[tuple[Checkpoint, dict[str, BinaryIO]]] = []
 
     def hold(self, checkpoints: list[Checkpoint]) -> None:
-        def opened(path: Path) -> BinaryIO:
-            return self._closing.enter_context(path.open("rb"))
+        def opened(file: Store) -> BinaryIO:
+            return self._closing.enter_context(file.open())
 
         self._held = [
             (c, {n: opened(c.folder / n) for n in c.manifest["files"]}) for c in checkpoints
@@ -47,13 +46,11 @@ class HeldCheckpoints:
     def copy_to(self, fork: RunFolder, steps: set[int | None]) -> None:
         for checkpoint, opened in self._held:
             if checkpoint.step in steps:
-                copy = Checkpoint(fork.checkpoints / str(checkpoint.step), checkpoint.manifest)
+                copy = Checkpoint(fork.checkpoints / checkpoint.step, checkpoint.manifest)
                 for name, file in opened.items():
-                    (copy.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    with (copy.folder / name).open("wb") as out:
-                        shutil.copyfileobj(file, out)
+                    (copy.folder / name).put(file)
                 if checkpoint.frozen and copy.frozen and not copy.frozen.folder.exists():
-                    shutil.copytree(checkpoint.frozen.folder, copy.frozen.folder)
+                    checkpoint.frozen.folder.copy_to(copy.frozen.folder)
                 copy.verify().write_manifest()
 
 
@@ -73,7 +70,8 @@ def find_point(run: StoredRun, held: HeldCheckpoints | None) -> Point:
             )
     if checkpoint is None:
         return Point(None, {}, [], False, None)
-    progress, wanted = folder.progress_at(checkpoint), [checkpoint]
+    progress = folder.progress_at(checkpoint)
+    wanted = [checkpoint]
     if (best := progress["best_step"]) not in (None, checkpoint.step):
         try:
             wanted.append(folder.open(best).verify())

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.places import absolute
-from trainer.core.devices.machine import host_memory
+from trainer.core.devices.memory import host_memory
 from trainer.core.storage.checkpoint import Checkpoint
+from trainer.core.storage.store import Store
 
 _FOLDER = "arrays"
 _LARGE = 64 * 2**20
@@ -37,7 +38,7 @@ def import_orbax() -> None:
 
 
 def start_writing(
-    folder: Path, arrays: Mapping[str, jax.Array], timeout: float, waits: bool = False
+    folder: Store, arrays: Mapping[str, jax.Array], timeout: float, waits: bool = False
 ) -> Callable[[], None]:
     """Copy the arrays off the devices and start to write them. Returns the wait for the end.
 
@@ -46,7 +47,8 @@ def start_writing(
     import orbax.checkpoint as ocp
 
     stored = {name: _plain(array) for name, array in arrays.items() if array.size}
-    sizes, room = [array.nbytes for array in stored.values()], host_memory() // 4
+    sizes = [array.nbytes for array in stored.values()]
+    room = host_memory() // 4
     # A state that is large beside the host's memory leaves the devices in parts. The run waits.
     in_parts: dict[str, Any] = {}
     if sum(sizes) / jax.process_count() > room:
@@ -64,9 +66,8 @@ def start_writing(
         # writers compete with it for the cores. Copying first is several times as quick.
         stored = jax.block_until_ready(jax.device_put(stored, may_alias=False))
     with ExitStack() as held:
-        checkpointer.save(
-            held.enter_context(_plainly(folder)) / _FOLDER, args=ocp.args.PyTreeSave(stored)
-        )
+        path = held.enter_context(_plainly(folder.local()))
+        checkpointer.save(path / _FOLDER, args=ocp.args.PyTreeSave(stored))
         held.callback(checkpointer.close)
         if in_parts:
             checkpointer.wait_until_finished()
@@ -116,7 +117,8 @@ def read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, np.ndarray]:
 
 def digest(checkpoint: Checkpoint) -> str:
     """A hash of the names, forms and values of all the arrays, whatever their layout on disk."""
-    total, names = hashlib.sha256(), sorted(checkpoint.arrays)
+    total = hashlib.sha256()
+    names = sorted(checkpoint.arrays)
     ends = dict(zip(names, accumulate(_bytes(checkpoint.arrays[n]) for n in names), strict=True))
     for _, some in groupby(names, lambda name: ends[name] // _LARGE):  # A few in memory at a time.
         for name, array in sorted(read(checkpoint, some).items()):
@@ -142,7 +144,8 @@ def _read(checkpoint: Checkpoint, wanted: dict[str, Any]) -> dict[str, Any]:
         return {}
     request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
     # The handler itself, as the checkpointer around it would wait for other processes to read too.
-    handler, folder = ocp.PyTreeCheckpointHandler(), checkpoint.folder / _FOLDER
+    handler = ocp.PyTreeCheckpointHandler()
+    folder = (checkpoint.folder / _FOLDER).local()
     is_indexed = f"{_FOLDER}/{_INDEX}" in checkpoint.manifest["files"]
     with _plainly(folder) if is_indexed else _indexed(folder, handler) as path:
         return dict(handler.restore(epath.Path(path), args=request))

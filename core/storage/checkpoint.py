@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import RunError
 from trainer.core.host import files
 from trainer.core.storage.formats import FORMAT, SEAL, check_format, seal_of, sealed
+from trainer.core.storage.store import Store
 
 MANIFEST = "checkpoint.json"
 FROZEN = "frozen"
@@ -16,7 +16,7 @@ FROZEN = "frozen"
 class DamagedError(RunError):
     """A checkpoint's files are not the ones that were written."""
 
-    def __init__(self, folder: Path, fault: str) -> None:
+    def __init__(self, folder: Store, fault: str) -> None:
         super().__init__(f"The checkpoint {folder} is damaged: {fault}.")
         self.fault = fault
 
@@ -25,7 +25,7 @@ class DamagedError(RunError):
 class Checkpoint:
     """A checkpoint whose manifest has been read and found intact."""
 
-    folder: Path
+    folder: Store
     manifest: dict[str, Any]
 
     @property
@@ -58,11 +58,12 @@ class Checkpoint:
         )
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
+    def open(cls, folder: Store) -> "Checkpoint":
         try:
-            content = (folder / MANIFEST).read_bytes()
+            content = (folder / MANIFEST).get()
             manifest = json.loads(content)
-            seal, version = manifest.pop(SEAL, None), manifest["format"]
+            seal = manifest.pop(SEAL, None)
+            version = manifest["format"]
         except OSError as error:
             raise DamagedError(
                 folder, f"{MANIFEST} cannot be read ({files.reason(error)})"
@@ -87,19 +88,19 @@ class Checkpoint:
             self.folder, rest | {"format": FORMAT, "progress": progress, "history": history}
         )
 
-    def write_manifest(self, scratch: Path | None = None) -> None:
-        files.write_text(self.folder / MANIFEST, sealed(self.manifest), scratch)
+    def write_manifest(self, scratch: Store | None = None) -> None:
+        (self.folder / MANIFEST).put(sealed(self.manifest), scratch)
 
     def verify(self) -> "Checkpoint":
         """This checkpoint, if every file is as it was written. Orbax would not notice otherwise."""
         for name, expected in self.manifest["files"].items():
             try:
-                size = (self.folder / name).stat().st_size
+                size = (self.folder / name).status().size
                 if size != expected["bytes"]:
                     raise DamagedError(
                         self.folder, f"{name} has {size} of {expected['bytes']} bytes"
                     )
-                if files.sha256(self.folder / name) != expected["sha256"]:
+                if (self.folder / name).sha256() != expected["sha256"]:
                     raise DamagedError(self.folder, f"{name} has changed")
             except OSError as error:
                 fault = f"{name} cannot be read ({files.reason(error)})"
@@ -112,12 +113,8 @@ class Checkpoint:
         return self
 
 
-def hash_files(folder: Path) -> dict[str, dict[str, Any]]:
+def hash_files(folder: Store) -> dict[str, dict[str, Any]]:
     return {
-        path.relative_to(folder).as_posix(): {
-            "bytes": path.stat().st_size,
-            "sha256": files.sha256(path),
-        }
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
+        name: {"bytes": (folder / name).status().size, "sha256": (folder / name).sha256()}
+        for name in folder.files()
     }

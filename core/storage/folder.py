@@ -1,13 +1,8 @@
 """A run folder: where things are in it, who may write to it, and which checkpoint to use."""
 
-import fcntl
 import itertools
-import os
-import shutil
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,51 +12,46 @@ from trainer.core.host import files, notices
 from trainer.core.storage.checkpoint import FROZEN, Checkpoint, DamagedError
 from trainer.core.storage.history import history_fault
 from trainer.core.storage.metadata import Metadata, read_metadata, write_metadata
+from trainer.core.storage.store import LOCK, Store
 
 Result = TypeVar("Result")
 
-_LOCK = ".lock"
-_UNFINISHED = ".unfinished"
 
-
-class InUseError(InputError):
-    """Another process holds the folder."""
-
-
-@dataclass(frozen=True)
 class RunFolder:
-    """The paths of a run. run.json is written last, so a folder that has one is complete."""
+    """The parts of a run. run.json is written last, so a folder that has one is complete."""
 
-    path: Path
-
-    recipe = property(lambda self: self.path / "recipe.toml")
-    metadata = property(lambda self: self.path / "run.json")
-    data = property(lambda self: self.path / "data.json")
-    history = property(lambda self: self.path / "metrics.jsonl")
-    plugins = property(lambda self: self.path / "plugins")
-    checkpoints = property(lambda self: self.path / "checkpoints")
-    frozen = property(lambda self: self.path / FROZEN)
-    staging = property(lambda self: self.path / ".staging")
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.store = Store(path)
+        self.recipe = self.store / "recipe.toml"
+        self.metadata = self.store / "run.json"
+        self.data = self.store / "data.json"
+        self.history = self.store / "metrics.jsonl"
+        self.plugins = self.store / "plugins"
+        self.checkpoints = self.store / "checkpoints"
+        self.frozen = self.store / FROZEN
+        self.snapshots = self.store / "snapshots"
+        self.media = self.store / "media"
+        self.staging = self.store / ".staging"
+        self._unfinished = self.store / ".unfinished"
 
     @property
     def exists(self) -> bool:
-        began = self.recipe.is_file() or (self.data.is_file() and not self._is_marked)
+        began = self.recipe.is_file() or (self.data.is_file() and not self._unfinished.exists())
         return began and self.metadata.is_file()
-
-    @property
-    def _is_marked(self) -> bool:
-        return (self.path / _UNFINISHED).exists()
 
     @classmethod
     def locate(cls, path: Place) -> tuple["RunFolder", int | None]:
         """The run at `path`, and a step if `path` is one of its checkpoints."""
         path = user_path(path)
         whole = absolute(path)
-        folder, step = cls(path), None
+        folder = cls(path)
+        step = None
         if whole.parent.name == "checkpoints" and whole.name.isdecimal() and not folder.exists:
             root = path.parent.parent if path.parent.name == "checkpoints" else whole.parent.parent
-            folder, step = cls(root), int(whole.name)
-        if folder._is_marked and not folder.exists:
+            folder = cls(root)
+            step = int(whole.name)
+        if folder._unfinished.exists() and not folder.exists:
             raise InputError(
                 f"{path} was stopped while it was being made, before any step. Give the command "
                 "that made it again."
@@ -69,7 +59,7 @@ class RunFolder:
         if folder.data.is_file() and not folder.metadata.is_file():
             raise RunError(f"{folder.metadata} is missing. Restore it from a backup.")
         if not folder.exists:
-            state = "is not a run folder" if path.exists() else "does not exist"
+            state = "is not a run folder" if Store(path).exists() else "does not exist"
             raise InputError(
                 f"{path} {state}. A run is the folder that `trainer run` made, such as runs/NAME."
             )
@@ -86,22 +76,19 @@ class RunFolder:
 
     def hash_files(self) -> dict[str, str]:
         """The hashes for `Metadata.hashes`."""
-        paths = [
-            path for path in (self.data, *sorted(self.plugins.rglob("*.py"))) if path.is_file()
-        ]
-        named = {path.relative_to(self.path).as_posix(): path for path in paths}
-        return {
-            name: files.sha256(path) for name, path in named.items() if "/.partial-" not in name
-        }
+        code = [f"plugins/{name}" for name in self.plugins.files() if name.endswith(".py")]
+        names = [name for name in (self.data.name, *code) if "/.partial-" not in name]
+        return {n: (self.store / n).sha256() for n in names if (self.store / n).is_file()}
 
     def changed_files(self) -> dict[str, str]:
         """What is wrong with each file, beside the checkpoints and the history, by its name."""
         metadata, unsealed = read_metadata(self.metadata)
-        expected, found = dict(metadata.hashes), self.hash_files()
+        expected = dict(metadata.hashes)
+        found = self.hash_files()
         if metadata.recipe is not None:
             expected[self.recipe.name] = files.sha256_text(metadata.recipe)
         if self.recipe.is_file():
-            found[self.recipe.name] = files.sha256(self.recipe)
+            found[self.recipe.name] = self.recipe.sha256()
         faults = {self.metadata.name: "has lost its hash"} if unsealed else {}
         for name in (name for name in expected if found.get(name) != expected[name]):
             faults[name] = "has changed" if name in found else "is missing"
@@ -129,33 +116,32 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with `trainer resume {self.path}`, "
                 "or choose another folder with --dir."
             )
-        if self.path.exists():
-            entries = set(os.listdir(self.path)) if self.path.is_dir() else {self.path.name}
-            has_trained = self.metadata.is_file() and self.steps()
-            if has_trained or (entries - {_LOCK} and not self._is_marked):
-                raise InputError(f"{self.path} is not empty. Choose another folder with --dir.")
+        has_trained = self.metadata.is_file() and self.steps()
+        has_entries = self.store.is_file() or set(self.store.names()) - {LOCK}
+        if has_trained or (has_entries and not self._unfinished.exists()):
+            raise InputError(f"{self.path} is not empty. Choose another folder with --dir.")
 
     @contextmanager
     def creating(self) -> Iterator[None]:
         """Fill a new folder, under its lock. If that is cut short, the folder counts as unused."""
         self.check_unused()
+        self._unfinished.append(b"")
+        self.store.sync()
+        self.metadata.delete()
+        for leftover in (self.checkpoints, self.frozen, self.plugins):
+            leftover.discard()
         with files.writing(self.path):
-            (self.path / _UNFINISHED).touch()
-            files.sync(self.path)
-            self.metadata.unlink(missing_ok=True)
-            for leftover in (self.checkpoints, self.frozen, self.plugins):
-                shutil.rmtree(leftover, ignore_errors=True)
             yield
-            self.clear_leftovers()
-            files.sync(self.path.absolute().parent)
+        self.clear_leftovers()
+        Store(self.path.absolute().parent).sync()
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint folder, sound or not."""
-        names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []
+        names = self.checkpoints.names()
         return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
 
     def open(self, step: int) -> Checkpoint:
-        return Checkpoint.open(self.checkpoints / str(step))
+        return Checkpoint.open(self.checkpoints / step)
 
     def latest_sound(self) -> tuple[Checkpoint | None, dict[int, DamagedError]]:
         """The latest sound checkpoint, if the run ever saved, and the faults of later ones."""
@@ -221,55 +207,16 @@ class RunFolder:
             notices.warn(f"{error} That was the best step; using step {latest.step} instead.")
             return latest
 
-    def set_aside(self, path: Path, keep: bool = False) -> Path:
-        """Move or, with `keep`, copy something damaged out of the way, replacing nothing."""
-        names = itertools.chain([path.name], (f"{path.name}-{n}" for n in itertools.count(2)))
-        place = next(p for name in names if not (p := self.path / "damaged" / name).exists())
-        with files.writing(place):
-            place.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, place) if keep else path.rename(place)
-        return place
+    def place_for_damaged(self, name: str) -> Store:
+        """Where something damaged can be set aside without replacing anything."""
+        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        places = (self.store / "damaged" / name for name in names)
+        return next(place for place in places if not place.exists())
 
     def clear_leftovers(self) -> None:
         """Remove what a killed process would have removed."""
-        shutil.rmtree(self.staging, ignore_errors=True)
-        with files.writing(self.path):
-            for leftover in (self.path / _UNFINISHED, *self.path.glob(".partial-*")):
-                leftover.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(folder: Path, tries: int = 10) -> Iterator[None]:
-    """Be the one writer of `folder`. The kernel frees the lock however this process ends."""
-    with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / _LOCK).open("a")
-    with file:
-        try:
-            for _ in range(tries):  # `is_locked` holds it for an instant.
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.01)
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InUseError(
-                f"{folder} is in use: another process is writing to it. Wait for that one to end, "
-                "or stop it."
-            ) from None
-        except OSError as error:
-            notices.warn(
-                f"{folder} cannot be locked ({files.reason(error)}), so a second process that "
-                "writes to it would not be refused."
-            )
-        yield
-
-
-def is_locked(folder: Path) -> bool:
-    """Whether a live process is writing to `folder`."""
-    try:
-        with (folder / _LOCK).open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        self.staging.discard()
+        self._unfinished.delete()
+        for name in self.store.names():
+            if name.startswith(".partial-"):
+                (self.store / name).delete()

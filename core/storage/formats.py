@@ -1,17 +1,17 @@
 """The number of the run folder's format, and JSON that holds a hash of itself."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import InputError
 from trainer.core.host import files
+from trainer.core.storage.store import Store
 
 FORMAT = 2
 SEAL = "sha256"
 
 
-def check_format(path: Path, version: object) -> None:
+def check_format(path: Store, version: object) -> None:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(
             f"{path} has format {version}, and this trainer reads up to format {FORMAT}. "

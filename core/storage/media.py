@@ -3,32 +3,29 @@
 import struct
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from trainer.core.host import files
+from trainer.core.storage.store import Store
 
 _COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # PNG's numbers for grey, RGB and RGBA.
 
 
-def write_media(folder: Path, media: Mapping[str, Any]) -> None:
+def write_media(folder: Store, media: Mapping[str, Any]) -> None:
     """Write strings and trainer.Images under their names."""
     for name, value in media.items():
         if isinstance(value, str):
-            files.write_text(folder / f"{name}.txt", value)
+            (folder / f"{name}.txt").put(value)
         else:
-            with files.replacing(folder / f"{name}.png") as partial:
-                partial.write_bytes(_png(value.pixels))
+            (folder / f"{name}.png").put(_png(value.pixels))
 
 
-def media_steps(run: Path) -> list[int]:
-    return sorted(int(path.name) for path in run.glob("media/*") if path.name.isdecimal())
+def media_steps(media: Store) -> list[int]:
+    return sorted(int(name) for name in media.names() if name.isdecimal())
 
 
-def media_at(run: Path, step: int) -> dict[str, Path]:
-    folder = run / "media" / str(step)
-    paths = [path for path in sorted(folder.rglob("[!.]*")) if path.suffix in (".png", ".txt")]
-    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
+def media_at(media: Store, step: int) -> dict[str, Store]:
+    names = [name for name in (media / step).files() if name.endswith((".png", ".txt"))]
+    return {name[:-4]: media / step / name for name in names if "/." not in f"/{name}"}
 
 
 def _png(pixels: Any) -> bytes:

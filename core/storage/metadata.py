@@ -1,19 +1,23 @@
 """run.json: what a run knows about itself. Writing it is what commits a start or a change."""
 
+import importlib.metadata
 import json
-from pathlib import Path
+import platform
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from trainer import __version__
 from trainer.config.errors import RunError
 from trainer.config.validation import dotted
-from trainer.core.host import files
 from trainer.core.storage.formats import SEAL, check_format, seal_of, sealed
+from trainer.core.storage.store import Store
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True, serialize_by_alias=True)
 
 
 class StoredParameter(_Strict):
@@ -29,12 +33,12 @@ class Earlier(_Strict):
 
 
 class Metadata(_Strict):
-    """Format 1 lacks the fields from `began` on.
+    """Format 1 lacks the fields from `initial_format` on.
 
     Attributes:
         plugins: For each copy of a plug-in file, where the original was.
         devices: The recipe's `platform` and `count`, which belong to the machine.
-        began: The format in which the run was started.
+        initial_format: The format in which the run was started.
         failed: The error, other than divergence, that ended its last stretch of training.
         pruned: Whether a search stopped it as hopeless.
         recipe: The text of recipe.toml as it was last accepted.
@@ -54,7 +58,7 @@ class Metadata(_Strict):
     has_saved: bool = False
     finished: bool = False
     diverged: str | None = None
-    began: int = 1
+    initial_format: int = Field(1, alias="began")
     failed: str | None = None
     pruned: bool = False
     recipe: str | None = None
@@ -64,29 +68,32 @@ class Metadata(_Strict):
     earlier: list[Earlier] = []
 
 
-def read_metadata(path: Path) -> tuple[Metadata, bool]:
+def read_metadata(file: Store) -> tuple[Metadata, bool]:
     """The metadata, and whether it has lost the hash that it was written with."""
-    stored = files.read_json(path)
+    stored = file.get_json()
     seal = stored.pop(SEAL, None) if isinstance(stored, dict) else None
-    check_format(path.parent, stored.get("format") if isinstance(stored, dict) else None)
+    check_format(file.parent, stored.get("format") if isinstance(stored, dict) else None)
     try:
         metadata = Metadata.model_validate(stored)
     except ValidationError as failure:
         error = failure.errors()[0]
         raise RunError(
-            f"{path} is damaged ({dotted(error['loc']) or 'all of it'}: {error['msg']}). "
+            f"{file} is damaged ({dotted(error['loc']) or 'all of it'}: {error['msg']}). "
             "Restore it from a backup."
         ) from None
     if seal not in (None, seal_of(stored)):
         raise RunError(
-            f"{path} has changed since it was written. Restore it from a backup or, if all that "
+            f"{file} has changed since it was written. Restore it from a backup or, if all that "
             f'it says is right, remove its last entry, "{SEAL}".'
         )
     return metadata, seal is None and metadata.format > 1
 
 
-def write_metadata(path: Path, metadata: Metadata) -> None:
+def write_metadata(file: Store, metadata: Metadata) -> None:
     content = metadata.model_dump(exclude_unset=metadata.format == 1)
-    files.write_text(
-        path, sealed(content) if metadata.format > 1 else json.dumps(content, indent=1)
-    )
+    file.put(sealed(content) if metadata.format > 1 else json.dumps(content, indent=1))
+
+
+def versions() -> dict[str, str]:
+    found = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"trainer": __version__, "python": platform.python_version(), **found}

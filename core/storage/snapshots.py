@@ -2,9 +2,9 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import safetensors
@@ -13,6 +13,7 @@ from trainer.config.errors import InputError, RunError
 from trainer.core.host import files
 from trainer.core.host.tensors import open_safetensors, write_safetensors
 from trainer.core.protocols.model import HostWeights
+from trainer.core.storage.store import Store
 
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError, InputError)
 
@@ -21,30 +22,30 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorE
 class Snapshot:
     """One file, whose own metadata has a hash of each array."""
 
-    path: Path
+    file: Store
 
     @property
     def target(self) -> str:
-        return self.path.parent.name
+        return self.file.parent.name
 
     @property
     def step(self) -> int:
-        return int(self.path.stem)
+        return int(self.file.name.removesuffix(".safetensors"))
 
     @classmethod
-    def of(cls, run: Path, target: str, step: int) -> "Snapshot":
-        return cls(run / "snapshots" / target / f"{step}.safetensors")
+    def of(cls, snapshots: Store, target: str, step: int) -> "Snapshot":
+        return cls(snapshots / target / f"{step}.safetensors")
 
     def write(self, weights: HostWeights) -> None:
         hashes = {name: self._hash(array) for name, array in weights.items()}
-        write_safetensors(self.path, weights, sha256=json.dumps(hashes))
+        write_safetensors(self.file.local(), weights, sha256=json.dumps(hashes))
 
     def arrays(self, names: Collection[str] | None = None) -> Iterator[tuple[str, np.ndarray]]:
         """Those with these names, or all, one at a time and each checked."""
         try:
-            with safetensors.safe_open(self.path, "numpy") as file:
+            with safetensors.safe_open(self.file.local(), "numpy") as file:
                 hashes = json.loads(file.metadata()["sha256"])
-            tensors = open_safetensors(self.path)
+            tensors = open_safetensors(self.file.local())
             for name, digest in hashes.items():
                 if names is None or name in names:
                     if self._hash(array := tensors[name].read()) != digest:
@@ -52,7 +53,7 @@ class Snapshot:
                     yield name, array
         except _UNREADABLE as error:
             raise RunError(
-                f"The snapshot {self.path} is damaged ({files.reason(error)})."
+                f"The snapshot {self.file} is damaged ({files.reason(error)})."
             ) from None
 
     def is_sound(self) -> bool:
@@ -67,6 +68,7 @@ class Snapshot:
         return digest.hexdigest()
 
 
-def snapshots_in(run: Path) -> list[Snapshot]:
-    found = [Snapshot(p) for p in run.glob("snapshots/*/*.safetensors") if p.stem.isdecimal()]
+def snapshots_in(snapshots: Store) -> list[Snapshot]:
+    names = [name for name in snapshots.files() if re.fullmatch(r"[^/]+/\d+\.safetensors", name)]
+    found = [Snapshot(snapshots / name) for name in names]
     return sorted(found, key=lambda snapshot: (snapshot.step, snapshot.target))

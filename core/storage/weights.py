@@ -7,8 +7,9 @@ import jax
 
 from trainer.config.errors import InputError, listing, suggestion
 from trainer.core.host.tensors import read_safetensors
-from trainer.core.parameters.lag import Lag, overlay
+from trainer.core.parameters.tables import overlay
 from trainer.core.protocols.model import HostWeights
+from trainer.core.sparse.lazy_ema import LazyEMA
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 
@@ -24,7 +25,7 @@ def read_copy(checkpoint: Checkpoint, target: str) -> dict[str, Any]:
     copy: dict[str, Any] = section(checkpoint, f"targets/{target}")
     for table in [name.removesuffix("/gaps") for name in copy if name.endswith("/gaps")]:
         if f"model/{table}" in checkpoint.arrays:
-            copy[table] = Lag(copy.pop(f"{table}/gaps"), copy.pop(f"{table}/clock"))
+            copy[table] = LazyEMA(copy.pop(f"{table}/gaps"), copy.pop(f"{table}/clock"))
     return copy
 
 

@@ -1,25 +1,23 @@
 """Saving in the background: write aside, hash, open, sync, rename, and only then retire."""
 
-import shutil
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from trainer.config import schema
 from trainer.config.errors import RunError
 from trainer.core.devices import cluster
 from trainer.core.host import files, notices
 from trainer.core.host.background import in_background
 from trainer.core.storage import arrays
-from trainer.core.storage.checkpoint import MANIFEST, Checkpoint, hash_files
+from trainer.core.storage.checkpoint import Checkpoint, hash_files
 from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.formats import FORMAT, sealed
-from trainer.core.storage.frozen import FrozenStore, retire_frozen
+from trainer.core.storage.formats import FORMAT
+from trainer.core.storage.frozen import FrozenArrays, retire_frozen
+from trainer.core.storage.store import Store
 
 # A save may take the cluster's timeout plus the time to write at this many bytes a second.
 _SLOWEST_DISK = 10 * 2**20
@@ -27,21 +25,18 @@ _SLOWEST_DISK = 10 * 2**20
 
 @dataclass(frozen=True)
 class Retention:
-    """Keep the `last` so many checkpoints, the best, those at multiples of `every`, and `kept`."""
+    """Keep the `last` so many checkpoints, the best, and those at multiples of `every`."""
 
     last: int
     every: int | None = None
-    kept: Collection[int] = ()
-
-    @classmethod
-    def of(cls, settings: schema.Checkpoint, folder: RunFolder) -> "Retention":
-        return cls(settings.keep, settings.keep_every, folder.read_metadata().kept)
 
     def is_for_good(self, step: int) -> bool:
-        return step in self.kept or bool(self.every and step % self.every == 0)
+        return bool(self.every and step % self.every == 0)
 
-    def retires(self, steps: list[int], best: int | None) -> list[int]:
-        return [step for step in steps[: -self.last] if step != best and not self.is_for_good(step)]
+    def retires(self, steps: list[int], kept: Collection[int | None]) -> list[int]:
+        return [
+            step for step in steps[: -self.last] if step not in kept and not self.is_for_good(step)
+        ]
 
 
 class CheckpointWriter:
@@ -62,9 +57,12 @@ class CheckpointWriter:
         timeout: float = 120,
         frozen: Collection[str] = (),
     ) -> None:
-        self._folder, self._retention, self._origin = folder, retention, origin
-        self._newest, self._timeout = start.step if start else None, timeout
-        self._frozen = FrozenStore(folder, frozen, start)
+        self._folder = folder
+        self._retention = retention
+        self._origin = origin
+        self._newest = start.step if start else None
+        self.timeout = timeout
+        self._frozen = FrozenArrays(folder, frozen, start)
         self._saving: Future[None] | None = None
         self._waiting_limit = timeout
 
@@ -88,17 +86,19 @@ class CheckpointWriter:
         patience = 7 * 86400.0 if cluster.is_alone() else self._patience(leaves)
         try:
             manifest |= self._frozen.entry(leaves, step, patience)
-            staged.mkdir(parents=True, exist_ok=True)
+            staged.make_folder()
             own = {name: leaves[name] for name in leaves.keys() - self._frozen.names}
             written = arrays.start_writing(staged, own, patience)
         except Exception as error:
             raise self._failure(step, error) from None
         self._saving = in_background(lambda: self._finish(written, staged, manifest))
-        self._newest, self._waiting_limit = step, patience
+        self._newest = step
+        self._waiting_limit = patience
 
     def wait(self) -> None:
         """Wait for the save in progress. If it failed on any process, raise on all."""
-        saving, self._saving = self._saving, None
+        saving = self._saving
+        self._saving = None
         if saving:
             cluster.together(saving.result, self._waiting_limit)
 
@@ -106,12 +106,12 @@ class CheckpointWriter:
         """Give the save in progress its chance to finish, while another error is on its way up."""
         if self._saving:
             with suppress(RunError, TimeoutError):
-                self._saving.result(None if cluster.is_alone() else self._timeout)
+                self._saving.result(None if cluster.is_alone() else self.timeout)
 
     def _patience(self, leaves: Mapping[str, jax.Array]) -> float:
-        return self._timeout + sum(array.nbytes for array in leaves.values()) / _SLOWEST_DISK
+        return self.timeout + sum(array.nbytes for array in leaves.values()) / _SLOWEST_DISK
 
-    def _finish(self, written: Callable[[], None], staged: Path, manifest: dict[str, Any]) -> None:
+    def _finish(self, written: Callable[[], None], staged: Store, manifest: dict[str, Any]) -> None:
         try:
             written()
             if cluster.is_leader():
@@ -122,11 +122,8 @@ class CheckpointWriter:
     def _commit(self, staged: Checkpoint) -> None:
         folder = self._folder
         arrays.check_opens(staged)
-        (staged.folder / MANIFEST).write_text(sealed(staged.manifest))
-        files.sync_tree(staged.folder)
-        folder.checkpoints.mkdir(exist_ok=True)
-        staged.folder.rename(folder.checkpoints / str(staged.step))
-        files.sync(folder.checkpoints)
+        staged.write_manifest()
+        staged.folder.commit_to(folder.checkpoints / staged.step)
         folder.update_metadata(has_saved=True)
         retire(folder, self._retention, staged.progress["best_step"])
 
@@ -137,7 +134,7 @@ class CheckpointWriter:
 
     def _failure(self, step: int, error: Exception) -> RunError:
         if cluster.is_leader():
-            shutil.rmtree(self._folder.staging, ignore_errors=True)
+            self._folder.staging.discard()
         steps = self._folder.steps()
         kept = f"The checkpoint at step {steps[-1]} is whole" if steps else "Nothing was saved yet"
         return RunError(
@@ -148,21 +145,17 @@ class CheckpointWriter:
 
 def retire(folder: RunFolder, retention: Retention, best: int | None) -> None:
     """Remove the checkpoints no longer wanted. Each leaves by a rename, so none is ever partial."""
-    with files.writing(folder.checkpoints):
-        for step in retention.retires(folder.steps(), best):
-            folder.staging.mkdir(exist_ok=True)
-            (folder.checkpoints / str(step)).rename(folder.staging / f"retired-{step}")
-            files.sync(folder.checkpoints)
-            shutil.rmtree(folder.staging / f"retired-{step}")
-        retire_frozen(folder)
+    for step in retention.retires(folder.steps(), [best, *folder.read_metadata().kept]):
+        retired = folder.staging / f"retired-{step}"
+        (folder.checkpoints / step).move_to(retired)
+        retired.delete()
+    retire_frozen(folder)
 
 
 def check_room(folder: RunFolder, checkpoint_bytes: int, copies: int, frozen_bytes: int) -> None:
     """Refuse a disk with no room for one checkpoint; warn of one that cannot hold `copies`."""
-    place = next(
-        path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists()
-    )
-    free, size = shutil.disk_usage(place).free, notices.size_text(checkpoint_bytes)
+    free = folder.store.free_bytes()
+    size = notices.size_text(checkpoint_bytes)
     once = 0 if folder.frozen.exists() else frozen_bytes
     if free < checkpoint_bytes + once:
         raise RunError(

@@ -12,14 +12,14 @@ import numpy as np
 
 from trainer.config.errors import listing
 from trainer.config.overrides import flatten
-from trainer.core.devices import machine
+from trainer.core.assembly import changes
+from trainer.core.compile.programs import Program
+from trainer.core.devices import machine, memory
 from trainer.core.host import notices
-from trainer.core.learner.programs import Program
-from trainer.core.runs import changes
 from trainer.core.runs.launch import build
-from trainer.core.runs.plan import Plan, device_bytes
+from trainer.core.runs.plan import Plan
 from trainer.core.runs.sizing import sized
-from trainer.core.sweeps.trials import Entry, Sweep
+from trainer.core.sweeps.trials import Sweep, Trial
 
 _MOST_LANES = 256  # Each holds files open.
 _IN_STEP = ("eval.every", "log.every", "checkpoint", "run.batch_size", "run.max_time", "devices")
@@ -29,7 +29,7 @@ _IN_STEP = ("eval.every", "log.every", "checkpoint", "run.batch_size", "run.max_
 class Lane:
     """A trial with its plan, and its step traced for a given `is_logged`."""
 
-    entry: Entry
+    trial: Trial
     plan: Plan
     trace: Callable[[bool | None], tuple[Program, Any]]
 
@@ -38,23 +38,23 @@ class Lane:
         return self.trace(True if self.plan.experiment.learner.platform == "gpu" else None)
 
 
-def group(sweep: Sweep, entries: list[Entry]) -> list[list[Lane] | Entry]:
+def group(sweep: Sweep, trials: list[Trial]) -> list[list[Lane] | Trial]:
     """Groups to fuse, and trials to train alone. Finished trials count, so that lanes stay put."""
     alike: dict[Any, list[Lane]] = {}
-    alone: dict[Entry, str] = {}
+    alone: dict[Trial, str] = {}
     traces: dict[str, Any] = {}
     data: dict[str, Any] = {}
-    with notices.progress("Tracing the trials", len(entries)) as done:
-        for index, entry in enumerate(entries, 1):
-            devices = entry.written.devices
+    with notices.progress("Tracing the trials", len(trials)) as done:
+        for index, trial in enumerate(trials, 1):
+            devices = trial.written.devices
             if devices.mesh or devices.sharding == "fsdp" or (devices.count or 1) > 1:
-                alone[entry] = "it is itself spread over devices"
+                alone[trial] = "it is itself spread over devices"
                 continue
-            with sweep.about(entry):
-                lane = _lane(entry, traces, data)
+            with sweep.about(trial):
+                lane = _lane(trial, traces, data)
                 experiment = lane.plan.experiment
                 if experiment.data.stream or experiment.data.workers:
-                    alone[entry] = "its data is read in order, by a stream or by workers"
+                    alone[trial] = "its data is read in order, by a stream or by workers"
                     continue
                 written = flatten(experiment.recipe.as_dict()).items()
                 shared = [
@@ -68,33 +68,34 @@ def group(sweep: Sweep, entries: list[Entry]) -> list[list[Lane] | Entry]:
                 ).append(lane)
             done(index)
 
-    work: list[list[Lane] | Entry] = []
-    firsts: list[Entry] = []
+    work: list[list[Lane] | Trial] = []
+    firsts: list[Trial] = []
     for lanes in alike.values():
         parts = math.ceil(len(lanes) / _room(lanes[0]))
         for part, places in enumerate(np.array_split(np.arange(len(lanes)), parts)):
             some = [lanes[place] for place in places]
-            work.append(some if some[1:] else some[0].entry)
+            work.append(some if some[1:] else some[0].trial)
             notices.say(
-                f"Group {len(work)}: {_described(some)}{_reason(some[0].entry, firsts, part > 0)}."
+                f"Group {len(work)}: {_described(some)}{_reason(some[0].trial, firsts, part > 0)}."
             )
-        firsts.append(lanes[0].entry)
-    for entry, why in alone.items():
-        notices.say(f"{entry.name} trains alone, as {why}.")
+        firsts.append(lanes[0].trial)
+    for trial, why in alone.items():
+        notices.say(f"{trial.name} trains alone, as {why}.")
     return [*work, *alone]
 
 
-def _lane(entry: Entry, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
-    run, recipe = entry.run, entry.recipe
+def _lane(trial: Trial, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
+    run = trial.run
+    recipe = trial.recipe
     layout = machine.find_layout(recipe.devices, under_vmap=True)
     experiment = build(changes.inherit(recipe, run) if run else recipe, run, layout)
     # Trials on the same data hold one copy of it, and seeds of one setting share one trace.
     content = json.dumps(
-        [entry.written.as_dict().get("data"), experiment.data.schema.to_json()], default=str
+        [trial.written.as_dict().get("data"), experiment.data.schema.to_json()], default=str
     )
     plan = sized(Plan(replace(experiment, data=data.setdefault(content, experiment.data))))
-    setting = repr({key: value for key, value in entry.settings.items() if key != "run.seed"})
-    return Lane(entry, plan, traces.setdefault(setting, cache(partial(trace_step, plan))))
+    setting = repr({key: value for key, value in trial.settings.items() if key != "run.seed"})
+    return Lane(trial, plan, traces.setdefault(setting, cache(partial(trace_step, plan))))
 
 
 def trace_step(plan: Plan, is_logged: bool | None) -> tuple[Program, Any]:
@@ -115,27 +116,27 @@ def trace_step(plan: Plan, is_logged: bool | None) -> tuple[Program, Any]:
 
 def _room(lane: Lane) -> int:
     """How many such trials fit. Each has its state in a lane, outside it, and at its best."""
-    each = 3 * device_bytes(lane.plan.shapes) + lane.traced[0].bytes // 4
-    memory = machine.memory_of(lane.plan.experiment.layout.devices[0]) or 2**33
-    return min(max(memory // 2 // each, 1), _MOST_LANES)
+    each = 3 * memory.device_bytes(lane.plan.shapes) + lane.traced[0].bytes // 4
+    available = memory.memory_of(lane.plan.experiment.layout.devices[0]) or 2**33
+    return min(max(available // 2 // each, 1), _MOST_LANES)
 
 
 def _described(lanes: list[Lane]) -> str:
-    settings = [lane.entry.settings for lane in lanes]
+    settings = [lane.trial.settings for lane in lanes]
     varied = [key for key in settings[0] if any(each[key] != settings[0][key] for each in settings)]
     return (
         f"{len(lanes)} trials as one program, differing in {listing(varied)}"
         if varied
-        else f"{lanes[0].entry.name} alone"
+        else f"{lanes[0].trial.name} alone"
     )
 
 
-def _reason(entry: Entry, firsts: list[Entry], is_overflow: bool) -> str:
+def _reason(trial: Trial, firsts: list[Trial], is_overflow: bool) -> str:
     if is_overflow or not firsts:
         return "; memory allows no more in the group before" * is_overflow
     keys = min(
-        ([k for k, v in entry.settings.items() if v != other.settings[k]] for other in firsts),
+        ([k for k, v in trial.settings.items() if v != other.settings[k]] for other in firsts),
         key=len,
     )
-    values = listing(f"{key} = {entry.settings[key]}" for key in keys)
+    values = listing(f"{key} = {trial.settings[key]}" for key in keys)
     return f"; {values} changes the shapes, the operations, the data or the intervals"

@@ -12,91 +12,84 @@ from typing import Any
 
 from trainer.config.errors import InputError
 from trainer.config.grid import Span
-from trainer.core.host import files, notices
-from trainer.core.runs.ranking import Ranking
+from trainer.core.host import notices
+from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
-from trainer.core.sweeps.trials import Entry, Sweep
+from trainer.core.storage.store import Store
+from trainer.core.sweeps.ranking import Ranking
+from trainer.core.sweeps.trials import Sweep, Trial
 
 Axes = Mapping[str, list[Any] | Span]
 
-_RANDOM_AT_FIRST, _REDRAWS = 8, 50
+_RANDOM_AT_FIRST = 8
+_REDRAWS = 50
 # A trial stops once it is worse than this percentile of the finished ones were at its step.
-_PERCENTILE, _FINISHED_BEFORE_PRUNING = 25.0, 3
+_PERCENTILE = 25.0
+_FINISHED_BEFORE_PRUNING = 3
 
 
-class Judge:
+class Study:
     """Optuna's view of the trials so far."""
 
     def __init__(self, ranking: Ranking, axes: Axes) -> None:
-        self._optuna, self._ranking, self._axes = (
-            notices.import_extra("optuna", "A search"),
-            ranking,
-            axes,
-        )
-        self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
+        self.optuna = notices.import_extra("optuna", "A search")
+        self._ranking = ranking
+        self._axes = axes
+        self.optuna.logging.set_verbosity(self.optuna.logging.ERROR)
         self._ended: dict[Path, Any] = {}
-        self.entries: list[Entry] = []
-
-    def is_hopeless(self, folder: Path, step: int) -> bool:
-        pruner = self._optuna.pruners.PercentilePruner(
-            _PERCENTILE, n_startup_trials=_FINISHED_BEFORE_PRUNING
-        )
-        trial = self._study(pruner=pruner).ask()
-        for at, value in self._curve(folder).items():
-            trial.report(value, at)
-        return trial.should_prune()
+        self.trials: list[Trial] = []
 
     def draw(self, number: int, attempt: int) -> dict[str, Any]:
-        samplers, seed = self._optuna.samplers, number * _REDRAWS + attempt
+        samplers = self.optuna.samplers
+        seed = number * _REDRAWS + attempt
         with warnings.catch_warnings(action="ignore"):  # It calls these two options experimental.
             sampler = samplers.TPESampler(
                 n_startup_trials=_RANDOM_AT_FIRST, multivariate=True, constant_liar=True, seed=seed
             )
-            study = self._study(sampler=samplers.RandomSampler(seed) if attempt > 2 else sampler)
+            study = self.create(sampler=samplers.RandomSampler(seed) if attempt > 2 else sampler)
             drawn = study.ask(self._distributions()).params
         return {key: _value(axis, drawn[key]) for key, axis in self._axes.items()}
 
-    def _study(self, **parts: Any) -> Any:
+    def create(self, **parts: Any) -> Any:
         direction = "minimize" if self._ranking.mode == "min" else "maximize"
-        study = self._optuna.create_study(direction=direction, **parts)
-        for entry in self.entries:
-            study.add_trial(self._ended.get(entry.folder.path) or self._told(entry))
+        study = self.optuna.create_study(direction=direction, **parts)
+        for trial in self.trials:
+            study.add_trial(self._ended.get(trial.folder.path) or self._told(trial))
         return study
 
-    def _told(self, entry: Entry) -> Any:
-        states, ending = self._optuna.trial.TrialState, entry.ending
-        curve, params = self._curve(entry.folder.path), {}
+    def _told(self, trial: Trial) -> Any:
+        states = self.optuna.trial.TrialState
+        ending = trial.ending
+        curve = self.curve(trial.folder)
+        params = {}
         for key, axis in self._axes.items():
             params[key] = (
-                entry.settings[key] if isinstance(axis, Span) else axis.index(entry.settings[key])
+                trial.settings[key] if isinstance(axis, Span) else axis.index(trial.settings[key])
             )
         told = {"state": states.PRUNED if ending else states.RUNNING}  # Divergence ranks last, too.
         if ending == "finished" and curve:
-            best = (min if self._ranking.mode == "min" else max)(curve.values())
-            told = {
-                "state": states.COMPLETE,
-                "value": best if self._ranking.best else curve[max(curve)],
-            }
+            told = {"state": states.COMPLETE, "value": curve[max(curve)]}
             # One that ran out of patience stands at its last value from then on.
-            every, steps = entry.written.eval.every, entry.folder.read_metadata().steps
+            every = trial.written.eval.every
+            steps = trial.folder.read_metadata().steps
             curve |= dict.fromkeys(range(max(curve), steps, every or steps), curve[max(curve)])
-        trial = self._optuna.trial.create_trial(
+        created = self.optuna.trial.create_trial(
             params=params, distributions=self._distributions(), intermediate_values=curve, **told
         )
-        return self._ended.setdefault(entry.folder.path, trial) if ending else trial
+        return self._ended.setdefault(trial.folder.path, created) if ending else created
 
-    def _curve(self, folder: Path) -> dict[int, float]:
+    def curve(self, folder: RunFolder) -> dict[int, float]:
         """At each evaluation, the value by which the run would be ranked if it ended there."""
-        key, curve = self._ranking.key, {}
-        best: list[float] = []
-        for record in read_history(folder / "metrics.jsonl"):
-            if record.get(key) is not None:
-                best = [(min if self._ranking.mode == "min" else max)([*best, record[key]])]
-                curve[record["step"]] = best[0] if self._ranking.best else record[key]
+        curve: dict[int, float] = {}
+        standing: list[tuple[int, float]] = []
+        for record in read_history(folder.history):
+            if (value := record.get(self._ranking.metric)) is not None:
+                standing = [self._ranking.pick([*standing, (record["step"], value)])]
+                curve[record["step"]] = standing[0][1]
         return curve
 
     def _distributions(self) -> dict[str, Any]:
-        kinds = self._optuna.distributions
+        kinds = self.optuna.distributions
 
         def of(axis: list[Any] | Span) -> Any:
             if not isinstance(axis, Span):
@@ -108,30 +101,46 @@ class Judge:
         return {key: of(axis) for key, axis in self._axes.items()}
 
 
+class Pruner:
+    def __init__(self, study: Study) -> None:
+        self._study = study
+
+    def should_prune(self, folder: RunFolder) -> bool:
+        rule = self._study.optuna.pruners.PercentilePruner(
+            _PERCENTILE, n_startup_trials=_FINISHED_BEFORE_PRUNING
+        )
+        asked = self._study.create(pruner=rule).ask()
+        for step, value in self._study.curve(folder).items():
+            asked.report(value, step)
+        return bool(asked.should_prune())
+
+
 class Search:
     """The settings that have been drawn, which all workers share through search.json."""
 
-    def __init__(self, sweep: Sweep, axes: Axes, count: int, judge: Judge) -> None:
-        self._sweep, self._count, self._judge = sweep, count, judge
-        self._file, self._space = sweep.folder / "search.json", repr(dict(axes))
+    def __init__(self, sweep: Sweep, axes: Axes, count: int, study: Study) -> None:
+        self._sweep = sweep
+        self._count = count
+        self._study = study
+        self._file = Store(sweep.folder) / "search.json"
+        self._space = repr(dict(axes))
         self._points: list[dict[str, Any]] = []
-        self._rounds: list[list[Entry]] = []
+        self._rounds: list[list[Trial]] = []
 
-    def rounds(self) -> list[list[Entry]]:
+    def rounds(self) -> list[list[Trial]]:
         """The trials so far, as they were drawn together."""
         stored: dict[str, Any] = (
-            files.read_json(self._file)
-            if self._file.exists()
-            else {"space": self._space, "rounds": []}
+            self._file.get_json() if self._file.exists() else {"space": self._space, "rounds": []}
         )
         if stored["space"] != self._space:
             raise InputError(
                 f"{self._sweep.folder} holds a search of other ranges. Choose another --dir."
             )
         for points in stored["rounds"][len(self._rounds) :]:
-            self._rounds.append([entry for point in points for entry in self._sweep.at(point)])
-        self._stored, self._points = stored, [point for each in stored["rounds"] for point in each]
-        self._judge.entries = [entry for each in self._rounds for entry in each]
+            self._rounds.append([trial for point in points for trial in self._sweep.at(point)])
+        self._stored = stored
+        self._points = [point for each in stored["rounds"] for point in each]
+        self._study.trials = [trial for each in self._rounds for trial in each]
         return self._rounds
 
     def draw(self, most: int) -> bool:
@@ -146,14 +155,12 @@ class Search:
         self.rounds()
         fresh: list[dict[str, Any]] = []
         for number in range(len(self._points), min(len(self._points) + most, self._count)):
-            tries = (self._judge.draw(number, attempt) for attempt in range(_REDRAWS))
+            tries = (self._study.draw(number, attempt) for attempt in range(_REDRAWS))
             if point := next((p for p in tries if p not in self._points and p not in fresh), None):
                 fresh.append(point)
-                self._judge.entries += self._sweep.at(point)
+                self._study.trials += self._sweep.at(point)
         if fresh:
-            files.write_json(
-                self._file, self._stored | {"rounds": [*self._stored["rounds"], fresh]}
-            )
+            self._file.put_json(self._stored | {"rounds": [*self._stored["rounds"], fresh]})
         return bool(fresh)
 
 

@@ -14,18 +14,19 @@ from trainer.config import schema
 from trainer.config.errors import InputError
 from trainer.config.grid import MAX_TRIALS
 from trainer.config.recipe import in_recipe, read_recipe
+from trainer.core.assembly import changes
 from trainer.core.assembly.resolve import resolve
 from trainer.core.host import files
-from trainer.core.runs import changes
-from trainer.core.runs.ranking import INCIDENTAL
-from trainer.core.runs.stored import StoredRun
-from trainer.core.storage.folder import InUseError, RunFolder, locked
+from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.store import InUseError, Store
+from trainer.core.storage.stored import StoredRun
+from trainer.core.sweeps.ranking import INCIDENTAL
 
 _LONGEST_NAME = 120
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class Trial:
     """One trial. `settings` are the values that the sweep gives it, and its seed."""
 
     folder: RunFolder
@@ -62,49 +63,51 @@ class Sweep:
     is_fused: bool = False
 
     @property
-    def cores(self) -> Path:
-        return self.folder / "cores.json"
+    def cores(self) -> Store:
+        """The file with the number of devices on which its fused trials began."""
+        return Store(self.folder) / "cores.json"
 
-    def grid(self, axes: Mapping[str, list[Any]]) -> list[Entry]:
+    def grid(self, axes: Mapping[str, list[Any]]) -> list[Trial]:
         if (count := self.seeds * math.prod(map(len, axes.values()))) > MAX_TRIALS:
             raise InputError(f"That is {count:,} trials, and the limit is {MAX_TRIALS:,}.")
         points = (
             dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
         )
-        return [entry for point in points for entry in self.at(point)]
+        return [trial for point in points for trial in self.at(point)]
 
-    def at(self, point: Mapping[str, Any]) -> list[Entry]:
+    def at(self, point: Mapping[str, Any]) -> list[Trial]:
         """A trial for each seed. Names come from the values, so that a grid can grow."""
-        first, entries = read_recipe(self.source, {**self.overrides, **point}).run.seed, []
+        first = read_recipe(self.source, {**self.overrides, **point}).run.seed
+        trials = []
         for seed in range(first, first + self.seeds):
             settings = {**point, "run.seed": seed}
             recipe = read_recipe(self.source, {**self.overrides, **settings})
             if self.is_fused and not recipe.devices.mesh and recipe.devices.sharding == "data":
                 recipe = recipe.with_defaults({"devices.count": 1})  # It is trials that are spread.
-            entries.append(Entry(RunFolder(self.folder / name_of(settings)), recipe, settings))
-        return entries
+            trials.append(Trial(RunFolder(self.folder / name_of(settings)), recipe, settings))
+        return trials
 
-    def about(self, entry: Entry) -> Any:
+    def about(self, trial: Trial) -> Any:
         """A context that says which trial a recipe error is in."""
-        return in_recipe(self.source, f" ({entry.name})")
+        return in_recipe(self.source, f" ({trial.name})")
 
-    def check_unchanged(self, entry: Entry) -> None:
+    def check_unchanged(self, trial: Trial) -> None:
         """Hold a trial that has begun to the recipe that it began with."""
-        with self.about(entry):
-            if run := entry.run:
+        with self.about(trial):
+            if run := trial.run:
                 keys = changes.compare(
-                    run.recipe, resolve(changes.inherit(entry.recipe, run)).recipe
+                    run.recipe, resolve(changes.inherit(trial.recipe, run)).recipe
                 )
                 if changed := [key for key in keys if not key.startswith(INCIDENTAL)]:
                     raise InputError(
-                        f"{entry.folder.path} began with another {changed[0]}, so its result would "
+                        f"{trial.folder.path} began with another {changed[0]}, so its result would "
                         "not compare with the rest. Sweep into a new --dir."
                     )
                 return
         try:
-            entry.folder.check_unused()
+            trial.folder.check_unused()
         except InputError:
-            if not entry.folder.exists:  # Else another worker has just begun it.
+            if not trial.folder.exists:  # Else another worker has just begun it.
                 raise
 
     @contextmanager
@@ -113,7 +116,7 @@ class Sweep:
         with ExitStack() as held:
             try:
                 for name in names:
-                    held.enter_context(locked(self.folder / ".claims" / name, tries=0))
+                    held.enter_context((Store(self.folder) / ".claims" / name).locked(tries=0))
                 is_ours = True
             except InUseError:
                 held.close()

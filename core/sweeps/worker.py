@@ -3,21 +3,20 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from trainer.config.errors import DivergedError
 from trainer.core.host import notices
-from trainer.core.loop.loop import ChunkEnded
+from trainer.core.loop.listeners import ChunkEnded
 from trainer.core.runs.launch import launch
-from trainer.core.runs.ranking import Ranking
-from trainer.core.runs.training import Controls
+from trainer.core.runs.outcome import Controls, Ended
 from trainer.core.storage.history import read_history
 from trainer.core.sweeps.fusing import train_fused
 from trainer.core.sweeps.grouping import Lane
-from trainer.core.sweeps.trials import Entry, Sweep
+from trainer.core.sweeps.ranking import Ranking
+from trainer.core.sweeps.trials import Sweep, Trial
 
-Work = list[Lane] | Entry
+Work = list[Lane] | Trial
 
 
 class Standing(NamedTuple):
@@ -42,7 +41,10 @@ class Signalled(Exception):
 
 class Worker:
     def __init__(self, sweep: Sweep, controls: Controls, ranking: Ranking, total: int) -> None:
-        self._sweep, self._controls, self._ranking, self._total = sweep, controls, ranking, total
+        self._sweep = sweep
+        self._controls = controls
+        self._ranking = ranking
+        self._total = total
         self._rows: dict[str, Standing] = {}
         self._tried: set[str] = set()
         self._shown = 0.0
@@ -51,7 +53,7 @@ class Worker:
         """Train the `known` work, asking for `more` when none is free. Raises Signalled."""
         is_waiting = False
         while True:
-            left = [each for each in known() if sum(map(self._is_open, _entries(each)))]
+            left = [each for each in known() if sum(map(self._is_open, _trials(each)))]
             if sum(map(self._take, left)) or more():
                 is_waiting = False
             elif not left:
@@ -64,91 +66,95 @@ class Worker:
                 is_waiting = True
                 time.sleep(1)
 
-    def _is_open(self, entry: Entry) -> bool:
+    def _is_open(self, trial: Trial) -> bool:
         """One that this worker has left unfinished has run out of time."""
-        row = self._rows.get(entry.name)
-        if row is None or (row.state in ("waiting", "running") and entry.name not in self._tried):
-            row = self._look(entry)
+        row = self._rows.get(trial.name)
+        if row is None or (row.state in ("waiting", "running") and trial.name not in self._tried):
+            row = self._look(trial)
             if row.state != "waiting":
                 notices.say(
-                    f"{self._title(entry)} has already "
+                    f"{self._title(trial)} has already "
                     f"{'been ' * (row.state == 'pruned')}{row.state}."
                 )
-        return row.state == "waiting" and entry.name not in self._tried
+        return row.state == "waiting" and trial.name not in self._tried
 
     def _take(self, work: Work) -> bool:
-        entries = _entries(work)
-        with self._sweep.claim([entry.name for entry in entries]) as is_ours:
-            if not (is_ours and any(map(self._is_open, entries))):
+        trials = _trials(work)
+        with self._sweep.claim([trial.name for trial in trials]) as is_ours:
+            if not (is_ours and any(map(self._is_open, trials))):
                 return False
-            self._tried |= {entry.name for entry in entries}
+            self._tried |= {trial.name for trial in trials}
             controls = replace(self._controls, began=time.monotonic())
-            if isinstance(work, Entry):
+            if isinstance(work, Trial):
                 signal = self._train(work, controls)
             else:
-                signal = train_fused(
-                    self._sweep, work, controls, partial(self._watch, is_fused=True)
-                )
+                signal = train_fused(self._sweep, work, controls, self._watch_fused)
         if signal:
             raise Signalled(signal)
         return True
 
-    def _train(self, entry: Entry, controls: Controls) -> int | None:
+    def _train(self, trial: Trial, controls: Controls) -> int | None:
         def watch(event: Any) -> None:
             self._controls.watch(event)
-            if isinstance(event, ChunkEnded):
-                self._watch(entry, event)
+            self._watch(trial, event, is_fused=False)
 
-        notices.say(self._title(entry))
-        run = entry.run
+        notices.say(self._title(trial))
+        run = trial.run
         try:
-            folder = run.folder if run else entry.folder
+            folder = run.folder if run else trial.folder
             ended = launch(
-                entry.recipe, self._sweep.source, folder, replace(controls, watch=watch), run
+                trial.recipe, self._sweep.source, folder, replace(controls, watch=watch), run
             )
         except DivergedError as error:
             notices.say(str(error))
             return None
         finally:
-            self._watch(entry, None)
-        if entry.ending == "pruned":
+            self._look(trial)
+        if trial.ending == "pruned":
             notices.say(f"Pruned at step {ended.step:,}.")
         return ended.signal
 
-    def _title(self, entry: Entry) -> str:
-        return f"Trial {list(self._rows).index(entry.name) + 1} of {self._total}: {entry.name}"
+    def _title(self, trial: Trial) -> str:
+        return f"Trial {list(self._rows).index(trial.name) + 1} of {self._total}: {trial.name}"
 
-    def _look(self, entry: Entry) -> Standing:
-        self._rows[entry.name] = Standing(entry.name, "waiting", 0, None)
-        ending = entry.ending
-        for record in read_history(entry.folder.history) if ending else ():
-            self._note(entry, record["step"], record)
-        self._rows[entry.name] = self._rows[entry.name]._replace(state=ending or "waiting")
-        return self._rows[entry.name]
+    def _look(self, trial: Trial) -> Standing:
+        self._rows[trial.name] = Standing(trial.name, "waiting", 0, None)
+        ending = trial.ending
+        for record in read_history(trial.folder.history) if ending else ():
+            self._note(trial, record["step"], record)
+        self._rows[trial.name] = self._rows[trial.name]._replace(state=ending or "waiting")
+        return self._rows[trial.name]
 
-    def _note(self, entry: Entry, step: int, record: dict[str, Any]) -> None:
-        values = [self._rows[entry.name].value, record.get(self._ranking.key)]
-        known = [value for value in values if value is not None]
-        pick = (
-            (min if self._ranking.mode == "min" else max) if self._ranking.best else lambda v: v[-1]
-        )
-        self._rows[entry.name] = Standing(
-            entry.name, "running", step, pick(known) if known else None
-        )
+    def _note(self, trial: Trial, step: int, record: dict[str, Any]) -> None:
+        points = [(step, self._rows[trial.name].value), (step, record.get(self._ranking.metric))]
+        known = [(step, value) for step, value in points if value is not None]
+        value = self._ranking.pick(known)[1] if known else None
+        self._rows[trial.name] = Standing(trial.name, "running", step, value)
 
-    def _watch(self, entry: Entry, event: ChunkEnded | None, is_fused: bool = False) -> None:
-        if event is None:
-            self._look(entry)
-        for record in (event.records or [{}]) if event else ():
-            self._note(entry, event.step if event else 0, record)
-        if event is None or (event.step > 1 and time.monotonic() - self._shown > 0.25):
-            self._shown, sign = time.monotonic(), 1 if self._ranking.mode == "min" else -1
-            rows = sorted(
-                sorted(self._rows.values(), key=lambda r: r.name),
-                key=lambda r: (r.value is None or r.state == "diverged", sign * (r.value or 0)),
-            )
-            self._controls.watch(Standings(self._ranking.key, rows, self._total, is_fused))
+    def _watch_fused(self, trial: Trial, event: object) -> None:
+        if isinstance(event, Ended) and event.divergence:
+            notices.say(f"{trial.name}: {event.divergence}")
+        self._watch(trial, event, is_fused=True)
+
+    def _watch(self, trial: Trial, event: object, is_fused: bool) -> None:
+        if isinstance(event, Ended):
+            self._look(trial)
+            self._show(is_fused)
+        elif isinstance(event, ChunkEnded):
+            for record in event.records or [{}]:
+                self._note(trial, event.step, record)
+            if event.step > 1 and time.monotonic() - self._shown > 0.25:
+                self._show(is_fused)
+
+    def _show(self, is_fused: bool) -> None:
+        def place(row: Standing) -> tuple[bool, float, str]:
+            is_last = row.value is None or row.state == "diverged"
+            return is_last, self._ranking.cost(row.value or 0), row.name
+
+        self._shown = time.monotonic()
+        rows = sorted(self._rows.values(), key=place)
+        self._controls.watch(Standings(self._ranking.metric, rows, self._total, is_fused))
 
 
-def _entries(work: Work) -> list[Entry]:
-    return [work] if isinstance(work, Entry) else [lane.entry for lane in work]
+def _trials(work: Work) -> list[Trial]:
+    return [work] if isinstance(work, Trial) else [lane.trial for lane in work]

@@ -11,8 +11,9 @@ import optax
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, NonNegative
+from trainer.core.protocols.model import Model
 from trainer.core.protocols.spec import Batch, DataSpec
-from trainer.core.protocols.task import Loss
+from trainer.core.protocols.task import Loss, Metrics
 from trainer.core.tasks import statistics
 from trainer.core.tasks.supervised import class_logits, counted, each_member, forward, label_shape
 
@@ -26,7 +27,8 @@ class Classification:
     `ignore_label` is read by the data, which passes it on in `spec`.
     """
 
-    label, batched = "classes", True
+    label = "classes"
+    batched = True
 
     def __init__(
         self,
@@ -37,8 +39,10 @@ class Classification:
         *,
         spec: DataSpec,
     ) -> None:
-        self._smoothing, self._classes = label_smoothing, spec.outputs or 1
-        self._ignored, shape = spec.ignored_label, label_shape(spec)
+        self._smoothing = label_smoothing
+        self._classes = spec.outputs or 1
+        self._ignored = spec.ignored_label
+        shape = label_shape(spec)
         self._positions = shape if math.prod(shape) > 1 and not spec.label_form else ()
         self.multilabel = spec.label_form == "flags" if multilabel is None else multilabel
         if self.multilabel and not spec.label_form:
@@ -48,7 +52,7 @@ class Classification:
         if self._classes <= _MOST_AUC_CLASSES and not self._positions:
             self.modes["auc"] = "max"
 
-    def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
+    def loss(self, model: Model, batch: Batch, training: bool) -> Loss:
         logits, labels, weights = self._read(*each_member(model, batch, training), training)
         if self.multilabel:
             truth = labels * (1 - self._smoothing) + self._smoothing / 2
@@ -65,12 +69,14 @@ class Classification:
         truth = optax.smooth_labels(labels, self._smoothing)
         return Loss(optax.softmax_cross_entropy(logits, truth), weights)
 
-    def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
+    def evaluate(self, model: Model, batch: Batch) -> tuple[Loss, Batch]:
         logits, labels, weights = self._read(model, batch, False)
         if self.multilabel:
-            losses, labels = optax.sigmoid_binary_cross_entropy(logits, labels), labels > 0.5
+            losses = optax.sigmoid_binary_cross_entropy(logits, labels)
+            labels = labels > 0.5
         elif labels.ndim == logits.ndim:
-            losses, labels = optax.softmax_cross_entropy(logits, labels), labels.argmax(-1)
+            losses = optax.softmax_cross_entropy(logits, labels)
+            labels = labels.argmax(-1)
         else:
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         chosen = logits > 0 if self.multilabel else logits.argmax(-1)
@@ -79,8 +85,10 @@ class Classification:
         kept = {"y": labels, "correct": chosen == labels, "weight": each}
         return Loss(losses, weights), kept | ({"logits": logits} if "auc" in self.modes else {})
 
-    def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        correct, weights, labels = kept["correct"], kept["weight"].astype(float), kept["y"]
+    def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> Metrics:
+        correct = kept["correct"]
+        weights = kept["weight"].astype(float)
+        labels = kept["y"]
         metrics: dict[str, Any] = means | {"accuracy": statistics.average(correct, weights)}
         used = weights != 0 if self._ignored is not None else np.ones(weights.shape, bool)
         if correct.ndim == 1 and weights.any() and np.all(weights[used] == weights.max()):
@@ -91,7 +99,8 @@ class Classification:
             entropy = -sum(share * math.log(share) for share in shares if share > 0)
             metrics["baseline"] = {"accuracy": float(shares.max()), "loss": float(entropy)}
         if self.multilabel:
-            found, missed = weights[correct & labels].sum(), weights[~correct].sum()
+            found = weights[correct & labels].sum()
+            missed = weights[~correct].sum()
             metrics["f1"] = float(2 * found / (2 * found + missed)) if found + missed else math.nan
         if "logits" in kept:
             areas = self._areas(kept["logits"].astype(float), labels, weights, used)
@@ -112,25 +121,32 @@ class Classification:
             for k in np.unique(labels[used])
         ]
 
-    def predict(self, model: Any, batch: Batch) -> jax.Array:
+    def predict(self, model: Model, batch: Batch) -> jax.Array:
         logits = self._logits(model, batch, False)[..., : self._classes]
         return jax.nn.sigmoid(logits) if self.multilabel else jax.nn.softmax(logits)
 
-    def _logits(self, model: Any, batch: Batch, training: bool) -> jax.Array:
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        if self.multilabel:
+            return (probabilities > 0.5).astype(np.int32)
+        return probabilities.argmax(axis=-1)
+
+    def _logits(self, model: Model, batch: Batch, training: bool) -> jax.Array:
         output = forward(model, batch, training)
         rows = len(next(iter(batch.values()))), *self._positions
         return class_logits(output, rows, self._classes)
 
-    def _read(self, model: Any, batch: Batch, training: bool) -> tuple[jax.Array, jax.Array, Any]:
+    def _read(self, model: Model, batch: Batch, training: bool) -> tuple[jax.Array, jax.Array, Any]:
         """The logits, the labels as class numbers or with a value for each class, and weights."""
-        logits, labels = self._logits(model, batch, training), batch["y"]
+        logits = self._logits(model, batch, training)
+        labels = batch["y"]
         if "weight" in batch and batch["weight"].size == len(labels):
             batch = batch | {"weight": batch["weight"].reshape(-1)}
         is_numbers = labels.size == math.prod(logits.shape[:-1])
         if is_numbers:
             labels = labels.reshape(logits.shape[:-1]).astype(jnp.int32)
         else:
-            logits, labels = logits[..., : self._classes], labels.astype(jnp.float32)
+            logits = logits[..., : self._classes]
+            labels = labels.astype(jnp.float32)
         weights = counted(batch, labels, self._ignored)
         if self._ignored is not None and weights is not None:
             labels = jnp.where(labels == self._ignored, 0, labels)

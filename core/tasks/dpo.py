@@ -9,6 +9,7 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import Positive
+from trainer.core.protocols.model import Arguments, Model
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
 from trainer.core.tasks.language import next_token_losses
@@ -19,7 +20,8 @@ class DPO:
     prefers the chosen answer to the rejected one, in summed log-probabilities.
     """
 
-    label, batched = "preferences", True
+    label = "preferences"
+    batched = True
 
     def __init__(
         self, beta: Positive = 0.1, reference: str | None = None, *, spec: DataSpec
@@ -33,17 +35,19 @@ class DPO:
         self.tokens_per_example = spec.example["x"].size
 
     @staticmethod
-    def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def recipe_defaults(arguments: Arguments) -> Arguments:
         return {"data.kind": "chat"}
 
-    def loss(self, model: Any, batch: Batch, targets: Mapping[str, Any], training: bool) -> Loss:
+    def loss(
+        self, model: Model, batch: Batch, targets: Mapping[str, Model], training: bool
+    ) -> Loss:
         reference = jax.lax.stop_gradient(
             self._preference(self._reference_of(model, targets), batch, False)
         )
         margin = self._beta * (self._preference(model, batch, training) - reference)
         return Loss(-jax.nn.log_sigmoid(margin), metrics={"accuracy": margin > 0, "margin": margin})
 
-    def _reference_of(self, model: Any, targets: Mapping[str, Any]) -> Any:
+    def _reference_of(self, model: Model, targets: Mapping[str, Model]) -> Any:
         if self._reference or "reference" in targets:
             return targets[self._reference or "reference"]
         layers = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
@@ -52,12 +56,12 @@ class DPO:
                 'targets: dpo needs a reference. Add [targets.reference] with kind = "frozen", or '
                 "name another target as task.reference."
             )
-        base = nnx.clone(model)
+        base: Any = nnx.clone(model)
         base.eval()
         base.set_attributes(lora_scale=0)
         return base
 
-    def _preference(self, model: Any, batch: Batch, training: bool) -> jax.Array:
+    def _preference(self, model: Model, batch: Batch, training: bool) -> jax.Array:
         """For each pair, the log-probability of the chosen answer less that of the rejected one."""
         x, y = (batch[name].reshape(-1, batch[name].shape[-1]) for name in "xy")
         losses = next_token_losses(model, {"x": x}, y, self._vocabulary, training)

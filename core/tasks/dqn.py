@@ -10,6 +10,7 @@ import optax
 
 from trainer.config.errors import RecipeError, suggestion
 from trainer.config.schema import Count, Fraction
+from trainer.core.protocols.model import Model
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
 from trainer.core.tasks.environment import Environment, Outcome
@@ -60,7 +61,8 @@ class DQN:
                 "task.buffer_size: must be at least warmup, and envs x steps_per_update."
             )
         self._env = Environment(self.env)
-        self.modes, self.episodes = {"return": "max"}, self.eval_episodes
+        self.modes = {"return": "max"}
+        self.episodes = self.eval_episodes
         observation, _ = jax.eval_shape(self._env.reset, jax.eval_shape(jax.random.key, 0))
         example = {"x": jax.ShapeDtypeStruct(observation.shape, observation.dtype)}
         self.spec = DataSpec(example, self._env.actions)
@@ -83,7 +85,7 @@ class DQN:
         )
 
     def prepare(
-        self, carry: Carry, batch: Batch, model: Any, key: jax.Array, step: jax.Array
+        self, carry: Carry, batch: Batch, model: Model, key: jax.Array, step: jax.Array
     ) -> tuple[Carry, Batch]:
         play_key, sample_key = jax.random.split(key)
         epsilon = optax.linear_schedule(self.epsilon_start, self.epsilon_end, self.epsilon_steps)
@@ -100,7 +102,7 @@ class DQN:
         )
         return carry, jax.tree.map(lambda ring: ring[sample], replay)
 
-    def loss(self, model: Any, batch: Batch, targets: Targets) -> Loss:
+    def loss(self, model: Model, batch: Batch, targets: Targets) -> Loss:
         ahead = self._target(targets)(batch["next_x"]).astype(jnp.float32)
         chooser = model(batch["next_x"]) if self.double else ahead
         # Only a true end has no future: an episode cut off by its time limit would have gone on.
@@ -108,7 +110,7 @@ class DQN:
         q = _pick(model(batch["x"]).astype(jnp.float32), batch["action"])
         return Loss(optax.squared_error(q, batch["y"] + self.discount * future), metrics={"q": q})
 
-    def evaluate(self, model: Any, batch: Batch, targets: Targets, key: jax.Array) -> Loss:
+    def evaluate(self, model: Model, batch: Batch, targets: Targets, key: jax.Array) -> Loss:
         """The return of each episode under the greedy policy, and its mean loss."""
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch["episode"])
 
@@ -122,7 +124,8 @@ class DQN:
             time, observations, states, running, returns, losses, steps = loop
             outcome, transitions = act(observations, states, time)
             loss = self.loss(model, transitions, targets).values
-            returns, losses = returns + running * outcome.reward, losses + running * loss
+            returns = returns + running * outcome.reward
+            losses = losses + running * loss
             going = running & ~(outcome.terminated | outcome.truncated)
             return time + 1, *outcome[:2], going, returns, losses, steps + running
 
@@ -150,7 +153,8 @@ class DQN:
         step_keys = jax.random.wrap_key_data(words[..., 2:], impl="threefry2x32")
 
         def act(standing: tuple[jax.Array, Any], draws: Any) -> tuple[Any, Batch]:
-            (observations, states), (explore, actions, keys) = standing, draws
+            (observations, states) = standing
+            (explore, actions, keys) = draws
             if model is not None:
                 actions = jnp.where(explore, actions, model(observations).argmax(axis=1))
             outcome = jax.vmap(self._env.step)(keys, states, actions)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,29 +9,31 @@ import numpy as np
 import optax
 
 from trainer.config.errors import RecipeError
-from trainer.core.protocols.model import MapsLogits, call_parameters
+from trainer.core.protocols.model import Arguments, MapsLogits, Model, call_parameters
 from trainer.core.protocols.spec import Batch, DataSpec
-from trainer.core.protocols.task import Loss
+from trainer.core.protocols.task import Loss, Metrics
 from trainer.core.tasks.supervised import class_logits, counted, label_shape, output_of
 
 
 class Language:
     """Cross-entropy for each token of `y`, every token of the batch counting by its `weight`."""
 
-    label, batched = "tokens", True
+    label = "tokens"
+    batched = True
 
     def __init__(self, ignore_label: int | None = None, *, spec: DataSpec) -> None:
         if len(shape := label_shape(spec)) != 1:
             raise RecipeError("task.kind: language needs a row of tokens as 'y'; use text data.")
         self._ignored = spec.ignored_label  # The data has read `ignore_label`.
         self.modes = {"perplexity": "min"}
-        self.tokens_per_example, self._vocabulary = shape[0], spec.outputs or 1
+        self.tokens_per_example = shape[0]
+        self._vocabulary = spec.outputs or 1
 
     @staticmethod
-    def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def recipe_defaults(arguments: Arguments) -> Arguments:
         return {"data.kind": "text"}
 
-    def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
+    def loss(self, model: Model, batch: Batch, training: bool) -> Loss:
         if "segments" in batch and "segments" not in call_parameters(model):
             raise RecipeError(
                 "model.kind: the rows are packed, but the model takes no `segments` to keep their "
@@ -43,19 +44,20 @@ class Language:
         labels = labels if self._ignored is None else jnp.where(labels == self._ignored, 0, labels)
         return Loss(next_token_losses(model, batch, labels, self._vocabulary, training), weights)
 
-    def evaluate(self, model: Any, batch: Batch) -> tuple[Loss, Batch]:
-        loss, labels = self.loss(model, batch, False), batch["y"]
+    def evaluate(self, model: Model, batch: Batch) -> tuple[Loss, Batch]:
+        loss = self.loss(model, batch, False)
+        labels = batch["y"]
         weights = jnp.ones(len(labels)) if loss.weights is None else jnp.asarray(loss.weights)
         tokens = jnp.broadcast_to(weights.reshape(len(labels), -1) > 0, labels.shape).sum(axis=1)
         return loss, {"tokens": tokens}
 
-    def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> Metrics:
         perplexity = math.inf if means["loss"] > 700 else math.exp(means["loss"])
         return means | {"perplexity": perplexity, "tokens": int(kept["tokens"].sum())}
 
 
 def next_token_losses(
-    model: Any, batch: Batch, labels: jax.Array, vocabulary: int, training: bool
+    model: Model, batch: Batch, labels: jax.Array, vocabulary: int, training: bool
 ) -> jax.Array:
     if isinstance(model, MapsLogits):
         return model.map_logits(token_losses, batch["x"], labels, batch.get("segments"))

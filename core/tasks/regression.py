@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,9 @@ import numpy as np
 import optax
 
 from trainer.config.errors import RecipeError
+from trainer.core.protocols.model import Model
 from trainer.core.protocols.spec import Batch, DataSpec
-from trainer.core.protocols.task import Loss
+from trainer.core.protocols.task import Loss, Metrics
 from trainer.core.tasks.statistics import average, mean_interval
 from trainer.core.tasks.supervised import each_member, forward, label_shape
 
@@ -19,32 +19,36 @@ from trainer.core.tasks.supervised import each_member, forward, label_shape
 class Regression:
     """Mean squared error. It trains on a table's scaled label, and reports in the label's units."""
 
-    label, batched = "values", True
+    label = "values"
+    batched = True
 
     def __init__(self, spec: DataSpec) -> None:
         label_shape(spec)
-        self.modes, self._scale = {"rmse": "min", "mae": "min", "r2": "max"}, spec.label_scale
+        self.modes = {"rmse": "min", "mae": "min", "r2": "max"}
+        self._scale = spec.label_scale
 
-    def predict(self, model: Any, batch: Batch) -> jax.Array:
+    def predict(self, model: Model, batch: Batch) -> jax.Array:
         return forward(model, batch)
 
-    def loss(self, model: Any, batch: Batch, training: bool) -> Loss:
+    def loss(self, model: Model, batch: Batch, training: bool) -> Loss:
         return self.evaluate(*each_member(model, batch, training), training)[0]
 
-    def evaluate(self, model: Any, batch: Batch, training: bool) -> tuple[Loss, Batch]:
-        output, truth = forward(model, batch, training), batch["y"].astype(jnp.float32)
+    def evaluate(self, model: Model, batch: Batch, training: bool) -> tuple[Loss, Batch]:
+        output = forward(model, batch, training)
+        truth = batch["y"].astype(jnp.float32)
         if output.size != truth.size:
             raise RecipeError(
                 f"model.kind: the model returns shape {output.shape}, but 'y' has {truth.shape}."
             )
-        output, truth = output.reshape(len(truth), -1), truth.reshape(len(truth), -1)
+        output = output.reshape(len(truth), -1)
+        truth = truth.reshape(len(truth), -1)
         # A row of weight 0 may hold a placeholder, even NaN, which would spoil the gradient.
         truth = jnp.where(_weights(batch)[:, None] != 0, truth, 0) if "weight" in batch else truth
         losses = optax.squared_error(output, truth).mean(axis=1)
         kept = {"y": truth, "error": output - truth, "weight": _weights(batch)}
         return Loss(losses, batch.get("weight"), {"loss": losses * self._scale**2}), kept
 
-    def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> Metrics:
         truth, error, weights = (kept[name].astype(float) for name in ("y", "error", "weight"))
         explained = []
         for values, errors in zip(truth.T, error.T, strict=True):

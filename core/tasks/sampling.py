@@ -13,13 +13,14 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import Count, Fraction, NonNegative
-from trainer.core.protocols.model import Cached
+from trainer.core.protocols.hook import HookData
+from trainer.core.protocols.model import Cached, Model
 
 _BLOCK = 32  # A prompt is read in blocks of this length, so that any needs the same two programs.
 
 
 @dataclass(frozen=True)
-class Choice:
+class Sampler:
     """How to draw one of the first `size` tokens. A temperature of 0 always takes the likeliest."""
 
     size: int
@@ -28,7 +29,8 @@ class Choice:
     top_p: float | None = None
 
     def __call__(self, logits: jax.Array, key: jax.Array) -> jax.Array:
-        logits, choices = logits[: self.size].astype(jnp.float32), jnp.arange(self.size)
+        logits = logits[: self.size].astype(jnp.float32)
+        choices = jnp.arange(self.size)
         if self.temperature == 0:
             return logits.argmax()
         if self.top_k or self.top_p is not None:
@@ -42,11 +44,11 @@ class Choice:
 
 
 def generate(
-    model: Any,
+    model: Model,
     prompt: Sequence[int],
     count: int,
     context: int,
-    choice: Choice,
+    sampler: Sampler,
     key: jax.Array,
     end: int | None,
 ) -> Iterator[int]:
@@ -56,26 +58,29 @@ def generate(
     read = (_with_cache if is_cached else _by_windows)(model, room)
     tokens = list(prompt)
     for index in range(count):
-        tokens.append(int(_draw(choice, read(tokens), key, index)))
+        tokens.append(int(_draw(sampler, read(tokens), key, index)))
         yield tokens[-1]
         if tokens[-1] == end:
             return
 
 
 @partial(jax.jit, static_argnums=0)
-def _draw(choice: Choice, logits: jax.Array, key: jax.Array, index: jax.Array) -> jax.Array:
-    return choice(logits, jax.random.fold_in(key, index))
+def _draw(sampler: Sampler, logits: jax.Array, key: jax.Array, index: jax.Array) -> jax.Array:
+    return sampler(logits, jax.random.fold_in(key, index))
 
 
 def _with_cache(model: Any, room: int) -> Callable[[list[int]], jax.Array]:
     """Gives the logits after a growing list of tokens, reading only those that are new."""
     graph, state = nnx.split(model)
-    (arrays, structure), cache, known = jax.tree.flatten(state), model.empty_cache(room), 0
+    (arrays, structure) = jax.tree.flatten(state)
+    cache = model.empty_cache(room)
+    known = 0
 
     def read(tokens: list[int]) -> jax.Array:
         nonlocal cache, known
         if len(tokens) > room:  # The window slides, which changes every position in it.
-            tokens, known = tokens[-room:], 0
+            tokens = tokens[-room:]
+            known = 0
         while known < len(tokens):
             size = 1 if len(tokens) - known == 1 else min(_BLOCK, room)
             start = min(known, room - size)
@@ -112,8 +117,8 @@ def _by_windows(model: Any, room: int) -> Callable[[list[int]], jax.Array]:
 
 
 def samples(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: HookData,
     key: jax.Array,
     prompts: Sequence[str] = ("",),
     tokens: Count = 64,
@@ -122,16 +127,16 @@ def samples(
     chat: bool | None = None,
 ) -> dict[str, str]:
     """A hook that logs what the model writes after each of the `prompts`."""
-    if (writing := data.writing) is None:
+    if (codec := data.text_codec) is None:
         raise RecipeError("eval.hooks: samples needs text or chat data.")
-    tokenizer, chat = writing.tokenizer, writing.is_chat if chat is None else chat
-    choice, texts = Choice(tokenizer.size, temperature, top_p=top_p), []
+    tokenizer = codec.tokenizer
+    chat = codec.is_chat if chat is None else chat
+    sampler = Sampler(tokenizer.size, temperature, top_p=top_p)
+    texts = []
     for index, prompt in enumerate(prompts):
-        ids, own = (
-            writing.prompt(prompt, chat) or [tokenizer.separator],
-            jax.random.fold_in(key, index),
-        )
-        written = generate(model, ids, tokens, writing.context, choice, own, tokenizer.end_token)
+        ids = codec.prompt(prompt, chat)
+        own = jax.random.fold_in(key, index)
+        written = generate(model, ids, tokens, codec.context, sampler, own, tokenizer.end_token)
         words = tokenizer.decode([token for token in written if token != tokenizer.end_token])
         texts.append(f"> {prompt}\n{words}" if chat else prompt + words)
     return {"samples": "\n\n".join(texts)}

@@ -17,7 +17,8 @@ def clopper_pearson(successes: int, trials: int, level: float = 0.95) -> list[fl
     """The exact interval for a proportion, from the inverse of the incomplete beta function."""
     from scipy.special import betaincinv  # scipy.stats would add a second to every run.
 
-    tail, failures = (1 - level) / 2, trials - successes
+    tail = (1 - level) / 2
+    failures = trials - successes
     return [
         float(betaincinv(successes, failures + 1, tail)) if successes else 0.0,
         float(betaincinv(successes + 1, failures, 1 - tail)) if failures else 1.0,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from trainer.config.errors import RecipeError, listing
-from trainer.core.protocols.model import call_parameters, mode_arguments
+from trainer.core.protocols.model import Ensemble, Model, call_parameters, mode_arguments
 from trainer.core.protocols.spec import Batch, DataSpec
 
 
@@ -15,12 +15,12 @@ def takes_ids(model: type | object) -> bool:
     return "ids" in inspect.signature(model.__call__).parameters  # type: ignore[operator]
 
 
-def forward(model: Any, batch: Batch, training: bool = False) -> jax.Array:
+def forward(model: Model, batch: Batch, training: bool = False) -> jax.Array:
     """The model's output in float32."""
     return output_of(model, batch, training).astype(jnp.float32)
 
 
-def output_of(model: Any, batch: Batch, training: bool) -> jax.Array:
+def output_of(model: Model, batch: Batch, training: bool) -> jax.Array:
     asked = call_parameters(model)
     first, *rest = [*asked, "x"]
     given: dict[str, Any] = mode_arguments(rest, training)
@@ -43,9 +43,9 @@ def output_of(model: Any, batch: Batch, training: bool) -> jax.Array:
     return output
 
 
-def each_member(model: Any, batch: Batch, training: bool) -> tuple[Any, Batch]:
+def each_member(model: Model, batch: Batch, training: bool) -> tuple[Any, Batch]:
     """In training, an ensemble's members count as so many copies of the batch."""
-    if not (training and inspect.ismethod(getattr(model, "members", None))):
+    if not (training and isinstance(model, Ensemble) and inspect.ismethod(model.members)):
         return model, batch
     outputs = model.members(
         **{name: batch[name] for name in ("x", "ids", "words") if name in batch}

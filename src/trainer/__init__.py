@@ -1,4 +1,7 @@
-"""One TOML recipe in, a trained JAX model out. Only the names exported here are public."""
+"""One TOML recipe in, a trained JAX model out.
+
+Only the names exported here and in `trainer.protocols` are public.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -10,11 +13,11 @@ if TYPE_CHECKING:
     from trainer.core.commands.load import load as load
     from trainer.core.commands.resume import resume as resume
     from trainer.core.commands.run import run as run
-    from trainer.core.parameters.embedding import SparseEmbed as SparseEmbed
     from trainer.core.protocols.hardware import Hardware as Hardware
     from trainer.core.protocols.hook import Image as Image
     from trainer.core.protocols.spec import DataSpec as DataSpec
     from trainer.core.protocols.task import Loss as Loss
+    from trainer.core.sparse.embedding import SparseEmbed as SparseEmbed
 
 __version__ = "0.1.0"
 
@@ -26,7 +29,7 @@ _HOMES = {
     "InputError": "config.errors",
     "Loss": "core.protocols.task",
     "RunError": "config.errors",
-    "SparseEmbed": "core.parameters.embedding",
+    "SparseEmbed": "core.sparse.embedding",
     "count_params": "core.commands.count_params",
     "load": "core.commands.load",
     "resume": "core.commands.resume",

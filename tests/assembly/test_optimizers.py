@@ -10,9 +10,11 @@ from trainer import InputError
 from trainer.config import schema
 from trainer.core.assembly.optax_rules import FRAGILE, known_optimizers
 from trainer.core.assembly.optimizers import build_optimizer
-from trainer.core.learner.optimizer import Occasion
-from trainer.core.learner.rows import ROW_RULES
+from trainer.core.learner.optimizer import UpdateContext
+from trainer.core.learner.schedule_free import averaged_params
+from trainer.core.learner.state import TrainState
 from trainer.core.parameters.names import Parameter
+from trainer.core.sparse.rows import ROW_RULES
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(64, 3)).astype("f")
@@ -31,11 +33,16 @@ def loss(params):
     return ((X @ params["kernel"] + params["bias"] - Y) ** 2).mean()
 
 
+def first_state(optimizer, params, step=0):
+    return TrainState(np.int32(step), None, params, {}, optimizer.init(params), {}, {})
+
+
 def change(optimizer, params, grads, step=0):
-    moment = Occasion(step, np.float32(1), True, {}, "cpu")
-    return jax.jit(
-        lambda: optimizer.update(grads, optimizer.init(params), params, moment).changes
-    )()
+    def update():
+        state = first_state(optimizer, params, step)
+        return optimizer.update(grads, state, UpdateContext(np.float32(1), True, "cpu")).changes
+
+    return jax.jit(update)()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -44,14 +51,13 @@ def test_every_optimizer_learns_at_its_defaults_with_and_without_a_warm_up(name)
     def trained(warmup):
         optimizer = optimizer_for(START, kind=name, schedule={"warmup_steps": warmup})
 
-        def step(index, carry):
-            value, grads = jax.value_and_grad(loss)(carry[0])
-            return optimizer.update(
-                grads, carry[1], carry[0], Occasion(index, value, True, {}, "cpu")
-            )[:2]
+        def step(index, state):
+            value, grads = jax.value_and_grad(loss)(state.params)
+            update = optimizer.update(grads, state, UpdateContext(value, True, "cpu"))
+            return update.state._replace(step=state.step + 1)
 
-        params, state = jax.lax.fori_loop(0, 2000, step, (START, optimizer.init(START)))
-        return params | optimizer.averaged(state, params)
+        state = jax.lax.fori_loop(0, 2000, step, first_state(optimizer, START))
+        return state.params | averaged_params(optimizer, state)
 
     for params in jax.jit(lambda: [trained(0), *([] if name == "rprop" else [trained(100)])])():
         assert {n: a.shape for n, a in params.items()} == {n: a.shape for n, a in START.items()}

@@ -71,7 +71,7 @@ def test_validation_rows_are_apart_from_the_training_and_the_held_out_ones(sh, s
     write(a=A, shop=np.arange(300) // 10, y=np.arange(300.0))
     options = TableData("t.csv", "y", validation=0.25, group="shop" if split == "group" else None)
     data = options.open(DataRequest(split=split, holdout=0.2, label="values", scale_label=False))
-    parts = [s[np.arange(len(s))]["y"] for s in (data.train, data.heldout, data.fresh)]
+    parts = [s[np.arange(len(s))]["y"] for s in (data.train, data.heldout, data.test)]
     assert sorted(np.concatenate(parts)) == list(range(300))
     assert_allclose([len(part) for part in parts], [180, 60, 60], atol=10 * (split == "group"))
     if split == "order":

@@ -10,7 +10,7 @@ from flax import nnx
 
 import trainer
 from trainer.core.assembly import plugins
-from trainer.core.storage.folder import locked
+from trainer.core.storage.store import Store
 
 
 def live_recipe(sh):
@@ -93,7 +93,7 @@ def test_ls_tells_each_state(sh):
         sh("run", "r.toml", "--dir", f"runs/{name}", "--stop-at", 5)
     sh("run", "r.toml", "--dir", "runs/wild", "--set", "optimizer.learning_rate=1e30", status=1)
     Path("runs/torn/run.json").write_text("{")
-    with locked(Path("runs/live")):
+    with Store(Path("runs/live")).locked():
         runs = sh.json("ls")["runs"]
     assert [(run["dir"], run["status"], run["step"]) for run in runs] == [
         ("runs/a/done", "finished", 20),

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from trainer import InputError
 from trainer.config.grid import parse_axis
-from trainer.core.loop.loop import Loop
+from trainer.core.loop.saving import Saver
 
 
 @pytest.mark.parametrize(
@@ -71,17 +71,17 @@ def test_a_sweep_survives_a_crash_and_a_divergence_and_its_statistics_match_scip
     )
     assert worse["p_value"] == pytest.approx(scipy.stats.ttest_ind(a, b, equal_var=False).pvalue)
 
-    save, halves = Loop.save, []
+    save, halves = Saver.save, []
 
-    def crashing(loop, always=False):
-        save(loop, always)
-        halves.extend([1] * (loop.progress.step == 10))
+    def crashing(saver, state):
+        save(saver, state)
+        halves.extend([1] * (saver.progress.step == 10))
         if len(halves) == 2:
-            loop.checkpoints.wait()
+            saver.wait()
             raise SystemExit(9)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "save", crashing)
+        patch.setattr(Saver, "save", crashing)
         sh(*sweep, "--dir", "broken", status=9)
     again = sh(*sweep, "--dir", "broken", "--set", "run.max_time=1h")
     assert again.err.count("has already") == 4

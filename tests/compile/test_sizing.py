@@ -14,7 +14,7 @@ import pytest
 
 from trainer.core.compile import estimate, hlo
 from trainer.core.compile.gpus import KINDS
-from trainer.core.devices import machine
+from trainer.core.devices import memory
 
 ON = "run", "r.toml", "--dry-run", "--on", "h100"
 
@@ -30,7 +30,7 @@ def needs(sh, microbatches):
 
 def limit(monkeypatch, size):
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", str((size + 0.5) / KINDS["h100"].memory))
-    monkeypatch.setattr(machine, "memory_of", lambda device: size)
+    monkeypatch.setattr(memory, "memory_of", lambda device: size)
 
 
 def test_auto_and_the_suggestion_take_the_fewest_microbatches_that_fit(

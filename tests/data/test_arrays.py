@@ -60,6 +60,6 @@ def test_eval_refuses_to_split_again_and_load_leaves_the_threads_alone(sh, monke
     sh("run", sh.recipe(devices={"threads": 1}))
     assert "trained on" in sh("eval", "runs/r", "--set", "data.split_seed=1", status=2).err
     monkeypatch.delenv("PJRT_NPROC", raising=False)
-    monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
+    monkeypatch.setattr("trainer.core.devices.machine._has_started", lambda: False)
     trainer.load("runs/r")
     assert "PJRT_NPROC" not in os.environ

@@ -8,10 +8,10 @@ import jax
 import pytest
 
 import trainer
-from trainer.core.loop.loop import Loop
+from trainer.core.loop.driver import Driver
 
-run, states = Loop.run, {}
-Loop.run = lambda loop: (states.update({name: shares(loop.state)}), run(loop))[1]
+run, states = Driver.run, {}
+Driver.run = lambda driver: (states.update({name: shares(driver.states[0])}), run(driver))[1]
 
 
 def shares(state):

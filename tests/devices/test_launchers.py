@@ -62,6 +62,6 @@ def test_an_indexed_kubernetes_job_never_trains_alone_unasked(under, monkeypatch
 
 
 def test_the_leader_is_the_process_that_jax_numbers_first(monkeypatch):
-    monkeypatch.setattr(cluster.distributed.global_state, "num_processes", 2)
+    monkeypatch.setattr(cluster, "is_alone", lambda: False)
     monkeypatch.setattr(jax, "process_index", lambda: 1)  # Its process_id is still 0.
     assert not cluster.is_leader()

@@ -49,7 +49,7 @@ def test_running_out_of_memory_says_what_to_change(sh, monkeypatch):
     def exhausted(self):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
 
-    monkeypatch.setattr("trainer.core.loop.loop.Loop._chunk", exhausted)
+    monkeypatch.setattr("trainer.core.loop.driver.Driver._take_chunk", exhausted)
     assert "run.microbatches" in sh("run", sh.recipe(), status=1).err
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from trainer.core.learner.optimizer import Group
 from trainer.core.learner.step import Learner
-from trainer.core.loop.loop import Loop
-from trainer.core.protocols.task import Task
+from trainer.core.learner.task import FullTask
+from trainer.core.loop.driver import Driver
 
 
 @pytest.fixture(autouse=True)
@@ -18,10 +18,10 @@ def strict(monkeypatch):
     def lenient(rule):
         return type(rule)(rule.init, promoting(rule.update, "standard", "allow"))
 
-    monkeypatch.setattr(Learner, "steps", promoting(Learner.steps, "strict", "raise"))
+    monkeypatch.setattr(Learner, "step", promoting(Learner.step, "strict", "raise"))
     # Users' losses and Optax's schedules and rules are not held to this.
-    for owner, name in ((Task, "prepare"), (Task, "loss"), (Group, "rate")):
+    for owner, name in ((FullTask, "prepare"), (FullTask, "loss"), (Group, "rate")):
         monkeypatch.setattr(owner, name, promoting(getattr(owner, name), "standard", "allow"))
     extend = optax.with_extra_args_support
     monkeypatch.setattr(optax, "with_extra_args_support", lambda rule: lenient(extend(rule)))
-    monkeypatch.setattr(Loop, "_chunk", jax.transfer_guard("disallow")(Loop._chunk))
+    monkeypatch.setattr(Driver, "_take_chunk", jax.transfer_guard("disallow")(Driver._take_chunk))

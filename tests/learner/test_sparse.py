@@ -13,10 +13,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import trainer
 from trainer.config.recipe import read_recipe
-from trainer.core.learner.rows import Rows, merge_repeats
 from trainer.core.runs.launch import make_plan
+from trainer.core.sparse.rows import Rows, merge_repeats
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
+from trainer.core.storage.store import Store
 
 RANDOM = np.random.default_rng(3)
 # Rows 0 and 1 and those from 24 on are never used, and -1 pads the lists.
@@ -37,7 +38,7 @@ def bags(sh, rule, ids=IDS, model=(), optimizer=(), task="regression", **tables)
 
 
 def row_state(step):
-    checkpoint = Checkpoint.open(Path(f"runs/r/checkpoints/{step}"))
+    checkpoint = Checkpoint.open(Store(Path("runs/r/checkpoints")) / step)
     found = arrays.read(checkpoint, [name for name in checkpoint.arrays if "/rows/" in name])
     return next(iter(found.values()), None)
 
@@ -60,7 +61,7 @@ def test_one_update_of_a_zero_row_gives_the_reference_values(sh, rule):
 
 @pytest.mark.parametrize(("rule", "parts"), [("sgd", 1), ("adagrad", 2), ("adam", 1), ("adam", 4)])
 def test_rules_match_numpy_over_repeated_and_absent_ids(sh, rule, parts, monkeypatch):
-    monkeypatch.setattr("trainer.core.learner.optimizer._CPU_BLOCK", 7)
+    monkeypatch.setattr("trainer.core.sparse.optimizer._CPU_BLOCK", 7)
     group = {"kind": f"sparse_{rule}", "bounds": [-0.4, 0.4], "weight_decay": 0.1}
     optimizer = {"clip_norm": 1.5, "schedule": {"kind": "linear"}}
     sh("run", bags(sh, group, optimizer=optimizer, run={"microbatches": parts}), "--stop-at", 0)
@@ -147,7 +148,7 @@ def test_the_compiled_step_has_no_temporary_the_size_of_the_table(sh):
         task=sh.plugin("distil"),
     )
     plan = make_plan(read_recipe(Path(recipe)))
-    compiled = plan.compile(plan.steps.program)
+    compiled = plan.compile(plan.steps.programs[0])
     assert compiled.memory_analysis().temp_size_in_bytes < 4_000_000 / 4
 
 
@@ -165,7 +166,8 @@ def test_a_lazy_average_equals_the_dense_one_and_resumes_exactly(sh):
             kind,
         )
     assert (
-        "targets/ema/embed/table/gaps" in Checkpoint.open(Path("sparse_sgd/checkpoints/20")).arrays
+        "targets/ema/embed/table/gaps"
+        in Checkpoint.open(Store(Path("sparse_sgd/checkpoints/20"))).arrays
     )
     for name in ("model", *targets):
         dense, lazy = (

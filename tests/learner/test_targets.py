@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 from scipy.optimize import brentq
 
-from trainer.core.parameters.lag import Lag
+from trainer.core.sparse.lazy_ema import LazyEMA
 
 
 def power(width, **more):
@@ -113,6 +113,6 @@ def test_a_lazy_average_keeps_its_precision_late_in_a_long_run():
     def later(lag):
         return jax.lax.fori_loop(0, 100_000, lambda _, lag: lag.decayed(1e-2), lag)
 
-    lag = jax.jit(later)(Lag.none(np.zeros((1, 1)))).moved(np.array([0]), np.float32([[-1]]))
-    assert_allclose(lag.decayed(1e-5).average(np.zeros((1, 1))), 1 - 1e-5, rtol=3e-7)
-    assert_array_equal(lag.decayed(1.0).average(np.ones((1, 1))), 1)
+    lag = jax.jit(later)(LazyEMA.none(np.zeros((1, 1)))).moved(np.array([0]), np.float32([[-1]]))
+    assert_allclose(lag.decayed(1e-5).added_to(np.zeros((1, 1))), 1 - 1e-5, rtol=3e-7)
+    assert_array_equal(lag.decayed(1.0).added_to(np.ones((1, 1))), 1)

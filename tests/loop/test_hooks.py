@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import trainer
 from trainer.core.storage.media import write_media
+from trainer.core.storage.store import Store
 
 
 def test_a_hook_chooses_the_best_shows_its_media_and_changes_no_weight(sh, seen):
@@ -66,7 +67,9 @@ def test_a_wrong_result_is_explained_and_costs_no_step(sh, value, words):
 @pytest.mark.parametrize("shape", [(2, 5), (2, 5, 1), (2, 5, 3), (2, 5, 4)])
 def test_a_picture_reads_back_as_it_was(tmp_path, shape):
     pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    write_media(tmp_path, {"bytes": trainer.Image(pixels), "floats": trainer.Image(pixels / 255)})
+    write_media(
+        Store(tmp_path), {"bytes": trainer.Image(pixels), "floats": trainer.Image(pixels / 255)}
+    )
     for name in ("bytes", "floats"):
         read = matplotlib.image.imread(tmp_path / f"{name}.png")
         assert_array_equal(np.round(read * 255), pixels.squeeze())

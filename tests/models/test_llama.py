@@ -132,5 +132,5 @@ def test_lora_adapts_any_linear_layer_and_warm_start_renames(sh):
 
 def test_top_p_keeps_the_fewest_tokens_that_are_so_likely():
     logits, keys = np.log([0.1, 0.5, 0.15, 0.25]), jax.random.split(jax.random.key(0), 3000)
-    drawn = jax.vmap(sampling.Choice(4, top_p=0.7), (None, 0))(logits, keys)
+    drawn = jax.vmap(sampling.Sampler(4, top_p=0.7), (None, 0))(logits, keys)
     assert_allclose(np.bincount(drawn, minlength=4) / 3000, [0, 2 / 3, 0, 1 / 3], atol=0.03)

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from trainer.core.host import files
-from trainer.core.storage import writer
 from trainer.core.storage.checkpoint import Checkpoint, DamagedError
-from trainer.core.storage.folder import RunFolder, locked
+from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import sealed
+from trainer.core.storage.store import Store
 
 LATEST = Path("runs/r/checkpoints/15")
 
@@ -56,7 +56,7 @@ def test_no_bit_of_the_manifest_can_flip_unnoticed(stopped):
     for position, bit in cases:
         flip(manifest, position, bit)
         with pytest.raises(DamagedError):
-            Checkpoint.open(LATEST)
+            Checkpoint.open(Store(LATEST))
         flip(manifest, position, bit)
 
 
@@ -95,7 +95,7 @@ def test_with_no_sound_checkpoint_nothing_starts_afresh(sh, stopped):
 
 def test_commands_that_read_change_nothing_and_work_beside_a_writer(sh, stopped):
     before = sh.contents("runs")
-    with locked(Path("runs/r")):
+    with Store(Path("runs/r")).locked():
         assert "in use" in sh("resume", "runs/r", status=2).err
         for command in ("inspect", "eval", "count-params", "compare"):
             sh(command, "runs/r")
@@ -160,7 +160,7 @@ def test_a_checkpoint_is_durable_before_an_old_one_goes(sh, monkeypatch):
         lambda p: (events.append((str(p), RunFolder(Path("runs/r")).steps())), sync(p)),
     )
     monkeypatch.setattr(
-        writer.shutil,
+        shutil,
         "rmtree",
         lambda p, **k: (events.append((f"remove {p}", None)), remove(p, **k)),
     )
@@ -186,7 +186,7 @@ def test_the_leftovers_of_a_killed_start_or_save_need_no_cleaning(sh):
 
 
 def test_a_newer_format_is_refused_by_name(sh, stopped):
-    manifest = Checkpoint.open(LATEST).manifest
+    manifest = Checkpoint.open(Store(LATEST)).manifest
     (LATEST / "checkpoint.json").write_text(sealed(manifest | {"format": 3}))
     before = sh.contents("runs")
     assert "has format 3" in sh("resume", "runs/r", status=2).err

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from trainer.core.loop.loop import Loop
+from trainer.core.loop.saving import DeferringSaver, Saver
 
 RATES = "optimizer.learning_rate=0.01,0.03"
 STEPS = ["--set", "run.steps=100", "--set", "eval.every=50", "--set", "log.every=20"]
@@ -104,19 +104,18 @@ def test_a_fused_sweep_that_dies_between_two_trials_saves_resumes_bit_for_bit(sh
     )
     command = "sweep", "r.toml", RATES, "--seeds", 2, "--fuse", "--dir"
     sh(*command, "whole")
-    save, saves = Loop.save, []
+    write, saves = DeferringSaver.write, []
 
-    def dying(loop, always=False, later=False):
-        saves.extend([1] * (not later))
+    def dying(saver, state):
+        saves.append(1)
         if len(saves) > 6:  # Two trials have saved step 20, and two only step 10.
             raise KeyboardInterrupt
-        save(loop, always, later)
+        write(saver, state)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "save", dying)
-        patch.setattr(
-            Loop, "save_held", lambda loop, held=Loop.save_held: len(saves) > 6 or held(loop)
-        )
+        patch.setattr(DeferringSaver, "write", dying)
+        patch.setattr(DeferringSaver, "rescue", lambda saver, state: None)
+        patch.setattr(DeferringSaver, "settle", Saver.settle)
         sh(*command, "parts", status=130)
     assert [run["step"] for run in sh.json("ls", "parts")["runs"]] == [20, 20, 10, 10]
     sh(*command, "parts")
@@ -124,6 +123,16 @@ def test_a_fused_sweep_that_dies_between_two_trials_saves_resumes_bit_for_bit(sh
         assert sh.digest(f"parts/{run.name}") == sh.digest(run)
         assert sh.history(f"parts/{run.name}") == sh.history(run)
         assert np.all(sh.json("eval", f"parts/{run.name}") == sh.json("eval", run))
+
+
+def test_a_crash_in_a_fused_sweep_is_noted_and_costs_no_trial_its_steps(sh):
+    Path("log.py").write_text("def log(record): assert record['step'] < 10, 'the logger broke'")
+    sh.recipe(log={"logger": "log.py:log"}, eval={"every": 5})
+    with pytest.raises(AssertionError, match="the logger broke"):
+        sh("sweep", "r.toml", RATES, "--fuse", "--dir", "s")
+    runs = sh.json("ls", "s")["runs"]
+    assert [(run["status"], run["error"]) for run in runs] == [("failed", "the logger broke")] * 2
+    assert [run["step"] for run in runs] == [10, 10]
 
 
 def test_lanes_spread_over_devices(sh):

@@ -12,6 +12,7 @@ import trainer
 from trainer.config.recipe import SHIPPED
 from trainer.core.learner.step import Learner
 from trainer.core.storage.checkpoint import Checkpoint
+from trainer.core.storage.store import Store
 from trainer.core.storage.weights import section
 
 SMALL = {"model.hidden": [32], "eval.batch_size": 1024}
@@ -192,7 +193,7 @@ def test_dqn_bootstraps_through_truncation_but_not_termination(sh, double):
     q = trainer.load("runs/r").predict(np.eye(4)[:3])["prediction"]
     assert_allclose(q, [[1 / 8, 1 / 4], [1 / 8, 1 / 2], [1 / 4, 1]], atol=0.01)
     assert sh.json("eval", "runs/r")["return"] == 1
-    replay = section(Checkpoint.open(Path("runs/r/checkpoints/1000")), "carry/replay")
+    replay = section(Checkpoint.open(Store(Path("runs/r/checkpoints/1000"))), "carry/replay")
     assert (replay["terminated"] == (replay["next_x"][:, 3] == 1)).all()
 
 

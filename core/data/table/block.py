@@ -48,7 +48,8 @@ class Block:
         """The rows where `wanted` is true."""
         if wanted.all():
             return self
-        rows, mask = np.flatnonzero(wanted), pa.array(wanted)
+        rows = np.flatnonzero(wanted)
+        mask = pa.array(wanted)
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
         return Block(columns, len(rows), lambda row: self.place(int(rows[row])))
 

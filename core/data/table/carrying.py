@@ -16,10 +16,8 @@ def carry_classes(label: Label, sizes: list[int], inherited: Inherited) -> tuple
     before = inherited.encoder.get("encoder", {}).get("label", {}).get("classes")
     if not (before and label.classes and (inherited.whole or set(before) & set(label.classes))):
         return label, sizes
-    classes, rows = (
-        keep_places(before, label.classes, "classes"),
-        dict(zip(label.classes, sizes, strict=True)),
-    )
+    classes = keep_places(before, label.classes, "classes")
+    rows = dict(zip(label.classes, sizes, strict=True))
     return Label(label.name, classes), [rows.get(name, 0) for name in classes]
 
 

@@ -59,7 +59,8 @@ class TableData(TableOptions):
             table.describe_skipped()
             return fit(table, self, request)
 
-        key, check = self._key(fingerprint["data.path"]), fingerprint["data.path"].check
+        key = self._key(fingerprint["data.path"])
+        check = fingerprint["data.path"].check
         asked = asdict(replace(request, eval_path=None, shuffle=True, schema=None))
         stored = (
             request.schema.encoder
@@ -86,7 +87,7 @@ class TableData(TableOptions):
             return Dataset(train, scored, schema)
         is_apart = self._validation_rows(arrays, request)
         rest, validation = (Subset(train, np.flatnonzero(rows)) for rows in (~is_apart, is_apart))
-        return Dataset(rest, validation, schema, fresh=scored)
+        return Dataset(rest, validation, schema, test=scored)
 
     def _validation_rows(self, arrays: Arrays, request: DataRequest) -> np.ndarray:
         """Which training rows choose the best step. They are split off as the held-out ones are."""
@@ -95,7 +96,8 @@ class TableData(TableOptions):
             raise RecipeError(
                 "data.validation: one training row is too few to split. Remove the key."
             )
-        ranks, kept = np.arange(count), count - held_out(self.validation or 0, count)
+        ranks = np.arange(count)
+        kept = count - held_out(self.validation or 0, count)
         if "groups" in arrays:
             groups = arrays["groups"]
             if (is_apart := groups >= np.sort(groups)[kept]).all():
@@ -107,7 +109,7 @@ class TableData(TableOptions):
             ranks if request.split == "order" else permute(ranks, count, request.split_seed + 1)
         ) >= kept
 
-    def feature_places(self, schema: DataSchema) -> dict[str, tuple[str, slice]]:
+    def column_places(self, schema: DataSchema) -> dict[str, tuple[str, slice]]:
         return Encoder.from_json(schema.encoder["encoder"]).places
 
     def read(self, path: str, schema: DataSchema) -> Source:
@@ -188,7 +190,8 @@ class TableData(TableOptions):
         ]
         rows = 0
         for block in table.blocks("Surveying"):
-            block, rows = labels.mapped(block, self), rows + block.length
+            rows += block.length
+            block = labels.mapped(block, self)
             for column in surveys:
                 column.add(block, self.absent)
         before = {name: r for name, r in encoder.readings.items() if r in encoder.proven}

@@ -12,7 +12,8 @@ _TIME = (
     r"(?P<H>\d{1,2})[:.](?P<M>\d{2})(?:[:.](?P<S>\d{2})(?:[.,]\d+)?)? ?(?P<half>[ap]m)?"
     r" ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zH>\d{2}):?(?P<zM>\d{2})?)?"
 )
-_YEAR, _NAME = r"(?P<y>\d{4}|\d{2})", rf"(?P<m>{'|'.join(_MONTHS)})[a-z]*\.?"
+_YEAR = r"(?P<y>\d{4}|\d{2})"
+_NAME = rf"(?P<m>{'|'.join(_MONTHS)})[a-z]*\.?"
 _UNAMBIGUOUS = [
     r"(?P<y>\d{4})[-/.](?P<m>\d{1,2})[-/.](?P<d>\d{1,2})",
     r"(?P<d>\d{1,2})\.(?P<m>\d{1,2})\.(?P<y>\d{4})",
@@ -69,12 +70,16 @@ def _seconds(parts: pa.StructArray) -> np.ndarray:
     def equals(name: str, text: str) -> np.ndarray:
         return pc.equal(fields[name], text).fill_null(False).to_numpy(zero_copy_only=False)
 
-    year, month, day = number("y", 1970), number("m", 1), number("d", 1)
+    year = number("y", 1970)
+    month = number("m", 1)
+    day = number("d", 1)
     year = np.where(year < 69, year + 2000, np.where(year < 100, year + 1900, year))
     first = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     days = first.astype("datetime64[D]").astype(np.int64) + day - 1
     in_month = days.astype("datetime64[D]").astype("datetime64[M]") == first
-    hour, minute, second = number("H"), number("M"), number("S")
+    hour = number("H")
+    minute = number("M")
+    second = number("S")
     valid &= in_month & (month >= 1) & (month <= 12) & (hour <= 24) & (minute < 60) & (second <= 60)
     hour = np.where(equals("half", ""), hour, hour % 12 + 12 * equals("half", "pm"))
     zone = (number("zH") * 3600 + number("zM") * 60) * np.where(equals("sign", "-"), -1, 1)

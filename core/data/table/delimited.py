@@ -97,7 +97,8 @@ def _by_lines(
     """The columns of a block whose rows may be ragged, and the line on which each row starts."""
     width = len(dialect.names)
     needed = max(position for position, name in enumerate(dialect.names) if name) + 1
-    rows, lines = [], []
+    rows = []
+    lines = []
     for before, _, cells in records(piece, dialect.separator):
         if not cells and width > 1:
             continue

@@ -136,7 +136,8 @@ class _Guess:
             ]
             if any(data) and not self.is_header(hints):
                 self.start = data.index(True)
-        top, body = cells[self.start], cells[self.start :]
+        top = cells[self.start]
+        body = cells[self.start :]
         steady = sum(len(row) == len(top) or _extent(row) == _extent(top) for row in body)
         self.score = (self._names_found, self.width > 1, steady / len(cells))
 

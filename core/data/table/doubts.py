@@ -82,7 +82,9 @@ class Drift:
     """Whether the rows to predict are like those that were trained on."""
 
     def __init__(self, encoder: Encoder, readings: dict[str, str], missing: cells.Missing) -> None:
-        self._encoder, self._readings, self._missing = encoder, readings, missing
+        self._encoder = encoder
+        self._readings = readings
+        self._missing = missing
         self._rows = 0
         self._filled: Counter[str] = Counter()
         self._outside: Counter[str] = Counter()
@@ -116,7 +118,8 @@ class Drift:
                 f"{table}: {listing(map(repr, empty))} has no value in any row, unlike in training."
             )
         for column in self._encoder.numeric:
-            name, (low, high) = column.name, column.usual
+            name = column.name
+            (low, high) = column.usual
             if name in self._far or self._outside[name] > max(0.75 * self._filled[name], 4):
                 such = f", such as {self._far[name]:g}," if name in self._far else ""
                 notices.warn(

@@ -148,7 +148,8 @@ class Encoder:
         widths += [
             (c.name, "x", c.size) if self.one_hot else (c.name, "ids", 1) for c in self.categorical
         ]
-        places, ends = {}, Counter[str]()
+        places = {}
+        ends = Counter[str]()
         for name, array, width in [*widths, *((name, "words", 1) for name in self.texts)]:
             places[name] = array, slice(ends[array], ends[array] + width)
             ends[array] += width
@@ -226,7 +227,8 @@ class Encoder:
         if not (self.one_hot and self.categorical):
             return arrays
         arrays = dict(arrays)
-        x, ids = arrays["x"], arrays.pop("ids")
+        x = arrays["x"]
+        ids = arrays.pop("ids")
         starts = np.cumsum([0, *(column.size for column in self.categorical)])
         hot = np.zeros((*ids.shape[:-1], starts[-1]), np.float32)
         np.put_along_axis(hot, ids + starts[:-1], 1, axis=-1)

@@ -17,7 +17,8 @@ from trainer.core.protocols.data import DataRequest
 
 MAX_VOCABULARY = 1_000_000
 MAX_ONE_HOT = 20_000
-_SAMPLED_CELLS, _BINS = 2_000_000, 16
+_SAMPLED_CELLS = 2_000_000
+_BINS = 16
 
 
 class Moments:
@@ -25,9 +26,12 @@ class Moments:
 
     def __init__(self, stride: int | None = None) -> None:
         """With a `stride`, it also keeps a sample of one row in so many."""
-        self.count, self.lacking, self._stride = 0, 0, stride
+        self.count = 0
+        self.lacking = 0
+        self._stride = stride
         self.sample: list[np.ndarray] = []
-        self.limits, self.unit = [np.inf, -np.inf], None  # type: ignore[var-annotated]
+        self.limits = [np.inf, -np.inf]  # type: ignore[var-annotated]
+        self.unit = None  # type: ignore[var-annotated]
         self.mean: Any = 0.0
         self._squares: Any = 0.0
 
@@ -37,11 +41,13 @@ class Moments:
         if len(present):
             self.limits = [min(self.limits[0], present.min()), max(self.limits[1], present.max())]
             self.sample += [present[:: self._stride].copy()] if self._stride else []
-            mean, total = present.mean(axis=0), self.count + len(present)
+            mean = present.mean(axis=0)
+            total = self.count + len(present)
             shift = mean - self.mean
             between = shift**2 * self.count * len(present) / total
             self._squares = self._squares + ((present - mean) ** 2).sum(axis=0) + between
-            self.mean, self.count = self.mean + shift * len(present) / total, total
+            self.mean = self.mean + shift * len(present) / total
+            self.count = total
 
     @property
     def deviation(self) -> np.ndarray:
@@ -127,7 +133,8 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
 
 
 def _numeric(name: str, moments: Moments) -> Numeric:
-    center, spread = moments.mean, moments.deviation
+    center = moments.mean
+    spread = moments.deviation
     if moments.sample:
         sample = np.concatenate(moments.sample)
         low, center, high = np.quantile(sample, [0.25, 0.5, 0.75], axis=0)

@@ -41,13 +41,16 @@ class TableFiles:
     """One file, or those of a glob, which must have the same columns in any order."""
 
     def __init__(self, pattern: str, hints: Hints, is_quiet: bool = False) -> None:
-        self._pattern, self._hints, self._is_quiet = pattern, hints, is_quiet
+        self._pattern = pattern
+        self._hints = hints
+        self._is_quiet = is_quiet
         self._forms: dict[Path, Dialect | str] = {}
         self._sheets: set[Path] = set()
         self._opened: Counter[Path] = Counter()
         self.paths = inputs.expand(pattern)
         self.separator: str | None = None
-        self.has_header, self.blank_rows = True, 0
+        self.has_header = True
+        self.blank_rows = 0
         self.names = self._examine(self.paths[0])
         for path in self.paths[1:]:
             if odd := set(self._examine(path)) ^ set(self.names):
@@ -60,7 +63,8 @@ class TableFiles:
         return self._pattern
 
     def blocks(self, verb: str) -> Iterator[Block]:
-        total, before = sum(path.stat().st_size for path in self.paths), 0
+        total = sum(path.stat().st_size for path in self.paths)
+        before = 0
         self.blank_rows = 0
         with notices.progress(f"{verb} {Path(self._pattern).name}", total) as done:
             for path in self.paths:
@@ -101,7 +105,8 @@ class TableFiles:
                     path,
                     replace(self._hints, separator=",") if path in self._sheets else self._hints,
                 )
-                self.separator, self.has_header = dialect.separator, dialect.has_header
+                self.separator = dialect.separator
+                self.has_header = dialect.has_header
                 names = [name for name in dialect.names if name]
         check_width(len(names), path)
         return names
@@ -136,7 +141,8 @@ class TableInMemory:
     """Columns in a mapping, a list of dicts, a data frame or an Arrow table."""
 
     separator: str | None = None
-    has_header, blank_rows = True, 0
+    has_header = True
+    blank_rows = 0
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, pa.Table):
@@ -193,7 +199,8 @@ def _open_parquet(path: Path) -> Any:
 
 
 def _read_parquet(path: Path) -> Iterator[tuple[Block, float]]:
-    file, start = _open_parquet(path), 0
+    file = _open_parquet(path)
+    start = 0
     try:
         for batch in file.iter_batches(max(_PARQUET_CELLS // len(file.schema_arrow), 1)):
             columns = dict(zip(map(clean_name, batch.schema.names), batch.columns, strict=True))
@@ -221,11 +228,13 @@ def _parse_json(piece: str, path: Path, line: int) -> Block:
 
     try:
         table = _json_by_arrow(piece.encode())
-        columns, length = dict(zip(table.column_names, table.columns, strict=True)), len(table)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        length = len(table)
     except pa.ArrowException:
         # Arrow refuses a column of mixed types, such as numbers with "NA" among them.
         records = [_json_record(text, f"{path}, line {number}") for number, text in numbered()]
-        columns, length = _from_records(records), len(records)
+        columns = _from_records(records)
+        length = len(records)
     named = {clean_name(name): column for name, column in columns.items()}
     return make_block(named, length, lambda row: f"{path}, line {numbered()[row][0]}")
 

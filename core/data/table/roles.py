@@ -42,7 +42,8 @@ def assign_roles(
     """A category column with over `sparse_from` values is `large`."""
     roles = Roles()
     for name in summary.features:
-        column, seen = summary.surveys.get(name), values[name]
+        column = summary.surveys.get(name)
+        seen = values[name]
         kind = column.type if column else "category"
         if (
             column
@@ -101,10 +102,8 @@ def _are_codes(seen: Values) -> bool:
 def _mixed(column: survey.ColumnSurvey, seen: Values, summary: TableSummary, roles: Roles) -> str:
     """The type of a column that has many words among its numbers or dates."""
     assert column.best.stray is not None
-    stray, words = (
-        column.best.stray,
-        [text for text in seen.counts if not cells.looks_numeric(text)],
-    )
+    stray = column.best.stray
+    words = [text for text in seen.counts if not cells.looks_numeric(text)]
     if (
         column.type == "number"
         and len(words) == 1

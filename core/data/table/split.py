@@ -44,7 +44,8 @@ def plan_split(
     if request.split == "order" or not wanted:
         return {"from_row": total - wanted}
     # Largest remainders make the strata add up, and each class keeps a row to train on.
-    exact, most = np.array(sizes) * wanted / total, np.maximum(np.array(sizes) - 1, 0)
+    exact = np.array(sizes) * wanted / total
+    most = np.maximum(np.array(sizes) - 1, 0)
     held = np.minimum(exact.astype(int), most)
     spare = [i for i in np.argsort(held - exact, kind="stable") if held[i] < most[i]]
     held[spare[: wanted - held.sum()]] += 1
@@ -66,7 +67,8 @@ def labelled_blocks(
     for block in table.blocks(verb):
         block = labels.mapped(block, options)
         values = label.read(block, reading, options)
-        block, values = block.keep(~np.isnan(values)), values[~np.isnan(values)]
+        block = block.keep(~np.isnan(values))
+        values = values[~np.isnan(values)]
         strata = values.astype(int) if label.classes else np.zeros(len(values), int)
         if not len(values):
             continue
@@ -75,7 +77,8 @@ def labelled_blocks(
         elif "from_row" in plan:
             held = seen.sum() + np.arange(len(values)) >= plan["from_row"]
         elif plan:
-            sizes, quotas = np.array(plan["sizes"])[strata], np.array(plan["held"])[strata]
+            sizes = np.array(plan["sizes"])[strata]
+            quotas = np.array(plan["held"])[strata]
             keys = strata.astype(np.uint64) + mix(seed)
             held = permute((seen[strata] + _ranks(strata)) % sizes, sizes, keys) < quotas
         else:

@@ -29,7 +29,9 @@ class TableSummary:
         self, table: Rows, options: TableOptions, label_type: str | None, seed: int = 0
     ) -> None:
         check_names(table, options)
-        self._table, self._options, self._seed = table, options, seed
+        self._table = table
+        self._options = options
+        self._seed = seed
         self._label_type = options.label_type or label_type
         special = {
             options.label,
@@ -59,7 +61,8 @@ class TableSummary:
     def add(self, block: Block) -> None:
         options = self._options
         block = labels.mapped(block, options)
-        self.rows, self.last_block = self.rows + block.length, block
+        self.rows = self.rows + block.length
+        self.last_block = block
         for column in self.surveys.values():
             column.add(block, options.absent)
         if options.group:
@@ -79,7 +82,8 @@ class TableSummary:
 
     def label(self, label_type: str | None = None) -> tuple[labels.Label, list[int]]:
         """The label, unscaled, and the number of rows in each class or, for values, in all."""
-        name, column = self._options.label, self.surveys.get(self._options.label)
+        name = self._options.label
+        column = self.surveys.get(self._options.label)
         numeric = column is not None and column.type == "number"
         if (label_type or self.label_type) == "values":
             if (

@@ -78,7 +78,8 @@ class ColumnSurvey:
             values, stray = readings[reading] = parse(block, self.name, reading, missing)
             trial.fits += int((~np.isnan(values)).sum())
             trial.strays += int(stray.sum())
-            trial.total, trial.last = trial.total + float(np.nansum(values)), float(values[-1])
+            trial.total = trial.total + float(np.nansum(values))
+            trial.last = float(values[-1])
             if trial.stray is None and stray.any():
                 trial.stray = block.cell(self.name, int(stray.argmax()))
         fewest = min((trial.strays for trial in self.trials.values()), default=0)
@@ -93,7 +94,8 @@ class ColumnSurvey:
         """Drop the readings that fit none of a spread of cells, to save trying them on all."""
         stride = -(-block.length // _PROBE_ROWS)
         sample = block.aligned([self.name]).keep(np.arange(block.length) % stride == 0)
-        fits, present = {}, 0
+        fits = {}
+        present = 0
         for reading in self.trials:
             values, stray = parse(sample, self.name, reading, missing)
             fits[reading] = int((~np.isnan(values)).sum())
@@ -140,7 +142,8 @@ def settle(
 
 def stray_error(survey: ColumnSurvey) -> InputError:
     assert survey.best.stray is not None
-    place, text = survey.best.stray.place(), survey.best.stray.text
+    place = survey.best.stray.place()
+    text = survey.best.stray.text
     others = f", nor are {survey.best.strays - 1:,} more" if survey.best.strays > 1 else ""
     remedy = (
         "; if the column holds categories, add it to data.categorical" if survey.is_open else ""

@@ -11,7 +11,8 @@ import pyarrow as pa
 from trainer.core.data.table import cells
 
 # These, and the hash, are part of a run's format.
-BUCKETS, LENGTH = 2**16, 128
+BUCKETS = 2**16
+LENGTH = 128
 # In scripts that put no spaces between words, each character counts as one.
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
 

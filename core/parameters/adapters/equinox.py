@@ -16,7 +16,8 @@ class EquinoxAdapter(Adapter):
     """For a module, or the module and state of `eqx.nn.make_with_state`."""
 
     def __init__(self, model: Any, dtype: Any) -> None:
-        self._dtype, module = dtype, _whole(model)
+        self._dtype = dtype
+        module = _whole(model)
         arrays, self._rest = eqx.partition(module, eqx.is_array)
         self._structure = jax.tree.structure(arrays)
         self.parameters = [parameter_of(*entry) for entry in _entries(module)]
@@ -47,7 +48,9 @@ class Batched:
     """A module of one example, mapped over a batch with a key for each and its state kept."""
 
     def __init__(self, module: Any, key: jax.Array, dtype: Any) -> None:
-        self.module, self._key, self._dtype = module, key, dtype
+        self.module = module
+        self._key = key
+        self._dtype = dtype
         self._asked = call_parameters(module)
         self.call_parameters = {
             name: p for name, p in self._asked.items() if name not in ("state", *KEY_NAMES)

@@ -76,7 +76,8 @@ class LinenModel(nnx.bridge.ToNNX):
         )
 
     def _set_mode(self, training: bool) -> None:
-        self.to_nnx__training, module = training, self.to_nnx__module
+        self.to_nnx__training = training
+        module = self.to_nnx__module
         fields = [
             field.name
             for field in dataclasses.fields(module)
@@ -103,7 +104,8 @@ class LinenModel(nnx.bridge.ToNNX):
         return call(*arguments, **named)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        asked, training = list(self.call_parameters), self.to_nnx__training
+        asked = list(self.call_parameters)
+        training = self.to_nnx__training
         if not args and "x" in kwargs and "x" not in asked[1:]:
             args = (kwargs.pop("x"),)
         if "ids" not in asked or kwargs.get("ids", 0) is None:
@@ -132,7 +134,9 @@ class _Call:
     """
 
     def __init__(self, module: Any, kept: tuple[str, ...], sowing: tuple[str, ...]) -> None:
-        self.module, self.kept, self.sowing = module, kept, sowing
+        self.module = module
+        self.kept = kept
+        self.sowing = sowing
         self.sown: dict[str, Any] = {}
 
     def init_with_output(self, *arguments: Any, **named: Any) -> tuple[Any, Any]:

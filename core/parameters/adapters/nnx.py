@@ -12,8 +12,8 @@ from flax import nnx
 from trainer.core.host import notices
 from trainer.core.parameters.adapters.base import Adapter, Gather, Weights, lowered
 from trainer.core.parameters.adapters.linen import LinenModel
-from trainer.core.parameters.embedding import SparseEmbed
 from trainer.core.parameters.names import Parameter
+from trainer.core.parameters.tables import RowLookup
 from trainer.core.protocols.model import call_parameters
 
 # The attributes by which NNX's layers know that they are in evaluation mode.
@@ -23,7 +23,8 @@ _MODE_FLAGS = ("deterministic", "use_running_average")
 class NnxAdapter(Adapter):
     def __init__(self, module: nnx.Module, dtype: Any) -> None:
         _keep_bare_arrays(module)
-        by_path, self._compute_dtype = describe(module), dtype
+        by_path = describe(module)
+        self._compute_dtype = dtype
         self.parameters = list(by_path.values())
         self._paths = {parameter.name: path for path, parameter in by_path.items()}
         self._prepare_layers(module, by_path)
@@ -38,7 +39,7 @@ class NnxAdapter(Adapter):
             (module.train if training else module.eval)()
             for layer, flag in chosen:  # What the constructor put in evaluation mode stays there.
                 setattr(layer, flag, True)
-            module.set_attributes(SparseEmbed, learning=training, raise_if_not_found=False)
+            module.set_attributes(RowLookup, learning=training, raise_if_not_found=False)
             self._graphs[training] = nnx.graphdef(module)
         self._template = jax.tree.map(
             lambda array: jax.ShapeDtypeStruct(jnp.shape(array), jnp.result_type(array)),
@@ -49,7 +50,7 @@ class NnxAdapter(Adapter):
         variables = dict(nnx.to_flat_state(nnx.state(module)))
         names = {id(variables[path]): parameter.name for path, parameter in by_path.items()}
         for _, layer in nnx.iter_modules(module):
-            if isinstance(layer, SparseEmbed):
+            if isinstance(layer, RowLookup):
                 layer.table_name = names[id(layer.table)]
             if self._compute_dtype:
                 _set_compute_dtype(layer, self._compute_dtype)
@@ -62,7 +63,8 @@ class NnxAdapter(Adapter):
                 self._template[self._paths[name]] = variable.replace(on_get_value=gather)
 
     def bind(self, values: Weights, key: jax.Array, training: bool, held: Collection[str]) -> Any:
-        by_path, flat = {self._paths[name]: array for name, array in values.items()}, {}
+        by_path = {self._paths[name]: array for name, array in values.items()}
+        flat = {}
         for index, (path, blank) in enumerate(self._template.items()):
             value = by_path[path] if path in by_path else _stream(blank, key, index)
             flat[path] = jax.tree.unflatten(jax.tree.structure(blank), [value])
@@ -94,7 +96,7 @@ def describe(module: nnx.Module) -> dict[tuple, Parameter]:
         name = "/".join(map(str, path))
         held = owners.get(id(leaf), {name: None})
         if isinstance(leaf, nnx.Param):
-            by_rows = all(isinstance(owner, SparseEmbed) for owner in held.values())
+            by_rows = all(isinstance(owner, RowLookup) for owner in held.values())
             role = "table" if by_rows else "weight"
         else:
             role = "statistic" if isinstance(leaf, nnx.BatchStat) else "buffer"

@@ -39,7 +39,8 @@ class PlainModel:
 class PlainAdapter(Adapter):
     def __init__(self, model: tuple[Any, Callable[..., Any]], dtype: Any) -> None:
         params, self._apply = model
-        self._dtype, self._structure = dtype, jax.tree.structure(params)
+        self._dtype = dtype
+        self._structure = jax.tree.structure(params)
         arrays = self.read(model)
         for name, array in arrays.items():
             if not isinstance(array, jax.Array | np.ndarray | np.generic | float | int):

@@ -33,8 +33,10 @@ class Program:
     """A jaxpr, with a hash of its `form` and one of its `numbers`."""
 
     def __init__(self, closed: Any, seen: dict[int, "Program"] | None = None) -> None:
-        self.jaxpr, self.consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        self._closed, self._seen = closed, {} if seen is None else seen
+        self.jaxpr = getattr(closed, "jaxpr", closed)
+        self.consts = getattr(closed, "consts", ())
+        self._closed = closed
+        self._seen = {} if seen is None else seen
 
     def __call__(self, *arguments: Any) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr, self.consts, *arguments)
@@ -127,11 +129,13 @@ def _applied(equation: Any, inputs: list[Any]) -> list[Any]:
 
 def _restaged(equation: Any, inner: list[Any], inputs: list[Any]) -> list[Any]:
     """A call, a loop or a branch, with these functions in place of the programs inside it."""
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     if name == "cond":
         return jax.lax.switch(inputs[0], inner, *inputs[1:])
     if name == "while":
-        (body, going), asked = inner, params["cond_nconsts"]
+        (body, going) = inner
+        asked = params["cond_nconsts"]
         fixed = asked + params["body_nconsts"]
         return jax.lax.while_loop(
             lambda carry: going(*inputs[:asked], *carry)[0],
@@ -145,7 +149,8 @@ def _restaged(equation: Any, inner: list[Any], inputs: list[Any]) -> list[Any]:
             outputs = inner[0](*inputs[:fixed], *carry, *each)
             return outputs[:carried], outputs[carried:]
 
-        start, rest = inputs[fixed : fixed + carried], inputs[fixed + carried :]
+        start = inputs[fixed : fixed + carried]
+        rest = inputs[fixed + carried :]
         carry, stacked = jax.lax.scan(advance, start, rest, params["length"], params["reverse"])
         return [*carry, *stacked]
     return inner[0](*inputs)

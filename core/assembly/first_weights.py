@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,17 +12,24 @@ from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.host import notices
-from trainer.core.parameters.lora import is_adapter
+from trainer.core.host.tensors import open_safetensors
+from trainer.core.parameters.lora import is_adapter, merged
 from trainer.core.parameters.names import Parameter, select
 from trainer.core.protocols.data import Inherited
 from trainer.core.protocols.model import HostWeights, Pretrained
-from trainer.core.runs.stored import StoredRun, read_source
-from trainer.core.runs.teachers import teacher_runs
+from trainer.core.storage.stored import StoredRun
 
 
-def first_weights(experiment: Experiment) -> HostWeights:
+def first_weights(experiment: Experiment) -> dict[str, HostWeights]:
+    """Those that are not drawn at random, for "model" and for teachers."""
+    found = {"model": _models_weights(experiment), **_teachers_weights(experiment)}
+    return {name: weights for name, weights in found.items() if weights}
+
+
+def _models_weights(experiment: Experiment) -> HostWeights:
     """The arrays to use in place of random ones, in the model's dtypes. Reports what it found."""
-    recipe, model = experiment.recipe, experiment.model.factory
+    recipe = experiment.recipe
+    model = experiment.model.factory
     parameters = experiment.network.parameters
     loaded: HostWeights = {}
     if isinstance(model, Pretrained) and (own := model.pretrained_weights(recipe.model.arguments)):
@@ -35,7 +43,7 @@ def first_weights(experiment: Experiment) -> HostWeights:
             names = select(parameters, settings.include, "warm_start.include")
         names -= select(parameters, settings.exclude, "warm_start.exclude")
         wanted = [p for p in parameters if p.name in names]
-        offered = _renamed(read_source(settings, "warm_start", recipe.lora), settings.rename or {})
+        offered = _renamed(_read_source(settings, "warm_start", recipe.lora), settings.rename or {})
         loaded |= _take(offered, wanted, settings.path, "warm_start")
     return loaded
 
@@ -44,7 +52,7 @@ def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
     """The encoder that the weights of [warm_start], or else of a teacher, were trained with."""
     settings = recipe.warm_start
     if not (settings and Path(settings.path).is_dir()):
-        teachers = list(teacher_runs(recipe).values())
+        teachers = list(_teacher_runs(recipe).values())
         return Inherited(teachers[0].data_schema.encoder, whole=False) if teachers else None
     if settings.encoder is False:
         return None
@@ -53,6 +61,86 @@ def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
     except InputError as error:
         raise RecipeError(f"warm_start.path: {error}") from None
     return Inherited(encoder, whole=not (settings.include or settings.exclude))
+
+
+def _teacher_runs(recipe: schema.Recipe) -> dict[str, StoredRun]:
+    paths = {name: t.path for name, t in recipe.targets.items() if t.path and Path(t.path).is_dir()}
+    try:
+        return {name: StoredRun.open(path) for name, path in paths.items()}
+    except InputError as error:
+        raise RecipeError(f"targets: {error}") from None
+
+
+def with_teachers(recipe: schema.Recipe) -> schema.Recipe:
+    """The recipe with each teacher's [model] written out, so that it needs no other run."""
+    for name, run in _teacher_runs(recipe).items():
+        form = {
+            "model": run.recipe_at(run.step_of(None)).as_dict()["model"],
+            "outputs": run.data_schema.spec.outputs,
+        }
+        recipe = recipe.with_defaults(
+            {f"targets.{name}.{key}": value for key, value in form.items()}
+        )
+    return recipe
+
+
+def _teachers_weights(experiment: Experiment) -> dict[str, HostWeights]:
+    found = {}
+    for name, settings in experiment.recipe.targets.items():
+        if settings.path:
+            target = experiment.learner.targets[name]
+            lora = experiment.recipe.lora
+            offered = _read_source(settings, f"targets.{name}", None if target.network else lora)
+            wanted = [
+                p
+                for p in (target.network or experiment.network).parameters
+                if p.name in target.names
+            ]
+            if unlike := [
+                p.name for p in wanted if getattr(offered.get(p.name), "shape", None) != p.shape
+            ]:
+                raise RecipeError(
+                    f"targets.{name}.path: {listing(unlike, 5)} is absent there, or of another "
+                    "shape. A teacher must take this run's data. If its form is its own, "
+                    f"describe that under [targets.{name}.model]."
+                )
+            found[name] = {p.name: offered[p.name].astype(p.dtype, copy=False) for p in wanted}
+    for name, run in _teacher_runs(experiment.recipe).items():
+        if _inputs(run.data_schema.encoder) != _inputs(experiment.data.schema.encoder):
+            notices.warn(
+                f"targets.{name}: its run encoded the data in another way than this one does."
+            )
+    return found
+
+
+def _inputs(encoder: Any) -> list[Any]:
+    table = encoder.get("encoder", {})
+    return [
+        table.get("numeric"),
+        table.get("categorical"),
+        encoder.get("alphabet"),
+        encoder.get("definition"),
+    ]
+
+
+def _read_source(
+    settings: schema.WarmStart | schema.Target, key: str, lora: schema.Lora | None
+) -> HostWeights:
+    """The weights that the `path` and `weights` of the recipe's table `key` name.
+
+    A run's adapters are merged in, unless the model that takes them has the same `lora`.
+    """
+    path = Path(str(settings.path))
+    try:
+        if path.is_dir():
+            run = StoredRun.open(path)
+            weights = run.weights(settings.weights)[1]
+            return weights if run.recipe.lora == lora else merged(weights, run.recipe.lora)
+        if settings.weights:
+            raise InputError("`weights` chooses among a run's, but this path is a file.")
+        return open_safetensors(path)
+    except InputError as error:
+        raise RecipeError(f"{key}.path: {error}") from None
 
 
 def _renamed(offered: HostWeights, rules: Mapping[str, str]) -> HostWeights:

@@ -1,8 +1,5 @@
 """A run folder's recipe, metadata and data schema, checked to be as they were written."""
 
-import importlib.metadata
-import platform
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,16 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trainer import __version__
 from trainer.config import schema
-from trainer.config.errors import InputError, RecipeError, RunError
-from trainer.config.overrides import IMPORT_KEYS, Overrides, flatten, parse_overrides, plain
+from trainer.config.errors import InputError, RunError
+from trainer.config.overrides import Overrides, parse_overrides, plain
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import read_recipe
-from trainer.core.assembly import plugins
-from trainer.core.host import files, notices
-from trainer.core.host.tensors import open_safetensors, read_safetensors
-from trainer.core.parameters.lora import merged
+from trainer.core.host import notices
+from trainer.core.host.tensors import read_safetensors
 from trainer.core.protocols.data import DataSchema
 from trainer.core.protocols.model import HostWeights
 from trainer.core.storage.checkpoint import Checkpoint
@@ -28,8 +22,6 @@ from trainer.core.storage.metadata import Metadata
 from trainer.core.storage.weights import read_weights
 
 Step = int | str | None
-
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 @dataclass(frozen=True)
@@ -57,16 +49,25 @@ class StoredRun:
     def changed_files(self) -> dict[str, str]:
         return self.folder.changed_files()
 
+    @property
+    def source(self) -> Path:
+        """The recipe's file, as messages name it and as its relative paths are read from."""
+        return self.folder.recipe.path
+
+    @property
+    def recipe_text(self) -> str:
+        return self.metadata.recipe or self.folder.recipe.get().decode()
+
     @cached_property
     def recipe(self) -> schema.Recipe:
         """The recipe that the run trained with, whatever recipe.toml now says."""
-        return read_recipe(self.folder.recipe, self.overrides, self.metadata.recipe)
+        return read_recipe(self.source, self.overrides, self.metadata.recipe)
 
     def recipe_at(self, step: int) -> schema.Recipe:
         """The recipe, with the model that the weights of this step were trained with."""
         for earlier in self.metadata.earlier:
             if step <= earlier.through:
-                model = read_recipe(self.folder.recipe, text=earlier.recipe).as_dict()["model"]
+                model = read_recipe(self.source, text=earlier.recipe).as_dict()["model"]
                 return self.recipe.with_values({"model": model})
         return self.recipe
 
@@ -76,7 +77,7 @@ class StoredRun:
         fault = self.changed_files.get(path.name)
         if not fault:
             with suppress(KeyError, TypeError, AttributeError):
-                stored = files.read_json(path)
+                stored = path.get_json()
                 # Format 1 kept the label's scale only in a table's encoder.
                 label = stored["encoder"].get("encoder", {}).get("label", {})
                 stored["spec"].setdefault("label_scale", label.get("scale", 1.0))
@@ -110,7 +111,8 @@ class StoredRun:
         return self.folder.read(self.choose(step), lambda c: (c, self.weights_in(c, which)))
 
     def weights_in(self, checkpoint: Checkpoint, which: str | None) -> HostWeights:
-        name, targets = which or self.recipe.eval.weights, self.recipe.targets
+        name = which or self.recipe.eval.weights
+        targets = self.recipe.targets
         if name in targets and targets[name].model:
             raise InputError(
                 f"--weights {name}: that is a model of its own, from {targets[name].path}."
@@ -128,60 +130,28 @@ class StoredRun:
                     "`trainer resume` takes up an edit."
                 )
         for copy, original in self.metadata.plugins.items():
-            ours, theirs = self.folder.path / copy, Path(original)
+            ours = self.folder.store / copy
+            theirs = Path(original)
             if (
                 copy not in self.changed_files
                 and ours.is_file()
                 and theirs.is_file()
-                and ours.read_bytes() != theirs.read_bytes()
+                and ours.get() != theirs.read_bytes()
             ):
                 notices.warn(
                     f"{theirs} has changed since this run began. Using the run's own copy, {ours}."
                 )
 
 
-def read_source(
-    settings: schema.WarmStart | schema.Target, key: str, lora: schema.Lora | None
-) -> HostWeights:
-    """The weights that the `path` and `weights` of the recipe's table `key` name.
-
-    A run's adapters are merged in, unless the model that takes them has the same `lora`.
-    """
-    path = Path(str(settings.path))
-    try:
-        if path.is_dir():
-            run = StoredRun.open(path)
-            weights = run.weights(settings.weights)[1]
-            return weights if run.recipe.lora == lora else merged(weights, run.recipe.lora)
-        if settings.weights:
-            raise InputError("`weights` chooses among a run's, but this path is a file.")
-        return open_safetensors(path)
-    except InputError as error:
-        raise RecipeError(f"{key}.path: {error}") from None
-
-
 def weights_at(source: str, weights: str | None) -> tuple[HostWeights, dict[str, list[str]] | None]:
     """The weights of a file, a run or `RUN:TARGET`, and for a run its parameters' tied names."""
     path, colon, name = source.rpartition(":")
     if user_path(source).exists() or not colon:
-        path, name = source, ""
+        path = source
+        name = ""
     if Path(path).is_file() or path.endswith(".safetensors"):
         return read_safetensors(Path(path)), None
     run = StoredRun.open(path)
     return run.weights(name or weights or "model")[1], {
         name: p.names for name, p in run.metadata.parameters.items()
     }
-
-
-def versions() -> dict[str, str]:
-    found = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    return {"trainer": __version__, "python": platform.python_version(), **found}
-
-
-def plugin_files(recipe: schema.Recipe) -> dict[str, str]:
-    """The recipe's import paths that name a file, by dotted key."""
-    flat = flatten(recipe.as_dict()).items()
-    tables = r"\w+|(optimizer\.groups|losses|eval\.hooks|augment)\.\d+|targets\.[\w-]+\.model"
-    tables += r"|data\.(eval_)?source|log\.logger"
-    key_of_a_table = rf"({tables})\.({'|'.join(IMPORT_KEYS)})"
-    return {k: v for k, v in flat if re.fullmatch(key_of_a_table, k) and plugins.file_of(v)}

@@ -1,7 +1,5 @@
 """A stored run as a model again."""
 
-from typing import Any
-
 import jax
 
 from trainer.config.errors import InputError, RecipeError, listing
@@ -11,19 +9,24 @@ from trainer.core.assembly import components
 from trainer.core.assembly.resolve import resolve_model
 from trainer.core.devices.sharding import hardware_of
 from trainer.core.parameters.network import Network, Weights
+from trainer.core.protocols.data import DataKind, DecodesLabels, HasColumns, HasText, ReadsInputs
 from trainer.core.protocols.model import HostWeights
-from trainer.core.runs.stored import Step, StoredRun
+from trainer.core.protocols.text import TextCodec
+from trainer.core.storage.stored import Step, StoredRun
 
 
 class TrainedModel:
     """The model that a run had at `step`, traced from its own files with no training data read."""
 
     def __init__(self, run: StoredRun, step: int) -> None:
-        self.run, self.step, self.data_schema = run, step, run.data_schema
+        self.run = run
+        self.step = step
+        self.data_schema = run.data_schema
         run.report_changes()
-        with in_recipe(run.folder.recipe):
+        with in_recipe(run.source):
             self.recipe, self.model, _ = resolve_model(run.recipe_at(step))
-            spec, precision = self.data_schema.spec, self.recipe.run.precision
+            spec = self.data_schema.spec
+            precision = self.recipe.run.precision
             hardware = hardware_of(jax.local_devices()[0])
             self.network = components.build_network(
                 self.model, spec, precision, self.recipe.lora, hardware
@@ -50,15 +53,22 @@ def check_weights(network: Network, weights: HostWeights, recipe: Recipe) -> Hos
     return weights
 
 
-def data_kind(run: StoredRun) -> Any:
-    """The run's kind of data, for its optional parts. None if it has none that imports here."""
+def data_kind(run: StoredRun) -> DataKind | None:
+    """The run's kind of data, if it imports here and has a part that serves a trained model."""
     if not (run.recipe.data and can_import(run, "data")):
         return None
-    if hasattr(components.find("data", str(run.recipe.data.kind)), "components"):
-        return None  # It would import the user's own data set, and has no such parts.
-    with in_recipe(run.folder.recipe):
+    factory = components.find("data", str(run.recipe.data.kind))
+    has_part = isinstance(factory, ReadsInputs | DecodesLabels | HasColumns | HasText)
+    if not (has_part and components.is_data_kind(factory)):
+        return None  # Building it might import the user's own data set, to no purpose.
+    with in_recipe(run.source):
         data = components.read_data(run.recipe)
-        return data and components.build_data(data)
+        return components.build_data(data) if data else None
+
+
+def text_codec(run: StoredRun) -> TextCodec | None:
+    kind = data_kind(run)
+    return kind.text_codec(run.data_schema) if isinstance(kind, HasText) else None
 
 
 def can_import(run: StoredRun, table: str) -> bool:

@@ -7,9 +7,9 @@ from trainer.core.learner import power
 from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.model import HostWeights
-from trainer.core.runs.stored import StoredRun
 from trainer.core.storage import arrays
 from trainer.core.storage.snapshots import snapshots_in
+from trainer.core.storage.stored import StoredRun
 
 TOLERANCE = 0.05  # Of the fit's relative error.
 
@@ -23,9 +23,10 @@ class Averages:
     """
 
     def __init__(self, run: StoredRun) -> None:
-        self._run, targets = run, run.recipe.targets
+        self._run = run
+        targets = run.recipe.targets
         widths = {name: target.width for name, target in targets.items() if target.width}
-        found = [s for s in snapshots_in(run.folder.path) if s.target in widths]
+        found = [s for s in snapshots_in(run.folder.snapshots) if s.target in widths]
         self._snapshots = [s for s in found if run.pinned is None or s.step <= run.pinned]
         if not self._snapshots:
             raise InputError(
@@ -41,7 +42,8 @@ class Averages:
 
     def describe(self, network: Network) -> None:
         """Learn which arrays the targets average. Running statistics are never combined."""
-        parameters, targets = network.parameters, self._run.recipe.targets
+        parameters = network.parameters
+        targets = self._run.recipe.targets
         learnable = {p.name for p in parameters if p.learnable}
         chosen = [
             select(parameters, targets[name].include or [""], name)
@@ -52,7 +54,8 @@ class Averages:
             raise InputError(
                 "The power targets average different parameters, so they cannot be combined."
             )
-        self._averaged, self._names = chosen[0] & learnable, [p.name for p in parameters]
+        self._averaged = chosen[0] & learnable
+        self._names = [p.name for p in parameters]
 
     def fit(self, width: float) -> tuple[np.ndarray, float]:
         return power.fit(self._profiles, power.Profile(self.step, width))

@@ -111,7 +111,8 @@ def _first_places(ids: jax.Array) -> jax.Array:
     scratch array stays in the cache.
     """
     count = len(ids)
-    bits, word = min(max(8 * count, 2).bit_length(), 30), np.min_scalar_type(count)
+    bits = min(max(8 * count, 2).bit_length(), 30)
+    word = np.min_scalar_type(count)
     places = jnp.arange(count, dtype=word)
 
     def claim(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -14,11 +14,13 @@ from trainer.config.errors import listing
 from trainer.config.overrides import flatten
 from trainer.config.places import absolute, user_path
 from trainer.config.recipe import read_recipe
-from trainer.core.host import files, notices
+from trainer.core.host import notices
+from trainer.core.loop.goal import Goal
 from trainer.core.storage.checkpoint import DamagedError
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
 from trainer.core.storage.metadata import Metadata
+from trainer.core.storage.store import Store
 
 _LEVEL = 0.05
 # The keys that never change a result.
@@ -33,7 +35,7 @@ INCIDENTAL = (
 
 
 @dataclass(frozen=True)
-class Trial:
+class RunSummary:
     """One run, as far as its recipe and history tell."""
 
     folder: RunFolder
@@ -43,21 +45,23 @@ class Trial:
     progress: dict[str, Any] | None  # That of its latest checkpoint.
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "Trial":
-        metadata, latest = folder.read_metadata(), None
+    def read(cls, folder: RunFolder) -> "RunSummary":
+        metadata = folder.read_metadata()
+        latest = None
         for step in reversed(folder.steps()):
             with suppress(DamagedError):
                 latest = latest or folder.open(step)
         faults = folder.changed_files() | {folder.history.name: folder.history_fault(latest)}
         for name in filter(faults.get, faults):
             notices.warn(f"{folder.path / name} {faults[name]} since the run wrote it.")
-        recipe = read_recipe(folder.recipe, text=metadata.recipe).as_dict()
+        recipe = read_recipe(folder.recipe.path, text=metadata.recipe).as_dict()
         progress = folder.progress_at(latest) if latest else None
         return cls(folder, recipe, metadata, read_history(folder.history), progress)
 
     def scored_on(self, key: str) -> dict[str, Any]:
         """All that decides which examples its metric `key` was measured on, and in what units."""
-        recipe, stored = flatten(self.recipe), files.read_json(self.folder.data)
+        recipe = flatten(self.recipe)
+        stored = self.folder.data.get_json()
         content = dict(stored.get("fingerprint", {}) if isinstance(stored, dict) else {})
         keys = ["task.env", *(f"data.{name}" for name in ("label", "weight", "field"))]
         keys += [
@@ -92,10 +96,12 @@ class Trial:
         """The recipe's keys, with each plug-in's content standing beside its name."""
         ignored = ("run.seed", *INCIDENTAL)
         settings = {k: v for k, v in flatten(self.recipe).items() if not k.startswith(ignored)}
-        root = f"{absolute(self.folder.plugins)}/"
+        root = f"{absolute(self.folder.plugins.local())}/"
         for key, value in settings.items():
             if isinstance(value, str) and value.startswith(root):
-                content = files.sha256(Path(value.rpartition(":")[0]))[:6]
+                content = (
+                    self.folder.plugins / value.removeprefix(root).rpartition(":")[0]
+                ).sha256()[:6]
                 settings[key] = f"{value.removeprefix(root)} ({content})"
         return settings
 
@@ -110,53 +116,56 @@ class Trial:
     def curve(self, key: str) -> list[tuple[int, float]]:
         return [(r["step"], r[key]) for r in self.history if r.get(key) is not None]
 
-    def score(self, key: str, mode: str, best: bool) -> tuple[int, float] | None:
+    def score(self, ranking: "Ranking") -> tuple[int, float] | None:
         """The step and value that stand for this run: its best, or else its last."""
-        points = [p for p in self.curve(key) if not best or p[0] > self.metadata.scored_after]
+        first = self.metadata.scored_after if ranking.best else -1
+        points = [point for point in self.curve(ranking.metric) if point[0] > first]
         if not points or self.status == "diverged":
             return None
-        if best and self.progress and self.progress["best_step"] is not None:
+        if ranking.best and self.progress and self.progress["best_step"] is not None:
             return self.progress["best_step"], self.progress["best_value"]
-        return (min if mode == "min" else max)(points, key=lambda p: p[1]) if best else points[-1]
+        return ranking.pick(points)
 
 
 @dataclass(frozen=True)
-class Ranking:
-    """What runs are ranked by. With `best` a run counts by its best value, else by its last."""
+class Ranking(Goal):
+    """The key of the history by which runs are ranked, at its `best` value or else its last."""
 
-    key: str
-    mode: str = "min"
     best: bool = False
 
+    def pick(self, points: Sequence[tuple[int, float]]) -> tuple[int, float]:
+        """The step and value that stand for a curve."""
+        return min(points, key=lambda point: self.cost(point[1])) if self.best else points[-1]
 
-def find_trials(paths: Sequence[Path]) -> list[Trial]:
+
+def find_runs(paths: Sequence[Path]) -> list[RunSummary]:
     """The runs at `paths`, each of which is a run or a folder of runs, such as a sweep."""
     folders: dict[Path, RunFolder] = {}
     for path in map(user_path, paths):
-        inside = sorted(path.iterdir()) if path.is_dir() and not RunFolder(path).exists else []
-        for run in [child for child in inside if RunFolder(child).exists] or [path]:
-            folder = RunFolder.locate(run)[0]
+        inside = [] if RunFolder(path).exists else [path / name for name in Store(path).names()]
+        for place in [child for child in inside if RunFolder(child).exists] or [path]:
+            folder = RunFolder.locate(place)[0]
             folders.setdefault(folder.path.resolve(), folder)
-    return [Trial.read(folder) for folder in folders.values()]
+    return [RunSummary.read(folder) for folder in folders.values()]
 
 
-def ranking_of(trials: Sequence[Trial]) -> Ranking:
+def ranking_of(runs: Sequence[RunSummary]) -> Ranking:
     """The recipes' metric, else the held-out loss, else the training loss (the first one)."""
-    goals = {(t.recipe["eval"].get("metric"), t.recipe["eval"].get("mode")) for t in trials}
+    goals = {(t.recipe["eval"].get("metric"), t.recipe["eval"].get("mode")) for t in runs}
     metric, mode = next(iter(goals))
     if len(goals) == 1 and metric:
         return Ranking(f"eval/{metric}", mode, best=True)
-    finished = [trial for trial in trials if trial.status == "finished"] or trials
-    loss = "".join(f"{each['name']}/" for each in trials[0].recipe.get("losses", [])[:1]) + "loss"
+    finished = [run for run in runs if run.status == "finished"] or runs
+    loss = "".join(f"{each['name']}/" for each in runs[0].recipe.get("losses", [])[:1]) + "loss"
     return Ranking(
         f"eval/{loss}" if all(t.curve(f"eval/{loss}") for t in finished) else f"train/{loss}"
     )
 
 
-def compare_trials(trials: Sequence[Trial]) -> dict[str, Any]:
+def compare_runs(runs: Sequence[RunSummary]) -> dict[str, Any]:
     """A row for each setting, best first. Settings with a run that diverged come last."""
-    ranking = ranking_of(trials)
-    settings = [trial.settings for trial in trials]
+    ranking = ranking_of(runs)
+    settings = [run.settings for run in runs]
     keys = [
         key
         for key in dict.fromkeys(key for each in settings for key in each)
@@ -166,26 +175,27 @@ def compare_trials(trials: Sequence[Trial]) -> dict[str, Any]:
         s.get("optimizer.schedule.steps") == s.get("run.steps") for s in settings
     ):
         keys = [key for key in keys if key != "optimizer.schedule.steps"]
-    groups: dict[str, list[Trial]] = {}
-    for trial, each in zip(trials, settings, strict=True):
+    groups: dict[str, list[RunSummary]] = {}
+    for run, each in zip(runs, settings, strict=True):
         setting = json.dumps({key: each.get(key) for key in keys}, default=str)
-        groups.setdefault(setting, []).append(trial)
+        groups.setdefault(setting, []).append(run)
     rows = [_row(json.loads(setting), group, ranking) for setting, group in groups.items()]
-    sign = 1 if ranking.mode == "min" else -1
     rows.sort(key=lambda row: row["runs"])  # A tie goes by name, in whatever order runs are given.
-    rows.sort(key=lambda row: (row["mean"] is None, row["diverged"] > 0, sign * (row["mean"] or 0)))
-    bases = [trial.scored_on(ranking.key) for trial in trials]
+    rows.sort(
+        key=lambda row: (row["mean"] is None, row["diverged"] > 0, ranking.cost(row["mean"] or 0))
+    )
+    bases = [run.scored_on(ranking.metric) for run in runs]
     if unlike := sorted({k for a in bases for k in a | bases[0] if a.get(k) != bases[0].get(k)}):
         notices.warn(
             "These runs were scored on different data or in different ways, so their "
-            f"{ranking.key} cannot be compared, and none is named best. They differ in: "
+            f"{ranking.metric} cannot be compared, and none is named best. They differ in: "
             f"{listing(unlike)}."
         )
     for row in [] if unlike else rows[1:]:
         row["p_value"] = _welch(rows[0]["values"], row["values"])
         row["differs"] = None if row["p_value"] is None else row["p_value"] < _LEVEL
     return {
-        "metric": ranking.key,
+        "metric": ranking.metric,
         "mode": ranking.mode,
         "keys": keys,
         "comparable": not unlike,
@@ -193,23 +203,25 @@ def compare_trials(trials: Sequence[Trial]) -> dict[str, Any]:
     }
 
 
-def best_of(trials: Sequence[Trial], comparison: dict[str, Any]) -> Trial:
+def best_of(runs: Sequence[RunSummary], comparison: dict[str, Any]) -> RunSummary:
     """The best run of the best setting. A tie goes to the lowest seed."""
-    ranking, by_path = ranking_of(trials), {str(trial.folder.path): trial for trial in trials}
+    ranking = ranking_of(runs)
+    by_path = {str(run.folder.path): run for run in runs}
 
-    def cost(trial: Trial) -> float:
-        score = trial.score(ranking.key, ranking.mode, ranking.best)
-        return math.inf if score is None else score[1] if ranking.mode == "min" else -score[1]
+    def cost(run: RunSummary) -> float:
+        score = run.score(ranking)
+        return math.inf if score is None else ranking.cost(score[1])
 
-    return min((by_path[run] for run in comparison["rows"][0]["runs"]), key=cost)
+    return min((by_path[path] for path in comparison["rows"][0]["runs"]), key=cost)
 
 
-def winner_of(trials: Sequence[Trial], comparison: dict[str, Any]) -> dict[str, Any] | None:
+def winner_of(runs: Sequence[RunSummary], comparison: dict[str, Any]) -> dict[str, Any] | None:
     """The best run, and the overrides with which it would train on."""
     if not comparison["comparable"] or comparison["rows"][0]["mean"] is None:
         return None
-    best = best_of(trials, comparison)
-    longer, flat = {}, flatten(best.recipe)
+    best = best_of(runs, comparison)
+    longer = {}
+    flat = flatten(best.recipe)
     if best.status == "finished":
         lengths = ["run.steps", *(key for key in flat if key.endswith("schedule.steps"))]
         longer = dict.fromkeys(lengths, 2 * best.metadata.steps)
@@ -220,20 +232,20 @@ def winner_of(trials: Sequence[Trial], comparison: dict[str, Any]) -> dict[str, 
     }
 
 
-def _row(settings: dict[str, Any], trials: list[Trial], ranking: Ranking) -> dict[str, Any]:
-    trials = sorted(trials, key=lambda trial: trial.recipe["run"]["seed"])
-    scores = [trial.score(ranking.key, ranking.mode, ranking.best) for trial in trials]
+def _row(settings: dict[str, Any], runs: list[RunSummary], ranking: Ranking) -> dict[str, Any]:
+    runs = sorted(runs, key=lambda run: run.recipe["run"]["seed"])
+    scores = [run.score(ranking) for run in runs]
     values = [score[1] for score in scores if score]
     return {
         "settings": settings,
-        "runs": [str(trial.folder.path) for trial in trials],
-        "seeds": [trial.recipe["run"]["seed"] for trial in trials],
+        "runs": [str(run.folder.path) for run in runs],
+        "seeds": [run.recipe["run"]["seed"] for run in runs],
         "values": values,
         "mean": fmean(values) if values else None,
         "interval": _interval(values),
-        "diverged": sum(trial.status == "diverged" for trial in trials),
-        "unfinished": sum(trial.status == "unfinished" for trial in trials),
-        "pruned": sum(trial.status == "pruned" for trial in trials),
+        "diverged": sum(run.status == "diverged" for run in runs),
+        "unfinished": sum(run.status == "unfinished" for run in runs),
+        "pruned": sum(run.status == "pruned" for run in runs),
         "p_value": None,
         "differs": None,
     }

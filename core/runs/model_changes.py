@@ -7,9 +7,7 @@ the programs are compared. A new dropout rate thus changes nothing, and a new ac
 from typing import NamedTuple
 
 from trainer.config.schema import Recipe
-from trainer.core.assembly.experiment import build_problem
-from trainer.core.assembly.resolve import resolve_components
-from trainer.core.runs.changes import Changes
+from trainer.core.assembly.changes import Changes
 from trainer.core.runs.plan import Plan
 
 _CHOOSING = ("eval.metric", "eval.mode", "eval.weights", "task.kind")
@@ -27,8 +25,9 @@ def effect_of(changed: Changes, before: Recipe, plan: Plan) -> Effect:
         key = next((key for key in changed if key.startswith(f"{table}.")), None)
         return key if key and not _scores_alike(plan, before, table) else None
 
-    rewired_by, metric = alters("model"), plan.experiment.recipe.eval.metric
-    from_hooks = metric not in plan.experiment.learner.problem.task.modes
+    rewired_by = alters("model")
+    metric = plan.experiment.settings.metric
+    from_hooks = metric not in plan.experiment.learner.model_and_task.task.modes
     chosen_anew = any(
         key in _CHOOSING or (from_hooks and key.startswith("eval.hooks.")) for key in changed
     )
@@ -37,15 +36,9 @@ def effect_of(changed: Changes, before: Recipe, plan: Plan) -> Effect:
 
 def _scores_alike(plan: Plan, before: Recipe, table: str) -> bool:
     """Whether the plan would evaluate in just the same way with this table as it was `before`."""
-    recipe, spec = plan.experiment.recipe, plan.experiment.data.schema.spec
     try:
-        old = resolve_components(recipe.with_values({table: before.as_dict().get(table)}))
-        problem, _ = build_problem(old, spec, old.build_task(spec), plan.experiment.layout)
-        problems = problem, plan.experiment.learner.problem
-        was, now = (
-            (plan.lower_scoring(p).as_text(), getattr(p.task.own, "episodes", None))
-            for p in problems
-        )
+        both = plan.experiment.with_table(table, before), plan.experiment.learner.model_and_task
+        was, now = ((plan.lower_scoring(each).as_text(), each.task.episodes) for each in both)
         return was == now
     except Exception:  # The old code may be gone, or be the very thing that the change mends.
         return False

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from trainer.core.host import notices
-from trainer.core.loop.loop import ChunkEnded
-from trainer.core.runs.training import Started
+from trainer.core.loop.listeners import ChunkEnded
+from trainer.core.runs.outcome import Ended, Started
 
 _WIDTH = 24
 
@@ -18,10 +18,14 @@ class _Bar(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._steps, self._drawn, self._when = 1, 0, 0.0
+        self._steps = 1
+        self._drawn = 0
+        self._when = 0.0
         self._values: dict[str, float] = {}
 
-    def __call__(self, event: Started | ChunkEnded) -> None:
+    def __call__(self, event: Started | ChunkEnded | Ended) -> None:
+        if isinstance(event, Ended):
+            return
         if isinstance(event, Started):
             self._steps = event.steps
             notices.say(
@@ -40,7 +44,8 @@ class _Bar(logging.Handler):
             values = "  ".join(f"{name} {value:.4g}" for name, value in self._values.items())
             line = f"[{'#' * done:<{_WIDTH}}] {event.step:,}/{self._steps:,}  {values}"
             print(f"\r{line:<{self._drawn}}", end="", file=sys.stderr, flush=True)
-            self._drawn, self._when = len(line), time.monotonic()
+            self._drawn = len(line)
+            self._when = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.INFO:
@@ -53,8 +58,9 @@ class _Bar(logging.Handler):
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[Started | ChunkEnded], None]]:
-    bar, level = _Bar(), notices.logger.level
+def progress_bar() -> Iterator[Callable[[Started | ChunkEnded | Ended], None]]:
+    bar = _Bar()
+    level = notices.logger.level
     notices.logger.addHandler(bar)
     notices.logger.setLevel(logging.INFO)
     try:

@@ -12,12 +12,14 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.validation import shown
 from trainer.core.assembly.experiment import Experiment
+from trainer.core.assembly.plugins import plugin_files
 from trainer.core.assembly.resolve import open_data, resolve
 from trainer.core.data.tokenizer import identity
 from trainer.core.host import notices
 from trainer.core.learner.schedules import build_schedule
-from trainer.core.runs.stored import StoredRun, plugin_files, versions
 from trainer.core.storage.checkpoint import Checkpoint
+from trainer.core.storage.metadata import versions
+from trainer.core.storage.stored import StoredRun
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -35,7 +37,8 @@ def as_begun(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     """The recipe that a run began from, with its copies of the plug-ins and its micro-batches."""
     if recipe.run.microbatches == "auto":
         recipe = recipe.with_values({"run.microbatches": run.recipe.run.microbatches})
-    stored, copies = plugin_files(run.recipe), {}
+    stored = plugin_files(run.recipe)
+    copies = {}
     for key, path in plugin_files(recipe).items():
         candidates = [stored.get(key, ""), *stored.values()]
         copies[key] = next(
@@ -64,6 +67,12 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     return recipe.with_defaults(settled | lengths)
 
 
+def without_machine(recipe: schema.Recipe) -> tuple[schema.Recipe, dict[str, Any]]:
+    """The recipe as a run stores it, and apart from it the keys that belong to this machine."""
+    machine = recipe.devices.model_dump(include={"platform", "count"}, exclude_none=True)
+    return recipe.with_values({f"devices.{key}": None for key in machine}), machine
+
+
 def inherit_device_count(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     """The recipe with as few devices as the run was told to use, where this machine has more."""
     count = run.metadata.devices.get("count")
@@ -78,7 +87,8 @@ def inherit_device_count(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe
 
 def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
     """The keys that differ, with both values. Refuses those that a run cannot change."""
-    old, new = flatten(before.as_dict()), flatten(after.as_dict())
+    old = flatten(before.as_dict())
+    new = flatten(after.as_dict())
     changes = {
         key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)
     }
@@ -137,7 +147,8 @@ def report(changes: Changes, before: schema.Recipe, experiment: Experiment, step
         notices.say(f"{key}: {_text(was)} -> {_text(now)}")
     if not any(key.startswith(("run.steps", "run.epochs", "optimizer.")) for key in changes):
         return
-    old, last = before.optimizer, experiment.steps - 1
+    old = before.optimizer
+    last = experiment.steps - 1
     now, end = (_rate(experiment.recipe.optimizer, at) for at in (step, last))
     notices.say(
         f"Learning rate at step {step + 1}: was {_rate(old, step):.4g}, is now {now:.4g}; at the "

@@ -11,21 +11,21 @@ from contextvars import ContextVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from trainer.config.errors import RecipeError
+from trainer.core.parameters.tables import RowLookup
+from trainer.core.protocols import checks
 
-NO_STRAY = np.iinfo(np.int32).min
 DENSE_REMEDY = (
     "To train it like any other weight, add an optimizer group that matches it and names a "
     'dense kind, such as kind = "adam".'
 )
 
 
-class SparseEmbed(nnx.Module):
+class SparseEmbed(RowLookup):
     """A table of `rows` vectors of which a step updates only those that it looks up.
 
     Args:
@@ -49,10 +49,13 @@ class SparseEmbed(nnx.Module):
                 "SparseEmbed needs 1 to 2**31 - 2 rows, at least 1 feature and an init_range of "
                 f"at least 0, not {rows}, {features} and {init_range}."
             )
-        self.rows, self.features, self.padding_id = rows, features, padding_id
-        # Set by the runner: this table's parameter name, whether the model is being trained and,
-        # in a target, a way to its rows that does not work out the whole table.
-        self.table_name, self.learning, self.dtype = "table", False, None
+        self.rows = rows
+        self.features = features
+        self.padding_id = padding_id
+        self.table_name = "table"
+        self.learning = False
+        self.dtype = None
+        # In a target, a way to its rows that does not work out the whole table.
         self.quick_rows: Callable[[jax.Array], jax.Array] | None = None
         self.table = nnx.Param(
             jax.random.uniform(
@@ -71,53 +74,35 @@ class SparseEmbed(nnx.Module):
             raise TypeError(f"SparseEmbed takes integer ids, not {ids.dtype}.")
         ids = ids.astype(jnp.int32)
         padding = jnp.zeros(ids.shape, bool) if self.padding_id is None else ids == self.padding_id
-        stray = ((ids < 0) | (ids >= self.rows)) & ~padding
-        worst = jnp.where(stray, jnp.maximum(ids, NO_STRAY + 1), NO_STRAY).max(initial=NO_STRAY)
+        is_outside = ((ids < 0) | (ids >= self.rows)) & ~padding
+        check_ids(self.table_name, self.rows, ids, is_outside)
         # One past the end: reading it gives zeros and writing it is dropped.
-        ids = jnp.where(padding | stray, self.rows, ids)
-        if (tape := _tape.get()) is not None:
-            vectors = tape.look_up(self, ids, worst)
-        elif not isinstance(worst, jax.core.Tracer) and worst != NO_STRAY:
-            raise IndexError(stray_message(self.table_name, int(worst), self.rows))
-        else:
-            vectors = self.stored_rows(ids)
-        return jnp.where(stray[..., None], jnp.nan, vectors).astype(self.dtype or vectors.dtype)
+        ids = jnp.where(padding | is_outside, self.rows, ids)
+        tape = _tape.get()
+        vectors = tape.look_up(self, ids) if tape else self.stored_rows(ids)
+        vectors = jnp.where(is_outside[..., None], jnp.nan, vectors)
+        return vectors.astype(self.dtype or vectors.dtype)
 
     def stored_rows(self, ids: jax.Array) -> jax.Array:
         return self.quick_rows(ids) if self.quick_rows else gather(self.table[...], ids)
 
 
 class Tape:
-    """The lookups of one forward pass.
-
-    Attributes:
-        ids: For each table that is trained by rows, the ids of each lookup.
-        strays: For each table, the largest id that lay outside it, or NO_STRAY.
-    """
+    """One forward pass. `ids` has, for each table that is trained by rows, each lookup's ids."""
 
     def __init__(
         self, tables: Mapping[str, jax.Array], probes: Mapping[str, Sequence[jax.Array]] | None
     ) -> None:
         self.ids: dict[str, list[jax.Array]] = {name: [] for name in tables}
-        self.strays: dict[str, jax.Array] = {}
-        self._tables, self._probes = tables, probes
+        self._tables = tables
+        self._probes = probes
         self._trace = get_opaque_trace_state()
 
-    @property
-    def _reachable(self) -> bool:
-        """Values cannot leave a transformation that the model applied, such as vmap or scan."""
-        return get_opaque_trace_state() == self._trace
-
-    def note_stray(self, name: str, stray: jax.Array) -> None:
-        if self._reachable:
-            self.strays[name] = jnp.maximum(self.strays.get(name, NO_STRAY), stray)
-
-    def look_up(self, embed: SparseEmbed, ids: jax.Array, stray: jax.Array) -> jax.Array:
+    def look_up(self, embed: SparseEmbed, ids: jax.Array) -> jax.Array:
         name = embed.table_name
-        self.note_stray(name, stray)
         if not (embed.learning and name in self._tables):
             return embed.stored_rows(ids)
-        if not self._reachable:
+        if get_opaque_trace_state() != self._trace:
             raise RecipeError(
                 f"model: {name} is looked up inside vmap, scan, remat or jit, where its rows "
                 "cannot be recorded. Look the ids up outside (they may have any shape) and pass "
@@ -135,11 +120,11 @@ _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
 @contextmanager
 def recording(
-    tables: Mapping[str, jax.Array] | None = None,
+    tables: Mapping[str, jax.Array],
     probes: Mapping[str, Sequence[jax.Array]] | None = None,
 ) -> Iterator[Tape]:
     """Record lookups. Those of `tables` read the arrays given here, and add `probes` in order."""
-    tape = Tape(tables or {}, probes)
+    tape = Tape(tables, probes)
     token = _tape.set(tape)
     try:
         yield tape
@@ -147,17 +132,18 @@ def recording(
         _tape.reset(token)
 
 
-def watch(name: str, ids: jax.Array, rows: int) -> None:
-    """Have the run report any of `ids` that lies beyond the dense table `name`."""
-    if (tape := _tape.get()) is not None:
-        tape.note_stray(name, jnp.where(ids >= rows, ids, NO_STRAY).max(initial=NO_STRAY))
-
-
-def stray_message(name: str, stray: int, rows: int) -> str:
-    return (
-        f"The id {stray} is outside {name}, whose rows are 0 to {rows - 1}. Enlarge the table or "
+def check_ids(name: str, rows: int, ids: jax.Array, is_outside: jax.Array) -> None:
+    """Have the run report the largest id that is outside a table, or raise if that is known now."""
+    out_of_range_ids = jnp.where(is_outside, jnp.maximum(ids, checks.PASSED + 1), checks.PASSED)
+    largest = out_of_range_ids.max(initial=checks.PASSED)
+    message = (
+        f"The id {{}} is outside {name}, whose rows are 0 to {rows - 1}. Enlarge the table or "
         "correct the id; if it pads a list, give SparseEmbed that padding_id."
     )
+    if isinstance(largest, jax.core.Tracer):
+        checks.report(message, largest)
+    elif largest != checks.PASSED:
+        raise IndexError(message.replace("{}", str(largest), 1))
 
 
 def gather(table: jax.Array, ids: jax.Array) -> jax.Array:

@@ -1,0 +1,1 @@
+"""What uses a stored model: scoring, predicting, and rebuilding its moving average."""

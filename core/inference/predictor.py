@@ -1,0 +1,92 @@
+"""From a user's rows or arrays, through a trained model, to columns of predictions."""
+
+import jax
+import numpy as np
+
+from trainer.config.recipe import in_recipe
+from trainer.core.assembly import components
+from trainer.core.data.arrays import array_inputs
+from trainer.core.data.sources import ArraySource
+from trainer.core.host import notices
+from trainer.core.inference.trained import TrainedModel, can_import, data_kind
+from trainer.core.parameters.network import Weights
+from trainer.core.protocols import checks
+from trainer.core.protocols.data import Arrays, DecodesLabels, Inputs, ReadsInputs
+from trainer.core.protocols.spec import Batch
+from trainer.core.protocols.task import Batched, Decides, HasLabel, Predicts
+from trainer.core.tasks.supervised import forward
+
+_BATCH_BYTES = 4 * 2**20
+_MOST_ROWS = 1024
+
+
+class Predictor:
+    """A run's model with these weights, and the meaning that its task and data give its outputs.
+
+    Attributes:
+        task: The task, if it has `predict`. Otherwise the model's own outputs are given.
+    """
+
+    def __init__(self, trained: TrainedModel, weights: Weights) -> None:
+        self._network = trained.network
+        self._weights = weights
+        self._schema = trained.data_schema
+        run = trained.run
+        self.task: Predicts | None = None
+        self._data = data_kind(run)
+        if (kind := run.recipe.task.kind) and not can_import(run, "task"):
+            notices.warn(f"{kind} cannot be imported, so these are the model's own outputs.")
+        elif kind and isinstance(components.find("task", kind), Predicts):
+            with in_recipe(run.source):
+                task = components.read_task(run.recipe)
+                spec = self._schema.spec if run.recipe.data else None
+                losses = components.read_losses(run.recipe)
+                own = components.build_task(task, losses, spec, run.recipe.run.batch_size).own
+            self.task = own if isinstance(own, Predicts) else None
+        self.label = self.task.label if isinstance(self.task, HasLabel) else None
+        self._forward = jax.jit(self._apply)
+
+    def read(self, data: object) -> Inputs:
+        read = self._data.inputs if isinstance(self._data, ReadsInputs) else array_inputs
+        return read(data, self._schema)
+
+    def decode(self, y: np.ndarray) -> np.ndarray:
+        return self._data.decode(y, self._schema) if isinstance(self._data, DecodesLabels) else y
+
+    def columns(self, arrays: Arrays | None) -> Arrays:
+        """The predictions for these inputs. None gives the same columns with no rows."""
+        count = (self._schema.spec.outputs or 1) if self.label == "classes" else 1
+        output = self.outputs(arrays) if arrays else np.zeros((0, count), np.float32)
+        if self.label != "classes":
+            output = self.decode(output) if self.label else output
+            return {"prediction": output[:, 0] if output.shape[1:] == (1,) else output}
+        classes = self.decode(np.arange(count))
+        chances = {f"probability_{name}": output[..., k] for k, name in enumerate(classes)}
+        chosen = self.task.decide(output) if isinstance(self.task, Decides) else output.argmax(-1)
+        return {
+            "prediction": chosen if chosen.shape == output.shape else classes[chosen],
+            **chances,
+        }
+
+    def _apply(self, weights: Weights, batch: Batch) -> tuple[jax.Array, checks.Checks]:
+        predict = self.task.predict if self.task else forward
+        batched = self.task is None or (isinstance(self.task, Batched) and self.task.batched)
+        with checks.collecting() as checked:
+            model = self._network.bind(weights, jax.random.key(0), batched=batched)
+            return predict(model, batch), checked
+
+    def outputs(self, arrays: Arrays) -> np.ndarray:
+        count = len(next(iter(arrays.values())))
+        row_bytes = max(sum(array.nbytes for array in arrays.values()) // count, 1)
+        most = min(1 << max(_BATCH_BYTES // row_bytes, 1).bit_length() - 1, _MOST_ROWS)
+        outputs = []
+        for start in range(0, count, most):
+            length = min(most, count - start)
+            # Rows repeat up to a power of two, so that a server compiles only a few sizes.
+            rows = start + np.arange(1 << (length - 1).bit_length()) % length
+            output, checked = jax.device_get(
+                self._forward(self._weights, ArraySource(arrays)[rows])
+            )
+            checks.raise_failure(checked, "In prediction")
+            outputs.append(output[:length])
+        return np.concatenate(outputs)

@@ -1,0 +1,71 @@
+"""Evaluating a stored run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+
+from trainer.config.errors import InputError
+from trainer.core.assembly import components
+from trainer.core.assembly.experiment import build_model_and_task
+from trainer.core.assembly.resolve import open_data, resolve_components
+from trainer.core.assembly.settings import settings_of
+from trainer.core.devices import machine
+from trainer.core.learner.state import EvalState, TrainState, from_leaves, to_leaves
+from trainer.core.learner.task import asked_for
+from trainer.core.loop.evaluation import Scorer
+from trainer.core.protocols.data import Dataset, ReadsFiles
+from trainer.core.protocols.spec import PyTree, definite
+from trainer.core.storage import arrays
+from trainer.core.storage.checkpoint import Checkpoint
+from trainer.core.storage.stored import StoredRun
+from trainer.core.storage.weights import read_copy, read_weights
+
+
+def scorer_of(run: StoredRun, step: int, path: str | None = None) -> Scorer:
+    """For the run's model at this step, on its held-out data or on the file at `path`."""
+    recipe = run.recipe_at(step)
+    schema = run.data_schema
+    resolved = resolve_components(recipe)
+    hooks = [hook.partial for hook in resolved.hooks]
+    data = Dataset(None, None, schema)
+    task = None
+    if path is None or any("data" in asked_for(hook, 1) for hook in hooks):
+        _, data, task = open_data(resolved, schema)
+    source = data.test or data.heldout
+    if path is not None:
+        has_file = resolved.data and {"path", "source"} & set(resolved.data.arguments)
+        kind = components.build_data(resolved.data) if resolved.data and has_file else None
+        if not isinstance(kind, ReadsFiles):
+            raise InputError(f"--data {path}: this run's data does not come from a file.")
+        source = kind.read(path, schema)
+    task = task or resolved.build_task(schema.spec)
+    devices = recipe.devices
+    if math.prod((devices.mesh or {}).values()) > jax.device_count():
+        devices = devices.model_copy(update={"mesh": None, "rules": None})
+    resolved = replace(resolved, recipe=resolved.recipe.model_copy(update={"devices": devices}))
+    model_and_task, layout = build_model_and_task(
+        resolved, schema.spec, task, machine.find_layout(devices)
+    )
+    batch_size = settings_of(recipe, run.metadata.steps).eval_batch_size
+    return Scorer(model_and_task, replace(data, heldout=source), hooks, batch_size, layout)
+
+
+def load_eval_state(scorer: Scorer, checkpoint: Checkpoint, targets: Sequence[str]) -> EvalState:
+    """All of a checkpoint that evaluation reads, with no weights chosen yet."""
+    task = scorer.model_and_task.task
+    layout = scorer.layout
+    carry = jax.eval_shape(lambda: definite(task.init(jax.random.key(0))))
+    counters: PyTree = arrays.read(checkpoint, ["step", "key"])
+    like = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=layout.replicated),
+        TrainState(counters["step"], counters["key"], {}, {}, {}, {}, carry),
+    )
+    restored = from_leaves(arrays.restore(checkpoint, to_leaves(like)), like)
+    state = restored.for_evaluation("model", {})
+    if not (task.reads_targets or any("targets" in asked_for(hook, 0) for hook in scorer.hooks)):
+        return state
+    model = read_weights(checkpoint, "model", [])
+    copies = {name: read_copy(checkpoint, name) for name in targets}
+    return state._replace(weights=layout.place_weights(model), targets=layout.place_weights(copies))

@@ -1,0 +1,119 @@
+"""The loop on the host: take a chunk of steps, record it, evaluate, save, and see whether to stop.
+
+It drives one run, or all the trials of a fused sweep. Each has a number, a state and a recorder.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from trainer.config.errors import DivergedError
+from trainer.core.compile.strides import Stepper
+from trainer.core.devices.stopping import Interrupted, Stop
+from trainer.core.learner.state import TrainState
+from trainer.core.loop.chunks import Chunks
+from trainer.core.loop.recorder import Recorder
+
+
+class Driver:
+    """Trains runs to their ends.
+
+    Attributes:
+        states: The state of each run that is still training. Only a sound state is ever here, so
+            any of them may be saved.
+        stop: Notes SIGTERM, Ctrl-C and the time limit. Nothing is cut short when they come:
+            `stop.check()` raises Interrupted after the chunk, or between an evaluation's batches.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        chunks: Chunks,
+        states: dict[int, TrainState],
+        recorders: Mapping[int, Recorder],
+        stop: Stop,
+    ) -> None:
+        self.stepper = stepper
+        self.chunks = chunks
+        self.states = states
+        self.recorders = recorders
+        self.stop = stop
+
+    def run(self) -> float:
+        """Train until all have ended, and return 0, or until told to stop, and return the cause."""
+        try:
+            self._review_all()  # A resumed run may owe an evaluation.
+            while self.states:
+                self._take_chunk()
+                self._review_all()
+                self.stop.check()
+            return 0
+        except Interrupted as interruption:
+            for run in list(self.states):
+                with self._may_diverge(run):
+                    self._finish(run)
+            return interruption.cause
+        finally:
+            if not self.stop.is_forced:  # A second Ctrl-C ends the process at once.
+                self._leave_folders()
+
+    def _take_chunk(self) -> None:
+        """Advance the runs that are furthest behind. Resumed trials may stand at other steps."""
+        began = time.monotonic()
+        steps = {run: self.recorders[run].progress.step for run in self.states}
+        chunk = self.chunks.after(min(steps.values()))
+        behind = {run: self.states[run] for run in steps if steps[run] == chunk.start}
+        wait = self.stepper.start(behind, chunk.batches, chunk.is_logged, chunk.length)
+        self.chunks.prefetch(chunk.start + chunk.length)  # While the devices work.
+        results = wait()
+        seconds_a_step = (time.monotonic() - began) / chunk.length
+        self.chunks.adjust(seconds_a_step, self.stop.timeout)
+
+        is_logged = chunk.is_logged[: chunk.length]
+        for run, (state, metrics) in results.items():
+            recorder = self.recorders[run]
+            del self.states[run]
+            with self._may_diverge(run):
+                event = recorder.record(state, metrics, is_logged, seconds_a_step)  # A NaN raises.
+                self.states[run] = state
+                recorder.announce(event)
+
+    def _review_all(self) -> None:
+        for run in list(self.states):
+            with self._may_diverge(run):
+                self._review(run)
+
+    def _review(self, run: int) -> None:
+        """Evaluate, save or end the run, as its step calls for."""
+        state = self.states[run]
+        recorder = self.recorders[run]
+        if recorder.owes_evaluation:
+            if recorder.is_at_last_step:
+                recorder.saver.save(state)  # So that a crash in this evaluation costs no steps.
+            event = recorder.evaluate(state, self.stop)
+            if recorder.progress.best_step == event.step:
+                recorder.saver.save_best(state)
+            recorder.announce(event)
+        if recorder.is_over:
+            self._finish(run)
+        elif recorder.saver.is_due():
+            recorder.saver.save(state)
+
+    def _finish(self, run: int) -> None:
+        self.recorders[run].finish(self.states.pop(run))
+
+    @contextmanager
+    def _may_diverge(self, run: int) -> Iterator[None]:
+        """A value that is not finite ends this run unsaved, and the others go on."""
+        try:
+            yield
+        except DivergedError as error:
+            self.states.pop(run, None)
+            self.recorders[run].abandon(error)
+
+    def _leave_folders(self) -> None:
+        """States remain only after an error, as in a user's logger, which need not cost them."""
+        for run, state in self.states.items():
+            self.recorders[run].saver.rescue(state)
+        for recorder in self.recorders.values():
+            recorder.saver.settle()  # No save may outlive the lock on its folder.

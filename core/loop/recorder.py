@@ -1,0 +1,131 @@
+"""One run's account of its steps: its history, evaluations, snapshots and end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from trainer.config.errors import DivergedError, RunError, listing
+from trainer.core.devices import cluster
+from trainer.core.devices.stopping import Stop
+from trainer.core.learner.metrics import StepMetrics
+from trainer.core.learner.state import TrainState
+from trainer.core.loop import faults
+from trainer.core.loop.evaluation import Scorer
+from trainer.core.loop.goal import Goal
+from trainer.core.loop.listeners import ChunkEnded, Listener
+from trainer.core.loop.saving import Saver
+from trainer.core.parameters.tables import overlay
+from trainer.core.storage import arrays
+from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.media import write_media
+from trainer.core.storage.snapshots import Snapshot
+
+
+@dataclass
+class Recorder:
+    """Takes in what the driver's steps have led to.
+
+    Attributes:
+        evaluated: "model", or the target whose weights are evaluated.
+        speeds: From the seconds that a step took to the figures that are logged about it.
+        should_prune: Asked after each evaluation whether a search has given the run up.
+        on_end: Called once the run has ended and its folder says how.
+    """
+
+    folder: RunFolder
+    saver: Saver
+    scorer: Scorer
+    evaluated: str
+    goal: Goal | None
+    speeds: Callable[[float], dict[str, float]]
+    listeners: Sequence[Listener]
+    should_prune: Callable[[], bool]
+    on_end: Callable[[DivergedError | None], object]
+
+    def __post_init__(self) -> None:
+        self.progress = self.saver.progress
+        self._cadence = self.saver.cadence
+        self._learner = self.saver.learner
+        self._is_pruned = False
+
+    @property
+    def owes_evaluation(self) -> bool:
+        return bool(self.progress.pending and self.scorer)
+
+    @property
+    def is_at_last_step(self) -> bool:
+        return self.progress.step == self._cadence.steps
+
+    @property
+    def is_over(self) -> bool:
+        at_end = self.progress.step >= self._cadence.end
+        return at_end or self._is_pruned or self.progress.out_of_patience(self.goal)
+
+    def record(
+        self, state: TrainState, metrics: StepMetrics, is_logged: np.ndarray, seconds_a_step: float
+    ) -> ChunkEnded:
+        """Take in the steps that have led to `state`, and raise if one of them was not sound."""
+        progress = self.progress
+        sound = faults.sound_steps(self._learner, metrics)
+        is_sound = sound == len(is_logged)
+        records = progress.absorb(metrics, is_logged[:sound], self.speeds(seconds_a_step))
+        if is_sound and self.scorer and self._cadence.evaluates(progress.step):
+            # This step's record waits for its evaluation, which a stop may put off until a resume.
+            progress.pending = records.pop() if is_logged[-1] else {"step": progress.step}
+        self.saver.log(records)
+        if not is_sound:
+            faults.fail(self._learner, self.saver.feed, metrics, sound, progress.step + 1)
+        faults.check_something_was_learned(progress.skipped, self._cadence.steps)
+        self._keep_snapshots(state)
+        names = [f"{objective.prefix}loss" for objective in self._learner.objectives]
+        losses = {name: metrics.means(name) for name in names}
+        means = {name: float(each.mean()) for name, each in losses.items() if each.size}
+        return ChunkEnded(progress.step, means, records)
+
+    def evaluate(self, state: TrainState, stop: Stop) -> ChunkEnded:
+        """Score the state, which moves `progress.best_step` here if it is the best so far."""
+        step = self.progress.step
+        chosen = state.for_evaluation(self.evaluated, self.saver.eval_weights(state))
+        metrics, media = self.scorer(chosen, stop)
+        if media:
+            cluster.by_leader(partial(write_media, self.folder.media / step, media))
+        if self.goal and not isinstance(metrics.get(self.goal.metric), float):
+            raise RunError(
+                f"eval.metric: there is no {self.goal.metric!r} among {listing(metrics)}."
+            )
+        record = self.progress.add_evaluation(metrics, self.goal)
+        self.saver.log([record])
+        self._is_pruned = not self.is_over and self.should_prune()
+        return ChunkEnded(step, {}, [record])
+
+    def announce(self, event: ChunkEnded) -> None:
+        for listener in self.listeners:
+            listener(event)
+        arrays.import_orbax()  # Now, so that neither the first step nor the first save waits.
+
+    def finish(self, state: TrainState) -> None:
+        """Save, wait until that is durable, and note in the folder whether the run is complete."""
+        self.saver.save(state)
+        self.saver.wait()
+        if cluster.is_leader():
+            finished = self.progress.is_finished(self._cadence.steps, self.goal)
+            self.folder.update_metadata(finished=finished, pruned=self._is_pruned)
+        self.on_end(None)
+
+    def abandon(self, error: DivergedError) -> None:
+        """End the run with the checkpoints that it has."""
+        self.saver.settle()
+        self.on_end(error)
+
+    def _keep_snapshots(self, state: TrainState) -> None:
+        """Each holds all of its target that can change, and comes before this step's checkpoint."""
+        step = self.progress.step
+        for target, period in self._cadence.snapshot_every.items():
+            if step % period == 0:
+                whole = overlay(state.weights, state.targets[target])
+                names = [*state.params, *self._learner.model_and_task.network.changing]
+                weights = {name: self.scorer.layout.fetch(whole[name]) for name in names}
+                snapshot = Snapshot.of(self.folder.snapshots, target, step)
+                cluster.by_leader(partial(snapshot.write, weights))

@@ -1,0 +1,49 @@
+"""What data made of text offers, so that a model which was trained on it can be sampled from."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from trainer.config.errors import InputError
+
+
+class Tokenizer(Protocol):
+    """Its ids run from 0 to `size - 1`. Generation stops at the `end_token`, if there is one."""
+
+    size: int
+    end_token: int | None
+
+    def encode(self, text: str) -> np.ndarray | Sequence[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class TextCodec:
+    """A tokenizer, and the length of the rows that the model trains on.
+
+    A subclass may add a chat template, and the files that `export` writes beside the model.
+    """
+
+    is_chat = False
+
+    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
+        self._tokenizer = tokenizer
+        self.context = context
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        return [int(token) for token in self.tokenizer.encode(text)]
+
+    def prompt(self, text: str, chat: bool, system: str | None = None) -> list[int]:
+        """The tokens after which the model writes, of which there is at least one."""
+        if chat:
+            raise InputError("--chat: this run's data has no chat template.")
+        return self.encode(text) or [self.tokenizer.end_token or 0]
+
+    def files(self) -> Mapping[str, str]:
+        """The content of tokenizer.json and its like, by name."""
+        return {}
