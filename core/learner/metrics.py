@@ -51,7 +51,7 @@ class StepMetrics(NamedTuple):
         return StepMetrics(sums, gauges, gains, np.True_, checks)
 
 
-def report(
+def measure(
     prefix: str,
     grads: Gradients,
     forward: Forward,

@@ -19,7 +19,8 @@ class TrainState(NamedTuple):
         params: The weights that the optimizer updates.
         buffers: The model's other arrays: frozen weights, BatchNorm statistics, constants.
         optimizer: The state of each of the optimizer's groups.
-        targets: For each target, its own copies; it reads the model for the rest.
+        targets: Other versions of the weights, such as an EMA or a teacher. Each holds only the
+            arrays in which it may differ from the model.
         carry: What the task keeps between steps, such as a replay buffer.
     """
 

@@ -14,7 +14,7 @@ import optax
 from trainer.core.learner import keys
 from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.gradients import differentiate
-from trainer.core.learner.metrics import StepMetrics, combine, report
+from trainer.core.learner.metrics import StepMetrics, combine, measure
 from trainer.core.learner.optimizer import Optimizer, UpdateContext, gradient_norm
 from trainer.core.learner.state import TrainState
 from trainer.core.learner.targets import Target, when
@@ -47,7 +47,7 @@ class Learner:
         skip_nonfinite: Whether a NaN or an infinity in a loss or its gradient skips that update.
             Otherwise the update is made, the metrics say so, and the driver ends the run.
         shard_batch: Splits a batch over the devices.
-        platform: That of those devices: "cpu", "gpu" or "tpu".
+        platform: "cpu", "gpu" or "tpu". Some updates have a quicker form on one of them.
     """
 
     model_and_task: ModelAndTask
@@ -93,6 +93,7 @@ class Learner:
             reports.append(reported)
         metrics = combine(reports)
 
+        # If any loss's update was skipped, the averages sit this step out.
         applied = metrics.finite if self.skip_nonfinite else True
         targets = {
             name: target.advance(state.targets[name], state.weights, number, applied, self.platform)
@@ -125,9 +126,10 @@ class Learner:
             new_buffers = optax.tree.where(ok, new_buffers, buffers)
         state = state._replace(buffers=state.buffers | new_buffers)
         context = UpdateContext(result.loss.mean, ok, self.platform)
-        update = optimizer.update(grads, state, context)
+        update = optimizer.update(grads, state, context)  # It holds the new state.
         rate = optimizer.rate(state.step)
-        return report(objective.prefix, grads, result, update, context, rate, is_logged)
+        state, metrics = measure(objective.prefix, grads, result, update, context, rate, is_logged)
+        return state, metrics
 
 
 def _every(
@@ -140,5 +142,6 @@ def _every(
     if period == 1:
         return descend(state)
     descend = jax.jit(descend)  # Finding its shapes and calling it then share one trace.
-    idle = jax.eval_shape(descend, state)[1].idle()
-    return when(number % period == 0, lambda both: descend(both[0]), (state, idle))
+    no_metrics = jax.eval_shape(descend, state)[1].idle()
+    is_due = number % period == 0
+    return when(is_due, lambda pair: descend(pair[0]), (state, no_metrics))

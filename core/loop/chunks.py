@@ -49,7 +49,7 @@ class Chunks:
             with suppress(Exception):
                 self._next = self._read(step)
 
-    def adjust(self, seconds_a_step: float, timeout: float) -> None:
+    def resize(self, seconds_a_step: float, timeout: float) -> None:
         """Size the coming chunks by the last one's speed on the slowest process."""
         (slowest,) = cluster.greatest([seconds_a_step], timeout)
         most = min(8 * self._most_steps, self._feed.capacity)

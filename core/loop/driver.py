@@ -40,7 +40,7 @@ class Driver:
         self.stop = stop
 
     def run(self) -> float:
-        """Train until all have ended, and return 0, or until told to stop, and return the cause."""
+        """Train until all have ended or a stop is asked for. Returns `Stop.cause`, or 0 if none."""
         try:
             self._review_all()  # A resumed run may owe an evaluation.
             while self.states:
@@ -51,11 +51,11 @@ class Driver:
         except Interrupted as interruption:
             for run in list(self.states):
                 with self._may_diverge(run):
-                    self._finish(run)
+                    self._save_and_end(run)
             return interruption.cause
         finally:
             if not self.stop.is_forced:  # A second Ctrl-C ends the process at once.
-                self._leave_folders()
+                self._complete_saves()
 
     def _take_chunk(self) -> None:
         """Advance the runs that are furthest behind. Resumed trials may stand at other steps."""
@@ -67,14 +67,15 @@ class Driver:
         self.chunks.prefetch(chunk.start + chunk.length)  # While the devices work.
         results = wait()
         seconds_a_step = (time.monotonic() - began) / chunk.length
-        self.chunks.adjust(seconds_a_step, self.stop.timeout)
+        self.chunks.resize(seconds_a_step, self.stop.timeout)
 
         is_logged = chunk.is_logged[: chunk.length]
         for run, (state, metrics) in results.items():
             recorder = self.recorders[run]
-            del self.states[run]
+            del self.states[run]  # The old state is used up, and the new one is not yet checked.
             with self._may_diverge(run):
-                event = recorder.record(state, metrics, is_logged, seconds_a_step)  # A NaN raises.
+                # This raises DivergedError for a NaN, unless the recipe has such steps skipped.
+                event = recorder.record(state, metrics, is_logged, seconds_a_step)
                 self.states[run] = state
                 recorder.announce(event)
 
@@ -95,24 +96,24 @@ class Driver:
                 recorder.saver.save_best(state)
             recorder.announce(event)
         if recorder.is_over:
-            self._finish(run)
+            self._save_and_end(run)
         elif recorder.saver.is_due():
             recorder.saver.save(state)
 
-    def _finish(self, run: int) -> None:
+    def _save_and_end(self, run: int) -> None:
         self.recorders[run].finish(self.states.pop(run))
 
     @contextmanager
     def _may_diverge(self, run: int) -> Iterator[None]:
-        """A value that is not finite ends this run unsaved, and the others go on."""
+        """A divergence ends only this run, without a save. Its recorder reports the error."""
         try:
             yield
         except DivergedError as error:
             self.states.pop(run, None)
             self.recorders[run].abandon(error)
 
-    def _leave_folders(self) -> None:
-        """States remain only after an error, as in a user's logger, which need not cost them."""
+    def _complete_saves(self) -> None:
+        """If an error such as a logger's has cut runs short, save them. Then wait for all saves."""
         for run, state in self.states.items():
             self.recorders[run].saver.rescue(state)
         for recorder in self.recorders.values():
