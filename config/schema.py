@@ -314,7 +314,7 @@ class Recipe(Table):
         raw = self.as_dict()
         for key, value in values.items():
             table = raw
-            (*parents, name) = key.split(".")
+            *parents, name = key.split(".")
             for part in parents:
                 table = table[int(part)] if isinstance(table, list) else table[part]
             assign(table, name, value)

@@ -14,7 +14,10 @@ from trainer.config.overrides import parse_overrides
 def command(
     data: Annotated[
         str,
-        Argument(metavar="DATA", help="A table or conversations: one file, or a glob in quotes."),
+        Argument(
+            metavar="DATA",
+            help="A table, conversations or documents: one file, or a glob in quotes.",
+        ),
     ],
     label: Annotated[
         str | None, Option(metavar="COLUMN", help="A table's column to predict.")
@@ -25,7 +28,7 @@ def command(
     ] = None,
     set: shared.Set = None,
 ) -> Any:
-    """Draft a recipe for a table, or for fine-tuning on conversations."""
+    """Draft a recipe for a table, or for fine-tuning on conversations or documents."""
     out = out or Path(f"{Path(data).name.partition('.')[0].strip('*?') or 'recipe'}.toml")
     if label is None:
         from trainer.core.commands.init_chat import draft_chat

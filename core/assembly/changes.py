@@ -12,6 +12,7 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.validation import shown
 from trainer.core.assembly.experiment import Experiment
+from trainer.core.assembly.first_weights import wished_targets
 from trainer.core.assembly.plugins import plugin_files
 from trainer.core.assembly.resolve import open_data, resolve
 from trainer.core.data.tokenizer import identity
@@ -59,12 +60,29 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     for name, target in before.as_dict()["targets"].items():
         if name in recipe.targets and recipe.targets[name].path:
             settled |= {f"targets.{name}.{key}": target.get(key) for key in ("model", "outputs")}
+    recipe = _with_same_base(recipe, before)
+    if recipe.task.kind == before.task.kind:
+        recipe = recipe.with_defaults(wished_targets(before, only=before.targets))
     if any(target.final_decay is not None for target in recipe.targets.values()):
         recipe = recipe.with_defaults({"optimizer.schedule": {}})
     lengths = {
         f"{key}.steps": s.steps for key, s in before.schedules.items() if key in recipe.schedules
     }
     return recipe.with_defaults(settled | lengths)
+
+
+def _with_same_base(recipe: schema.Recipe, before: schema.Recipe) -> schema.Recipe:
+    """A run keeps the pretrained model that it began from, wherever that name has moved since."""
+    was = before.model.arguments
+    if not was.get("pretrained") or was["pretrained"] != recipe.model.arguments.get("pretrained"):
+        return recipe
+    if "revision" in was:
+        recipe = recipe.with_values({"model.revision": was["revision"]})
+    settled = {"model.tied": was["tied"]} if "tied" in was else {}
+    tokenizer = before.data.arguments.get("tokenizer", "") if before.data else ""
+    if recipe.data and str(tokenizer).startswith(str(was["pretrained"])):
+        settled["data.tokenizer"] = tokenizer
+    return recipe.with_defaults(settled)
 
 
 def without_machine(recipe: schema.Recipe) -> tuple[schema.Recipe, dict[str, Any]]:
@@ -93,6 +111,8 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
         key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)
     }
     changes = {k: v for k, v in changes.items() if k not in ("devices.platform", "devices.count")}
+    if "model.revision" not in old:  # Before format 3, no run recorded it.
+        changes.pop("model.revision", None)
     refused = []
     for key, (was, now) in changes.items():
         why = _FIXED.get(key)

@@ -171,7 +171,9 @@ def build_model_and_task(
         partial(each.partial, spec=spec) if each.requires("spec") else each.partial
         for each in resolved.augment
     ]
-    return ModelAndTask(network, task, teachers, resolved.data is not None, augment), layout
+    return ModelAndTask(
+        network, task, teachers, resolved.data is not None, layout.hardware, augment
+    ), layout
 
 
 def _check_batch(run: schema.Run, devices: int) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,15 @@ import numpy as np
 
 from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError, listing
+from trainer.core.assembly import components
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.host import notices
-from trainer.core.host.tensors import open_safetensors
-from trainer.core.parameters.lora import is_adapter, merged
+from trainer.core.host.tensors import Tensor, metadata_of, open_safetensors
+from trainer.core.parameters.lora import SCALE, A, is_adapter, merged, scale_of
 from trainer.core.parameters.names import Parameter, select
 from trainer.core.protocols.data import Inherited
 from trainer.core.protocols.model import HostWeights, Pretrained
-from trainer.core.storage.stored import StoredRun
+from trainer.core.storage.stored import StoredRun, lora_scale_in
 
 
 def first_weights(experiment: Experiment) -> dict[str, HostWeights]:
@@ -43,7 +44,9 @@ def _models_weights(experiment: Experiment) -> HostWeights:
             names = select(parameters, settings.include, "warm_start.include")
         names -= select(parameters, settings.exclude, "warm_start.exclude")
         wanted = [p for p in parameters if p.name in names]
-        offered = _renamed(_read_source(settings, "warm_start", recipe.lora), settings.rename or {})
+        stored = _read_source(settings, "warm_start", recipe.lora)
+        origins = _renamed(stored, settings.rename or {})
+        offered = _from_pytorch({new: stored[old] for new, old in origins.items()}, origins, wanted)
         loaded |= _take(offered, wanted, settings.path, "warm_start")
     return loaded
 
@@ -81,7 +84,19 @@ def with_teachers(recipe: schema.Recipe) -> schema.Recipe:
         recipe = recipe.with_defaults(
             {f"targets.{name}.{key}": value for key, value in form.items()}
         )
-    return recipe
+    return recipe.with_defaults(wished_targets(recipe))
+
+
+def wished_targets(recipe: schema.Recipe, only: Collection[str] | None = None) -> dict[str, Any]:
+    """The targets with which a task remembers its first weights, where those have adapters.
+
+    Otherwise it finds those weights by turning the adapters off.
+    """
+    if not (recipe.lora and recipe.warm_start and recipe.task.kind):
+        return {}
+    wishes = components.defaults_from(components.find("task", recipe.task.kind), recipe.task)
+    names = [key.removeprefix("targets.") for key in wishes if key.startswith("targets.")]
+    return {f"targets.{n}": wishes[f"targets.{n}"] for n in names if only is None or n in only}
 
 
 def _teachers_weights(experiment: Experiment) -> dict[str, HostWeights]:
@@ -135,16 +150,56 @@ def _read_source(
         if path.is_dir():
             run = StoredRun.open(path)
             weights = run.weights(settings.weights)[1]
-            return weights if run.recipe.lora == lora else merged(weights, run.recipe.lora)
+            return weights if run.recipe.lora == lora else merged(weights, run.lora_scale)
         if settings.weights:
             raise InputError("`weights` chooses among a run's, but this path is a file.")
-        return open_safetensors(path)
+        weights = open_safetensors(path)
+        if lora and _has_adapters_of(weights, path, lora):
+            return weights
+        return merged(weights, lora_scale_in(path, weights))
     except InputError as error:
         raise RecipeError(f"{key}.path: {error}") from None
 
 
-def _renamed(offered: HostWeights, rules: Mapping[str, str]) -> HostWeights:
-    """The weights under new names, by each regex and its replacement in turn."""
+def _has_adapters_of(weights: HostWeights, file: Path, lora: schema.Lora) -> bool:
+    """Whether each adapter in the file is one that `lora` makes, of the same rank and scale."""
+    scale = metadata_of(file).get(SCALE)
+    layers = {
+        n.removesuffix(A): a.shape for n, a in weights.items() if n.endswith(f"/{A}") or n == A
+    }
+    kernels = [Parameter((f"{layer}kernel",), (), np.dtype("f")) for layer in layers]
+    return (
+        (scale is None or float(scale) == scale_of(lora))
+        and all(shape[-1] == lora.rank for shape in layers.values())
+        and all(any(map(kernel.matches, lora.match)) for kernel in kernels)
+    )
+
+
+def _from_pytorch(
+    offered: HostWeights, origins: Mapping[str, str], wanted: list[Parameter]
+) -> HostWeights:
+    """Each `weight` that has been renamed to a `kernel`, with its axes in Flax's order.
+
+    PyTorch puts the outputs first, except in GPT-2's layers, whose shapes then fit as they are.
+    """
+    shapes = {name: p.shape for p in wanted for name in p.names}
+    names = [
+        n for n in offered if n in shapes and n.endswith("kernel") and origins[n].endswith("weight")
+    ]
+    turned = {name: _outputs_last(offered[name]) for name in names if len(shapes[name]) > 1}
+    if not turned or any(offered[n].shape == shapes[n] != turned[n].shape for n in turned):
+        return offered
+    notices.say(f"warm_start: transposed {len(turned)} kernel(s) from PyTorch's layout.")
+    return offered | turned
+
+
+def _outputs_last(weight: Any) -> Any:
+    axes = (*range(2, len(weight.shape)), 1, 0)
+    return Tensor(tuple(weight.shape[axis] for axis in axes), lambda: np.transpose(weight, axes))
+
+
+def _renamed(offered: HostWeights, rules: Mapping[str, str]) -> dict[str, str]:
+    """The old name for each new one, which comes of each regex and its replacement in turn."""
     names = {name: name for name in offered}
     for pattern, replacement in rules.items():
         if not any(
@@ -162,7 +217,7 @@ def _renamed(offered: HostWeights, rules: Mapping[str, str]) -> HostWeights:
     for name, count in Counter(names.values()).most_common(1):
         if count > 1:
             raise RecipeError(f"warm_start.rename: {count} arrays would all be called {name}.")
-    return {new: offered[old] for old, new in names.items()}
+    return {new: old for old, new in names.items()}
 
 
 def _take(offered: HostWeights, wanted: list[Parameter], source: str, key: str) -> HostWeights:

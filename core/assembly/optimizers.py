@@ -97,7 +97,7 @@ def build_optimizer(
     initial_format: int = FORMAT,
 ) -> Optimizer:
     problems = Problems()
-    (rules, _) = read_rules(settings)
+    rules, _ = read_rules(settings)
     learnable = [p for p in parameters if p.learnable]
     trained = [p for p in learnable if p.name not in frozen]
     if not trained:
@@ -227,4 +227,5 @@ def _group(rule: Rule, members: list[Parameter], initial_format: int) -> Group:
         schedule=schedule,
         clip_value=settings.clip_value,
         bounds=(settings.bounds[0], settings.bounds[1]) if settings.bounds else None,
+        knows_rate=rule.bound.asks_for("learning_rate"),
     )

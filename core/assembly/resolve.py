@@ -21,9 +21,10 @@ from trainer.core.host import notices
 from trainer.core.learner.schedules import ENDING
 from trainer.core.learner.task import FullTask
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inherited
+from trainer.core.protocols.model import Pinned
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.protocols.task import HasLabel, HasSpec, Prepares
-from trainer.core.tasks.supervised import takes_ids
+from trainer.core.tasks.supervised import takes
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,11 @@ def resolve(recipe: Recipe) -> Resolved:
 
 def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
     """The recipe with [model] filled in, the model, and its wishes for the other tables."""
-    wishes = components.defaults_from(components.find("model", recipe.model.kind), recipe.model)
+    factory = components.find("model", recipe.model.kind)
+    if isinstance(factory, Pinned):
+        pinned = factory.pinned_arguments(recipe.model.arguments)
+        recipe = recipe.with_values({f"model.{key}": value for key, value in pinned.items()})
+    wishes = components.defaults_from(factory, recipe.model)
     recipe = recipe.with_defaults({k: v for k, v in wishes.items() if k.startswith("model.")})
     model = components.read_model(recipe.model)
     return recipe.with_defaults(model.defaults), model, wishes
@@ -160,7 +165,8 @@ def open_data(
         label=label,
         scale_label=not (bound or resolved.losses) or label is not None,
         # What a function will build cannot be known before it has the data's form.
-        takes_ids=inspect.isclass(model) and takes_ids(model),
+        takes_ids=inspect.isclass(model) and takes(model, "ids"),
+        takes_words=inspect.isclass(model) and takes(model, "words"),
         ignored_label=bound.arguments.get("ignore_label") if bound and label else None,
         schema=stored,
         inherited=inherited,

@@ -11,15 +11,17 @@ import numpy as np
 from trainer.config.errors import InputError, listing
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import WIDEST
+from trainer.core.commands.outputs import check_output
 from trainer.core.devices import machine
 from trainer.core.devices.memory import memory_may_run_out
 from trainer.core.devices.stopping import Stop
-from trainer.core.host import files, notices
+from trainer.core.host import notices
 from trainer.core.host.tensors import write_safetensors
 from trainer.core.inference.posthoc_ema import TOLERANCE, Averages
 from trainer.core.inference.scoring import load_eval_state, scorer_of
 from trainer.core.loop.evaluation import Scorer
 from trainer.core.loop.goal import Goal
+from trainer.core.parameters import lora
 from trainer.core.storage.stored import StoredRun
 
 _SEARCHED = [0.01, *(round(0.02 * n, 2) for n in range(1, 15))]
@@ -31,7 +33,7 @@ def choose_width(
     """Evaluate these widths, or a range of them, and write the best one's weights to `out`."""
     run = StoredRun.open(path)
     if out:
-        files.check_output(out, (".safetensors",))
+        check_output(out, (".safetensors",))
     if wrong := [width for width in widths if not 0.001 <= width <= WIDEST]:
         raise InputError(f"--width {wrong[0]}: must be from 0.001 to {WIDEST}, the plain mean.")
     machine.configure(run.recipe.devices)
@@ -60,7 +62,9 @@ def choose_width(
                 raise InputError(problem)
             notices.warn(problem)
         elif out:
-            write_safetensors(out, averages.rebuild(best), step=str(averages.step), width=str(best))
+            about = {"step": str(averages.step), "width": str(best)}
+            about |= lora.file_metadata(run.lora_scale)
+            write_safetensors(out, averages.rebuild(best), **about)
     return {
         "step": averages.step,
         "metric": metric,

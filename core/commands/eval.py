@@ -7,6 +7,7 @@ from typing import Any
 from trainer.config.errors import InputError, TrainerError, listing
 from trainer.config.overrides import Overrides
 from trainer.config.recipe import in_recipe
+from trainer.core.commands.outputs import check_outside_runs
 from trainer.core.devices import cluster, machine
 from trainer.core.devices.memory import memory_may_run_out
 from trainer.core.devices.stopping import Stop
@@ -40,6 +41,8 @@ def evaluate_run(
             f"--set {resplit[0]}: another split would score rows that the run trained on. "
             "Name a file to score with --data."
         )
+    if media:
+        check_outside_runs(media, "--media")
     machine.configure(run.recipe.devices)
     run.report_changes()
     name = weights or run.recipe.eval.weights

@@ -1,17 +1,22 @@
 """`export`: a run's weights as a safetensors file, or as a folder for `transformers` or PEFT."""
 
+import json
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trainer.config.errors import InputError, listing
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.core.assembly import components
+from trainer.core.commands.outputs import check_output, check_outside_runs
 from trainer.core.host import files, notices
 from trainer.core.host.tensors import write_safetensors
 from trainer.core.inference.trained import text_codec
+from trainer.core.models.llama_format import keeping_its_tokenizer
 from trainer.core.parameters import lora
-from trainer.core.protocols.model import Adaptable, Exportable, HostWeights
+from trainer.core.protocols.model import Adaptable, Exportable, HostWeights, Pretrained
 from trainer.core.protocols.text import TextCodec
 from trainer.core.storage.stored import Step, StoredRun
 
@@ -23,12 +28,19 @@ def export_run(
     name = weights or run.recipe.eval.weights
     run.report_changes()
     if form == "safetensors":
-        files.check_output(out, (".safetensors",))
+        check_output(out, (".safetensors",))
     elif out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"--out {out}: must be a new or empty folder.")
+    check_outside_runs(out)
     checkpoint, arrays = run.weights(name, step)
     if form == "safetensors":
-        write_safetensors(out, arrays, step=str(checkpoint.step), weights=name)
+        write_safetensors(
+            out,
+            arrays,
+            step=str(checkpoint.step),
+            weights=name,
+            **lora.file_metadata(run.lora_scale),
+        )
         count = len(arrays)
     else:
         recipe = run.recipe_at(checkpoint.step)
@@ -49,13 +61,23 @@ def _for_transformers(
             f"to_transformers, and the model is {recipe.model.kind}."
         )
     arguments = dict(recipe.model.arguments)
-    arrays = lora.merged(arrays, recipe.lora)
+    arrays = lora.merged(arrays, run.lora_scale)
     codec = text_codec(run)
     if codec:
         arguments.setdefault("context", codec.context)
     config, theirs = model.to_transformers(
         arguments, arrays, codec.tokenizer.end_token if codec else None
     )
+    if len({array.dtype for array in theirs.values()}) > 1:  # transformers would choose one.
+        theirs = {name: array.astype(np.float32) for name, array in theirs.items()}
+    texts = codec.files() if codec else {}
+    if codec and codec.end_tokens[1:]:
+        config["eos_token_id"] = codec.end_tokens
+    if (
+        begin := json.loads(texts.get("generation_config.json", "{}")).get("bos_token_id")
+    ) is not None:
+        config["bos_token_id"] = begin
+    config, theirs = keeping_its_tokenizer(config, theirs, texts.get("tokenizer.json"))
     write_safetensors(out / "model.safetensors", theirs, format="pt")
     _write_tokenizer(codec, out)
     files.write_json(out / "config.json", config)
@@ -72,10 +94,11 @@ def _for_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, o
             f"--format peft: lora.train = {listing(recipe.lora.train)} also changed weights "
             "outside the adapters. Use --format transformers, which has them all."
         )
-    base = recipe.model.arguments.get("pretrained")
-    if recipe.warm_start or not base:
+    base = recipe.model.arguments if _has_its_base(recipe, model, arrays) else {}
+    if not base:
         notices.warn(
-            "This adapter fits the weights that the run began with, which no `pretrained` names."
+            "This adapter fits the run's own other weights, which are not those of any "
+            "`pretrained`, so it names no base. --format transformers writes the whole model."
         )
     names, is_transposed = model.transformers_layers(recipe.model.arguments)
     adapted = {ours: theirs for ours, theirs in names.items() if f"{ours}/{lora.A}" in arrays}
@@ -89,7 +112,8 @@ def _for_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, o
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base.get("pretrained"),
+        "revision": base.get("revision"),
         "r": recipe.lora.rank,
         "lora_alpha": lora.scale_of(recipe.lora) * recipe.lora.rank,
         "target_modules": sorted(adapted.values()),
@@ -98,6 +122,21 @@ def _for_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, o
     }
     files.write_json(out / "adapter_config.json", config)
     return len(tensors)
+
+
+def _has_its_base(recipe: Recipe, model: Any, arrays: HostWeights) -> bool:
+    """Whether all the weights but the adapters are still the pretrained ones."""
+    if not (recipe.model.arguments.get("pretrained") and isinstance(model, Pretrained)):
+        return False
+    try:
+        base = model.pretrained_weights(recipe.model.arguments) or {}
+    except InputError as error:
+        notices.warn(f"The base model could not be compared with the run's: {error}")
+        return not recipe.warm_start
+    return all(
+        name in arrays and np.array_equal(np.asarray(tensor, arrays[name].dtype), arrays[name])
+        for name, tensor in base.items()
+    )
 
 
 def _write_tokenizer(codec: TextCodec | None, out: Path) -> None:

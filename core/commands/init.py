@@ -17,6 +17,7 @@ from trainer.core.assembly import components
 from trainer.core.assembly.arguments import bind
 from trainer.core.assembly.experiment import assemble
 from trainer.core.assembly.resolve import resolve
+from trainer.core.commands.outputs import check_output
 from trainer.core.data.table import survey
 from trainer.core.data.table.doubts import total_row
 from trainer.core.data.table.options import TableOptions
@@ -33,7 +34,7 @@ _FEWEST_TO_VALIDATE = 20
 
 def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Write a recipe for the table `data`. The overrides go into it, and into reading the table."""
-    files.check_output(out, (".toml",))
+    check_output(out, (".toml",))
     if out.exists():
         raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
     with in_recipe(Path("init")):

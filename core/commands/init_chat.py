@@ -1,6 +1,5 @@
-"""`init` for conversations: a recipe that fine-tunes a pretrained model with LoRA."""
+"""`init` for conversations and documents: a recipe that fine-tunes a pretrained model with LoRA."""
 
-import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -17,7 +16,9 @@ from trainer.config.validation import validate
 from trainer.core.assembly import components
 from trainer.core.assembly.arguments import parameters_of
 from trainer.core.assembly.resolve import open_data, resolve
-from trainer.core.data import inputs
+from trainer.core.commands.outputs import check_output
+from trainer.core.data import inputs, records
+from trainer.core.data.chat_forms import Reading
 from trainer.core.devices import machine
 from trainer.core.host import files
 
@@ -28,31 +29,23 @@ _EPOCHS = 3
 _FEWEST_STEPS = 30
 
 
-def first_chat(data: str) -> dict[str, Any] | None:
-    """The first record of a file of conversations, or None for any other file."""
-    path = inputs.expand(data)[0]
-    try:
-        with inputs.open_text(path, "utf-8") as (text, _):
-            ((_, record),) = itertools.islice(inputs.json_lines(text, path), 1)
-    except (InputError, ValueError):
-        return None
-    is_chat = isinstance(record, dict) and {"messages", "completion", "chosen"} & set(record)
-    return record if is_chat else None
-
-
 def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    if not (record := first_chat(data)):
+    record = records.first_record(inputs.expand(data)[0], overrides.get("data.encoding"))
+    reading = Reading.of(record)
+    is_text = isinstance((record or {}).get(overrides.get("data.field", "text")), str)
+    is_chat = reading.has_pair or reading.has_conversation
+    if not (is_chat or (is_text and not set(reading.fields) & {"label", "labels", "target"})):
         raise InputError(
-            "--label: name the column to predict. Only conversations need none: JSON Lines with "
-            '"messages", or "prompt" and "completion".'
+            "--label: name the column to predict. Only conversations need none, and documents "
+            'that are records with a "text".'
         )
-    files.check_output(out, (".toml",))
+    check_output(out, (".toml",))
     if out.exists():
         raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
-    pairs = "chosen" in record
+    pairs = reading.has_pair
     raw: dict[str, Any] = {
         "run": {"steps": 1},
-        "data": {"kind": "chat", "path": data},
+        "data": {"kind": "chat" if is_chat else "text", "path": data},
         "model": {"kind": "llama", "pretrained": MODEL},
         "lora": {"match": "attention/|mlp/", "rank": 8, "alpha": 16},
         "task": {"kind": "dpo" if pairs else "language"},
@@ -76,11 +69,13 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
         longest = min(
             resolve(validate(raw)).recipe.model.arguments.get("context", _LONGEST), _LONGEST
         )
+        longest = longest if is_chat else min(longest, _TOKENS_A_STEP)
         whole = apply_overrides(
             raw, {"data.context": raw["data"].get("context", longest), "data.holdout": 0}
         )
         rows: Any = open_data(resolve(validate(whole)), None)[1].train
-    lengths = rows.stored["lengths"]
+    windows = np.full((math.ceil(len(rows) / longest), 1), longest)
+    lengths = rows.stored["lengths"] if is_chat else windows
     context = min(64 * math.ceil(np.quantile(lengths, 0.99) / 64), longest)
     batch = max(_TOKENS_A_STEP // (context * lengths.shape[1]), 1)
     batch = math.ceil(batch / layout.shards) * layout.shards
@@ -99,7 +94,7 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
     files.write_text(
         out,
         f"# Drafted by `trainer init`, for about {_EPOCHS} passes over the "
-        f"conversations.\n\n{recipe_text(raw)}",
+        f"data.\n\n{recipe_text(raw)}",
     )
     return {
         "out": out,

@@ -8,7 +8,7 @@ from trainer.config.errors import RunError
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.snapshots import snapshots_in
+from trainer.core.storage.snapshots import Snapshot, snapshots_in
 from trainer.core.storage.stored import StoredRun
 
 
@@ -63,6 +63,10 @@ def _faults(folder: RunFolder) -> dict[int | str, str]:
     for snapshot in snapshots_in(folder.snapshots):
         if not snapshot.is_sound():
             faults[snapshot.file.name_in(folder.store)] = "has changed"
+    for target, steps in (latest.progress.get("snapshots", {}) if latest else {}).items():
+        for file in (Snapshot.of(folder.snapshots, target, step).file for step in steps):
+            if not file.exists():
+                faults[file.name_in(folder.store)] = "is missing"
     if fault := folder.history_fault(latest):
         faults[folder.history.name] = fault
     return faults

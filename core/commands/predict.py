@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from trainer.config.errors import InputError, suggestion
 from trainer.config.overrides import Overrides
+from trainer.core.commands.outputs import check_output
 from trainer.core.data import inputs
 from trainer.core.data.table.cells import looks_numeric
 from trainer.core.host import files, notices
@@ -38,7 +39,7 @@ def predict_file(
         with suppress(InputError):  # The training data need not be here.
             training += inputs.expand(data[key])
     given = [Path(file)] if Path(file).is_dir() else inputs.expand(file)
-    files.check_output(out, (".csv", ".parquet"), (*given, *training))
+    check_output(out, (".csv", ".parquet"), (*given, *training))
     trained, on_device = TrainedModel.load(run, weights, step)
     predictor = Predictor(trained, on_device)
     source = predictor.read(file)

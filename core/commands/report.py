@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.config.places import absolute
 from trainer.core.commands import charts
+from trainer.core.commands.outputs import check_output
 from trainer.core.host import files
 from trainer.core.storage.media import media_at, media_steps
 from trainer.core.storage.store import Store
@@ -49,7 +50,7 @@ _SLIDE = "[...this.nextElementSibling.children].forEach((f, i) => f.hidden = i !
 
 
 def write_report(path: Path, out: Path) -> dict[str, Any]:
-    files.check_output(out, (".html", ".htm"))
+    check_output(out, (".html", ".htm"))
     runs = find_runs([path])
     comparison = compare_runs(runs)
     ranking = ranking_of(runs)

@@ -49,9 +49,9 @@ def sample_text(
     written = []
     text = tokenizer.decode(shown)
     stream(sent := text)
-    for token in generate(model, ids, asked.tokens, context, sampler, key, tokenizer.end_token):
+    for token in generate(model, ids, asked.tokens, context, sampler, key, codec.end_tokens):
         written.append(token)
-        if token != tokenizer.end_token:
+        if token not in codec.end_tokens:
             text = tokenizer.decode(shown + written)
         if not text.endswith("\ufffd"):  # The rest of a character may be in the next token.
             stream(text[len(sent) :])

@@ -11,6 +11,7 @@ from trainer.config import schema
 from trainer.core.assembly import components
 from trainer.core.assembly.arguments import parameters_of, type_of
 from trainer.core.assembly.optax_rules import known_optimizers
+from trainer.core.commands.outputs import check_output
 from trainer.core.host import files
 
 _SUPPLIED = ("rngs", "spec", "hardware", "batch_size", "batch", "key", "model", "data")
@@ -19,7 +20,7 @@ _TEXTS = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
 
 
 def write_schema(out: Path) -> dict[str, Any]:
-    files.check_output(out, (".json",))
+    check_output(out, (".json",))
     files.write_json(out, recipe_schema())
     return {"out": out}
 

@@ -134,7 +134,7 @@ def _restaged(equation: Any, inner: list[Any], inputs: list[Any]) -> list[Any]:
     if name == "cond":
         return jax.lax.switch(inputs[0], inner, *inputs[1:])
     if name == "while":
-        (body, going) = inner
+        body, going = inner
         asked = params["cond_nconsts"]
         fixed = asked + params["body_nconsts"]
         return jax.lax.while_loop(

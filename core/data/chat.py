@@ -1,4 +1,4 @@
-"""`chat` data: conversations in JSON Lines, tokenized once and packed into rows."""
+"""`chat` data: conversations, tokenized once and packed into rows."""
 
 import bisect
 import itertools
@@ -14,8 +14,9 @@ from pydantic import AfterValidator
 
 from trainer.config.errors import InputError, RecipeError
 from trainer.config.schema import Count
-from trainer.core.data import inputs
+from trainer.core.data import inputs, records
 from trainer.core.data.cache import cached_arrays
+from trainer.core.data.chat_format_2 import OldConversations
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.conversations import Conversations
 from trainer.core.data.declared import read_tokenizer, with_template
@@ -67,7 +68,7 @@ class Rows:
 
 
 class ChatData:
-    """Lines with `messages`, or `prompt` and `completion`, or `prompt`, `chosen` and `rejected`."""
+    """Conversations, or pairs of a chosen and a rejected answer, in any of their usual forms."""
 
     def __init__(
         self,
@@ -125,17 +126,19 @@ class ChatData:
         return _rows(stored, np.arange(len(stored["lengths"])), schema.spec)
 
     def _fit(self, request: DataRequest, fingerprint: Mapping[str, str]) -> DataSchema:
-        encoder = (
-            {} if self._tokenizer == "bytes" else read_tokenizer(self._tokenizer, self._end_token)
-        )
+        encoder: dict[str, Any] = {}
+        if self._tokenizer != "bytes":
+            encoder = read_tokenizer(self._tokenizer, self._end_token, request.inherited)
+        tokenizer = load_tokenizer(encoder)
         if isinstance(self._template, str):
+            encoder.pop("tool_template", None)
             with inputs.reading(Path(self._template)):
                 encoder |= with_template(Path(self._template).read_text("utf-8-sig"))
         elif self._template and "template" not in encoder:
             notices.say(
                 "The tokenizer has no chat template, so a plain one is used. See data.template."
             )
-            encoder["template"] = PLAIN
+            encoder["template"] = "{{ bos_token }}" * bool(tokenizer.opening) + PLAIN
         if request.inherited and identity(encoder) != identity(request.inherited.encoder):
             misfit(request.inherited, "it had another data.tokenizer")
         shape = (2, self._context) if request.label == PAIRS else (self._context,)
@@ -143,7 +146,7 @@ class ChatData:
         example["weight"] = jax.ShapeDtypeStruct(shape, np.float32)
         if self._pack and request.label != PAIRS:
             example["segments"] = example["x"]
-        spec = DataSpec(example, load_tokenizer(encoder).size)
+        spec = DataSpec(example, tokenizer.size)
         return DataSchema(spec, fingerprint, encoder | {"turns": bool(self._template)})
 
     def _encoded(self, pattern: str, schema: DataSchema) -> Arrays:
@@ -151,19 +154,31 @@ class ChatData:
         content = inputs.Fingerprint.of(pattern)
         shape = schema.spec.example["x"].shape
 
+        is_old = schema.version < 3 and content in schema.fingerprint.values()
+
         def encode() -> Iterator[Arrays]:
-            count = cut = lost = 0
-            for sequences in self._sequences(pattern, schema, pairs=len(shape) == 2):
+            count = cut = lost = idle = 0
+            reader = OldConversations(schema.encoder) if is_old else Conversations(schema.encoder)
+            for sequences in self._sequences(pattern, reader, pairs=len(shape) == 2):
                 kept = [(t[: shape[-1] + 1], marks[: shape[-1] + 1]) for t, marks in sequences]
-                count = count + 1
-                cut = cut + any(len(t) > shape[-1] + 1 for t, _ in sequences)
+                count += 1
+                cut += any(len(t) > shape[-1] + 1 for t, _ in sequences)
                 if all(marks[1:].any() for _, marks in kept):
                     tokens, marks = map(np.concatenate, zip(*kept, strict=True))
                     lengths = np.array([[len(each) for each, _ in kept]])
                     yield {"tokens": tokens.astype(np.int32), "trained": marks, "lengths": lengths}
-                else:
+                elif all(marks[1:].any() for _, marks in sequences):
                     lost += 1
-            if lost == count:
+                else:
+                    idle += 1
+            if isinstance(reader, Conversations):
+                reader.report(count)
+            if idle:
+                why = "no answer with a weight of 1 that the chat template shows"
+                if idle == count:
+                    raise InputError(f"{pattern} has {why}.")
+                notices.warn(f"Left out {idle:,} of the {count:,} conversations, with {why}.")
+            if lost + idle == count:
                 why = (
                     f"no answer that begins within data.context = {shape[-1]} tokens"
                     if count
@@ -178,24 +193,20 @@ class ChatData:
                 )
 
         return cached_arrays(
-            "chat", [content, schema.encoder, shape, self._encoding], encode, content.check
+            "chat", [content, schema.encoder, shape, self._encoding, is_old], encode, content.check
         )
 
-    def _sequences(self, pattern: str, schema: DataSchema, pairs: bool) -> Iterator[list[Any]]:
-        conversations = Conversations(schema.encoder)
+    def _sequences(
+        self, pattern: str, reader: Conversations | OldConversations, pairs: bool
+    ) -> Iterator[list[Any]]:
         for path in inputs.expand(pattern):
-            with (
-                inputs.open_text(path, self._encoding) as (text, raw),
-                notices.progress(f"Tokenizing {path.name}", path.stat().st_size) as done,
-            ):
-                for number, record in inputs.json_lines(text, path):
-                    try:
-                        yield conversations.encode(record, pairs)
-                    except RecipeError:
-                        raise
-                    except InputError as error:
-                        raise InputError(f"{path}, line {number}: {error}") from None
-                    done(raw.tell())
+            for place, record in records.read_records(path, self._encoding, "Tokenizing"):
+                try:
+                    yield reader.encode(record, pairs)
+                except RecipeError:
+                    raise
+                except InputError as error:
+                    raise InputError(f"{place}: {error}") from None
 
 
 def _rows(stored: Arrays, lines: np.ndarray, spec: DataSpec) -> Rows:
@@ -231,9 +242,12 @@ def _shown(codec: StoredCodec, example: Arrays) -> str:
     ):
         weight = weight * (example.get("segments", 1) == 1)
         end = np.flatnonzero(weight)[-1] + 1
-        text = codec.tokenizer.decode(x[:1].tolist())
+        tokens = [int(x[0]), *y[:end].tolist()]
+        text = before = codec.tokenizer.decode(tokens[:1])
         for is_trained, places in itertools.groupby(range(end), weight.__getitem__):
-            words = codec.tokenizer.decode(y[list(places)].tolist())
+            so_far = codec.tokenizer.decode(tokens[: max(places) + 2])  # Spaces depend on context.
+            words = so_far[len(before) :]
             text += f"⟦{words}⟧" if is_trained else words
+            before = so_far
         texts.append(text)
     return "\n\n".join(texts)

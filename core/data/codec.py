@@ -20,11 +20,22 @@ class StoredCodec(TextCodec):
     def tokenizer(self) -> StoredTokenizer:
         return load_tokenizer(self._encoder)
 
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        """The tokenizer's own, the pretrained model's, and the one with which a turn ends."""
+        ends = [*super().end_tokens, *self._encoder.get("ends", ())]
+        if self.is_chat:
+            added = self.tokenizer.added
+            after = self.encode(Template(self._encoder).after_answer)
+            ends += [t for t in after if t in added and self.tokenizer.decode([t]).strip()][:1]
+        return list(dict.fromkeys(ends))
+
     def prompt(self, text: str, chat: bool, system: str | None = None) -> list[int]:
         if chat:
             messages = [{"role": "system", "content": system}] if system else []
             messages.append({"role": "user", "content": text})
-            tokens = self.encode(Template(self._encoder).render(messages, True))
+            template = Template(self._encoder)
+            tokens = self.encode(template.render(template.fitted(messages), True))
         else:
             tokens = [*self.tokenizer.opening, *self.encode(text)]
         return tokens or [self.tokenizer.separator]
@@ -34,14 +45,23 @@ class StoredCodec(TextCodec):
         special = dict(self._encoder.get("special", {}))
         if (end := self.tokenizer.end_token) is not None:
             special.setdefault("eos_token", self.tokenizer.decode([end]))
-        settings = {
+        settings: dict[str, object] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
             **special,
-            **({"chat_template": self._encoder["template"]} if "template" in self._encoder else {}),
         }
+        if template := self._encoder.get("template"):
+            settings["chat_template"] = template
+        if for_tools := self._encoder.get("tool_template"):
+            named = {"default": template, "tool_use": for_tools}
+            settings["chat_template"] = [{"name": n, "template": t} for n, t in named.items()]
+        generation = dict(self._encoder.get("generation", {}))
+        generation.pop("_from_model_config", None)  # With it, config.json could overrule this.
+        generation |= {"eos_token_id": self.end_tokens} if self.end_tokens else {}
+        generation |= {"bos_token_id": self.tokenizer.opening[0]} if self.tokenizer.opening else {}
         return {
             "tokenizer.json": self.tokenizer.definition,
             "tokenizer_config.json": json.dumps(settings, indent=1) + "\n",
+            "generation_config.json": json.dumps(generation, indent=1) + "\n",
         }

@@ -1,65 +1,66 @@
-"""From one line of a chat file to its tokens, with those marked that are trained on."""
+"""From one record of a chat file to its tokens, with those marked that are trained on."""
 
+from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from trainer.config.errors import InputError, listing
-from trainer.core.data.template import Messages, Spans, Template
+from trainer.core.data import chat_spans
+from trainer.core.data.chat_forms import Conversation, Reading
+from trainer.core.data.chat_spans import Rendered
+from trainer.core.data.template import Spans, Template
 from trainer.core.data.tokenizer import load_tokenizer
+from trainer.core.host import notices
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_USED = {"role", "content", "tool_calls", "weight", "train", "reasoning_content"}
+_COMPARED_TOKENS = 8  # How far back from a cut the tokens may differ from those of the whole text.
 
 
 class Conversations:
+    """It counts the records in which something does not reach the text."""
+
     def __init__(self, encoder: Mapping[str, Any]) -> None:
         self._encoder = encoder
+        self._template = cache(partial(Template, encoder))
         self.tokenizer = load_tokenizer(encoder)
-
-    @cached_property
-    def _template(self) -> Template:
-        return Template(self._encoder)
+        self._lost: Counter[str] = Counter()
+        self._unused: Counter[str] = Counter()
 
     def encode(self, record: Any, pairs: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """The tokens and the marks of its conversation or, with `pairs`, of its two."""
-        keys = list(record) if isinstance(record, dict) else []
-        if pairs and {"chosen", "rejected"} <= set(keys):
-            return [self._tokens(*self._answered(record, key)) for key in ("chosen", "rejected")]
-        if not pairs and "messages" in keys:
-            return [self._tokens(*self._turns(_checked(record["messages"], "messages"), 0, record))]
-        if not pairs and {"prompt", "completion"} <= set(keys):
-            return [self._tokens(*self._answered(record, "completion"))]
-        wanted = (
-            '"prompt", "chosen" and "rejected"'
-            if pairs
-            else '"messages", or "prompt" and "completion"'
-        )
-        advice = (
-            ' For preferences, set task.kind = "dpo".' if "chosen" in keys and not pairs else ""
-        )
-        raise InputError(f"it needs {wanted}. Its keys are: {listing(keys) or 'none'}.{advice}")
+        reading = Reading.of(record)
+        conversations = reading.conversations(pairs)
+        rendered = list(map(self._render, conversations))
+        self._lost.update(reading.lost.union(*(each.lost for each in rendered)))
+        others = [*reading.fields.items()]
+        for message in (message for each in conversations for message in each.messages):
+            others += [(name, value) for name, value in message.items() if name not in _USED]
+        text = "".join(each.text for each in rendered)
+        self._unused.update({n for n, v in others if not (isinstance(v, str) and v in text)})
+        return [self._tokens(each.text, each.spans) for each in rendered]
 
-    def _answered(self, record: dict[str, Any], key: str) -> tuple[str, Spans]:
-        prompt = record.get("prompt")
-        answer = record[key]
-        if isinstance(answer, list) and len(answer) > 1 and not isinstance(prompt, list):
-            return self._turns(
-                _checked(answer, key), len(answer) - 1, record
-            )  # It has its own prompt.
-        if isinstance(prompt, str) and isinstance(answer, str) and not self._encoder["turns"]:
-            special = self._encoder.get("special", {})
-            start = self.tokenizer.decode(list(self.tokenizer.opening)) + prompt
-            text = start + answer.removesuffix(end := special.get("eos_token", "")) + end
-            return text, [(len(start), len(text))]
-        asked = _checked(prompt, "prompt", "user")
-        return self._turns([*asked, *_checked(answer, key, "assistant")], len(asked), record)
+    def report(self, count: int) -> None:
+        for part, records in sorted(self._lost.items()):
+            notices.warn(
+                f"In {records:,} of the {count:,} conversations, {part} cannot reach the model: "
+                "the chat template has no place for that. See data.template."
+            )
+        if unused := [f"{name!r} in {records:,}" for name, records in sorted(self._unused.items())]:
+            notices.say(f"Fields that the model does not see: {listing(unused)} conversation(s).")
 
-    def _turns(self, messages: Messages, first: int, record: dict[str, Any]) -> tuple[str, Spans]:
-        if not any(message["role"] == "assistant" for message in messages[first:]):
-            raise InputError("the assistant says nothing in it, so there is nothing to learn.")
-        return self._template.answers(messages, first, record.get("tools"))
+    def _render(self, conversation: Conversation) -> Rendered:
+        if self._encoder["turns"] or not conversation.is_plain:
+            return chat_spans.render(self._template(bool(conversation.tools)), conversation)
+        *earlier, answer = (message["content"] for message in conversation.messages)
+        end = self._encoder.get("special", {}).get("eos_token", "")
+        prompt = self.tokenizer.decode(list(self.tokenizer.opening)) + "\n\n".join(earlier)
+        text = prompt + answer.removesuffix(end) + end
+        return Rendered(
+            text, [(len(prompt), len(text))], {"the tools"} if conversation.tools else set()
+        )
 
     def _tokens(self, text: str, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
         """A token that straddles the edge of a span is trained on."""
@@ -70,31 +71,39 @@ class Conversations:
                 "it holds half of a surrogate pair, which is not a character."
             ) from None
         tokens = self.tokenizer.encode(text)
-
-        def before(place: int) -> tuple[int, bool]:
-            own = self.tokenizer.encode(text[:place]) if place < len(text) else tokens
-            unlike = np.flatnonzero(own[: len(tokens)] != tokens[: len(own)])
-            return (int(unlike[0]), True) if unlike.size else (len(own), False)
-
+        edges = self._edges(text, tokens, [place for span in spans for place in span])
         trained = np.zeros(len(tokens), bool)
-        for start, end in spans:
-            trained[before(start)[0] : sum(before(end))] = True
+        for (first, _), (last, straddles) in zip(edges[::2], edges[1::2], strict=True):
+            trained[first : last + straddles] = True
         return tokens, trained
 
+    def _edges(self, text: str, tokens: np.ndarray, places: list[int]) -> list[tuple[int, bool]]:
+        """For each place, the number of tokens before it, and whether the next one straddles it.
 
-def _checked(messages: Any, key: str, role: str | None = None) -> Messages:
-    if role and isinstance(messages, str):
-        return [{"role": role, "content": messages}]
-    if not (isinstance(messages, list) and messages):
-        raise InputError(f"its {key!r} must be {'text or ' if role else ''}a list of messages.")
-    for number, message in enumerate(messages, 1):
-        where = f"message {number} of its {key!r}"
-        if not isinstance(message, dict) or "role" not in message:
-            raise InputError(f'{where} must be an object with "role" and "content".')
-        if message["role"] not in _ROLES:
-            raise InputError(
-                f"{where} has the role {message['role']!r:.40}, not one of {listing(_ROLES)}."
+        Not every version of `tokenizers` gives offsets. So each stretch of the text is encoded
+        after the one before it, which tells how many tokens it adds.
+        """
+        edges = []
+        count = start = middle = 0
+        for place in places:
+            own = self.tokenizer.encode(text[start:place])
+            count += len(own) - len(self.tokenizer.encode(text[start:middle]))
+            first = max(count - min(_COMPARED_TOKENS, len(own) - bool(start)), 0)
+            last = own[len(own) - (count - first) :].tolist()
+            before, straddles = self._covered(
+                last, tokens[first : count + _COMPARED_TOKENS].tolist()
             )
-        if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
-            raise InputError(f'{where} needs text as its "content".')
-    return messages
+            edges.append((first + before, straddles))
+            if place > middle:
+                start = middle
+                middle = place
+        return edges
+
+    def _covered(self, cut: list[int], whole: list[int]) -> tuple[int, bool]:
+        """How many of `whole` lie within the text of `cut`, and whether one more lies partly so."""
+        if whole[: len(cut)] == cut:
+            return len(cut), False
+        length = len(self.tokenizer.decode(cut))
+        ends = [len(self.tokenizer.decode(whole[:count])) for count in range(len(whole) + 1)]
+        count = max(count for count, end in enumerate(ends) if end <= length)
+        return count, ends[count] < length

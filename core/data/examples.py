@@ -13,6 +13,7 @@ from trainer.core.data.collating import choose_fields, collate
 from trainer.core.data.labels import IGNORED
 from trainer.core.data.plugin import UNSTEADY, Checked, fingerprint_of, fit_schema
 from trainer.core.data.splitting import split
+from trainer.core.data.workers import reseed
 from trainer.core.host import notices
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Factory, Source
 
@@ -24,6 +25,13 @@ class Collated:
     examples: Any
     fields: Mapping[str, str]
     outputs: int | None = None
+    is_random: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Each worker unpickles a copy, whose random numbers must not be those of the others."""
+        vars(self).update(state)
+        if self.is_random:
+            reseed(self.examples)
 
     @property
     def shown_as(self) -> str:
@@ -85,6 +93,7 @@ class ExampleData:
         }
         inputs.check_unchanged(request, fingerprint)
         if UNSTEADY in fingerprint.values():
+            source = replace(source, is_random=True)
             notices.warn(
                 f"{source.shown_as} gives another example each time that one is read, so a resumed "
                 "run will not match an unbroken one. For that, move its randomness to [[augment]]."

@@ -1,11 +1,13 @@
 """`images` data: a folder with a subfolder of pictures for each class."""
 
+import bisect
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -25,6 +27,20 @@ from trainer.core.protocols.spec import DataSpec
 _DEFAULT_SIZE = (64, 64)
 _LARGEST_KEPT = 256
 _PREDICTED_AT_ONCE = 256
+_TRAINING = re.compile(r"(?i)(.*[\W_])?train(ing)?([\W_].*|set|data|\d+)?")
+_TESTING = re.compile(
+    r"(?i)(.*[\W_])?(test(ing)?|val(id(ation)?)?|dev|eval)([\W_].*|set|data|\d+)?"
+)
+
+
+class _Survey(NamedTuple):
+    """A folder's pictures. `sizes` has up to two, and `levels` covers all of over 8 bits."""
+
+    names: list[str]
+    fingerprint: str
+    sizes: list[list[int]]
+    levels: list[float] | None
+    unreadable: list[str]
 
 
 @dataclass(frozen=True)
@@ -32,12 +48,15 @@ class Pictures:
     paths: Sequence[str]
     labels: np.ndarray
     shape: tuple[int, ...]
+    levels: pictures.Levels | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, indices: np.ndarray) -> Arrays:
-        decoded = [pictures.decode(self.paths[i], *self.shape) for i in indices.ravel()]
+        height, width, channels = self.shape
+        paths = [self.paths[index] for index in indices.ravel()]
+        decoded = [pictures.decode(path, height, width, channels, self.levels) for path in paths]
         return {"x": np.reshape(decoded, (*indices.shape, *self.shape)), "y": self.labels[indices]}
 
 
@@ -57,17 +76,15 @@ class ImageData:
     def open(self, request: DataRequest) -> Dataset:
         if request.label not in (None, "classes"):
             raise RecipeError("task.kind: the labels of a folder of images are classes.")
-        names = _listed(self._path)
-        content, sizes = _survey(self._path, names)
-        fingerprint = {"data.path": content}
-        if request.eval_path:
-            fingerprint["data.eval_path"] = _survey(request.eval_path, _listed(request.eval_path))[
-                0
-            ]
+        folders = {"data.path": self._path, "data.eval_path": request.eval_path}
+        surveys = {key: _survey(path, key, request.schema) for key, path in folders.items() if path}
+        fingerprint = {key: survey.fingerprint for key, survey in surveys.items()}
         inputs.check_unchanged(request, fingerprint)
-        schema = request.schema or self._fit(names, sizes, request, fingerprint)
-        data = split(self, _labelled(self._path, names, schema), schema, request)
-        return replace(data, workers=self._workers)
+        schema = request.schema or self._fit(surveys, request, fingerprint)
+        sources = [_labelled(str(folders[key]), s.names, schema) for key, s in surveys.items()]
+        if request.eval_path:
+            return Dataset(sources[0], sources[1], schema, workers=self._workers)
+        return replace(split(self, sources[0], schema, request), workers=self._workers)
 
     def read(self, path: str, schema: DataSchema) -> Source:
         return _labelled(path, _listed(path), schema)
@@ -85,30 +102,32 @@ class ImageData:
         if not (isinstance(data, list) and all(isinstance(p, str | os.PathLike) for p in data)):
             return array_inputs(data, schema)
         paths = list(map(os.fspath, data))
-        shape = schema.spec.example["x"].shape
+        height, width, channels = schema.spec.example["x"].shape
+        form = height, width, channels, _levels(schema)
         groups = [
             paths[i : i + _PREDICTED_AT_ONCE] for i in range(0, len(paths), _PREDICTED_AT_ONCE)
         ]
         parts = (
             (
                 {"file": [printable(path) for path in some]},
-                {"x": np.stack([pictures.decode(path, *shape) for path in some])},
+                {"x": np.stack([pictures.decode(path, *form) for path in some])},
             )
             for some in groups
         )
         return Inputs(parts, ["file"], Counter(), always_kept=["file"])
 
     def _fit(
-        self,
-        names: list[str],
-        sizes: list[list[int]],
-        request: DataRequest,
-        fingerprint: dict[str, str],
+        self, surveys: dict[str, _Survey], request: DataRequest, fingerprint: dict[str, str]
     ) -> DataSchema:
+        names, _, sizes, levels, _ = surveys["data.path"]
         classes = sorted({_class_of(name) for name in names})
         if len(classes) < 2 and request.label:
             raise InputError(f"{self._path} has only one class, {classes[0]!r}.")
-        if {name.lower() for name in classes} >= {"train"} and all(n.count("/") > 1 for n in names):
+        training = [name for name in classes if _TRAINING.fullmatch(name)]
+        flat = {_class_of(name) for name in names if name.count("/") == 1}
+        has_test = any(map(_TESTING.fullmatch, classes))
+        is_split = has_test or (not flat and "train" in map(str.lower, classes))
+        if training and is_split and flat.isdisjoint(training):
             raise RecipeError(
                 f"data.path: its subfolders, {listing(classes)}, look like splits. "
                 "Name the one to train on, and give another as data.eval_path."
@@ -127,21 +146,33 @@ class ImageData:
             "x": jax.ShapeDtypeStruct((*size, self._channels), np.uint8),
             "y": jax.ShapeDtypeStruct((), np.int32),
         }
-        return DataSchema(
-            DataSpec(example, max(len(classes), 2)), fingerprint, {"classes": classes}
-        )
+        encoder: dict[str, Any] = {"classes": classes}
+        if levels:
+            encoder["levels"] = levels
+            notices.say(
+                f"In pictures of over 8 bits, {levels[0]:g} is black and {levels[1]:g} white."
+            )
+        if unreadable := {key: each.unreadable for key, each in surveys.items() if each.unreadable}:
+            encoder["unreadable"] = unreadable
+        return DataSchema(DataSpec(example, max(len(classes), 2)), fingerprint, encoder)
+
+
+def _levels(schema: DataSchema) -> pictures.Levels | None:
+    if schema.version < 3:
+        return pictures.AS_BEFORE_FORMAT_3
+    return tuple(schema.encoder["levels"]) if "levels" in schema.encoder else None
 
 
 def _class_of(name: str) -> str:
     return printable(name.partition("/")[0])
 
 
-def _listed(folder: str) -> list[str]:
+def _listed(folder: str, follows_loops: bool = False) -> list[str]:
     if not Path(folder).is_dir():
         raise InputError(
             f"{folder} is not a folder. Images need one, with a subfolder for each class."
         )
-    found, others = pictures.find_pictures(Path(folder))
+    found, others = pictures.find_pictures(Path(folder), follows_loops)
     names = [name for name in found if "/" in name]
     if not names:
         raise InputError(f"{folder} has no pictures in subfolders. Put those of each class in one.")
@@ -158,33 +189,56 @@ def _labelled(folder: str, names: list[str], schema: DataSchema) -> Pictures:
         raise InputError(
             f"{folder}: training had no class {unknown[0]!r}. {suggestion(unknown[0], numbers)}"
         )
+    unreadable = {name for each in schema.encoder.get("unreadable", {}).values() for name in each}
+    if gone := {name for name in unreadable & set(names) if not Path(folder, name).exists()}:
+        # Its neighbour stands in for it, so that every other picture keeps its place in the order.
+        rest = [name for name in names if name not in gone]
+        names = [rest[bisect.bisect(rest, name) - 1] if name in gone else name for name in names]
     labels = np.array([numbers[_class_of(name)] for name in names], np.int32)
-    return Pictures([f"{folder}/{name}" for name in names], labels, schema.spec.example["x"].shape)
+    paths = [f"{folder}/{name}" for name in names]
+    return Pictures(paths, labels, schema.spec.example["x"].shape, _levels(schema))
 
 
-def _survey(folder: str, names: list[str]) -> tuple[str, list[list[int]]]:
-    """A fingerprint of the pictures, and up to two of their sizes. Each header is checked."""
+def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
+    """A run may go on once pictures that it could not read have been mended or removed."""
+    is_old = schema is not None and schema.version < 3
+    excused = schema.encoder.get("unreadable", {}).get(key, []) if schema else None
+    present = _listed(folder, follows_loops=is_old)
+    names = sorted({*present, *(excused or ())})
 
     def stamps() -> str:
         with inputs.reading(Path(folder)):
-            return files.sha256_text(ascii([inputs.stamp(Path(folder, n).stat()) for n in names]))
+            return files.sha256_text(ascii([inputs.stamp(Path(folder, n).stat()) for n in present]))
 
-    def look() -> tuple[str, list[tuple[int, int]]]:
-        digests = []
-        sizes = set()
-        with notices.progress("Checking the pictures", len(names)) as done:
-            for index, name in enumerate(names, 1):
-                with pictures.opened(Path(folder, name)) as image:
-                    sizes.add(pictures.upright_size(image))
-                    digests.append((name, files.sha256(Path(folder, name))))
-                done(index)
-        digest = files.sha256_text(ascii(digests))[:32]
-        return f"{len(names):,} pictures with SHA-256 {digest}", sorted(sizes)[:2]
+    def look() -> list[Any]:
+        looks = {}
+        digests = {}
+        with notices.progress("Checking the pictures", len(present)) as done:
+            for name in present:
+                looks[name] = pictures.look_at(Path(folder, name))
+                digests[name] = files.sha256(Path(folder, name))
+                done(len(looks))
+        unreadable = [name for name in present if not looks[name].is_readable]
+        left_out = set(unreadable if excused is None else excused)
+        digest = files.sha256_text(ascii([p for p in digests.items() if p[0] not in left_out]))
+        levels = [each.levels for each in looks.values() if each.levels]
+        return [
+            f"{len(names):,} pictures with SHA-256 {digest[:32]}",
+            sorted({each.size for each in looks.values()})[:2],
+            pictures.covering(levels) if levels else None,
+            unreadable,
+        ]
 
     def check() -> None:
         if stamps() != before:
             raise InputError(f"{folder} changed while it was being read. Try again.")
 
     before = stamps()
-    content, sizes = cached_json("images", [ascii(names), before], look, check)
-    return content, sizes
+    cache_key = [ascii(present), before, excused or None, is_old]
+    survey = _Survey(names, *cached_json("images", cache_key, look, check))
+    if survey.unreadable:
+        notices.warn(
+            f"{folder}: {listing(survey.unreadable, 3)} cannot be decoded. The run will stop when "
+            "it comes to such a picture, and can go on once that is mended or removed."
+        )
+    return survey

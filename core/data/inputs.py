@@ -2,10 +2,10 @@
 
 import codecs
 import glob
-import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +21,9 @@ from trainer.core.protocols.data import DataRequest
 # Hashing a file larger than this is worth remembering.
 _LARGE = 64 * 2**20
 _LONGEST_LINE = 64 * 2**20
+# By their first bytes. The second kind of zstd frame is one that parallel compressors begin with.
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f\x7f]")
 _assumed = [0]  # How often a byte has been taken for Windows-1252.
 
 
@@ -120,15 +123,16 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_text(
-    path: Path, encoding: str | None = None, quietly: bool = False
+    path: Path, encoding: str | None = None, quietly: bool = False, zstd: bool = True
 ) -> Iterator[tuple[io.TextIOWrapper, BinaryIO]]:
     """A file as text with plain line ends, and the file on disk, whose position shows progress.
 
-    Gzip is undone. Without `encoding`, the text is UTF-16 if it looks so, and otherwise UTF-8
-    with any byte that cannot be so read as Windows-1252.
+    Compression is undone. Without `encoding`, the text is UTF-16 if it looks so, and otherwise
+    UTF-8 with any byte that cannot be so read as Windows-1252.
     """
     with reading(path), path.open("rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        codec = next((c for magic, c in _CODECS.items() if raw.peek(4).startswith(magic)), None)
+        stream = _unpacked(raw, codec) if codec == "gzip" or (codec and zstd) else raw
         start = stream.peek(256)[:256]
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError(f"{path} is a spreadsheet or a zip archive. Save it as CSV or text.")
@@ -142,6 +146,20 @@ def open_text(
                 f"{path} is not UTF-8, so it was read as Windows-1252. If its text comes out "
                 'garbled, name its encoding, such as with --set data.encoding="cp1251".'
             )
+
+
+def _unpacked(raw: BinaryIO, codec: str) -> io.BufferedReader:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(raw, codec))
+
+
+def check_is_text(sample: str, path: Path) -> None:
+    if len(_CONTROL.findall(sample)) > max(len(sample) / 100, 1):
+        raise InputError(
+            f"{path} does not hold text. Text can be read from plain files, JSON Lines, a JSON "
+            "array and Parquet, and the first three may be compressed with gzip or zstd."
+        )
 
 
 def json_lines(text: Any, path: Path) -> Iterator[tuple[int, Any]]:

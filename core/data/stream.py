@@ -1,9 +1,11 @@
 """`stream` data: examples that can only be read in order, and that may never end."""
 
+import hashlib
 import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,8 @@ from trainer.config.schema import Count, Natural
 from trainer.core.data import inputs
 from trainer.core.data.collating import choose_fields, collate
 from trainer.core.data.examples import Collated, schema_of
+from trainer.core.data.held import Held
+from trainer.core.data.order import examples_at, mix
 from trainer.core.data.plugin import Checked, conformed, fingerprint_of
 from trainer.core.data.sources import ArraySource, Subset
 from trainer.core.data.workers import in_workers
@@ -30,6 +34,7 @@ from trainer.core.protocols.data import (
 
 _SAMPLE = 1024
 _MOST_HELD_OUT = 10_000
+_MOST_REDRAWS = 100
 
 
 class StreamData:
@@ -65,14 +70,15 @@ class StreamData:
                 "to hold out its first so many, or data.eval_source."
             )
         skipped = 0 if self._eval_source or request.eval_path else self._held or 0
-        whole = self._source(shard=0, shards=1)
+        whole: Any = self._source(shard=0, shards=1)
         first = _first(whole, skipped + _SAMPLE)
         if len(first) <= skipped:
             raise RecipeError(f"data.source: of {len(first):,} examples, none is left.")
         fields = choose_fields(first[0], self._rename, request)
         start = Collated(first, fields, self._outputs)
         fingerprint = {"first examples": fingerprint_of(Checked(start))["last examples"]}
-        inputs.check_unchanged(request, fingerprint)
+        was = request.schema.fingerprint if request.schema else {}
+        inputs.check_unchanged(request, {**was, **fingerprint})
         schema = request.schema or schema_of(start, request, fingerprint)
         arrays = _in_memory(first, schema)
         heldout: Source | None = Subset(arrays, range(skipped)) or None
@@ -80,15 +86,25 @@ class StreamData:
             heldout = self._held_out(self._eval_source(shard=0, shards=1), schema)
         elif request.eval_path:
             heldout = self.read(request.eval_path, schema)
+        if heldout and not skipped and schema.version >= 3:
+            fingerprint["data.eval_path"] = _content(heldout)
+            inputs.check_unchanged(request, fingerprint)
+            schema = replace(schema, fingerprint=fingerprint)
+        held = Held(first, skipped, schema)
+        if skipped and _is_grain_map(whole) and len(whole) == sys.maxsize and not held.recurs:
+            notices.warn(
+                "data.eval_examples: this data set repeats, so training will meet its held-out "
+                "examples again if they are changed at random. Give data.eval_source."
+            )
         if _is_indexed(whole):
-            stream: Any = partial(self._indexed, whole, schema, skipped)
+            stream: Any = partial(self._indexed, whole, schema, held)
         elif self._workers:
             raise RecipeError(
                 "data.workers: only a Grain MapDataset can be shared among workers. "
                 "Give an IterDataset its own, with mp_prefetch."
             )
         else:
-            stream = partial(_InOrder, self._source, schema, skipped)
+            stream = partial(_InOrder, self._source, schema, held)
         return Dataset(Subset(arrays, range(skipped, len(first))), heldout, schema, stream=stream)
 
     def read(self, path: str, schema: DataSchema) -> Source:
@@ -110,15 +126,39 @@ class StreamData:
         self,
         whole: Any,
         schema: DataSchema,
-        skipped: int,
+        held: Held,
         step: int,
         size: int,
         rows: np.ndarray,
         _: Any,
     ) -> Batches:
-        source = Checked(Collated(whole, schema.encoder["fields"]), schema)
-        left = len(whole) - skipped
-        return in_workers(lambda n: source[skipped + (n * size + rows) % left], step, self._workers)
+        source = Checked(
+            Collated(_Passes(whole, held, schema.version), schema.encoder["fields"]), schema
+        )
+        return in_workers(lambda number: source[number * size + rows], step, self._workers)
+
+
+class _Passes:
+    """Endless passes over a Grain MapDataset, without its held-out examples."""
+
+    def __init__(self, whole: Any, held: Held, version: int) -> None:
+        self._held = held
+        self._left = len(whole) - held.count
+        self._is_old = version < 3
+        # Grain shuffles and draws anew in each pass, which would bring held-out examples back.
+        self._is_anew = not (self._is_old or held.count or len(whole) == sys.maxsize)
+        self._examples = whole.repeat() if self._is_anew else whole
+
+    def __getitem__(self, position: int) -> Any:
+        if self._is_anew:
+            return self._examples[position]
+        seed = None if self._is_old or position < self._left else 0
+        place = int(examples_at(np.array([position]), self._left, seed)[0])
+        for _ in range(_MOST_REDRAWS):
+            if (example := self._examples[self._held.count + place]) not in self._held:
+                break
+            place = int(mix(place + position)[0]) % min(self._left, 2**40)
+        return example
 
 
 class _InOrder:
@@ -128,12 +168,13 @@ class _InOrder:
         self,
         make: Factory,
         schema: DataSchema,
-        skipped: int,
+        held: Held,
         step: int,
         size: int,
         rows: np.ndarray,
         position: Any,
     ) -> None:
+        skipped = held.count
         shards = size // len(rows)
         is_sharded = make.asks_for("shard") and not skipped
         if shards > 1 and not is_sharded:
@@ -144,10 +185,11 @@ class _InOrder:
         shard, shards = (int(rows[0]) // len(rows), shards) if is_sharded else (0, 1)
         self._make = partial(make, shard=shard, shards=shards)
         self._schema = schema
-        self._skipped = skipped
+        self._held = held
         self._size = size // shards
         self._rows = rows % (size // shards)
         self._count = step * self._size
+        self._has_ended = False
         self._examples = self._new_pass()
         if position is not None:
             self._examples.set_state(position)
@@ -180,18 +222,24 @@ class _InOrder:
 
     def _new_pass(self) -> Any:
         made: Any = self._make()
-        return iter(made)
+        is_anew = _is_grain_map(made) and not self._held.count and self._schema.version >= 3
+        return iter(made.repeat() if is_anew and len(made) < sys.maxsize else made)
+
+    def _more(self, count: int, number: int) -> list[Any]:
+        return _next((each for each in self._examples if each not in self._held), count, number)
 
     def _take(self) -> list[Any]:
-        examples = _next(self._examples, self._size, self._count)
+        examples = self._more(self._size, self._count)
         while len(examples) < self._size:
-            self._examples = self._new_pass()
-            deque(itertools.islice(self._examples, self._skipped), 0)
-            if not (
-                more := _next(
-                    self._examples, self._size - len(examples), self._count + len(examples)
+            if not self._has_ended:
+                notices.say(
+                    "The stream has ended, so data.source is called again. Unless it shuffles "
+                    "anew, each pass has the same order."
                 )
-            ):
+            self._has_ended = True
+            self._examples = self._new_pass()
+            deque(itertools.islice(self._examples, self._held.count), 0)
+            if not (more := self._more(self._size - len(examples), self._count + len(examples))):
                 raise InputError(
                     "The stream has ended, and data.source gives no more when called again."
                 )
@@ -236,10 +284,18 @@ def _in_memory(examples: list[Any], schema: DataSchema) -> Source:
 
 def _is_indexed(examples: Any) -> bool:
     """Whether it is a Grain MapDataset with no gaps, as a filter would leave."""
+    return _is_grain_map(examples) and not _is_filtered(examples)
+
+
+def _is_grain_map(examples: Any) -> bool:
     grain = sys.modules.get("grain")
-    if not (grain and isinstance(examples, grain.MapDataset)):
-        return False
-    return not _is_filtered(examples)
+    return grain is not None and isinstance(examples, grain.MapDataset)
+
+
+def _content(source: Source) -> str:
+    arrays = source[np.arange(len(source))]
+    digest = hashlib.sha256(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
+    return f"{len(source):,} examples with SHA-256 {digest.hexdigest()[:32]}"
 
 
 def _is_filtered(examples: Any) -> bool:

@@ -12,7 +12,7 @@ from pydantic import AfterValidator
 
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.schema import Count
-from trainer.core.data import inputs
+from trainer.core.data import inputs, records
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_arrays, cached_json
 from trainer.core.data.codec import StoredCodec
@@ -63,7 +63,7 @@ class Windows:
 
 
 class TextData:
-    """Text files, or JSON Lines with a document in each line's `field`."""
+    """Text files, or records with a document in each one's `field`."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class TextData:
 
             encoder["alphabet"] = cached_json("alphabet", key, lambda: self._alphabet(paths), check)
         elif self._tokenizer != "bytes":
-            encoder = read_tokenizer(self._tokenizer, self._end_token)
+            encoder = read_tokenizer(self._tokenizer, self._end_token, inherited)
         if inherited and "alphabet" in encoder and "alphabet" in inherited.encoder:
             before = list(inherited.encoder["alphabet"])
             now = list(encoder["alphabet"])
@@ -161,49 +161,86 @@ class TextData:
         content = Fingerprint.of(path)
         paths = inputs.expand(path)
 
+        is_old = schema.version < 3 and content in schema.fingerprint.values()
+
         def encode() -> Iterator[Arrays]:
             tokenizer = load_tokenizer(schema.encoder)
             dtype = np.uint16 if tokenizer.size <= 2**16 else np.uint32
-            yield {"tokens": np.zeros(0, dtype)}
-            for piece in self._pieces(paths, "Tokenizing"):
-                ids = [tokenizer.separator] if piece is None else tokenizer.encode(piece)
+            opening = [] if schema.version < 3 else list(tokenizer.opening)
+            between = list(dict.fromkeys([tokenizer.separator, *opening]))
+            yield {"tokens": np.array(opening, dtype)}
+            for piece in self._pieces(paths, "Tokenizing", is_old):
+                ids = between if piece is None else tokenizer.encode(piece)
                 yield {"tokens": np.asarray(ids, dtype)}
 
-        key = [content, schema.encoder, self._field, self._encoding]
-        tokens = cached_arrays(
-            "text", [key, [_is_json_lines(p) for p in paths]], encode, content.check
-        )["tokens"]
+        endings = [path.suffixes for path in paths]
+        key = [
+            content,
+            schema.encoder,
+            schema.version,
+            is_old,
+            self._field,
+            self._encoding,
+            endings,
+        ]
+        tokens = cached_arrays("text", key, encode, content.check)["tokens"]
         if len(tokens) < 2:
             raise InputError(f"{path} holds fewer than two tokens, so there is nothing to predict.")
         return tokens
 
-    def _pieces(self, paths: list[Path], verb: str) -> Iterator[str | None]:
+    def _pieces(self, paths: list[Path], verb: str, is_old: bool = False) -> Iterator[str | None]:
         """The text in pieces of bounded size, with None between documents."""
         for number, path in enumerate(paths):
+            if number:
+                yield None
+            if _was_json_lines(path) if is_old else self._holds_records(path):
+                yield from self._documents(path, verb)
+                continue
             with (
-                inputs.open_text(path, self._encoding) as (text, raw),
+                inputs.open_text(path, self._encoding, zstd=not is_old) as (text, raw),
                 notices.progress(f"{verb} {path.name}", path.stat().st_size) as done,
             ):
-                if number:
-                    yield None
-                for piece in self._documents(text, path) if _is_json_lines(path) else _cut(text):
+                for piece in _cut(text):
                     yield piece
                     done(raw.tell())
 
-    def _documents(self, text: Any, path: Path) -> Iterator[str | None]:
-        for index, (number, record) in enumerate(inputs.json_lines(text, path)):
-            if not isinstance(record, dict) or not isinstance(record.get(self._field), str):
+    def _holds_records(self, path: Path) -> bool:
+        first = records.first_record(path, self._encoding)
+        if records.is_named_as_records(path) or (first and self._field in first):
+            return True
+        if first:
+            notices.warn(
+                f"{path} is read as plain text, though it begins with JSON that has the keys "
+                f"{listing(first)}. To train on one of them, name it with data.field."
+            )
+        return False
+
+    def _documents(self, path: Path, verb: str) -> Iterator[str | None]:
+        count = 0
+        empty = []
+        for place, record in records.read_records(path, self._encoding, verb):
+            text = record.get(self._field) if isinstance(record, dict) else record
+            if text is None and (count or not record or self._field in record):
+                empty.append(place)
+                continue
+            if not isinstance(text, str):
                 keys = listing(record) if isinstance(record, dict) else "none"
                 raise InputError(
-                    f"{path}, line {number}: no text under {self._field!r}. Its keys are: {keys}. "
-                    'Name the right one with data.field or, for conversations, use kind = "chat".'
+                    f"{place}: no text under {self._field!r}. Its keys are: {keys}. Name the right "
+                    'one with data.field or, for conversations, use kind = "chat".'
                 )
-            if index:
+            if count:
                 yield None
-            yield record[self._field]
+            count += 1
+            yield text
+        if empty:
+            notices.warn(
+                f"Left out {len(empty):,} record(s) with no {self._field!r}, first at {empty[0]}."
+            )
 
 
-def _is_json_lines(path: Path) -> bool:
+def _was_json_lines(path: Path) -> bool:
+    """Before format 3, the name alone decided."""
     return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
 
 

@@ -1,7 +1,7 @@
 """Text to token ids and back: by characters, by bytes, or with a tokenizer.json."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +23,10 @@ class StoredTokenizer(Tokenizer, Protocol):
     separator: int
 
     @property
+    def added(self) -> Collection[int]:
+        """The tokens that are never split or merged, such as a turn's end."""
+
+    @property
     def definition(self) -> str:
         """The content of a tokenizer.json that gives the same ids."""
 
@@ -34,6 +38,7 @@ class Characters:
 
     end_token: int | None = None
     opening: Sequence[int] = ()
+    added: Collection[int] = ()
 
     def __init__(self, alphabet: str) -> None:
         self._alphabet = alphabet
@@ -66,6 +71,7 @@ class Bytes:
     size = 256
     separator = ord("\n")
     opening: Sequence[int] = ()
+    added: Collection[int] = ()
     end_token: int | None = None
 
     @property
@@ -110,6 +116,10 @@ class Subwords:
             each for each in self._tokenizer.encode("").ids[:1] if each == begin
         ]
 
+    @property
+    def added(self) -> Collection[int]:
+        return {token["id"] for token in json.loads(self.definition).get("added_tokens") or ()}
+
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
 
@@ -121,9 +131,12 @@ def load_tokenizer(stored: Mapping[str, Any]) -> StoredTokenizer:
     """The tokenizer that a run stored as its encoder."""
     if "alphabet" in stored:
         return Characters(stored["alphabet"])
-    return (
-        Subwords(stored["definition"], stored.get("special")) if "definition" in stored else Bytes()
-    )
+    if "definition" not in stored:
+        return Bytes()
+    definition = stored["definition"]
+    if stored.get("amendments"):
+        definition = json.dumps(json.loads(definition) | stored["amendments"])
+    return Subwords(definition, stored.get("special"))
 
 
 def _definition(tokens: Sequence[str], byte_fallback: bool) -> str:

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError, RunError
-from trainer.config.places import user_path
+from trainer.config.errors import RunError
 
 
 def sha256(path: Path) -> str:
@@ -87,11 +86,3 @@ def reason(error: BaseException) -> str:
             return os.strerror(int(code[1]))
         cause = cause.__cause__ or cause.__context__
     return (str(error).splitlines() or [type(error).__name__])[0][:200]
-
-
-def check_output(out: Path, suffixes: tuple[str, ...], inputs: tuple[Path, ...] = ()) -> None:
-    """Refuse an `--out` of the wrong kind, or one that would overwrite any of `inputs`."""
-    if user_path(out).exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise InputError(f"--out {out}: that would overwrite an input. Choose another name.")
-    if out.is_dir() or out.suffix.lower() not in suffixes:
-        raise InputError(f"--out {out}: must be a file whose name ends in {' or '.join(suffixes)}.")

@@ -1,6 +1,7 @@
 """Files of a pretrained model, from a folder or the Hugging Face Hub."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,29 +9,76 @@ from trainer.config.errors import RecipeError
 from trainer.core.host import files, notices
 from trainer.core.host.tensors import open_safetensors
 
+_NO_ACCESS = (
+    " If the name is right, the model is gated or private. Accept its terms on the Hub's page for "
+    "{}, and then log in with `hf auth login` or set HF_TOKEN."
+)
 
-def find(model: str, name: str, key: str) -> Path | None:
-    """The file `name` of `model`, if it has one. `key` is the recipe's key that named the model."""
+
+def find(model: str, name: str, key: str, matters: bool = False) -> Path | None:
+    """The file `name` of `model`, which may end in `@revision`, if it has one.
+
+    `key` is the recipe's key that named the model. In the client's offline mode, a file that is not
+    in the cache counts as absent, with a warning if that `matters`.
+    """
     if Path(model).is_absolute():
         return Path(model, name) if Path(model, name).is_file() else None
-    hub = notices.import_extra("huggingface_hub", "A model on the Hub", "huggingface-hub")
+    hub = _client()
+    repository, _, revision = model.partition("@")
     try:
-        return Path(hub.hf_hub_download(model, name))
+        return Path(hub.hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:
-        is_offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
-        is_absent = isinstance(error, hub.errors.EntryNotFoundError) and not is_offline
-        # The client takes a mirror's plain 404, without the Hub's error code, for being offline.
-        response = getattr(error.__cause__, "response", None)
-        is_absent |= is_offline and response is not None and response.status_code == 404
-        # Offline, a model whose config is in the cache is taken to have only what is there too.
-        if is_absent or (
-            is_offline and isinstance(hub.try_to_load_from_cache(model, "config.json"), str)
-        ):
+        # The client takes a mirror's plain 404 or 403, without the Hub's code, for being offline.
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        status = next((each.status_code for each in responses if each is not None), None)
+        is_unreached = isinstance(error, hub.errors.LocalEntryNotFoundError)
+        is_absent = (
+            status == 404 if is_unreached else isinstance(error, hub.errors.EntryNotFoundError)
+        )
+        cached = _cached(model, name) if is_unreached else None
+        if is_absent or cached is not None:  # The cache remembers which files the Hub lacks.
             return None
+        if is_unreached and hub.constants.HF_HUB_OFFLINE and is_here(model, "config.json"):
+            if matters:
+                notices.warn(f"{key}: offline, there is no telling whether {model} has a {name}.")
+            return None
+        advice = _NO_ACCESS.format(repository) if status in (401, 403) else ""
         raise RecipeError(
             f"{key}: {model!r} is not a folder here, and {name} could not be fetched from the "
-            f"Hugging Face Hub under that name: {files.reason(error)}"
+            f"Hugging Face Hub under that name: {files.reason(error)}{advice}"
         ) from None
+
+
+def is_here(model: str, name: str) -> bool:
+    """Whether this file can be read with no download."""
+    if Path(model).is_absolute():
+        return Path(model, name).is_file()
+    return isinstance(_cached(model, name), str)
+
+
+def source_of(arguments: Mapping[str, Any]) -> str | None:
+    """A model's `pretrained` and `revision`, as the other functions here take them."""
+    model = arguments.get("pretrained")
+    revision = arguments.get("revision")
+    if not isinstance(model, str):
+        return None
+    if revision and Path(model).is_absolute():
+        raise RecipeError("model.revision: it is for a model on the Hub, not for a folder.")
+    return f"{model}@{revision}" if revision else model
+
+
+def commit_of(model: str, key: str) -> str | None:
+    """The commit that a name on the Hub means now. The client's cache names its folders so."""
+    return None if Path(model).is_absolute() else fetch(model, "config.json", key).parent.name
+
+
+def _cached(model: str, name: str) -> object:
+    repository, _, revision = model.partition("@")
+    return _client().try_to_load_from_cache(repository, name, revision=revision or None)
+
+
+def _client() -> Any:
+    return notices.import_extra("huggingface_hub", "A model on the Hub", "huggingface-hub")
 
 
 def fetch(model: str, name: str, key: str) -> Path:

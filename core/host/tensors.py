@@ -45,6 +45,11 @@ def open_safetensors(path: Path) -> dict[str, Any]:
     return {name: Tensor(shape, partial(read, name)) for name, shape in shapes.items()}
 
 
+def metadata_of(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
 def read_safetensors(path: Path) -> dict[str, np.ndarray]:
     with _opened(path) as file:
         return {name: file.get_tensor(name) for name in file.offset_keys()}

@@ -1,10 +1,11 @@
 """Calling the task with the model and its targets, to train or to evaluate."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from trainer.config.errors import RecipeError
 from trainer.core.host import notices
@@ -15,6 +16,7 @@ from trainer.core.learner.state import EvalState, TrainState
 from trainer.core.learner.task import Context, FullTask, call
 from trainer.core.parameters.network import Network, Weights
 from trainer.core.protocols import checks
+from trainer.core.protocols.hardware import DATA, Hardware
 from trainer.core.protocols.model import Model
 from trainer.core.protocols.spec import Batch, PyTree
 from trainer.core.protocols.task import Loss
@@ -36,12 +38,14 @@ class ModelAndTask:
         teachers: The networks of those targets that do not have the model's form.
         augment: What changes each training batch, in order.
         has_data: False if the task makes its own batches, which evaluation then has none of.
+        hardware: The devices, over which the examples' losses are split as the batch is.
     """
 
     network: Network
     task: FullTask
     teachers: Mapping[str, Network]
     has_data: bool
+    hardware: Hardware
     augment: Sequence[Callable[..., Batch]] = ()
 
     def bind(self, weights: Weights, key: jax.Array, training: bool = False) -> Model:
@@ -89,7 +93,7 @@ class ModelAndTask:
         model = self.bind(state.weights | params | buffers, model_key, training=True)
         context = self.context(state, task_key, model)
         with checks.collecting() as checked:
-            loss = self.task.loss(prefix, model, batch, context)
+            loss = self._loss(prefix, model, batch, context)
         if loss.state is not None:
             model = self.network.adapter.with_state(model, loss.state)
         elif context.state is not None and set(buffers) & set(self.network.statistics):
@@ -115,9 +119,16 @@ class ModelAndTask:
                 _, batch = self.prepare(state, batch, keys.named(task_key, "prepare"))
                 for prefix in prefixes:
                     context = self.context(state, keys.named(task_key, prefix), model)
-                    loss = self.task.loss(prefix, model, batch, context)
+                    loss = self._loss(prefix, model, batch, context)
                     sums |= {prefix + name: each for name, each in _sums(loss, batch).items()}
         return Scores(sums, kept, checked)
+
+    def _loss(self, prefix: str, model: Model, batch: Batch, context: Context) -> Loss:
+        """Work that does not read the batch, such as a generator's, is thus shared out too."""
+        loss = self.task.loss(prefix, model, batch, context)
+        if self.hardware.mesh is None or jnp.shape(loss.values) != (_length(batch),):
+            return loss
+        return replace(loss, values=self.hardware.split(jnp.asarray(loss.values), DATA))
 
 
 def _sums(scores: Loss | Batch, batch: Batch) -> dict[str, WeightedSum]:

@@ -48,6 +48,7 @@ class Group:
     Attributes:
         make: The rule at a given learning rate. It is called inside the step with that step's
             rate, so a schedule adds nothing to the state and can change on resuming.
+        knows_rate: False for a rule that came with a rate of its own, which ours only scales.
     """
 
     kind: str
@@ -57,6 +58,7 @@ class Group:
     schedule: optax.Schedule
     clip_value: float | None = None
     bounds: tuple[float, float] | None = None
+    knows_rate: bool = True
 
     def rate(self, step: jax.Array | int) -> jax.Array:
         """The learning rate of the update that follows `step` earlier ones."""
@@ -123,8 +125,9 @@ class Optimizer:
         return []
 
     def rate(self, step: jax.Array | int) -> jax.Array:
-        """The learning rate that is logged: the first group's."""
-        return next(iter(self.groups.values())).rate(step)
+        """The learning rate that is logged: the first group's, or -1 if that is not known."""
+        first = next(iter(self.groups.values()))
+        return first.rate(step) if first.knows_rate else jnp.float32(-1)
 
     @property
     def names(self) -> list[str]:

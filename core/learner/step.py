@@ -19,7 +19,7 @@ from trainer.core.learner.optimizer import Optimizer, UpdateContext, gradient_no
 from trainer.core.learner.state import TrainState
 from trainer.core.learner.targets import Target, when
 from trainer.core.parameters.network import Weights
-from trainer.core.protocols.spec import Batch, definite
+from trainer.core.protocols.spec import Batch, PyTree, definite
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +80,7 @@ class Learner:
     ) -> tuple[TrainState, StepMetrics]:
         """One step. The norms in its metrics are measured only if it `is_logged`."""
         prepare_key, loss_key = jax.random.split(keys.key_for(state.key, keys.TRAIN, state.step))
+        old_carry = jax.tree.map(lambda array: array, state.carry)  # `prepare` may change a dict.
         carry, batch = self.model_and_task.prepare(state, batch, prepare_key)
         state = state._replace(carry=carry)
         batch = self.shard_batch(batch)
@@ -93,8 +94,11 @@ class Learner:
             reports.append(reported)
         metrics = combine(reports)
 
-        # If any loss's update was skipped, the averages sit this step out.
-        applied = metrics.finite if self.skip_nonfinite else True
+        # If any loss's update was skipped, the carry and the averages sit this step out.
+        applied: jax.Array | bool = True
+        if self.skip_nonfinite:
+            applied = metrics.finite
+            state = state._replace(carry=_kept_sound(applied, carry, old_carry))
         targets = {
             name: target.advance(state.targets[name], state.weights, number, applied, self.platform)
             for name, target in self.targets.items()
@@ -130,6 +134,14 @@ class Learner:
         rate = optimizer.rate(state.step)
         state, metrics = measure(objective.prefix, grads, result, update, context, rate, is_logged)
         return state, metrics
+
+
+def _kept_sound(applied: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
+    """The `new` carry if its step was applied and put no NaN into it, and else the `old` one."""
+    for before, after in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+        if jnp.issubdtype(after.dtype, jnp.inexact):
+            applied &= ~(jnp.isnan(after) & ~jnp.isnan(before)).any()
+    return jax.tree.map(partial(jax.lax.select, applied), new, old)
 
 
 def _every(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from trainer.config.errors import RunError
@@ -37,7 +38,8 @@ def run_hooks(
         key = keys.key_for(state.key, keys.HOOK, index)
         where = f"eval.hooks.{index}"
         model = model_and_task.network.bind(state.chosen, keys.named(key, "model"))
-        offered = {"step": int(state.step), "key": key, "carry": state.carry}
+        carry = jax.tree.map(lambda array: array, state.carry)  # In containers of its own.
+        offered = {"step": int(state.step), "key": key, "carry": carry}
         targets = Targets(model_and_task.targets(state, key, batched=False))
         result = call(
             hook, model, targets=targets, data=HookData(heldout, train, data.text_codec), **offered

@@ -26,6 +26,7 @@ class Progress:
         stale: The evaluations since the best one.
         squares: The sum of squares of each weight that a step updates only in part.
         position: Where each process stands in a stream.
+        snapshots: The steps at which each target has had a snapshot written.
     """
 
     step: int = 0
@@ -38,6 +39,7 @@ class Progress:
     stale: int = 0
     squares: dict[str, float] = field(default_factory=dict)
     position: list[Json] | None = None
+    snapshots: dict[str, list[int]] = field(default_factory=dict)
 
     def absorb(
         self, metrics: StepMetrics, logged: np.ndarray, extra: Mapping[str, float]

@@ -129,3 +129,4 @@ class Recorder:
                 weights = {name: self.scorer.layout.fetch(whole[name]) for name in names}
                 snapshot = Snapshot.of(self.folder.snapshots, target, step)
                 cluster.by_leader(partial(snapshot.write, weights))
+                self.progress.snapshots.setdefault(target, []).append(step)

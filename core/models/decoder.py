@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from trainer.config.errors import RecipeError
@@ -119,7 +120,7 @@ class Decoder(nnx.Module):
         return partial(_padded_logits, kernel, vocabulary, self.hardware)
 
     def empty_cache(self, room: int) -> list[Cache]:
-        (heads, size) = self.cache_shape
+        heads, size = self.cache_shape
         dtype = self.token_embedding.embedding.dtype
         shape = (1, heads, room, size)
         return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in self.blocks]
@@ -171,6 +172,13 @@ def _at_least(key: str, given: int | None, needed: int | None) -> int:
     if given is not None and given < (needed or 0):
         raise RecipeError(f"model.{key}: is {given}, but the data needs {needed}.")
     return given or needed or 0
+
+
+def has_own_head(stored: Mapping[str, Any], embedding: str) -> bool:
+    """Whether pretrained weights have an output layer that is not their embedding."""
+    tables = [stored[name] for name in stored if name.endswith(embedding)]
+    head = stored.get("lm_head.weight")
+    return bool(tables) and head is not None and not np.array_equal(head, tables[0])
 
 
 def agreed(form: dict[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:

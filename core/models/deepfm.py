@@ -11,7 +11,7 @@ from flax import nnx
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count, NonNegative
 from trainer.core.models import layers
-from trainer.core.models.mlp import joint_ids
+from trainer.core.models.mlp import Words, joint_ids
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.sparse.embedding import SparseEmbed
 
@@ -56,12 +56,18 @@ class DeepFM(nnx.Module):
         self.mix = (
             nnx.Linear(embedding_dim, scores, use_bias=False, rngs=rngs) if scores > 1 else None
         )
-        widths = [len(self.sizes) * embedding_dim + numbers, *hidden]
+        self.words = Words(spec, embedding_dim + scores, rngs) if spec.word_buckets else None
+        columns = len(self.sizes) + (self.words.columns if self.words else 0)
+        widths = [columns * embedding_dim + numbers, *hidden]
         self.hidden = layers.Hidden(widths, "relu", dropout, False, rngs)
         self.output = nnx.Linear(widths[-1], scores, use_bias=False, rngs=rngs) if hidden else None
 
-    def __call__(self, x: jax.Array | None, ids: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: jax.Array | None, ids: jax.Array, words: jax.Array | None = None
+    ) -> jax.Array:
         rows = self.embedding(joint_ids(ids, np.array(self.sizes)))
+        if self.words:
+            rows = jnp.concatenate([rows, self.words(words)], axis=1)
         factors, weights = jnp.split(rows, [self.embedding_dim], axis=-1)
         pairs = (factors.sum(axis=1) ** 2 - (factors**2).sum(axis=1)) / 2
         score = self.bias[...] + weights.sum(axis=1)

@@ -12,6 +12,7 @@ from flax import nnx
 from trainer.config.errors import RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.schema import BelowOne, Count, Positive
+from trainer.core.host import hub
 from trainer.core.models import gpt2_format
 from trainer.core.models.attention import Cache, Places, attend
 from trainer.core.models.decoder import Decoder, sizes_for
@@ -36,6 +37,7 @@ class GPT(Decoder):
         "(output|down)/kernel": ["model", ""],
     }
     pretrained_weights = staticmethod(gpt2_format.pretrained_weights)
+    pinned_arguments = staticmethod(gpt2_format.pinned_arguments)
     transformers_layers = staticmethod(gpt2_format.transformers_layers)
     to_transformers = staticmethod(gpt2_format.to_transformers)
 
@@ -45,7 +47,7 @@ class GPT(Decoder):
         text = {
             "kind": "text",
             "context": arguments.get("context"),
-            "tokenizer": arguments.get("pretrained"),
+            "tokenizer": hub.source_of(arguments),
         }
         return flatten({"model": arguments, "data": {k: v for k, v in text.items() if v}})
 
@@ -63,6 +65,7 @@ class GPT(Decoder):
         remat: Remat = False,
         pretrained: str | None = None,
         scan: bool | None = None,
+        revision: str | None = None,
         *,
         hardware: Hardware | None = None,
         spec: DataSpec | None = None,

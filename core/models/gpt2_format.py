@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.config.errors import RecipeError
 from trainer.core.host import hub
-from trainer.core.models.decoder import agreed
+from trainer.core.models.decoder import agreed, has_own_head
 from trainer.core.protocols.model import Arguments, HostWeights
 
 _KEYS = {
@@ -39,13 +39,22 @@ _BLOCK = {
 
 def pretrained_form(arguments: Arguments) -> dict[str, Any]:
     """The keys that `pretrained` decides. A run's recipe has them, and so needs no network."""
-    source = arguments.get("pretrained")
-    if not isinstance(source, str) or {*_KEYS, "bias", "gelu"} <= set(arguments):
+    if not (source := hub.source_of(arguments)) or _is_settled(arguments):
         return {}
     config = hub.read_settings(
         hub.fetch(source, "config.json", "model.pretrained"), "model.pretrained"
     )
     return agreed(_form_of(config), arguments)
+
+
+def pinned_arguments(arguments: Arguments) -> Arguments:
+    if not (source := hub.source_of(arguments)) or _is_settled(arguments):
+        return {}
+    return {"revision": hub.commit_of(source, "model.pretrained")}
+
+
+def _is_settled(arguments: Arguments) -> bool:
+    return {*_KEYS, "bias", "gelu"} <= set(arguments)
 
 
 def _form_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,9 +75,13 @@ def _form_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def pretrained_weights(arguments: Arguments) -> HostWeights | None:
-    if not (source := arguments.get("pretrained")):
+    if not (source := hub.source_of(arguments)):
         return None
     stored = hub.open_weights(source, "model.pretrained")
+    if has_own_head(stored, "wte.weight"):
+        raise RecipeError(
+            "model.pretrained: its output layer differs from its embedding, and gpt ties the two."
+        )
     theirs = {name.removeprefix("transformer."): array for name, array in stored.items()}
     names = _names(int(arguments["layers"]))
     if lacking := [name for name in names.values() if name not in theirs]:

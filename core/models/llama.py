@@ -13,6 +13,7 @@ from flax import nnx
 from trainer.config.errors import RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.schema import Count, Positive
+from trainer.core.host import hub
 from trainer.core.models import llama_format
 from trainer.core.models.attention import Cache, Places, attend
 from trainer.core.models.decoder import Decoder, sizes_for
@@ -38,6 +39,7 @@ class Llama(Decoder):
         "(output|down)/(kernel|lora_a)": ["model", ""],
     }
     pretrained_weights = staticmethod(llama_format.pretrained_weights)
+    pinned_arguments = staticmethod(llama_format.pinned_arguments)
     transformers_layers = staticmethod(llama_format.transformers_layers)
     to_transformers = staticmethod(llama_format.to_transformers)
 
@@ -45,7 +47,7 @@ class Llama(Decoder):
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
         form = llama_format.pretrained_form(arguments)
         context = (form | dict(arguments)).get("context")
-        source = arguments.get("pretrained")
+        source = hub.source_of(arguments)
         context = min(context, _USUAL_CONTEXT) if source and isinstance(context, int) else context
         text = {"kind": "text", "context": context, "tokenizer": source}
         data = flatten({"data": {key: value for key, value in text.items() if value}})
@@ -74,6 +76,7 @@ class Llama(Decoder):
         pretrained: str | None = None,
         ignore_config: list[str] | None = None,
         scan: bool | None = None,
+        revision: str | None = None,
         *,
         hardware: Hardware | None = None,
         spec: DataSpec | None = None,

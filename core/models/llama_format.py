@@ -1,11 +1,15 @@
 """Between the `llama` model and the folders that `transformers` reads and writes."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from trainer.config.errors import RecipeError, listing
-from trainer.core.host import hub
-from trainer.core.models.decoder import agreed
+from trainer.core.host import hub, notices
+from trainer.core.models.decoder import agreed, has_own_head
 from trainer.core.protocols.model import Arguments, HostWeights
 
 _KEY = "model.pretrained"
@@ -27,7 +31,6 @@ _SIZES = {
 # Settings that the model has no switch for, with the one value that it implements.
 _FIXED = {
     "hidden_act": "silu",
-    "attention_dropout": 0,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "use_mrope": False,
@@ -39,12 +42,13 @@ _READ = (
     *("attention_bias", "mlp_bias", "rope_theta", "rope_scaling", "rope_parameters"),
     *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
 )
-# These have no bearing on what the model computes.
-_INERT = (
-    *("architectures", "bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype"),
-    *("initializer_range", "use_cache", "pretraining_tp", "is_llama_config", "_name_or_path"),
-    *("transformers_version", "transformers.js_config", "_attn_implementation_autoset"),
+# `transformers` passes over fields that it does not know. Those with such words in their names may
+# have been meant for other code, which computes something else.
+_COMPUTING = re.compile(
+    "rope|rotary|attn|attention|softcap|scal|multiplier|expert|moe|quantiz|norm|activation|window"
+    "|bias|clip|alibi|residual|layer|auto_map"
 )
+_INERT = ("_attn_implementation_autoset", "output_attentions", "attention_dropout")
 _SCALINGS = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
@@ -86,14 +90,29 @@ def check_scaling(scaling: Mapping[str, Any], key: str = "model.rope_scaling") -
 
 def pretrained_form(arguments: Arguments) -> dict[str, Any]:
     """The keys that `pretrained` decides. A run's recipe has them, and so needs no network."""
-    source = arguments.get("pretrained")
-    if not isinstance(source, str) or {*_SIZES, "family", "kv_heads", "head_size"} <= set(
-        arguments
-    ):
+    if not (source := hub.source_of(arguments)) or _is_settled(arguments):
         return {}
     config = hub.read_settings(hub.fetch(source, "config.json", _KEY), _KEY)
     ignored = arguments.get("ignore_config") or ()
-    return agreed(_form_of({k: v for k, v in config.items() if k not in ignored}), arguments)
+    form = _form_of({name: value for name, value in config.items() if name not in ignored})
+    if form["tied"] and "tied" in arguments:
+        form["tied"] = arguments["tied"]
+    elif form["tied"] and any(
+        hub.is_here(source, f"model.safetensors{e}") for e in ("", ".index.json")
+    ):
+        form["tied"] = not has_own_head(hub.open_weights(source, _KEY), "embed_tokens.weight")
+    return agreed(form, arguments)
+
+
+def pinned_arguments(arguments: Arguments) -> Arguments:
+    source = hub.source_of(arguments)
+    return (
+        {"revision": hub.commit_of(source, _KEY)} if source and not _is_settled(arguments) else {}
+    )
+
+
+def _is_settled(arguments: Arguments) -> bool:
+    return {*_SIZES, "family", "kv_heads", "head_size"} <= set(arguments)
 
 
 def _form_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,12 +122,22 @@ def _form_of(config: Mapping[str, Any]) -> dict[str, Any]:
             f"{_KEY}: its model_type is {family!r}, not one of {listing(_FAMILIES)}.{advice}"
         )
     known = {*_SIZES.values(), *_READ, *_INERT}
-    for name, value in config.items():
-        if name not in known and value not in (None, _FIXED.get(name)):
-            raise RecipeError(
-                f"{_KEY}: its config has {name} = {value!r:.80}, which is not implemented. If that "
-                f'makes no difference to you, set model.ignore_config = ["{name}"].'
-            )
+    unmet = {
+        name: value
+        for name, value in config.items()
+        if name not in known
+        and (
+            value not in (None, _FIXED[name])
+            if name in _FIXED
+            else value and _COMPUTING.search(name)
+        )
+    }
+    if unmet:
+        found = listing(f"{name} = {value!r:.80}" for name, value in unmet.items())
+        raise RecipeError(
+            f"{_KEY}: its config has {found}, which is not implemented. If that makes no "
+            f"difference to you, set model.ignore_config = {json.dumps(list(unmet))}."
+        )
     if lacking := [name for name in _SIZES.values() if not isinstance(config.get(name), int)]:
         raise RecipeError(f"{_KEY}: its config lacks {lacking[0]}.")
     form: dict[str, Any] = {"family": family} | {a: config[b] for a, b in _SIZES.items()}
@@ -153,9 +182,14 @@ def _window_of(config: Mapping[str, Any]) -> int | None:
 
 
 def pretrained_weights(arguments: Arguments) -> HostWeights | None:
-    if not (source := arguments.get("pretrained")):
+    if not (source := hub.source_of(arguments)):
         return None
     stored = hub.open_weights(source, _KEY)
+    if arguments["tied"] and has_own_head(stored, "embed_tokens.weight"):
+        raise RecipeError(
+            f"{_KEY}: its output layer differs from its embedding, though its config ties the two. "
+            "Set model.tied = false."
+        )
     names = _names(arguments)
     if "embed_tokens.weight" in stored:  # It was saved without its output layer.
         stored = {f"model.{name}": tensor for name, tensor in stored.items()}
@@ -173,7 +207,7 @@ def to_transformers(
     arguments: Arguments, weights: HostWeights, end_token: int | None
 ) -> tuple[dict[str, Any], HostWeights]:
     family = arguments["family"]
-    (vocabulary, width) = weights["token_embedding/embedding"].shape
+    vocabulary, width = weights["token_embedding/embedding"].shape
     size = weights["blocks/0/attention/query/kernel"].shape[1] // arguments["heads"]
     scaling = arguments.get("rope_scaling")
     window = arguments.get("window")
@@ -207,6 +241,40 @@ def to_transformers(
         config |= {"use_sliding_window": bool(window), "max_window_layers": 0}
     names = _names(arguments).items()
     return config, {b: weights[a].T if a.endswith("/kernel") else weights[a] for a, b in names}
+
+
+def keeping_its_tokenizer(
+    config: dict[str, Any], weights: HostWeights, tokenizer: str | None
+) -> tuple[dict[str, Any], HostWeights]:
+    """An export that `transformers` loads with this tokenizer.json.
+
+    It gives every "qwen2" model Qwen's own way of splitting text. One that has another is therefore
+    written as the Llama that computes the same, whose output layers have biases of zero.
+    """
+    if config.get("model_type") != "qwen2" or not tokenizer:
+        return config, weights
+    parts = json.loads(tokenizer)
+    if "NFC" in str(parts.get("normalizer")) and "(?i:'s|" in json.dumps(
+        parts.get("pre_tokenizer")
+    ):
+        return config, weights
+    if config.get("use_sliding_window"):
+        notices.warn(
+            "AutoTokenizer will split text in Qwen's way, which is not this tokenizer's. Load it "
+            "with PreTrainedTokenizerFast."
+        )
+        return config, weights
+    notices.say("This qwen2 model is written as a Llama, so that it keeps its own tokenizer.")
+    outputs = {name: array for name, array in weights.items() if name.endswith("o_proj.weight")}
+    zeros = {n.replace(".weight", ".bias"): np.zeros(len(a), a.dtype) for n, a in outputs.items()}
+    llama = {
+        "model_type": "llama",
+        "architectures": [_FAMILIES["llama"][0]],
+        "attention_bias": True,
+    }
+    return {
+        key: value for key, value in config.items() if "window" not in key
+    } | llama, weights | zeros
 
 
 def transformers_layers(arguments: Arguments) -> tuple[dict[str, str], bool]:

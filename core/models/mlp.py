@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,16 +51,22 @@ class MLP(nnx.Module):
         self.periodic = Periodic(width, frequencies, rngs) if frequencies and width else None
         self.categories = Categories(sizes, embedding_dim, rngs) if sizes else None
         width += (self.periodic.width if self.periodic else 0) + len(sizes) * embedding_dim
+        self.words = Words(spec, embedding_dim, rngs) if spec and spec.word_buckets else None
+        width += self.words.columns * embedding_dim if self.words else 0
         self.hidden = Hidden([width, *hidden], activation, dropout, batch_norm, rngs)
         self.output = nnx.Linear([width, *hidden][-1], output_count(outputs, spec), rngs=rngs)
 
-    def __call__(self, x: jax.Array, ids: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, ids: jax.Array | None = None, words: jax.Array | None = None
+    ) -> jax.Array:
         x = as_float(x).reshape(len(x), math.prod(x.shape[1:]))
         parts = [x, self.periodic(x)] if self.periodic else [x]
         if self.categories:
             if ids is None:
                 raise TypeError("This data has categories: call model(batch['x'], batch['ids']).")
             parts += self.categories(ids)
+        if self.words:
+            parts.append(self.words(words).reshape(len(x), -1))
         return self.output(self.hidden(jnp.concatenate(parts, axis=1)))
 
 
@@ -86,6 +93,21 @@ class Categories(nnx.Module):
                 check_ids("categories/small/embedding", rows, small, small >= rows)
         lookups = (self.small, small), (self.large, large)
         return [table(some).reshape(len(ids), -1) for table, some in lookups if table]
+
+
+class Words(SparseEmbed):
+    """For each column of free text or of lists, its items' vectors pooled into one."""
+
+    def __init__(self, spec: DataSpec, features: int, rngs: nnx.Rngs) -> None:
+        super().__init__(spec.word_buckets or 1, features, padding_id=-1, rngs=rngs)
+        self.columns = spec.example["words"].shape[0]
+
+    def __call__(self, words: Any) -> jax.Array:
+        if words is None:
+            raise TypeError("This data has text or lists: pass the batch's words too.")
+        count = jnp.maximum((words >= 0).sum(axis=-1, keepdims=True), 1)
+        vectors = super().__call__(words).sum(axis=2)
+        return (vectors / jnp.sqrt(count)).astype(vectors.dtype)
 
 
 class Periodic(nnx.Module):

@@ -11,9 +11,8 @@ from flax import nnx
 
 from trainer.config.schema import BelowOne, Count, NonNegative
 from trainer.core.models.layers import as_float, input_shape, output_count
-from trainer.core.models.mlp import Categories
+from trainer.core.models.mlp import Categories, Words
 from trainer.core.protocols.spec import DataSpec
-from trainer.core.sparse.embedding import SparseEmbed
 
 _WORD_FEATURES = 16
 _WIDEST = 512
@@ -45,11 +44,7 @@ class Tabular(nnx.Module):
         knots = spec.knots or [np.linspace(-3, 3, 17).tolist()] * numbers
         self.numbers = Bins(knots, features, flexibility, rngs) if numbers else None
         self.categories = Categories(sizes, embedding_dim, rngs) if sizes else None
-        self.words = None
-        if spec.word_buckets:
-            self.words = nnx.data(
-                SparseEmbed(spec.word_buckets, _WORD_FEATURES, padding_id=-1, rngs=rngs)
-            )
+        self.words = Words(spec, _WORD_FEATURES, rngs) if spec.word_buckets else None
         widths = [numbers * features + len(sizes) * embedding_dim + texts * _WORD_FEATURES, *hidden]
         self.scale = nnx.Param(jax.random.normal(rngs.params(), (members, 1, widths[0])))
         self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in itertools.pairwise(widths)])
@@ -73,9 +68,7 @@ class Tabular(nnx.Module):
         if (self.categories and ids is None) or (self.words and words is None):
             raise TypeError("This data has categories or text: pass the batch's ids and words too.")
         parts += [3 * part for part in self.categories(ids)] if self.categories else []  # type: ignore[arg-type]
-        if self.words and words is not None:
-            count = jnp.maximum((words >= 0).sum(axis=-1, keepdims=True), 1)
-            parts.append((self.words(words).sum(axis=2) / jnp.sqrt(count)).reshape(len(x), -1))
+        parts += [self.words(words).reshape(len(x), -1)] if self.words else []
         hidden = jnp.concatenate(parts, axis=1)[None] * self.scale[...]
         for layer in self.layers:
             flat = layer(hidden.reshape(-1, hidden.shape[-1]))

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,13 @@ from flax import nnx
 
 from trainer.config import schema
 from trainer.config.errors import RecipeError, listing
+from trainer.core.host import notices
 from trainer.core.parameters.names import Parameter, select
 
 A = "lora_a"
 B = "lora_b"
+SCALE = "lora_scale"
+_MOST_LOST = 0.03
 
 
 def add_adapters(model: Any, settings: schema.Lora, key: jax.Array) -> None:
@@ -84,13 +87,42 @@ def left_alone(learnable: Sequence[Parameter], settings: schema.Lora | None) -> 
     return {p.name for p in learnable if not is_adapter(p.name)} - trained
 
 
-def merged(weights: Mapping[str, Any], settings: schema.Lora | None) -> dict[str, Any]:
-    """The weights of the model without adapters that computes the same."""
-    if settings is None:
+def file_metadata(scale: float | None) -> dict[str, str]:
+    """What a file of weights must record for its adapters to be used without their recipe."""
+    return {} if scale is None else {SCALE: str(scale)}
+
+
+def changes(weights: Mapping[str, Any], scale: float | None) -> Iterator[tuple[str, np.ndarray]]:
+    """For each adapted layer, its kernel's name and what the adapter adds to that kernel."""
+    for layer in [
+        name.removesuffix(A) for name in weights if is_adapter(name) and name.endswith(A)
+    ]:
+        product = np.asarray(weights[layer + A], np.float32) @ np.asarray(
+            weights[layer + B], np.float32
+        )
+        yield f"{layer}kernel", (scale or 0) * product.reshape(weights[f"{layer}kernel"].shape)
+
+
+def merged(weights: Mapping[str, Any], scale: float | None) -> dict[str, Any]:
+    """The weights of the model without adapters that computes the same.
+
+    The merged kernels are float32 if their own dtype would round much of the change away.
+    """
+    if scale is None:
         return dict(weights)
     whole = {name: array for name, array in weights.items() if not is_adapter(name)}
-    for layer in [name.removesuffix(A) for name in weights if name.endswith(A)]:
-        kernel = weights[f"{layer}kernel"]
-        change = scale_of(settings) * weights[layer + A] @ weights[layer + B]
-        whole[f"{layer}kernel"] = (kernel + change.reshape(kernel.shape)).astype(kernel.dtype)
+    rounded = {}
+    lost = size = 0.0
+    for name, change in changes(weights, scale):
+        kernel = np.asarray(weights[name])
+        whole[name] = kernel + change
+        rounded[name] = whole[name].astype(kernel.dtype, copy=False)
+        lost += float(np.square(whole[name] - rounded[name]).sum())
+        size += float(np.square(change).sum())
+    if lost <= _MOST_LOST**2 * size:
+        return whole | rounded
+    notices.warn(
+        f"The adapters are merged in float32. A model that holds the result in bfloat16 has an "
+        f"error of {math.sqrt(lost / size):.0%} of what they learnt."
+    )
     return whole

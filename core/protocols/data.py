@@ -45,11 +45,14 @@ class DataSchema:
     Attributes:
         fingerprint: Descriptions of the content, which must be the same on resuming.
         encoder: What turns raw input into arrays, as JSON: a table's encoder or a tokenizer.
+        version: The stored format in which the run began. A kind that has since come to read its
+            files in another way must go on reading this run's as it did.
     """
 
     spec: DataSpec
     fingerprint: Mapping[str, str] = field(default_factory=dict)
     encoder: Mapping[str, Json] = field(default_factory=dict)
+    version: int = 3
 
     def to_json(self) -> dict[str, Json]:
         forms = self.spec.example.items()
@@ -60,7 +63,9 @@ class DataSchema:
     def from_json(cls, stored: Mapping[str, Json]) -> "DataSchema":
         forms = stored["spec"]["example"].items()
         example = {n: jax.ShapeDtypeStruct(tuple(a["shape"]), a["dtype"]) for n, a in forms}
-        return cls(**{**stored, "spec": DataSpec(**stored["spec"] | {"example": example})})
+        return cls(
+            **{"version": 2, **stored, "spec": DataSpec(**stored["spec"] | {"example": example})}
+        )
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,7 @@ class DataRequest:
         label: The task's `label`, or None to let the data decide.
         scale_label: Whether a label of values may be standardized.
         takes_ids: Whether the model takes categories as `ids`; if not they join `x`, one-hot.
+        takes_words: Whether it takes `words`, the hashes of a table's free text and lists.
         ignored_label: The task's `ignore_label`, if the recipe gives one.
         schema: What the run stored when it began, if it is being continued.
     """
@@ -119,6 +125,11 @@ class DataRequest:
     ignored_label: int | None = None
     schema: DataSchema | None = None
     inherited: Inherited | None = None
+    takes_words: bool = False
+
+    @property
+    def is_before_format_3(self) -> bool:
+        return self.schema is not None and self.schema.version < 3
 
 
 class Inputs(NamedTuple):

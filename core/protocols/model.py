@@ -59,6 +59,12 @@ class Pretrained(Protocol):
 
 
 @runtime_checkable
+class Pinned(Protocol):
+    def pinned_arguments(self, arguments: Arguments) -> Arguments:
+        """Values in place of those whose meaning may move, such as a commit for a branch."""
+
+
+@runtime_checkable
 class Exportable(Protocol):
     def to_transformers(
         self, arguments: Arguments, weights: HostWeights, end_token: int | None

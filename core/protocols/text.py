@@ -9,7 +9,7 @@ from trainer.config.errors import InputError
 
 
 class Tokenizer(Protocol):
-    """Its ids run from 0 to `size - 1`. Generation stops at the `end_token`, if there is one."""
+    """Its ids run from 0 to `size - 1`. The `end_token` ends a text, if it has one."""
 
     size: int
     end_token: int | None
@@ -34,6 +34,11 @@ class TextCodec:
     @property
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those at which generation stops."""
+        return [] if self.tokenizer.end_token is None else [self.tokenizer.end_token]
 
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.tokenizer.encode(text)]

@@ -34,6 +34,7 @@ class RunFolder:
         self.media = self.store / "media"
         self.staging = self.store / ".staging"
         self._unfinished = self.store / ".unfinished"
+        self.parts = [part for part in vars(self).values() if isinstance(part, Store)][1:]
 
     @property
     def exists(self) -> bool:

@@ -7,7 +7,7 @@ from trainer.config.errors import InputError
 from trainer.core.host import files
 from trainer.core.storage.store import Store
 
-FORMAT = 2
+FORMAT = 3
 SEAL = "sha256"
 
 

@@ -1,11 +1,11 @@
 """A run folder's recipe, metadata and data schema, checked to be as they were written."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.config import schema
 from trainer.config.errors import InputError, RunError
@@ -13,7 +13,8 @@ from trainer.config.overrides import Overrides, parse_overrides, plain
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import read_recipe
 from trainer.core.host import notices
-from trainer.core.host.tensors import read_safetensors
+from trainer.core.host.tensors import metadata_of, read_safetensors
+from trainer.core.parameters import lora
 from trainer.core.protocols.data import DataSchema
 from trainer.core.protocols.model import HostWeights
 from trainer.core.storage.checkpoint import Checkpoint
@@ -62,6 +63,10 @@ class StoredRun:
     def recipe(self) -> schema.Recipe:
         """The recipe that the run trained with, whatever recipe.toml now says."""
         return read_recipe(self.source, self.overrides, self.metadata.recipe)
+
+    @property
+    def lora_scale(self) -> float | None:
+        return lora.scale_of(self.recipe.lora) if self.recipe.lora else None
 
     def recipe_at(self, step: int) -> schema.Recipe:
         """The recipe, with the model that the weights of this step were trained with."""
@@ -143,15 +148,34 @@ class StoredRun:
                 )
 
 
-def weights_at(source: str, weights: str | None) -> tuple[HostWeights, dict[str, list[str]] | None]:
-    """The weights of a file, a run or `RUN:TARGET`, and for a run its parameters' tied names."""
+class FoundWeights(NamedTuple):
+    """Weights, with a run's tied names for each parameter, and the scale of any adapters."""
+
+    arrays: HostWeights
+    names: dict[str, list[str]] | None
+    lora_scale: float | None
+
+
+def weights_at(source: str, weights: str | None) -> FoundWeights:
+    """The weights of a file, a run or `RUN:TARGET`."""
     path, colon, name = source.rpartition(":")
     if user_path(source).exists() or not colon:
         path = source
         name = ""
     if Path(path).is_file() or path.endswith(".safetensors"):
-        return read_safetensors(Path(path)), None
+        arrays = read_safetensors(Path(path))
+        return FoundWeights(arrays, None, lora_scale_in(Path(path), arrays))
     run = StoredRun.open(path)
-    return run.weights(name or weights or "model")[1], {
-        name: p.names for name, p in run.metadata.parameters.items()
-    }
+    names = {name: each.names for name, each in run.metadata.parameters.items()}
+    return FoundWeights(run.weights(name or weights or "model")[1], names, run.lora_scale)
+
+
+def lora_scale_in(file: Path, names: Iterable[str]) -> float | None:
+    if not any(map(lora.is_adapter, names)):
+        return None
+    if (scale := metadata_of(file).get(lora.SCALE)) is None:
+        notices.warn(
+            f"{file} does not record the scale of its lora_a and lora_b, so it is taken to be the "
+            "default, alpha = 2 * rank. Export the run again to record it."
+        )
+    return float(scale or 2)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from trainer.core.storage.metadata import Metadata
 from trainer.core.storage.store import Store
 
 _LEVEL = 0.05
+_ONLY_TRAINED = ("label_smoothing", "class_weights", "z_loss")  # Held-out losses leave these out.
 # The keys that never change a result.
 INCIDENTAL = (
     "run.max_time",
@@ -64,11 +64,7 @@ class RunSummary:
         stored = self.folder.data.get_json()
         content = dict(stored.get("fingerprint", {}) if isinstance(stored, dict) else {})
         keys = ["task.env", *(f"data.{name}" for name in ("label", "weight", "field"))]
-        keys += [
-            k
-            for k in recipe
-            if re.fullmatch(r"(task|losses\.\d+)\.kind", k) and key.endswith("/loss")
-        ]
+        keys += self._defining(key, recipe) if key.endswith("/loss") else []
         separate = content.pop("data.eval_path", recipe.get("data.eval_path"))
         if key.startswith("eval/") and separate:
             content = {"data.eval_path": separate}
@@ -82,14 +78,21 @@ class RunSummary:
             k: Path(str(recipe.get(k))).name if ".py:" in str(recipe.get(k)) else recipe.get(k)
             for k in keys
         }
-        tokens = "data.tokenizer" in recipe and (
-            "alphabet" in stored["encoder"] or stored["encoder"]
-        )
+        encoder = {k: v for k, v in stored["encoder"].items() if k not in ("ends", "generation")}
+        tokens = "data.tokenizer" in recipe and ("alphabet" in encoder or encoder)
         return (
             {f"the data's {name.removeprefix('data.')}": v for name, v in content.items()}
             | named
             | {"data.tokenizer": tokens}
         )
+
+    def _defining(self, key: str, recipe: dict[str, Any]) -> list[str]:
+        """The keys that decide what this loss is: its function, and any arguments of that."""
+        names = [each["name"] for each in self.recipe.get("losses", ())]
+        own = key.split("/")[1]
+        table = f"losses.{names.index(own)}." if own in names else "task."
+        unread = {"train", "every", "name", *(_ONLY_TRAINED if key.startswith("eval/") else ())}
+        return [k for k in recipe if k.startswith(table) and k.removeprefix(table) not in unread]
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -13,11 +13,12 @@ from typing import Any
 from trainer.config.errors import InputError
 from trainer.config.grid import Span
 from trainer.core.host import notices
+from trainer.core.runs.launch import make_plan
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
 from trainer.core.storage.store import Store
 from trainer.core.sweeps.ranking import Ranking
-from trainer.core.sweeps.trials import Sweep, Trial
+from trainer.core.sweeps.trials import Sweep, Trial, name_of
 
 Axes = Mapping[str, list[Any] | Span]
 
@@ -68,7 +69,7 @@ class Study:
             )
         told = {"state": states.PRUNED if ending else states.RUNNING}  # Divergence ranks last, too.
         if ending == "finished" and curve:
-            told = {"state": states.COMPLETE, "value": curve[max(curve)]}
+            told = {"state": states.COMPLETE, "value": self._ranking.pick([*curve.items()])[1]}
             # One that ran out of patience stands at its last value from then on.
             every = trial.written.eval.every
             steps = trial.folder.read_metadata().steps
@@ -79,14 +80,9 @@ class Study:
         return self._ended.setdefault(trial.folder.path, created) if ending else created
 
     def curve(self, folder: RunFolder) -> dict[int, float]:
-        """At each evaluation, the value by which the run would be ranked if it ended there."""
-        curve: dict[int, float] = {}
-        standing: list[tuple[int, float]] = []
-        for record in read_history(folder.history):
-            if (value := record.get(self._ranking.metric)) is not None:
-                standing = [self._ranking.pick([*standing, (record["step"], value)])]
-                curve[record["step"]] = standing[0][1]
-        return curve
+        """The metric at each evaluation."""
+        values = {r["step"]: r.get(self._ranking.metric) for r in read_history(folder.history)}
+        return {step: value for step, value in values.items() if value is not None}
 
     def _distributions(self) -> dict[str, Any]:
         kinds = self.optuna.distributions
@@ -110,7 +106,8 @@ class Pruner:
             _PERCENTILE, n_startup_trials=_FINISHED_BEFORE_PRUNING
         )
         asked = self._study.create(pruner=rule).ask()
-        for step, value in self._study.curve(folder).items():
+        # Only the latest value, as Optuna would go by the best of all that it is told.
+        for step, value in list(self._study.curve(folder).items())[-1:]:
             asked.report(value, step)
         return bool(asked.should_prune())
 
@@ -126,6 +123,7 @@ class Search:
         self._space = repr(dict(axes))
         self._points: list[dict[str, Any]] = []
         self._rounds: list[list[Trial]] = []
+        self._possible: dict[str, bool] = {}
 
     def rounds(self) -> list[list[Trial]]:
         """The trials so far, as they were drawn together."""
@@ -137,11 +135,25 @@ class Search:
                 f"{self._sweep.folder} holds a search of other ranges. Choose another --dir."
             )
         for points in stored["rounds"][len(self._rounds) :]:
-            self._rounds.append([trial for point in points for trial in self._sweep.at(point)])
+            self._rounds.append(
+                [t for point in filter(self._is_possible, points) for t in self._sweep.at(point)]
+            )
         self._stored = stored
         self._points = [point for each in stored["rounds"] for point in each]
         self._study.trials = [trial for each in self._rounds for trial in each]
         return self._rounds
+
+    def _is_possible(self, point: dict[str, Any]) -> bool:
+        """Ranges that are each sound may still meet in a setting that is not."""
+        if (name := name_of(point)) not in self._possible:
+            try:
+                trial = self._sweep.at(point)[0]
+                with self._sweep.about(trial):
+                    self._possible[name] = trial.folder.exists or bool(make_plan(trial.written))
+            except InputError as error:
+                self._possible[name] = False
+                notices.say(f"Passing over a draw that cannot be trained. {error}")
+        return self._possible[name]
 
     def draw(self, most: int) -> bool:
         """Add a round of up to `most` settings. False once there are enough, or no new ones."""
@@ -156,7 +168,8 @@ class Search:
         fresh: list[dict[str, Any]] = []
         for number in range(len(self._points), min(len(self._points) + most, self._count)):
             tries = (self._study.draw(number, attempt) for attempt in range(_REDRAWS))
-            if point := next((p for p in tries if p not in self._points and p not in fresh), None):
+            new = (point for point in tries if point not in self._points and point not in fresh)
+            if point := next(filter(self._is_possible, new), None):
                 fresh.append(point)
                 self._study.trials += self._sweep.at(point)
         if fresh:

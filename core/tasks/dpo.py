@@ -36,7 +36,8 @@ class DPO:
 
     @staticmethod
     def recipe_defaults(arguments: Arguments) -> Arguments:
-        return {"data.kind": "chat"}
+        reference = {} if "reference" in arguments else {"targets.reference": {"kind": "frozen"}}
+        return {"data.kind": "chat", **reference}
 
     def loss(
         self, model: Model, batch: Batch, targets: Mapping[str, Model], training: bool

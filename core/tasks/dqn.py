@@ -153,7 +153,7 @@ class DQN:
         step_keys = jax.random.wrap_key_data(words[..., 2:], impl="threefry2x32")
 
         def act(standing: tuple[jax.Array, Any], draws: Any) -> tuple[Any, Batch]:
-            (observations, states) = standing
+            observations, states = standing
             (explore, actions, keys) = draws
             if model is not None:
                 actions = jnp.where(explore, actions, model(observations).argmax(axis=1))

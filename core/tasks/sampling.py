@@ -1,7 +1,7 @@
 """Drawing tokens from a language model, for `trainer sample` and for the hook `samples`."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -50,9 +50,9 @@ def generate(
     context: int,
     sampler: Sampler,
     key: jax.Array,
-    end: int | None,
+    ends: Collection[int],
 ) -> Iterator[int]:
-    """Up to `count` tokens, the `end` token being the last. The model sees the last `context`."""
+    """Up to `count` tokens, one of the `ends` being the last. The model sees the last `context`."""
     is_cached = isinstance(model, Cached) and isinstance(model, nnx.Module)
     room = min(context, -(-(len(prompt) + count) // (8 * _BLOCK)) * 8 * _BLOCK)
     read = (_with_cache if is_cached else _by_windows)(model, room)
@@ -60,7 +60,7 @@ def generate(
     for index in range(count):
         tokens.append(int(_draw(sampler, read(tokens), key, index)))
         yield tokens[-1]
-        if tokens[-1] == end:
+        if tokens[-1] in ends:
             return
 
 
@@ -72,7 +72,7 @@ def _draw(sampler: Sampler, logits: jax.Array, key: jax.Array, index: jax.Array)
 def _with_cache(model: Any, room: int) -> Callable[[list[int]], jax.Array]:
     """Gives the logits after a growing list of tokens, reading only those that are new."""
     graph, state = nnx.split(model)
-    (arrays, structure) = jax.tree.flatten(state)
+    arrays, structure = jax.tree.flatten(state)
     cache = model.empty_cache(room)
     known = 0
 
@@ -136,7 +136,7 @@ def samples(
     for index, prompt in enumerate(prompts):
         ids = codec.prompt(prompt, chat)
         own = jax.random.fold_in(key, index)
-        written = generate(model, ids, tokens, codec.context, sampler, own, tokenizer.end_token)
-        words = tokenizer.decode([token for token in written if token != tokenizer.end_token])
+        written = generate(model, ids, tokens, codec.context, sampler, own, codec.end_tokens)
+        words = tokenizer.decode([token for token in written if token not in codec.end_tokens])
         texts.append(f"> {prompt}\n{words}" if chat else prompt + words)
     return {"samples": "\n\n".join(texts)}

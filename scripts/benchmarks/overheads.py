@@ -67,9 +67,10 @@ def saving(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         return stall, later.sum() - after * np.median(earlier), ended.peak
 
     found = bench.medians({"ours": ours, "orbax": partial(bench.peer_figure, "save_orbax")})
-    (stall, cost, peak), peer = found["ours"], "a synchronous Orbax save"
-    yield "Stall to save 100M parameters", peer, stall, found["orbax"], "s"
-    yield "With the slowing of the next ten steps", peer, cost, found["orbax"], "s"
+    stall, cost, peak = found["ours"]
+    their_stall, their_whole = found["orbax"]
+    yield "Stall to save 100M parameters", "Orbax, in the background", stall, their_stall, "s"
+    yield "With the slowing of the next ten steps", "all of that save", cost, their_whole, "s"
     yield "Peak memory of that run", "weights, gradients, moments, EMA", peak / 1e9, 5 * 0.4, "GB"
 
 

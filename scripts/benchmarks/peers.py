@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,38 +27,39 @@ def rate(work: Callable[[], Any], count: float, seconds: float = 3) -> float:
 
 
 def mlp_jax(folder: Path) -> float:
-    """A hand-written loop: data on the device, 500 steps a call, donated state, an EMA."""
+    """A hand-written loop: a scan over 100 batches gathered beforehand, donated state, an EMA."""
     import jax
     import optax
 
-    x, y = (jax.device_put(np.load(folder / "mlp.npz")[name]) for name in "xy")
+    x, y = (np.load(folder / "mlp.npz")[name] for name in "xy")
     random, sizes = np.random.default_rng(0), [(64, 128), (128, 128), (128, 10)]
     params = [(random.normal(0, a**-0.5, (a, b)).astype("f"), np.zeros(b, "f")) for a, b in sizes]
     optimizer = optax.adamw(1e-3)
 
-    def loss(params: Any, rows: jax.Array) -> jax.Array:
-        hidden = x[rows]
+    def loss(params: Any, hidden: jax.Array, labels: jax.Array) -> jax.Array:
         for w, b in params[:-1]:
             hidden = jax.nn.relu(hidden @ w + b)
         logits = hidden @ params[-1][0] + params[-1][1]
-        return optax.softmax_cross_entropy_with_integer_labels(logits, y[rows]).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    def step(state: Any, rows: jax.Array) -> tuple[Any, jax.Array]:
+    def step(state: Any, batch: Any) -> tuple[Any, jax.Array]:
         params, moments, ema = state
-        value, grads = jax.value_and_grad(loss)(params, rows)
+        value, grads = jax.value_and_grad(loss)(params, *batch)
         updates, moments = optimizer.update(grads, moments, params)
         params = optax.apply_updates(params, updates)
         return (params, moments, optax.incremental_update(params, ema, 0.001)), value
 
-    chunk = jax.jit(lambda state, rows: jax.lax.scan(step, state, rows), donate_argnums=0)
+    chunk = jax.jit(lambda state, batches: jax.lax.scan(step, state, batches), donate_argnums=0)
     state = params, optimizer.init(params), params
 
     def work() -> None:
         nonlocal state
-        state, losses = chunk(state, random.integers(0, len(y), (500, 64), np.int32))
+        for _ in range(20):  # Each call's batches are gathered while the one before it runs.
+            rows = random.integers(0, len(y), (100, 64))
+            state, losses = chunk(state, (x[rows], y[rows]))
         np.asarray(losses).mean()
 
-    return rate(work, 500)
+    return rate(work, 2000)
 
 
 def mlp_keras(folder: Path, steps_per_execution: str) -> float:
@@ -234,14 +236,18 @@ def lora_peft(folder: Path, model: str, dtype: str, batch: str, context: str) ->
 
 
 def generate_transformers(folder: Path, model: str, tokens: str) -> float:
+    """Tokens a second from the third on, as for ours, so that neither pays for the prompt."""
     import torch
 
     loaded, count = _pretrained(model, "float32"), int(tokens)
     prompt = torch.arange(100, 108, device=loaded.device)[None]
+    times = []
+    clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
     loaded.generate(prompt, max_new_tokens=4)
-    began = time.perf_counter()
-    loaded.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False)
-    return count / (time.perf_counter() - began)
+    with torch.inference_mode():
+        loaded.generate(prompt, **lengths, do_sample=False, streamer=clock)
+    return (len(times) - 4) / (times[-1] - times[3])
 
 
 def jpegs_torch(folder: Path, workers: str) -> float:
@@ -256,7 +262,8 @@ def jpegs_torch(folder: Path, workers: str) -> float:
             return 4 * len(paths)
 
         def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-            image = Image.open(paths[index % len(paths)]).convert("RGB")
+            image = Image.open(paths[index % len(paths)])
+            image.draft(None, (128, 128))  # Decoding at a smaller scale, as ours does.
             image = ImageOps.fit(image, (128, 128), Image.Resampling.BILINEAR)
             return torch.from_numpy(np.array(image)), index % 2
 
@@ -292,6 +299,32 @@ def rows_torch(folder: Path, rows: str) -> float:
     return rate(work, len(y) / 1024)
 
 
+def rows_optax(folder: Path, rows: str) -> float:
+    """Dense Adam on the same table, in a bare step with donated state."""
+    import jax
+    import optax
+
+    ids, y = (np.load(folder / f"rows{rows}/{name}.npy")[:1024] for name in "xy")
+    table = jax.random.uniform(jax.random.key(0), (int(rows), 16), minval=-0.01, maxval=0.01)
+    params = table, np.full(16, 0.1, "f"), np.float32(0)
+    optimizer = optax.adam(1e-3)
+
+    def loss(params: Any, ids: jax.Array) -> jax.Array:
+        return ((params[0][ids].sum(1) @ params[1] + params[2] - y) ** 2).mean()
+
+    def step(state: Any, ids: jax.Array) -> Any:
+        updates, moments = optimizer.update(jax.grad(loss)(state[0], ids), state[1])
+        return optax.apply_updates(state[0], updates), moments
+
+    compiled, state = jax.jit(step, donate_argnums=0), (params, optimizer.init(params))
+
+    def work() -> None:
+        nonlocal state
+        state = jax.block_until_ready(compiled(state, ids))
+
+    return rate(work, 1)
+
+
 def dqn_rejax(folder: Path, seeds: str = "1") -> float:
     """The recipe's network, and its 49,000 updates of 128 over 500,000 environment steps.
 
@@ -320,7 +353,9 @@ def dqn_rejax(folder: Path, seeds: str = "1") -> float:
     algorithm = algorithm.replace(agent=algorithm.agent.clone(hidden_layer_sizes=(120, 84)))
     train, keys = algorithm.train, jax.random.PRNGKey(0)
     if int(seeds) > 1:
-        train, keys = jax.vmap(train), jax.random.split(keys, int(seeds))
+        keys = jax.random.split(keys, int(seeds))  # Spread over the devices, as our lanes are.
+        train, keys = jax.pmap(jax.vmap(train)), keys.reshape(jax.device_count(), -1, 2)
+        return float(train(keys)[1][1].mean())
     _, (_, returns) = jax.jit(train)(keys)
     return float(returns.mean())
 
@@ -350,8 +385,11 @@ def sac_rejax(folder: Path) -> float:
     return float(returns.mean())
 
 
-def save_orbax(folder: Path) -> float:
-    """Seconds for a synchronous save of weights, two moments and an EMA, 100M values each."""
+def save_orbax(folder: Path) -> tuple[float, float]:
+    """The seconds until a save in the background lets the state be changed, and until it ends.
+
+    The state is weights, two moments and an EMA, of 100M values each. Ours is not compressed either.
+    """
     import tempfile
 
     import jax
@@ -361,14 +399,21 @@ def save_orbax(folder: Path) -> float:
     state = [
         jax.device_put(random.standard_normal((2500, 2500), np.float32)) for _ in range(4 * 16)
     ]
+    change = jax.jit(lambda state: [array + 1 for array in state], donate_argnums=0)
+    for _ in range(3):
+        began = time.perf_counter()
+        state = jax.block_until_ready(change(state))
+        usual = time.perf_counter() - began
     with (
         tempfile.TemporaryDirectory(dir=folder) as place,
-        ocp.StandardCheckpointer() as checkpointer,
+        ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False)) as checkpointer,
     ):
         began = time.perf_counter()
-        checkpointer.save(Path(place, "state"), state)
+        checkpointer.save(Path(place, "state"), args=ocp.args.PyTreeSave(state))
+        state = jax.block_until_ready(change(state))
+        stall = time.perf_counter() - began - usual
         checkpointer.wait_until_finished()
-        return time.perf_counter() - began
+        return stall, time.perf_counter() - began
 
 
 if __name__ == "__main__":

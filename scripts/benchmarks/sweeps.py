@@ -30,13 +30,14 @@ def fused(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 
 def fused_dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    """With rejax's ten environments, as in `dqn`. Both use all cores."""
+    """With rejax's ten environments, as in `dqn`. Both make a device of each core."""
     alike = "task.envs=10", "task.steps_per_update=1", "eval.every=49000", "task.eval_episodes=128"
+    devices = {"JAX_NUM_CPU_DEVICES": str(machine["cores"])}
     keys = [f"--set={key}" for key in alike]
     found = bench.medians(
         {
             "ours": partial(_sweep, bench, "cartpole", "--seeds", 16, "--fuse", *keys),
-            "rejax": lambda: bench.peer("dqn_rejax", 16).seconds,
+            "rejax": lambda: bench.peer("dqn_rejax", 16, **devices).seconds,
         }
     )
     yield (

@@ -147,10 +147,9 @@ def _write_rows(bench: Bench) -> Callable[..., float]:
 
 def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     ours = _write_rows(bench)
-    dense = "optimizer.groups=[{match='table', kind='adam'}]", "run.steps=4", "log.every=1"
     others = {
         "PyTorch SparseAdam": partial(bench.peer_figure, "rows_torch", 10**7),
-        "dense Optax Adam": partial(ours, 10**7, *dense),
+        "dense Optax Adam": partial(bench.peer_figure, "rows_optax", 10**7),
         "itself on 100k rows": partial(ours, 10**5),
     }
     found = bench.medians({"ours": partial(ours, 10**7), **others})

@@ -28,6 +28,7 @@ from trainer.core.protocols.model import (
     HasShardingRules,
     MapsLogits,
     Model,
+    Pinned,
     Pretrained,
 )
 from trainer.core.protocols.spec import Batch
@@ -80,6 +81,7 @@ __all__ = [
     "Inputs",
     "MapsLogits",
     "Model",
+    "Pinned",
     "Predicts",
     "Prepares",
     "Pretrained",

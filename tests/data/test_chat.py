@@ -101,7 +101,7 @@ def test_packed_rows_score_as_each_conversation_alone_and_the_model_learns_to_an
         ({"text": "a"}, "Its keys are: text"),
         (talk("alone"), "the assistant says nothing"),
         (talk("a", None), "message 2 of its 'messages' needs text"),
-        ({"messages": [{"role": "gpt", "content": "a"}]}, "has the role 'gpt'"),
+        ({"messages": [{"role": "cat", "content": "a"}]}, "has the role 'cat'"),
     ],
 )
 def test_a_bad_line_is_named(sh, line, message):

@@ -119,7 +119,7 @@ class Drift:
             )
         for column in self._encoder.numeric:
             name = column.name
-            (low, high) = column.usual
+            low, high = column.usual
             if name in self._far or self._outside[name] > max(0.75 * self._filled[name], 4):
                 such = f", such as {self._far[name]:g}," if name in self._far else ""
                 notices.warn(

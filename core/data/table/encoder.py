@@ -123,7 +123,7 @@ class Encoder:
         columns: Its columns in order, if it had no header.
         proven: The readings that some cell there called for; only they settle a doubt later.
         one_hot: Whether categories reach the model inside `x`, and not as `ids`.
-        texts: The columns of free text.
+        texts: The columns that become `words`: those of free text, and the `lists`.
     """
 
     numeric: list[Numeric]
@@ -136,6 +136,7 @@ class Encoder:
     proven: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     class_counts: list[int] = field(default_factory=list)
+    lists: list[str] = field(default_factory=list)
 
     @property
     def features(self) -> list[str]:
@@ -208,8 +209,12 @@ class Encoder:
             ids = [c.encode(block, missing, unseen).astype(np.int32) for c in self.categorical]
             arrays["ids"] = np.column_stack(ids)
         if self.texts:
-            arrays["words"] = np.stack([words.encode(block.columns[n]) for n in self.texts], axis=1)
+            arrays["words"] = np.stack([self._words(block, name) for name in self.texts], axis=1)
         return arrays
+
+    def _words(self, block: Block, name: str) -> np.ndarray:
+        column = block.columns[name]
+        return words.encode_lists(column, name) if name in self.lists else words.encode(column)
 
     def weights(self, block: Block, reading: str, missing: cells.Missing) -> np.ndarray:
         assert self.weight is not None

@@ -12,6 +12,7 @@ from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows
 from trainer.core.data.table.split import labelled_blocks, plan_split
 from trainer.core.data.table.summary import TableSummary
+from trainer.core.data.table.words import LENGTH
 from trainer.core.host import notices
 from trainer.core.protocols.data import DataRequest
 
@@ -68,12 +69,15 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     readings = survey.settle(surveys, table.separator, {})
     plan = plan_split(request, sizes, summary.buckets)
 
+    lists = _pooled(summary, request)
     empty = [s.name for s in surveys if s.type == "empty"]
     rows = max(_SAMPLED_CELLS // max(len(readings), 1), 2000)
     stride = -(-summary.rows // rows) if options.scaling == "robust" else None
     moments = {name: Moments(stride) for name in summary.features if name in readings}
     words: dict[str, set[str]] = {
-        name: set() for name in summary.features if name not in {*readings, *empty, *options.hashed}
+        name: set()
+        for name in summary.features
+        if name not in {*readings, *empty, *options.hashed, *lists}
     }
     label_moments = Moments()
     blocks = labelled_blocks(
@@ -121,7 +125,8 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
         weight=options.weight,
         one_hot=not request.takes_ids,
         proven=sorted({readings[s.name] for s in surveys if s.name in readings and s.is_telling}),
-        texts=options.text or [],
+        texts=[*(options.text or ()), *lists],
+        lists=lists,
         class_counts=sizes if label.classes else [],
     )
     if request.inherited:
@@ -130,6 +135,24 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     for doubt in doubts.about_training(summary, encoder, table):
         notices.warn(doubt)
     return {"encoder": encoder.to_json(), "split": plan, "unlabelled": summary.rows - sum(sizes)}
+
+
+def _pooled(summary: TableSummary, request: DataRequest) -> list[str]:
+    """The columns of lists whose items are pooled. A warm start keeps a category that it had."""
+    before = request.inherited.encoder.get("encoder", {}) if request.inherited else {}
+    categories = {column["name"] for column in before.get("categorical", ())}
+    lists = [
+        name for name in summary.features if summary.lists.get(name) and name not in categories
+    ]
+    if lists and not request.takes_words:
+        notices.warn(
+            f"Each whole list in {listing(map(repr, lists))} is read as one category. To pool "
+            "their items, give the model's __call__ a `words` argument, as the built-in ones have."
+        )
+        return []
+    if lists:
+        notices.say(f"{listing(map(repr, lists))}: each list's last {LENGTH} items are pooled.")
+    return lists
 
 
 def _numeric(name: str, moments: Moments) -> Numeric:

@@ -149,9 +149,7 @@ class TableInMemory:
             columns = dict(zip(data.column_names, data.columns, strict=True))
         elif isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
             columns = _from_records(data)
-        elif isinstance(data, Mapping) and all(
-            isinstance(v, str) or not hasattr(v, "__len__") for v in data.values()
-        ):
+        elif isinstance(data, Mapping) and _is_one_row(data):
             columns = _from_records([data])
         elif isinstance(data, Mapping) or hasattr(data, "columns"):
             columns = {name: from_values(data[name]) for name in getattr(data, "columns", data)}
@@ -173,6 +171,12 @@ class TableInMemory:
     def blocks(self, verb: str) -> Iterator[Block]:
         if self._block.length:
             yield self._block
+
+
+def _is_one_row(data: Mapping[str, Any]) -> bool:
+    """Beside single values, a list is one cell."""
+    is_single = [isinstance(value, str) or not hasattr(value, "__len__") for value in data.values()]
+    return any(is_single) or not is_single
 
 
 def _without_last(read: Iterator[tuple[Block, float]], count: int) -> Iterator[tuple[Block, float]]:

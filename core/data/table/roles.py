@@ -45,6 +45,9 @@ def assign_roles(
         column = summary.surveys.get(name)
         seen = values[name]
         kind = column.type if column else "category"
+        if summary.lists.get(name):
+            roles.types.setdefault("list", []).append(name)
+            continue
         if (
             column
             and kind in survey.TYPES.values()

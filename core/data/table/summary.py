@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.config.errors import InputError, Problems, RecipeError, listing, suggestion
 from trainer.core.data.labels import MAX_CLASSES
-from trainer.core.data.table import labels, survey
+from trainer.core.data.table import labels, survey, words
 from trainer.core.data.table.block import Block
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows
@@ -20,6 +20,7 @@ class TableSummary:
     Attributes:
         features: The columns that the model may read.
         surveys: One for each column that the recipe does not declare categorical.
+        lists: For each of those that has had a value, whether it holds lists.
         classes: The rows under each label, until there are too many labels to be classes.
         unlabelled: The rows under each word that was taken for a missing label.
         buckets: The rows in each bucket of the group column.
@@ -51,6 +52,7 @@ class TableSummary:
             kinds[options.weight] = "number"
         forced = options.decimal, options.date_order
         self.surveys = {name: survey.start(name, kind, forced) for name, kind in kinds.items()}
+        self.lists: dict[str, bool] = {}
         self.rows = 0
         self.last_block: Block | None = None
         self.unlabelled: Counter[str] = Counter()
@@ -65,6 +67,9 @@ class TableSummary:
         self.last_block = block
         for column in self.surveys.values():
             column.add(block, options.absent)
+        for name in self.surveys.keys() & set(self.features) - self.lists.keys():
+            if (found := words.holds_lists(block.columns[name], options.absent)) is not None:
+                self.lists[name] = found
         if options.group:
             buckets = group_buckets(block, options, self._seed)
             self.buckets += np.bincount(buckets, minlength=GROUP_BUCKETS)

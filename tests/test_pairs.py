@@ -1,0 +1,91 @@
+"""Features in pairs, each pair through a stop, a resume, a fork, an evaluation and an export.
+
+A new feature joins by a line in FEATURES. Every feature is drawn at least once; PAIRS=all takes
+every pair, and PAIRS=N draws with another seed.
+"""
+
+import itertools
+import os
+import random
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+from numpy.testing import assert_array_equal
+
+from trainer.config.overrides import apply_overrides
+
+TEXT = {"data": {"kind": "text", "path": "t.txt"}, "task.kind": "language", "data.context": 4}
+ROWS = {"kind": "stream", "source": {"kind": "own.py:rows"}, "eval_examples": 20}
+FEATURES = {
+    "language": TEXT | {"model": {"kind": "gpt", "layers": 1, "heads": 1, "width": 4}},
+    "table": {"data": {"kind": "table", "path": "t.csv", "label": "y", "hashed": {"id": 1001}}},
+    "stream": {"data": ROWS},
+    "ema": {"targets.ema": {"kind": "ema", "decay": 0.5}, "eval.weights": "ema"},
+    "snapshots": {"targets.power": {"kind": "power", "snapshot_every": 2}},
+    "lora": {"lora": {"match": "output", "rank": 2}},
+    "freezing": {"params.freeze": ["bias"]},
+    "bfloat16": {"run.precision": "bfloat16"},
+    "microbatches": {"run.microbatches": 2},
+    "skipping": {"run.on_nonfinite": "skip"},
+    "best": {"eval.every": 2, "eval.metric": "loss"},
+    "hook": {"eval.hooks": [{"kind": "own.py:look"}]},
+    "augment": {"augment": [{"kind": "own.py:swap"}]},
+    "schedule-free": {"optimizer.kind": "schedule_free_sgd"},
+    "cosine": {
+        "optimizer.schedule": {"kind": "cosine", "warmup_steps": 2},
+        "optimizer.clip_norm": 0.1,
+    },
+    "dropout": {"model.dropout": 0.3},
+}
+# Pairs that cannot work, with words of the refusal.
+REFUSED = {}
+OWN = """
+import jax
+def rows(): return (([n / 9, n % 3], n % 3) for n in range(99))
+def look(model, key): return {"draw": jax.random.uniform(key), "note": "seen"}
+def swap(batch, key): return batch | {"x": jax.random.permutation(key, batch["x"])}
+"""
+
+
+def drawn():
+    every = [
+        p
+        for p in itertools.combinations(FEATURES, 2)
+        if FEATURES[p[0]].keys().isdisjoint(FEATURES[p[1]])
+    ]
+    if (seed := os.environ.get("PAIRS", "0")) == "all":
+        return every
+    random.Random(int(seed)).shuffle(every)
+    pairs, left = [], set(FEATURES)
+    while left:
+        pairs.append(max(every, key=lambda pair: len(left & set(pair))))
+        left -= set(pairs[-1])
+    return pairs
+
+
+@pytest.mark.parametrize("pair", drawn(), ids=" + ".join)
+def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair):
+    Path("own.py").write_text(OWN)
+    Path("t.txt").write_text("abcdefg\n" * 20)
+    Path("t.csv").write_text("a,id,y\n" + "".join(f"{n},u{n % 7},{n % 2}\n" for n in range(50)))
+    sh.recipe(run={"steps": 6}, optimizer={"kind": "sgd"}, log={"every": 2})
+    keys = FEATURES[pair[0]] | FEATURES[pair[1]]
+    raw = apply_overrides(tomllib.loads(Path("r.toml").read_text()), keys)
+    Path("r.toml").write_text(tomli_w.dumps(raw))
+    if pair in REFUSED:
+        assert REFUSED[pair] in sh("run", "r.toml", status=2).err
+        return
+    last = sh.json("run", "r.toml", "--dir", "whole")["metrics"]
+    sh("run", "r.toml", "--dir", "parts", "--stop-at", 3)
+    sh("resume", "parts", "--dir", "fork", "--stop-at", 3)
+    sh("resume", "fork")
+    assert sh.digest("fork") == sh.digest("whole")
+    assert sh.history("fork") == sh.history("whole")
+    assert sh.json("inspect", "fork", "--verify")["damaged"] == {}
+    scores = sh.json("eval", "fork", "--step", "latest")
+    assert scores["loss"] == pytest.approx(last["eval/loss"], 1e-5)
+    expected = sh.weights("whole")
+    for name, array in sh.weights("fork").items():
+        assert_array_equal(array, expected[name])
