@@ -168,7 +168,7 @@ def build_model_and_task(
     for each in (network, *teachers.values()):
         each.adapter.gather_on_use(layout.gathers(each.parameters))
     augment = [
-        partial(each.partial, spec=spec) if each.requires("spec") else each.partial
+        partial(each.factory, **({"spec": spec} if each.asks_for("spec") else {}) | each.arguments)
         for each in resolved.augment
     ]
     return ModelAndTask(

@@ -38,6 +38,8 @@ figure { margin: 0 } figcaption { font-weight: 600; font-size: .9em }
 svg { width: 100%; height: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #e7e5e4 }
+.ranking { overflow-x: auto } .ranking td { overflow-wrap: anywhere; min-width: 4em }
+.ranking td:first-child { min-width: 0 } .ranking td:nth-child(-n+3) { white-space: nowrap }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 2px }
 pre { background: #f5f5f4; padding: 1em; border-radius: 6px; overflow-x: auto; font-size: 13px }
 .warning { background: #fef3c7; padding: .6em 1em; border-radius: 6px }
@@ -72,7 +74,7 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     title = escape(absolute(path).name)
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
     if len(runs) > 1:
-        parts += ["<h2>Ranking</h2>", _table(*table_of(comparison), keyed=True)]
+        parts += ["<h2>Ranking</h2>", _ranking(comparison)]
     if swept := [charts.against(key, comparison) for key in comparison["keys"][:12]]:
         parts += ["<h2>Settings</h2>", f'<div class="charts">{"".join(swept)}</div>']
     marked = score[0] if score and ranking.best else None
@@ -98,6 +100,16 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
     return {"out": out, "runs": len(runs)}
+
+
+def _ranking(comparison: dict[str, Any]) -> str:
+    """The scores come first and keys may break at their dots, so that no width hides either."""
+    header, rows = table_of(comparison)
+    keys = len(comparison["keys"])
+    order = [keys + 1, keys, *range(keys), *range(keys + 2, len(header))]
+    header = [name.replace(".", ".\u200b") for name in header]
+    header, *rows = ([row[column] for column in order] for row in (header, *rows))
+    return f'<div class="ranking">{_table(header, rows, keyed=True)}</div>'
 
 
 def _media(media: Store) -> list[str]:

@@ -9,7 +9,7 @@ from trainer.core.host import notices
 from trainer.core.protocols.spec import Batch, DataSpec
 
 
-def crop(batch: Batch, key: jax.Array, spec: DataSpec, padding: Count = 4) -> Batch:
+def crop(batch: Batch, key: jax.Array, padding: Count = 4, spec: DataSpec | None = None) -> Batch:
     """Each image moved by up to `padding` pixels each way, with zeros coming in.
 
     Arrays with a value for each pixel move with it, and the pixels that come in are not trained on.
@@ -30,7 +30,7 @@ def crop(batch: Batch, key: jax.Array, spec: DataSpec, padding: Count = 4) -> Ba
     if "y" not in names or jnp.issubdtype(batch["y"].dtype, jnp.floating):
         return changed
     is_inside = moved(jnp.ones(images.shape[:3], bool))
-    if spec.ignored_label is not None:
+    if spec and spec.ignored_label is not None:
         is_known = _leading(is_inside, batch["y"].ndim)
         return changed | {"y": jnp.where(is_known, changed["y"], spec.ignored_label)}
     weight = _leading(changed.get("weight", jnp.ones(len(images))), 3)

@@ -60,10 +60,14 @@ def find_pictures(folder: Path, follows_loops: bool = False) -> tuple[list[str],
 
 
 @contextmanager
-def opened(path: str | Path) -> Iterator[Any]:
+def opened(path: str | Path, mapped: bool = False) -> Iterator[Any]:
+    """If Pillow may use a `mapped` file, it scrambles a raw TIFF that EXIF says to turn."""
     pillow = notices.import_extra("PIL.Image", "A folder of images", "pillow")
     try:
-        with pillow.open(path, formats=_FORMATS) as image:
+        with (
+            open(path, "rb") as file,
+            pillow.open(path if mapped else file, "r", _FORMATS) as image,
+        ):
             yield image
     except (OSError, ValueError, SyntaxError, EOFError, pillow.DecompressionBombError) as error:
         unknown = isinstance(error, pillow.UnidentifiedImageError)
@@ -137,7 +141,7 @@ def decode(
     from PIL import Image, ImageOps
 
     mode = "RGB" if channels == 3 else "L"
-    with opened(path) as image:
+    with opened(path, mapped=levels == AS_BEFORE_FORMAT_3) as image:
         image.draft(None, (max(height, width),) * 2)  # A JPEG is then decoded at a smaller scale.
         ImageOps.exif_transpose(image, in_place=True)
         if _is_wide(image):

@@ -17,9 +17,7 @@ _PARQUET_ROWS = 256
 def first_record(path: Path, encoding: str | None) -> dict[str, Any] | None:
     """None for plain text. The content decides, whatever the name, and binary files are refused."""
     if not _is_parquet(path):
-        with inputs.open_text(path, encoding, quietly=True) as (text, _):
-            sample = text.read(_SAMPLE)
-        inputs.check_is_text(sample, path)
+        sample = _sample(path, encoding)
         if not sample.lstrip().removeprefix("[").lstrip().startswith("{"):
             return None
     with suppress(InputError, StopIteration):
@@ -47,11 +45,17 @@ def _is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
-def _json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any, float]]:
+def _sample(path: Path, encoding: str | None) -> str:
+    """The start of the file, which is refused if it is not text."""
     with inputs.open_text(path, encoding, quietly=True) as (text, _):
+        text.reconfigure(errors="replace")
         sample = text.read(_SAMPLE)
     inputs.check_is_text(sample, path)
-    is_one_value = sample.lstrip().startswith(("[", "{\n"))
+    return sample
+
+
+def _json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any, float]]:
+    is_one_value = _sample(path, encoding).lstrip().startswith(("[", "{\n"))
     with inputs.open_text(path, encoding) as (text, raw):
         if not is_one_value:
             size = path.stat().st_size

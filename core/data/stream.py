@@ -91,7 +91,8 @@ class StreamData:
             inputs.check_unchanged(request, fingerprint)
             schema = replace(schema, fingerprint=fingerprint)
         held = Held(first, skipped, schema)
-        if skipped and _is_grain_map(whole) and len(whole) == sys.maxsize and not held.recurs:
+        repeats = _is_grain_map(whole) and len(whole) == sys.maxsize
+        if skipped and repeats and not held.recurs and schema.version >= 3:
             notices.warn(
                 "data.eval_examples: this data set repeats, so training will meet its held-out "
                 "examples again if they are changed at random. Give data.eval_source."
@@ -144,15 +145,15 @@ class _Passes:
     def __init__(self, whole: Any, held: Held, version: int) -> None:
         self._held = held
         self._left = len(whole) - held.count
-        self._is_old = version < 3
+        self._reshuffles = version >= 3 and _has_stage(whole, "Shuffle")
         # Grain shuffles and draws anew in each pass, which would bring held-out examples back.
-        self._is_anew = not (self._is_old or held.count or len(whole) == sys.maxsize)
+        self._is_anew = not (version < 3 or held.count or len(whole) == sys.maxsize)
         self._examples = whole.repeat() if self._is_anew else whole
 
     def __getitem__(self, position: int) -> Any:
         if self._is_anew:
             return self._examples[position]
-        seed = None if self._is_old or position < self._left else 0
+        seed = 0 if self._reshuffles and position >= self._left else None
         place = int(examples_at(np.array([position]), self._left, seed)[0])
         for _ in range(_MOST_REDRAWS):
             if (example := self._examples[self._held.count + place]) not in self._held:
@@ -284,7 +285,7 @@ def _in_memory(examples: list[Any], schema: DataSchema) -> Source:
 
 def _is_indexed(examples: Any) -> bool:
     """Whether it is a Grain MapDataset with no gaps, as a filter would leave."""
-    return _is_grain_map(examples) and not _is_filtered(examples)
+    return _is_grain_map(examples) and not _has_stage(examples, "Filter")
 
 
 def _is_grain_map(examples: Any) -> bool:
@@ -298,5 +299,6 @@ def _content(source: Source) -> str:
     return f"{len(source):,} examples with SHA-256 {digest.hexdigest()[:32]}"
 
 
-def _is_filtered(examples: Any) -> bool:
-    return "Filter" in type(examples).__name__ or any(map(_is_filtered, examples.parents))
+def _has_stage(examples: Any, kind: str) -> bool:
+    parents = examples.parents
+    return kind in type(examples).__name__ or any(_has_stage(each, kind) for each in parents)

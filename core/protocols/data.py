@@ -127,10 +127,6 @@ class DataRequest:
     inherited: Inherited | None = None
     takes_words: bool = False
 
-    @property
-    def is_before_format_3(self) -> bool:
-        return self.schema is not None and self.schema.version < 3
-
 
 class Inputs(NamedTuple):
     """Rows to predict.

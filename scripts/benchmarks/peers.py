@@ -388,7 +388,7 @@ def sac_rejax(folder: Path) -> float:
 def save_orbax(folder: Path) -> tuple[float, float]:
     """The seconds until a save in the background lets the state be changed, and until it ends.
 
-    The state is weights, two moments and an EMA, of 100M values each. Ours is not compressed either.
+    The state is weights, two moments and an EMA, of 100M values each. Neither compresses.
     """
     import tempfile
 

@@ -25,7 +25,10 @@ from trainer.core.data.tokenizer import Bytes, Characters, load_tokenizer
 from trainer.core.host import notices
 from trainer.protocols import DataRequest
 
-CALLS = "{% for c in m.tool_calls %}({{ c.function.name }} {{ c.function.arguments | tojson }}){% endfor %}"
+CALLS = (
+    "{% for c in m.tool_calls %}"
+    "({{ c.function.name }} {{ c.function.arguments | tojson }}){% endfor %}"
+)
 LISTED = "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
 ASK = "{{ '<assistant>' if add_generation_prompt }}"
 # Each has a habit of some published templates.

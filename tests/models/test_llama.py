@@ -53,12 +53,14 @@ def test_each_family_gives_transformers_logits_whole_cached_packed_and_exported(
         n: a for file in Path("base").glob("*.safetensors") for n, a in load_file(file).items()
     }
     ours = load_file("out/model.safetensors")
+    changed = {"max_window_layers"}
+    if family == "qwen2":  # With a tokenizer that is not Qwen's, it is written as a Llama.
+        assert not any(ours.pop(name).any() for name in list(ours) if "o_proj.bias" in name)
+        changed = {"model_type", "architectures"}
     assert ours.keys() == theirs.keys()
     assert all(np.array_equal(ours[name], theirs[name]) for name in ours)
     before, after = (json.loads(Path(f, "config.json").read_text()) for f in ("base", "out"))
-    assert {k for k in before.keys() & after.keys() if before[k] != after[k]} <= {
-        "max_window_layers"
-    }
+    assert {k for k in before.keys() & after.keys() if before[k] != after[k]} <= changed
 
 
 @pytest.mark.parametrize(
