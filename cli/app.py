@@ -35,7 +35,7 @@ def _root(
 
 _COMMANDS = (
     *("run", "resume", "count-params", "init", "eval", "predict", "sample", "inspect", "export"),
-    *("ls", "sweep", "compare", "report", "diff", "average", "ema", "schema", "doctor"),
+    *("explain", "ls", "sweep", "compare", "report", "diff", "average", "ema", "schema", "doctor"),
 )
 for name in _COMMANDS:
     app.command(name)(as_command(import_module(f"trainer.cli.commands.{name.replace('-', '_')}")))

@@ -72,7 +72,7 @@ def show_outcome(result: Result) -> None:
         result["status"],
         f"Stopped by {cause} at {step} of {result['steps']:,}; every step is saved.",
     )
-    text.say(headline)
+    text.say(headline.replace("Finished", "Ended") if result["doubts"] else headline)
     metrics = result["metrics"]
     is_over = result["status"] in ("finished", "early_stopped")
     if metrics and not is_over:
@@ -84,8 +84,14 @@ def show_outcome(result: Result) -> None:
     )
     if best := result["best"]:
         text.say(f"Best {best['metric']}: {number(best['value'])} at step {best['step']:,}.")
+    if skipped := [each["skip_steps"] for each in result["rewinds"]]:
+        text.say(f"It went back {len(skipped)} time(s), and skipped the steps {skipped}.")
     if "heldout" in result:
         _show_heldout(result["heldout"])
+    if result["doubts"]:
+        text.say("\n  ".join(["Something is wrong with this run.", *result["doubts"]]))
+        text.say(f"Next: trainer explain {folder}")
+    elif "heldout" in result:
         text.say(f"Next: trainer predict {folder} FILE --out predictions.csv")
     elif not is_over:
         text.say(f"Next: trainer resume {folder}")

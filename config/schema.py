@@ -58,6 +58,13 @@ def _ordered(bounds: list[float]) -> list[float]:
     return bounds
 
 
+def _range(ends: Any) -> Any:
+    is_pair = isinstance(ends, list) and [type(whole(end)) for end in ends] == [int, int]
+    if not (is_pair and ends[0] <= ends[1]):
+        raise ValueError("must be a first and a last step, as in skip_steps = [[1200, 1210]]")
+    return ends
+
+
 def _word(name: str) -> str:
     if not re.fullmatch(r"[\w-]+", name):
         raise ValueError("may hold only letters, digits, '_' and '-'")
@@ -109,6 +116,8 @@ class Run(Table):
     seed: Seed = 0
     precision: Literal["float32", "bfloat16"] = "float32"
     on_nonfinite: Literal["stop", "skip"] = "stop"
+    on_spike: Literal["warn", "skip", "rewind", "stop"] = "warn"
+    skip_steps: list[Annotated[list[Count], BeforeValidator(_range)]] | None = None
     max_time: Duration | None = None
 
     @property
@@ -252,6 +261,7 @@ class Checkpoint(Table):
 
 class Log(Table):
     every: Count = 50
+    layers: Count | None = None
     tensorboard: bool = False
     logger: Annotated[Logger, BeforeValidator(_named)] | None = None
 

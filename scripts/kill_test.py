@@ -37,6 +37,18 @@ log = {{ every = 7 }}
 """
 
 
+# Its labels are wrong for some stretches of steps, each of which makes the run rewind.
+POISON = """
+import jax.numpy as jnp
+import optax
+
+def loss(model, batch, step, training):
+    is_bad = training & (step % 900 > 500) & (step % 900 < 516)
+    labels = jnp.where(is_bad, 9 - batch["y"], batch["y"])
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch["x"]), labels)
+"""
+
+
 class Command:
     """`trainer` with these words, in a process of its own whose output goes to the file `log`."""
 
@@ -65,9 +77,11 @@ def result_of(run: Path) -> dict[str, Any]:
     report = json.loads(command.log.read_text())
     records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     history = [{k: v for k, v in record.items() if "per_second" not in k} for record in records]
-    return {key: report[key] for key in ("digest", "best_step", "checkpoints", "damaged")} | {
-        "log": history
-    }
+    skipped = [
+        (r["first"], r["last"]) for r in json.loads((run / "run.json").read_text())["rewinds"]
+    ]
+    found = {key: report[key] for key in ("digest", "best_step", "checkpoints", "damaged")}
+    return found | {"log": history, "skipped": skipped}
 
 
 def is_saving(run: Path) -> bool:
@@ -106,6 +120,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rewind", action="store_true", help="poison the run, and have it rewind")
     options = parser.parse_args()
     process.prepare()
     for module in (
@@ -119,7 +134,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         recipe = Path(scratch, "recipe.toml")
         digits = Path(__file__).resolve().parents[1] / "recipes/data/digits.npz"
-        recipe.write_text(RECIPE.format(steps=options.steps, digits=digits))
+        text = RECIPE.format(steps=options.steps, digits=digits)
+        if options.rewind:
+            Path(scratch, "poison.py").write_text(POISON)
+            text = text.replace('"classification"', '"poison.py:loss"').replace("accuracy", "loss")
+            text = text.replace("run = {", 'run = { on_spike = "rewind",')
+        recipe.write_text(text)
         attempt(recipe, Path(scratch, "unbroken"), None, chance)
         expected = result_of(Path(scratch, "unbroken"))
         kills = in_saves = runs = 0
@@ -136,6 +156,7 @@ def main() -> None:
             print(f"{kills} kills so far", end="\r", file=sys.stderr)
             if unlike := [key for key in expected if found[key] != expected[key]]:
                 sys.exit(f"After {kills} kills, run {runs} differs in: {', '.join(unlike)}")
+    print(f"Rewinds skipped the steps {expected['skipped']}.\n" * options.rewind, end="")
     print(f"{kills} kills over {runs} runs, {in_saves} with a save unfinished: all runs identical.")
 
 

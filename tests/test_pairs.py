@@ -29,6 +29,8 @@ FEATURES = {
     "bfloat16": {"run.precision": "bfloat16"},
     "microbatches": {"run.microbatches": 2},
     "skipping": {"run.on_nonfinite": "skip"},
+    "skip spikes": {"run.on_spike": "skip"},
+    "skip steps": {"run.on_spike": "rewind", "run.skip_steps": [[3, 4]], "log.layers": 2},
     "best": {"eval.every": 2, "eval.metric": "loss"},
     "hook": {"eval.hooks": [{"kind": "own.py:look"}]},
     "augment": {"augment": [{"kind": "own.py:swap"}]},

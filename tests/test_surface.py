@@ -30,6 +30,7 @@ COMMANDS = [
     "count-params runs/r",
     "inspect runs/r --verify",
     "eval runs/r",
+    "explain runs/r",
     "predict runs/r blobs.npz --out p.csv",
     "export runs/r --out w.safetensors",
     "sample text --tokens 1",

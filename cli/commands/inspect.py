@@ -1,3 +1,4 @@
+import shlex
 from typing import Annotated, Any
 
 from typer import Option
@@ -41,6 +42,13 @@ def show(result: Result) -> None:
             ),
             ("digest", result["digest"]),
         ]
+    for launch in result["launches"][-3:]:
+        state = "" if launch["clean"] else " with changes"
+        commit = f", commit {launch['commit'][:12]}{state}" if launch["commit"] else ""
+        times = f"{launch['started']} to {launch['ended'] or '?'}"
+        pairs.append(
+            (f"from step {launch['step']:,}", f"{times}{commit}: {shlex.join(launch['command'])}")
+        )
     text.pairs(pairs + ([("failed", result["diverged"])] if result["diverged"] else []))
     for name, fault in result.get("damaged", {}).items():
         text.say(f"Step {name} is damaged: {fault}." if name.isdecimal() else f"{name} {fault}.")

@@ -1,5 +1,6 @@
 """What may change when a run is resumed, and what the user is told about it."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,6 +32,10 @@ _FIXED = {
     "optimizer.kind": "the optimizer's state belongs to it",
     "task.env": "the replay belongs to it",
 }
+_WATCHING = (
+    *("log.", "eval.", "checkpoint.", "devices.", "data.workers"),
+    *("run.steps", "run.epochs", "run.max_time", "run.on_spike"),
+)
 _MOVABLE = ("data.path", "data.eval_path", "data.tokenizer", "data.source.path")
 
 
@@ -103,6 +108,13 @@ def inherit_device_count(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe
     return recipe.with_defaults({"devices.count": count}) if fits else recipe
 
 
+def on_fewer_devices(recipe: schema.Recipe) -> schema.Recipe:
+    """The recipe without a mesh that this machine is too small for."""
+    if math.prod((recipe.devices.mesh or {}).values()) <= jax.device_count():
+        return recipe
+    return recipe.with_values({"devices.mesh": None, "devices.rules": None})
+
+
 def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
     """The keys that differ, with both values. Refuses those that a run cannot change."""
     old = flatten(before.as_dict())
@@ -132,6 +144,12 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
     return changes
 
 
+def alters_training(changes: Changes) -> bool:
+    """Whether the steps so far would have gone another way under the new recipe."""
+    spikes_are_skipped = "skip" in changes.get("run.on_spike", ())
+    return spikes_are_skipped or any(not key.startswith(_WATCHING) for key in changes)
+
+
 def check_encoder(experiment: Experiment) -> None:
     """Refuse a tokenizer that has not merely moved. The run would go on using its own."""
     now = open_data(resolve(experiment.recipe), None)[1].schema
@@ -143,9 +161,14 @@ def check_encoder(experiment: Experiment) -> None:
 
 def check_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
     """Refuse a state that does not have the checkpoint's arrays, and show the difference."""
-    stored = {
-        name: form for name, form in checkpoint.arrays.items() if not name.startswith("averaged/")
-    }
+    stored, wanted = (
+        {
+            name: form
+            for name, form in arrays.items()
+            if not name.startswith(("averaged/", "guard/"))
+        }
+        for arrays in (checkpoint.arrays, wanted)
+    )
 
     def form(arrays: Mapping[str, Any], name: str) -> str:
         return f"{arrays[name]['dtype']}{arrays[name]['shape']}" if name in arrays else "absent"
@@ -165,6 +188,12 @@ def check_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
 def report(changes: Changes, before: schema.Recipe, experiment: Experiment, step: int) -> None:
     for key, (was, now) in changes.items():
         notices.say(f"{key}: {_text(was)} -> {_text(now)}")
+    was, now = changes.get("run.skip_steps", (None, None))
+    if past := [each for each in now or () if each[0] <= step and each not in (was or ())]:
+        notices.warn(
+            f"run.skip_steps: the run has already trained step {past[0][0]}. To undo that, resume "
+            "an earlier checkpoint with --dir NEW."
+        )
     if not any(key.startswith(("run.steps", "run.epochs", "optimizer.")) for key in changes):
         return
     old = before.optimizer

@@ -18,6 +18,7 @@ from trainer.core.devices import machine
 from trainer.core.devices.rules import find_splits
 from trainer.core.devices.sharding import Layout
 from trainer.core.learner.forward import ModelAndTask
+from trainer.core.learner.guard import Guard
 from trainer.core.learner.step import Learner
 from trainer.core.learner.task import FullTask
 from trainer.core.parameters.lora import left_alone
@@ -123,14 +124,15 @@ def assemble(
     optimizer = optimizer_of(
         {name: group for o in objectives for name, group in o.optimizer.groups.items()}
     )
-    skip = recipe.run.on_nonfinite == "skip"
+    skips_nonfinite = recipe.run.on_nonfinite == "skip"
+    tolerance = model_and_task.spike_tolerance if recipe.run.on_spike == "skip" else None
     learner = Learner(
         model_and_task,
         objectives,
         optimizer,
         targets,
         recipe.run.microbatch_count,
-        skip,
+        Guard(skips_nonfinite, tolerance) if skips_nonfinite or tolerance else None,
         layout.spread,
         layout.hardware.platform,
     )

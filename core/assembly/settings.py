@@ -7,6 +7,7 @@ from trainer.config import schema
 from trainer.core.devices import machine
 from trainer.core.loop.cadence import Cadence
 from trainer.core.loop.goal import Goal
+from trainer.core.loop.rewinding import REACH
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.writer import Retention
 
@@ -21,6 +22,7 @@ class Settings:
         evaluated: "model", or the target whose weights are evaluated.
         goal: None unless the `metric` has a mode.
         timeout: The seconds to wait for other processes.
+        skip_steps: The first and the last step of each stretch that is not trained on.
     """
 
     seed: int
@@ -38,12 +40,15 @@ class Settings:
     max_seconds: float
     timeout: float
     tensorboard: bool
+    on_spike: str
+    skip_steps: list[list[int]]
 
 
 def settings_of(recipe: schema.Recipe, steps: int, evaluates: bool = True) -> Settings:
     run = recipe.run
     metric = recipe.eval.metric
     mode = recipe.eval.mode
+    reach = REACH if run.on_spike == "rewind" else None
     return Settings(
         seed=run.seed,
         order=run.seed if recipe.data and recipe.data.shuffle else None,
@@ -56,10 +61,12 @@ def settings_of(recipe: schema.Recipe, steps: int, evaluates: bool = True) -> Se
         metric=metric,
         goal=Goal(metric, mode, recipe.eval.patience) if metric and mode else None,
         cadence=_cadence(recipe, steps, evaluates),
-        retention=Retention(recipe.checkpoint.keep, recipe.checkpoint.keep_every),
+        retention=Retention(recipe.checkpoint.keep, recipe.checkpoint.keep_every, reach),
         max_seconds=schema.seconds(run.max_time) if run.max_time else math.inf,
         timeout=timeout_of(recipe),
         tensorboard=recipe.log.tensorboard,
+        on_spike=run.on_spike,
+        skip_steps=run.skip_steps or [],
     )
 
 
@@ -71,6 +78,7 @@ def _cadence(recipe: schema.Recipe, steps: int, evaluates: bool) -> Cadence:
         log_every=recipe.log.every,
         eval_every=recipe.eval.every if evaluates else None,
         save_every=tuple(p for p in (every, recipe.checkpoint.keep_every) if isinstance(p, int)),
+        layers_every=recipe.log.layers,
         snapshot_every={name: t.snapshot_every for name, t in targets if t.snapshot_every},
         save_seconds=schema.seconds(every) if isinstance(every, str) else math.inf,
     )

@@ -6,11 +6,16 @@ import re
 from html import escape
 from typing import Any
 
+import numpy as np
+
 from trainer.core.host import notices
+from trainer.core.loop.layers import by_layer
+from trainer.core.storage.history import read_records
 from trainer.core.sweeps.ranking import RunSummary
 
 _COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
 _MOST_POINTS = 1000
+_MOST_MARKS = 200
 
 
 def colour(rank: int) -> str:
@@ -51,10 +56,49 @@ def curves(key: str, settings: list[list[RunSummary]], marked: int | None) -> st
                 drawn += values
     if drawn and min(drawn) > 0 and max(drawn) > 30 * min(drawn) and not key.endswith("_rate"):
         axes.set_yscale("log")
+    if len(settings) == len(settings[0]) == 1:
+        mark_trouble(axes, settings[0][0])
     if marked is not None:
         axes.axvline(marked, color="#78716c", linestyle=":", linewidth=1)
     axes.set_xlabel("step")
     return as_html(axes, key)
+
+
+def mark_trouble(axes: Any, run: RunSummary) -> None:
+    for spike in read_records(run.folder.spikes)[:_MOST_MARKS]:
+        axes.axvline(spike["step"], color="#dc2626", linewidth=0.8, alpha=0.7)
+    for rewind in run.metadata.rewinds:
+        axes.axvspan(rewind.first, rewind.last, color="#f59e0b", alpha=0.5)
+
+
+def layers_against_steps(run: RunSummary, records: list[dict[str, Any]]) -> list[str]:
+    """A row for each layer, in the order of their use. They are numbered as in the key below."""
+    layers = by_layer(records)
+    steps = sorted({record["step"] for record in records})
+    steps = steps[:: -(-len(steps) // 200)]
+    measures = {
+        "gradient norm": lambda norms: norms["grad_norm"],
+        "update as a share of the weights": lambda n: (
+            n["update_norm"] / max(n["weight_norm"], 1e-3)
+        ),
+        "weight norm": lambda norms: norms["weight_norm"],
+    }
+    figures = []
+    for caption, measure in measures.items():
+        axes = new_axes()
+        values = np.array([[measure(norms[step]) for step in steps] for norms in layers.values()])
+        with np.errstate(divide="ignore"):
+            shades = np.ma.masked_invalid(np.log10(values))
+        half = (steps[1] - steps[0]) / 2 if steps[1:] else 0.5
+        extent = steps[0] - half, steps[-1] + half, len(layers) + 0.5, 0.5
+        image = axes.imshow(shades, aspect="auto", extent=extent, interpolation="nearest")
+        axes.figure.colorbar(image, label="power of ten")
+        axes.set(xlabel="step", ylabel="layer", facecolor="#d6d3d1")
+        axes.yaxis.get_major_locator().set_params(integer=True)
+        axes.grid(False)
+        mark_trouble(axes, run)
+        figures.append(as_html(axes, caption))
+    return figures
 
 
 def against(key: str, comparison: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
-"""The report's look at a table's model: its errors, its calibration and what it relies on."""
+"""The report's look at a model of tables or pictures: its errors, and what it relies on."""
 
+from base64 import b64encode
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,23 +12,31 @@ from trainer.config.recipe import in_recipe
 from trainer.core.assembly.resolve import open_data, resolve_components
 from trainer.core.commands import charts
 from trainer.core.data.order import permute
+from trainer.core.data.sources import origins_of
 from trainer.core.host import notices
 from trainer.core.inference.predictor import Predictor
 from trainer.core.inference.trained import TrainedModel, data_kind
-from trainer.core.protocols.data import Arrays, HasColumns
+from trainer.core.protocols.data import Arrays, HasColumns, Source
+from trainer.core.protocols.hook import Image
+from trainer.core.protocols.spec import DataSpec
+from trainer.core.storage.media import as_png
 from trainer.core.storage.stored import StoredRun
 
 _MOST_ROWS = 5000
+_MOST_VALUES = 2**27
+_MOST_PICTURES = 16
 _MOST_CLASSES = 20
 _MOST_BARS = 15
 _MOST_COLUMNS = 300
 
 
 def diagnose(path: Path) -> list[str]:
-    """Parts of the page. There are none unless a built-in kind of task was trained on a table."""
+    """Parts of the page. There are none unless a built-in kind of task was trained on such data."""
     try:
         run = StoredRun.open(path)
-        if not isinstance(kind := data_kind(run), HasColumns):
+        kind = data_kind(run)
+        are_pictures = _are_pictures(run.data_schema.spec)
+        if not (isinstance(kind, HasColumns) or are_pictures):
             return []
         predictor = Predictor(*TrainedModel.load(run, None, None))
         with in_recipe(run.source):
@@ -37,9 +46,13 @@ def diagnose(path: Path) -> list[str]:
         return []
     if not (predictor.task and (source := data.test or data.heldout)):
         return []
-    arrays = source[permute(np.arange(min(len(source), _MOST_ROWS)), len(source), 0)]
-    outputs = predictor.outputs(arrays)
     is_classes = predictor.label == "classes"
+    if are_pictures and not is_classes:
+        return []
+    most = min(_MOST_ROWS, _MOST_VALUES // max(data.schema.spec.example["x"].size, 1))
+    rows = permute(np.arange(min(len(source), most)), len(source), 0)
+    arrays = source[rows]
+    outputs = predictor.outputs(arrays)
     if is_classes:
         names = predictor.decode(np.arange(outputs.shape[1]))
         figures = [
@@ -49,14 +62,46 @@ def diagnose(path: Path) -> list[str]:
     else:
         truth, guess = (predictor.decode(values.ravel()) for values in (arrays["y"], outputs))
         figures = [_residuals(truth, guess)]
-    importance, leak = _importance(predictor, arrays, kind.column_places(data.schema), is_classes)
+    importance = leak = ""
+    if isinstance(kind, HasColumns):
+        importance, leak = _importance(
+            predictor, arrays, kind.column_places(data.schema), is_classes
+        )
     if leak:
         notices.warn(leak)
     return [
-        f"<h2>On {len(outputs):,} held-out rows</h2>",
+        f"<h2>On {len(outputs):,} held-out {'pictures' if are_pictures else 'rows'}</h2>",
         f'<p class="warning">{escape(leak)}</p>' * bool(leak),
         f'<div class="charts">{"".join(figures)}{importance}</div>',
+        *(_worst(source, rows, arrays, outputs, names) if are_pictures else ()),
     ]
+
+
+def _are_pictures(spec: DataSpec) -> bool:
+    """With one class for each."""
+    x, y = (spec.example[name].shape if name in spec.example else None for name in "xy")
+    return y == () and x is not None and len(x) > 1 and x[2:] in ((), (1,), (3,))
+
+
+def _worst(
+    source: Source, rows: np.ndarray, arrays: Arrays, chances: np.ndarray, names: np.ndarray
+) -> list[str]:
+    truth = arrays["y"].astype(int)
+    labelled = np.flatnonzero(truth >= 0)
+    worst = labelled[np.argsort(chances[labelled, truth[labelled]])[:_MOST_PICTURES]]
+    x = arrays["x"][worst]
+    x = x if x.dtype == np.uint8 else (x - x.min()) / (np.ptp(x) or 1)
+    figures = []
+    for row, pixels, (origin, *_) in zip(worst, x, origins_of(source, rows[worst]), strict=True):
+        guess = chances[row].argmax()
+        picture = b64encode(as_png(Image(pixels).pixels)).decode()
+        place = "/".join(origin.describe()["source"].split("/")[-2:])
+        words = f"{names[truth[row]]}, taken for {names[guess]} ({chances[row, guess]:.0%})"
+        figures.append(
+            f'<figure><img alt="" src="data:image/png;base64,{picture}">'
+            f"<figcaption>{escape(words)}</figcaption>{escape(place)}</figure>"
+        )
+    return ["<h2>The worst examples</h2>", f'<div class="worst">{"".join(figures)}</div>']
 
 
 def _confusion(truth: np.ndarray, guess: np.ndarray, names: Any) -> str:

@@ -35,6 +35,7 @@ def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
         "steps": run.metadata.steps,
         "checkpoints": folder.steps(),
         "diverged": run.metadata.diverged,
+        "launches": [launch.model_dump() for launch in run.metadata.launches],
     }
 
 

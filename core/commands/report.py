@@ -7,10 +7,14 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from trainer.config.errors import listing
 from trainer.config.places import absolute
 from trainer.core.commands import charts
+from trainer.core.commands.diagnosis import diagnose
 from trainer.core.commands.outputs import check_output
 from trainer.core.host import files
+from trainer.core.loop import layers
+from trainer.core.storage.history import read_records
 from trainer.core.storage.media import media_at, media_steps
 from trainer.core.storage.store import Store
 from trainer.core.sweeps.ranking import (
@@ -46,6 +50,9 @@ pre { background: #f5f5f4; padding: 1em; border-radius: 6px; overflow-x: auto; f
 .grid { overflow-x: auto } .grid td, .grid th { text-align: right; padding: .25em .6em }
 .bar { height: .8em; background: #2563eb }
 .media img { width: 100%; image-rendering: pixelated } .media input { width: 100% }
+.worst { display: flex; flex-wrap: wrap; gap: 1em; font-size: .85em; margin-top: 1em }
+.worst figure { width: 124px; overflow-wrap: anywhere }
+.worst img { width: 100%; image-rendering: pixelated }
 .media pre { white-space: pre-wrap; margin: 0 }
 """
 _SLIDE = "[...this.nextElementSibling.children].forEach((f, i) => f.hidden = i != this.value)"
@@ -82,11 +89,10 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     if shown := _media(best.folder.media):
         whose = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
         parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
-    if "label" in best.recipe.get("data", {}) and best.progress:
-        from trainer.core.commands.diagnosis import diagnose  # Only this part needs JAX.
-
+    if best.progress and best.recipe.get("task", {}).get("kind") != "language":
         parts += diagnose(best.folder.path)
-    parts += ["<h2>Curves</h2>", f'<div class="charts">{"".join(curves)}</div>']
+    parts += ["<h2>Curves</h2>", *_trouble(best) * (len(runs) == 1)]
+    parts += [f'<div class="charts">{"".join(curves)}</div>', *_layers(best)]
     parameters = [
         [" = ".join(p.names), " x ".join(map(str, p.shape)), f"{math.prod(p.shape):,}"]
         for p in best.metadata.parameters.values()
@@ -100,6 +106,27 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
     return {"out": out, "runs": len(runs)}
+
+
+def _trouble(run: RunSummary) -> list[str]:
+    notes = []
+    if spikes := [record["step"] for record in read_records(run.folder.spikes)]:
+        notes.append(f"Red lines mark the spikes, at step {listing(spikes)}.")
+    if skipped := [f"{each.first} to {each.last}" for each in run.metadata.rewinds]:
+        notes.append(f"Orange bands mark the steps that rewinds skipped: {listing(skipped)}.")
+    return [f'<p class="warning">{" ".join(notes)}</p>'] if notes else []
+
+
+def _layers(run: RunSummary) -> list[str]:
+    if not (records := read_records(run.folder.layers)):
+        return []
+    key = "; ".join(f"{n}: {name}" for n, name in enumerate(layers.by_layer(records), 1))
+    return [
+        "<h2>Layers</h2>",
+        *(f'<p class="warning">{escape(words)}</p>' for words in layers.findings(records)),
+        f'<div class="charts">{"".join(charts.layers_against_steps(run, records))}</div>',
+        f'<p class="lead">Grey is 0, or not finite. {escape(key)}</p>',
+    ]
 
 
 def _ranking(comparison: dict[str, Any]) -> str:

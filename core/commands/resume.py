@@ -1,12 +1,14 @@
 """`resume`: continue a run in its folder, or in a fork of it."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from trainer.config.errors import InputError
 from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import read_recipe
+from trainer.core.commands.closing import explained
 from trainer.core.runs.launch import launch
 from trainer.core.runs.outcome import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
@@ -44,4 +46,4 @@ def _resume(
     if recipe.eval.metric != before.metric and inherits_mode:
         recipe = recipe.with_values({"eval.mode": None})  # That one belongs to the old metric.
     folder = RunFolder(user_path(dir)) if dir else stored.folder
-    return launch(recipe, path, folder, controls, stored)
+    return explained(partial(launch, recipe, path, folder, run=stored), folder, controls)

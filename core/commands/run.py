@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainer.config.recipe import FROM_PYTHON, find_recipe, read_recipe, recipe_
 from trainer.core.assembly import live, plugins
 from trainer.core.assembly.changes import as_begun
 from trainer.core.commands.bar import progress_bar
+from trainer.core.commands.closing import explained
 from trainer.core.host import notices
 from trainer.core.runs.launch import launch
 from trainer.core.runs.outcome import Controls, Outcome, pass_signal_on
@@ -82,7 +84,8 @@ def run_recipe(
     recipe: schema.Recipe, source: Path, dir: Place | None, resume: bool, controls: Controls
 ) -> Outcome:
     folder = RunFolder(user_path(dir or Path("runs", source.stem)))
-    if resume and folder.exists:
-        stored = StoredRun.open(folder.path)
-        return launch(as_begun(recipe, stored), source, stored.folder, controls, stored)
-    return launch(recipe, source, folder, controls)
+    stored = StoredRun.open(folder.path) if resume and folder.exists else None
+    if stored:
+        recipe = as_begun(recipe, stored)
+        folder = stored.folder
+    return explained(partial(launch, recipe, source, folder, run=stored), folder, controls)

@@ -15,7 +15,7 @@ from trainer.core.learner.state import TrainState
 from trainer.core.protocols.spec import Batch, PyTree
 
 # All trials are at one step, so a branch on its number is still a branch under vmap.
-_MAPPED: PyTree = TrainState(None, 0, 0, 0, 0, 0, 0)  # type: ignore[arg-type]
+_MAPPED: PyTree = TrainState(None, 0, 0, 0, 0, 0, 0, 0)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)

@@ -114,12 +114,12 @@ def run_one(programs: Sequence[Program], index: jax.Array, *arguments: Any) -> l
         if any(len({program.numbers for program in each}) > 1 for each in inner):
             outputs = _restaged(equation, [partial(run_one, each, index) for each in inner], inputs)
         else:
-            outputs = _applied(equation, inputs)
+            outputs = applied(equation, inputs)
         known.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, zip(*(program.jaxpr.outvars for program in programs), strict=True)))
 
 
-def _applied(equation: Any, inputs: list[Any]) -> list[Any]:
+def applied(equation: Any, inputs: list[Any]) -> list[Any]:
     if equation.primitive.name in _CALLS:
         (inner,) = Program(None).inner(equation)
         return inner(*inputs)
@@ -143,7 +143,7 @@ def _restaged(equation: Any, inner: list[Any], inputs: list[Any]) -> list[Any]:
             inputs[fixed:],
         )
     if name == "scan":
-        fixed, carried = _scan_counts(equation)
+        fixed, carried = scan_counts(equation)
 
         def advance(carry: list[Any], each: list[Any]) -> tuple[list[Any], list[Any]]:
             outputs = inner[0](*inputs[:fixed], *carry, *each)
@@ -156,7 +156,7 @@ def _restaged(equation: Any, inner: list[Any], inputs: list[Any]) -> list[Any]:
     return inner[0](*inputs)
 
 
-def _scan_counts(equation: Any) -> tuple[int, int]:
+def scan_counts(equation: Any) -> tuple[int, int]:
     """Its constants and its carried values. What it scans over has one axis less inside."""
     body = equation.params["jaxpr"]
     whole, carried = (

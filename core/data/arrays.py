@@ -35,7 +35,7 @@ class ArrayData:
     def open(self, request: DataRequest) -> Dataset:
         arrays, fingerprint = self._load(request)
         schema = request.schema or self._fit(arrays, request, fingerprint)
-        return split(self, ArraySource(arrays), schema, request)
+        return split(self, ArraySource(arrays, self._path), schema, request)
 
     def _load(self, request: DataRequest) -> tuple[Arrays, Mapping[str, str]]:
         fingerprint = inputs.fingerprints(request, self._path, _files)
@@ -47,7 +47,7 @@ class ArrayData:
         arrays = as_in_training(load_arrays(path), schema.spec.example, path)
         if schema.encoder.get("label") in CATEGORICAL:
             check_labels(np.asarray(arrays["y"]), schema.spec, path)
-        return ArraySource(arrays)
+        return ArraySource(arrays, path)
 
     def _fit(
         self, arrays: Arrays, request: DataRequest, fingerprint: Mapping[str, str]

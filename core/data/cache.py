@@ -23,7 +23,7 @@ from trainer.core.host import files, notices
 from trainer.core.protocols.data import Arrays
 
 # Raise this when a change to reading or encoding makes earlier entries wrong.
-_VERSION = 5
+_VERSION = 6
 _INDEX = "index.json"
 _DEFAULT_GIB = 10
 

@@ -2,8 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,7 +26,15 @@ from trainer.core.data.splitting import held_out
 from trainer.core.data.template import PLAIN
 from trainer.core.data.tokenizer import identity, load_tokenizer
 from trainer.core.host import notices
-from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
+from trainer.core.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    Inputs,
+    Origin,
+    Source,
+)
 from trainer.core.protocols.spec import DataSpec
 
 PAIRS = "preferences"  # The `label` of a task that compares two answers.
@@ -43,6 +51,18 @@ class Rows:
     starts: np.ndarray
     members: list[list[int]]
     spec: DataSpec
+    describe: Callable[[int, Arrays], dict[str, str]]
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        sides = self.stored["lengths"].shape[1]
+
+        def origin(members: list[int]) -> Origin:
+            record = int(self.stored["records"][members[0] // sides])
+            alone = replace(self, members=[members])[np.arange(1)]
+            return Origin(record, partial(self.describe, record, alone), alone)
+
+        rows = (self.members[index] for index in indices)
+        return [[origin(row[at : at + sides]) for at in range(0, len(row), sides)] for row in rows]
 
     def __len__(self) -> int:
         return len(self.members)
@@ -110,11 +130,11 @@ class ChatData:
         numbers = np.arange(count)
         order = numbers if request.split == "order" else permute(numbers, count, request.split_seed)
         is_held = order >= count - held_out(request.holdout, count)
-        train = _rows(stored, numbers[~is_held], schema.spec)
+        train = self._rows(self._path, stored, numbers[~is_held], schema)
         heldout = (
             self.read(request.eval_path, schema)
             if request.eval_path
-            else _rows(stored, numbers[is_held], schema.spec)
+            else self._rows(self._path, stored, numbers[is_held], schema)
         )
         codec = StoredCodec(schema)
         return Dataset(
@@ -123,7 +143,25 @@ class ChatData:
 
     def read(self, path: str, schema: DataSchema) -> Source:
         stored = self._encoded(path, schema)
-        return _rows(stored, np.arange(len(stored["lengths"])), schema.spec)
+        return self._rows(path, stored, np.arange(len(stored["lengths"])), schema)
+
+    def _rows(self, pattern: str, stored: Arrays, lines: np.ndarray, schema: DataSchema) -> Rows:
+        def describe(number: int, batch: Arrays) -> dict[str, str]:
+            place, _ = next(itertools.islice(self._records(pattern, "Searching"), number, None))
+            example = {name: array[0] for name, array in batch.items()}
+            return {"source": place, "text": _shown(StoredCodec(schema), example)}
+
+        lengths = stored["lengths"]
+        spec = schema.spec
+        if "segments" in spec.example:
+            members = _packed(lines, lengths[:, 0] - 1, spec.example["x"].shape[0])
+        else:
+            members = np.arange(lengths.size).reshape(lengths.shape)[lines].tolist()
+        return Rows(stored, np.append(0, np.cumsum(lengths)), members, spec, describe)
+
+    def _records(self, pattern: str, verb: str) -> Iterator[tuple[str, Any]]:
+        for path in inputs.expand(pattern):
+            yield from records.read_records(path, self._encoding, verb)
 
     def _fit(self, request: DataRequest, fingerprint: Mapping[str, str]) -> DataSchema:
         encoder: dict[str, Any] = {}
@@ -167,6 +205,7 @@ class ChatData:
                     tokens, marks = map(np.concatenate, zip(*kept, strict=True))
                     lengths = np.array([[len(each) for each, _ in kept]])
                     yield {"tokens": tokens.astype(np.int32), "trained": marks, "lengths": lengths}
+                    yield {"records": np.array([count - 1])}
                 elif all(marks[1:].any() for _, marks in sequences):
                     lost += 1
                 else:
@@ -199,23 +238,13 @@ class ChatData:
     def _sequences(
         self, pattern: str, reader: Conversations | OldConversations, pairs: bool
     ) -> Iterator[list[Any]]:
-        for path in inputs.expand(pattern):
-            for place, record in records.read_records(path, self._encoding, "Tokenizing"):
-                try:
-                    yield reader.encode(record, pairs)
-                except RecipeError:
-                    raise
-                except InputError as error:
-                    raise InputError(f"{place}: {error}") from None
-
-
-def _rows(stored: Arrays, lines: np.ndarray, spec: DataSpec) -> Rows:
-    lengths = stored["lengths"]
-    if "segments" in spec.example:
-        members = _packed(lines, lengths[:, 0] - 1, spec.example["x"].shape[0])
-    else:
-        members = np.arange(lengths.size).reshape(lengths.shape)[lines].tolist()
-    return Rows(stored, np.append(0, np.cumsum(lengths)), members, spec)
+        for place, record in self._records(pattern, "Tokenizing"):
+            try:
+                yield reader.encode(record, pairs)
+            except RecipeError:
+                raise
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
 
 
 def _packed(lines: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int]]:

@@ -11,10 +11,9 @@ from trainer.config.schema import Count, Natural
 from trainer.core.data import inputs
 from trainer.core.data.collating import choose_fields, collate
 from trainer.core.data.labels import IGNORED
-from trainer.core.data.plugin import UNSTEADY, Checked, fingerprint_of, fit_schema
+from trainer.core.data.plugin import UNSTEADY, Checked, fingerprint_of, fit_schema, warn_if_unsteady
 from trainer.core.data.splitting import split
 from trainer.core.data.workers import reseed
-from trainer.core.host import notices
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Factory, Source
 
 
@@ -92,12 +91,8 @@ class ExampleData:
             for name, value in fingerprint_of(Checked(part)).items()
         }
         inputs.check_unchanged(request, fingerprint)
-        if UNSTEADY in fingerprint.values():
-            source = replace(source, is_random=True)
-            notices.warn(
-                f"{source.shown_as} gives another example each time that one is read, so a resumed "
-                "run will not match an unbroken one. For that, move its randomness to [[augment]]."
-            )
+        warn_if_unsteady(source, fingerprint)
+        source = replace(source, is_random=UNSTEADY in fingerprint.values())
         schema = request.schema or schema_of(source, request, fingerprint)
         data = replace(split(self, Checked(source, schema), schema, request), workers=self._workers)
         return (

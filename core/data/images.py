@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -21,7 +22,15 @@ from trainer.core.data.cache import cached_json
 from trainer.core.data.inheriting import keep_places
 from trainer.core.data.splitting import split
 from trainer.core.host import files, notices
-from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
+from trainer.core.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    Inputs,
+    Origin,
+    Source,
+)
 from trainer.core.protocols.spec import DataSpec
 
 _DEFAULT_SIZE = (64, 64)
@@ -58,6 +67,9 @@ class Pictures:
         paths = [self.paths[index] for index in indices.ravel()]
         decoded = [pictures.decode(path, height, width, channels, self.levels) for path in paths]
         return {"x": np.reshape(decoded, (*indices.shape, *self.shape)), "y": self.labels[indices]}
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        return [[Origin(n, partial(dict, source=self.paths[n]))] for n in indices.tolist()]
 
 
 class ImageData:

@@ -17,6 +17,7 @@ from trainer.core.data.sources import (
     for_device,
 )
 from trainer.core.data.splitting import split
+from trainer.core.host import notices
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Source
 from trainer.core.protocols.spec import DataSpec
 
@@ -73,6 +74,7 @@ class PluginData:
         source = self._source()
         fingerprint = fingerprint_of(Checked(source))
         inputs.check_unchanged(request, fingerprint)
+        warn_if_unsteady(source, fingerprint)
         schema = request.schema or fit_schema(source, request, fingerprint)
         return split(self, Checked(source, schema), schema, request)
 
@@ -106,6 +108,14 @@ def fingerprint_of(source: Checked) -> dict[str, str]:
         "last examples": f"SHA-256 {hashes.pop()}" if len(hashes) == 1 else UNSTEADY,
         "fingerprint": str(getattr(source.source, "fingerprint", "not given")),
     }
+
+
+def warn_if_unsteady(source: Any, fingerprint: Mapping[str, str]) -> None:
+    if UNSTEADY in fingerprint.values():
+        notices.warn(
+            f"{name_of(source)} gives another example each time that one is read, so a resumed "
+            "run will not match an unbroken one. For that, move its randomness to [[augment]]."
+        )
 
 
 def fit_schema(source: Any, request: DataRequest, fingerprint: dict[str, str]) -> DataSchema:

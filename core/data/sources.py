@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.protocols.data import Arrays, Source
+from trainer.core.protocols.data import Arrays, HasOrigins, Origin, Source
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class ArraySource:
     """Arrays of one length, in memory or on disk."""
 
     arrays: Mapping[str, np.ndarray]
+    path: str = "the data"
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        return numbered(self.path, indices)
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))
@@ -37,8 +42,23 @@ class Subset:
         return len(self.rows)
 
     def __getitem__(self, indices: np.ndarray) -> Arrays:
-        rows = self.rows
-        return self.source[rows.start + indices if isinstance(rows, range) else rows[indices]]
+        return self.source[self._rows(indices)]
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        return origins_of(self.source, self._rows(indices))
+
+    def _rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.rows.start + indices if isinstance(self.rows, range) else self.rows[indices]
+
+
+def origins_of(source: Source, indices: np.ndarray) -> list[list[Origin]]:
+    return (
+        source.origins(indices) if isinstance(source, HasOrigins) else numbered("the data", indices)
+    )
+
+
+def numbered(name: str, indices: np.ndarray) -> list[list[Origin]]:
+    return [[Origin(n, partial(dict, source=f"{name}, example {n}"))] for n in indices.tolist()]
 
 
 def for_device(name: str, array: np.ndarray) -> np.ndarray:

@@ -1,8 +1,9 @@
 """`text` data: tokenized once into the cache, and read as windows of tokens."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,6 +29,7 @@ from trainer.core.protocols.data import (
     Dataset,
     Inherited,
     Inputs,
+    Origin,
     Source,
 )
 from trainer.core.protocols.spec import DataSpec
@@ -48,6 +50,14 @@ class Windows:
     context: int
     stride: int
     whole: bool = False
+    describe: Callable[[int], dict[str, str]] | None = None
+    start: int = 0
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        """A window is known by its first token's place in the whole text."""
+        describe = self.describe or (lambda place: {"source": f"token {place:,}"})
+        places = (self.start + indices * self.stride).tolist()
+        return [[Origin(place, partial(describe, place))] for place in places]
 
     def __len__(self) -> int:
         starts = len(self.tokens) - (1 if self.whole else self.context)
@@ -109,20 +119,39 @@ class TextData:
                 f"data.context: {self._path} has {kept:,} tokens to train on and "
                 f"{len(tokens) - kept:,} to hold out, too few for windows of {context}."
             )
+        describe = partial(self._describe, tokens, schema)
         heldout: Source | None = None
         if request.eval_path:
             heldout = self.read(request.eval_path, schema)
         elif kept < len(tokens):
-            heldout = Windows(tokens[kept:], context, context, whole=True)
+            heldout = Windows(tokens[kept:], context, context, True, describe, kept)
         for content in fingerprint.values():
             content.check()
-        train = Windows(tokens[:kept], context, stride=1 if request.shuffle else context)
+        train = Windows(tokens[:kept], context, 1 if request.shuffle else context, False, describe)
         return Dataset(
             train, heldout, schema, epoch=(kept - 1) // context, text_codec=StoredCodec(schema)
         )
 
     def read(self, path: str, schema: DataSchema) -> Source:
         return Windows(self._tokens(path, schema), self._context, self._context, whole=True)
+
+    def _describe(self, tokens: np.ndarray, schema: DataSchema, place: int) -> dict[str, str]:
+        tokenizer = load_tokenizer(schema.encoder)
+        where = f"token {place:,}"
+        first, *others = inputs.expand(self._path)
+        if not (others or self._holds_records(first)):
+            starts = range(0, place, _PIECE)
+            pieces = (tokens[start : min(start + _PIECE, place)] for start in starts)
+            counts = sum(
+                (np.bincount(p, minlength=tokenizer.size) for p in pieces), np.zeros(1, int)
+            )
+            breaks = (
+                tokenizer.decode([t]).count("\n") * counts[t]
+                for t in np.flatnonzero(counts).tolist()
+            )
+            where = f"line {1 + sum(breaks)}"
+        text = tokenizer.decode(tokens[place : place + self._context + 1].tolist())
+        return {"source": f"{self._path}, {where}", "text": text}
 
     def _fit(
         self, patterns: list[str], fingerprint: dict[str, Fingerprint], inherited: Inherited | None

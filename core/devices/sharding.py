@@ -113,9 +113,9 @@ class Layout:
 
     def of_state(self, shapes: TrainState) -> TrainState:
         """The sharding of each array of the state."""
-        carry = jax.tree.map(lambda _: self.replicated, shapes.carry)
+        carry, guard = jax.tree.map(lambda _: self.replicated, (shapes.carry, shapes.guard))
         shardings = jax.tree.map_with_path(self.of_weight, shapes)
-        return shardings._replace(key=self.replicated, carry=carry)
+        return shardings._replace(key=self.replicated, carry=carry, guard=guard)
 
     def spread(self, batch: Batch) -> Batch:
         """Inside a compiled function, the batch split by examples, even if they do not divide."""

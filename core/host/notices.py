@@ -14,6 +14,7 @@ Meter = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
 
 logger = logging.getLogger("trainer")
 _recordings: ContextVar[tuple[list[tuple[str, str]], ...]] = ContextVar("recordings", default=())
+_is_hushed = ContextVar("is_hushed", default=False)
 
 
 class TrainerWarning(UserWarning):
@@ -22,12 +23,24 @@ class TrainerWarning(UserWarning):
 
 def say(message: str) -> None:
     _record("say", message)
-    logger.info(printable(message))
+    if not _is_hushed.get():
+        logger.info(printable(message))
 
 
 def warn(message: str) -> None:
     _record("warn", message)
-    warnings.warn(printable(message), TrainerWarning, stacklevel=2)
+    if not _is_hushed.get():
+        warnings.warn(printable(message), TrainerWarning, stacklevel=2)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """For work that would only repeat what has been said."""
+    token = _is_hushed.set(True)
+    try:
+        yield
+    finally:
+        _is_hushed.reset(token)
 
 
 @contextmanager

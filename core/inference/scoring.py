@@ -1,6 +1,5 @@
 """Evaluating a stored run."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ import jax
 
 from trainer.config.errors import InputError
 from trainer.core.assembly import components
+from trainer.core.assembly.changes import on_fewer_devices
 from trainer.core.assembly.experiment import build_model_and_task
 from trainer.core.assembly.resolve import open_data, resolve_components
 from trainer.core.assembly.settings import settings_of
@@ -41,12 +41,9 @@ def scorer_of(run: StoredRun, step: int, path: str | None = None) -> Scorer:
             raise InputError(f"--data {path}: this run's data does not come from a file.")
         source = kind.read(path, schema)
     task = task or resolved.build_task(schema.spec)
-    devices = recipe.devices
-    if math.prod((devices.mesh or {}).values()) > jax.device_count():
-        devices = devices.model_copy(update={"mesh": None, "rules": None})
-    resolved = replace(resolved, recipe=resolved.recipe.model_copy(update={"devices": devices}))
+    resolved = replace(resolved, recipe=on_fewer_devices(resolved.recipe))
     model_and_task, layout = build_model_and_task(
-        resolved, schema.spec, task, machine.find_layout(devices)
+        resolved, schema.spec, task, machine.find_layout(resolved.recipe.devices)
     )
     batch_size = settings_of(recipe, run.metadata.steps).eval_batch_size
     return Scorer(model_and_task, replace(data, heldout=source), hooks, batch_size, layout)

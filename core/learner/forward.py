@@ -48,6 +48,13 @@ class ModelAndTask:
     hardware: Hardware
     augment: Sequence[Callable[..., Batch]] = ()
 
+    @property
+    def spike_tolerance(self) -> float:
+        """An agent's loss leaps a hundredfold when it meets something new, which is sound."""
+        if not self.has_data:
+            return 10_000
+        return 1 if self.task.is_stationary else 20
+
     def bind(self, weights: Weights, key: jax.Array, training: bool = False) -> Model:
         return self.network.bind(weights, key, training=training, batched=self.task.batched)
 
@@ -87,10 +94,11 @@ class ModelAndTask:
         buffers: Weights,
         batch: Batch,
         key: jax.Array,
+        training: bool = True,
     ) -> Forward:
-        """One loss in training mode, with these `params` and `buffers` in place of the state's."""
+        """One loss, with these `params` and `buffers` in place of the state's."""
         model_key, task_key = jax.random.split(key)
-        model = self.bind(state.weights | params | buffers, model_key, training=True)
+        model = self.bind(state.weights | params | buffers, model_key, training)
         context = self.context(state, task_key, model)
         with checks.collecting() as checked:
             loss = self._loss(prefix, model, batch, context)

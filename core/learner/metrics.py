@@ -30,6 +30,7 @@ class StepMetrics(NamedTuple):
             host adds these weights to the weight norm, so that no step reads one whole.
         finite: False if the step was skipped or, where none may be, if it went wrong.
         checks: The results of the model's own checks.
+        spiked: Whether the step was skipped as a spike, in a run that skips those.
     """
 
     sums: dict[str, PyTree]
@@ -37,6 +38,7 @@ class StepMetrics(NamedTuple):
     square_gains: dict[str, PyTree]
     finite: PyTree
     checks: dict[str, PyTree]
+    spiked: PyTree = None
 
     def means(self, name: str) -> np.ndarray:
         """On the host, a metric's mean in each step that has one and was not skipped."""
@@ -48,7 +50,8 @@ class StepMetrics(NamedTuple):
         sums, gains = optax.tree.zeros_like((self.sums, self.square_gains))
         gauges = dict.fromkeys(self.gauges, np.float32(-1))
         checks = dict.fromkeys(self.checks, np.int32(PASSED))
-        return StepMetrics(sums, gauges, gains, np.True_, checks)
+        spiked = None if self.spiked is None else np.False_
+        return StepMetrics(sums, gauges, gains, np.True_, checks, spiked)
 
 
 def measure(
@@ -91,6 +94,7 @@ def combine(reports: list[StepMetrics]) -> StepMetrics:
             whole.square_gains | part.square_gains,
             whole.finite & part.finite,
             whole.checks | checks,
+            None if whole.spiked is None else whole.spiked | part.spiked,
         )
     return whole
 

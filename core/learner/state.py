@@ -22,6 +22,7 @@ class TrainState(NamedTuple):
         targets: Other versions of the weights, such as an EMA or a teacher. Each holds only the
             arrays in which it may differ from the model.
         carry: What the task keeps between steps, such as a replay buffer.
+        guard: If spikes are skipped, the recent values of each loss.
     """
 
     step: jax.Array
@@ -31,6 +32,7 @@ class TrainState(NamedTuple):
     optimizer: dict[str, PyTree]
     targets: dict[str, dict[str, PyTree]]
     carry: PyTree
+    guard: PyTree = None
 
     @property
     def weights(self) -> Weights:

@@ -13,9 +13,10 @@ import optax
 
 from trainer.core.learner import keys
 from trainer.core.learner.forward import ModelAndTask
-from trainer.core.learner.gradients import differentiate
+from trainer.core.learner.gradients import Forward, differentiate
+from trainer.core.learner.guard import Guard
 from trainer.core.learner.metrics import StepMetrics, combine, measure
-from trainer.core.learner.optimizer import Optimizer, UpdateContext, gradient_norm
+from trainer.core.learner.optimizer import Gradients, Optimizer, UpdateContext, gradient_norm
 from trainer.core.learner.state import TrainState
 from trainer.core.learner.targets import Target, when
 from trainer.core.parameters.network import Weights
@@ -44,8 +45,8 @@ class Learner:
 
     Attributes:
         optimizer: The groups of all the objectives.
-        skip_nonfinite: Whether a NaN or an infinity in a loss or its gradient skips that update.
-            Otherwise the update is made, the metrics say so, and the driver ends the run.
+        guard: What leaves out an update that is not finite, or a spike. Without one every update
+            is made, and the host answers a bad one once it sees the metrics.
         shard_batch: Splits a batch over the devices.
         platform: "cpu", "gpu" or "tpu". Some updates have a quicker form on one of them.
     """
@@ -55,9 +56,13 @@ class Learner:
     optimizer: Optimizer
     targets: Mapping[str, Target]
     microbatches: int
-    skip_nonfinite: bool
+    guard: Guard | None
     shard_batch: Callable[[Batch], Batch]
     platform: str
+
+    @property
+    def loss_names(self) -> list[str]:
+        return [f"{objective.prefix}loss" for objective in self.objectives]
 
     def init(self, seed: jax.Array, loaded: Mapping[str, Weights]) -> TrainState:
         """The state before the first step. "model" and targets may have `loaded` weights."""
@@ -72,18 +77,19 @@ class Learner:
         run_key = jax.random.key_data(key)
         carry = self.model_and_task.task.init(keys.key_for(run_key, keys.INIT, 0))
         optimizer = self.optimizer.init(params)
-        state = TrainState(jnp.int32(0), run_key, params, buffers, optimizer, targets, carry)
+        guard = self.first_guard()
+        state = TrainState(jnp.int32(0), run_key, params, buffers, optimizer, targets, carry, guard)
         return definite(state)
+
+    def first_guard(self) -> PyTree:
+        return self.guard and {name: self.guard.init() for name in self.loss_names}
 
     def step(
         self, state: TrainState, batch: Batch, is_logged: jax.Array | bool
     ) -> tuple[TrainState, StepMetrics]:
         """One step. The norms in its metrics are measured only if it `is_logged`."""
-        prepare_key, loss_key = jax.random.split(keys.key_for(state.key, keys.TRAIN, state.step))
         old_carry = jax.tree.map(lambda array: array, state.carry)  # `prepare` may change a dict.
-        carry, batch = self.model_and_task.prepare(state, batch, prepare_key)
-        state = state._replace(carry=carry)
-        batch = self.shard_batch(batch)
+        state, batch, loss_key = self.prepare(state, batch)
         number = state.step + 1
 
         reports = []
@@ -96,14 +102,32 @@ class Learner:
 
         # If any loss's update was skipped, the carry and the averages sit this step out.
         applied: jax.Array | bool = True
-        if self.skip_nonfinite:
+        if self.guard:
             applied = metrics.finite
-            state = state._replace(carry=_kept_sound(applied, carry, old_carry))
+            state = state._replace(carry=_kept_sound(applied, state.carry, old_carry))
         targets = {
             name: target.advance(state.targets[name], state.weights, number, applied, self.platform)
             for name, target in self.targets.items()
         }
         return state._replace(step=number, targets=targets), metrics
+
+    def prepare(self, state: TrainState, batch: Batch) -> tuple[TrainState, Batch, jax.Array]:
+        """The state with the task's new carry, the batch that the losses get, and their key."""
+        prepare_key, loss_key = jax.random.split(keys.key_for(state.key, keys.TRAIN, state.step))
+        carry, batch = self.model_and_task.prepare(state, batch, prepare_key)
+        return state._replace(carry=carry), self.shard_batch(batch), loss_key
+
+    def gradient(
+        self, objective: Objective, batch: Batch, key: jax.Array, state: TrainState
+    ) -> tuple[Gradients, Forward]:
+        optimizer = objective.optimizer
+        params = {name: state.params[name] for name in optimizer.names}
+        buffers = {name: state.buffers[name] for name in objective.buffers}
+        forward = partial(self.model_and_task.forward, objective.prefix, state)
+        grads, result = differentiate(
+            forward, optimizer, params, buffers, batch, key, self.microbatches
+        )
+        return optimizer.consolidate(grads, params, self.platform), result
 
     def descend(
         self,
@@ -114,26 +138,23 @@ class Learner:
         state: TrainState,
     ) -> tuple[TrainState, StepMetrics]:
         """One update of all that this loss trains, and of nothing else."""
-        optimizer = objective.optimizer
-        params = {name: state.params[name] for name in optimizer.names}
-        buffers = {name: state.buffers[name] for name in objective.buffers}
-        forward = partial(self.model_and_task.forward, objective.prefix, state)
-        grads, result = differentiate(
-            forward, optimizer, params, buffers, batch, key, self.microbatches
-        )
-        grads = optimizer.consolidate(grads, params, self.platform)
+        grads, result = self.gradient(objective, batch, key, state)
 
         ok: jax.Array | bool = True
-        new_buffers = result.buffers
-        if self.skip_nonfinite:
-            ok = jnp.isfinite(result.loss.mean) & jnp.isfinite(gradient_norm(grads))
-            new_buffers = optax.tree.where(ok, new_buffers, buffers)
-        state = state._replace(buffers=state.buffers | new_buffers)
+        spiked = None
+        buffers = result.buffers
+        if self.guard:
+            name = objective.prefix + "loss"
+            loss = result.metrics["loss"].mean
+            ok, spiked, memory = self.guard.judge(state.guard[name], loss, gradient_norm(grads))
+            state = state._replace(guard=state.guard | {name: memory})
+            buffers = optax.tree.where(ok, buffers, {name: state.buffers[name] for name in buffers})
+        state = state._replace(buffers=state.buffers | buffers)
         context = UpdateContext(result.loss.mean, ok, self.platform)
-        update = optimizer.update(grads, state, context)  # It holds the new state.
-        rate = optimizer.rate(state.step)
+        update = objective.optimizer.update(grads, state, context)  # It holds the new state.
+        rate = objective.optimizer.rate(state.step)
         state, metrics = measure(objective.prefix, grads, result, update, context, rate, is_logged)
-        return state, metrics
+        return state, metrics._replace(spiked=spiked)
 
 
 def _kept_sound(applied: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:

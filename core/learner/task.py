@@ -82,6 +82,11 @@ class FullTask:
         )
 
     @property
+    def is_stationary(self) -> bool:
+        """Whether its loss should fall. A GAN's or an agent's chases a moving goal."""
+        return len(self.losses) == 1 and not isinstance(self.own, parts.HasCarry)
+
+    @property
     def reads_targets(self) -> bool:
         functions: list[Callable[..., object]] = [*self.losses.values()]
         functions += [self.own.prepare] if isinstance(self.own, parts.Prepares) else []

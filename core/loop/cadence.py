@@ -14,6 +14,7 @@ class Cadence:
     log_every: int
     eval_every: int | None = None
     save_every: tuple[int, ...] = ()
+    layers_every: int | None = None
     snapshot_every: Mapping[str, int] = field(default_factory=dict)
     save_seconds: float = float("inf")
     stop_at: int | None = None
@@ -29,6 +30,9 @@ class Cadence:
     def evaluates(self, step: int) -> bool:
         return step == self.steps or (self.eval_every is not None and step % self.eval_every == 0)
 
+    def measures_layers(self, step: int) -> bool:
+        return self.layers_every is not None and step % self.layers_every == 0
+
     def saves(self, step: int) -> bool:
         return any(step % period == 0 for period in self.save_every)
 
@@ -39,4 +43,7 @@ class Cadence:
             *self.snapshot_every.values(),
             *([self.eval_every] if self.eval_every else []),
         ]
-        return min([self.end - step, *(period - step % period for period in periods)])
+        pauses = [self.end - step, *(period - step % period for period in periods)]
+        if self.layers_every:  # The step that is measured is a chunk of its own.
+            pauses.append(-(step + 1) % self.layers_every or 1)
+        return min(pauses)

@@ -1,6 +1,6 @@
 """Cutting a run into chunks: steps that the devices take without coming back to the host."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,16 +25,20 @@ class Chunks:
     """A chunk takes about `seconds`, and ends at any step where the host needs the state.
 
     Args:
-        starts: The step at which each run stands. A chunk ends there too, so that the run can join.
+        edges: Gives other steps at which a chunk ends, such as where another run stands.
     """
 
     def __init__(
-        self, feed: Feed | StackedFeed, cadence: Cadence, seconds: float, starts: Collection[int]
+        self,
+        feed: Feed | StackedFeed,
+        cadence: Cadence,
+        seconds: float,
+        edges: Callable[[], list[int]],
     ) -> None:
         self._feed = feed
         self._cadence = cadence
         self._seconds = seconds
-        self._starts = starts
+        self._edges = edges
         self._most_steps = 1
         self._next: Chunk | None = None
 
@@ -56,7 +60,7 @@ class Chunks:
         self._most_steps = int(np.clip(self._seconds / slowest, 1, most))
 
     def _read(self, step: int) -> Chunk:
-        until_others = [start - step for start in self._starts if start > step]
-        count = min(self._most_steps, self._cadence.until_pause(step), *until_others)
+        until_edges = [edge - step for edge in self._edges() if edge > step]
+        count = min(self._most_steps, self._cadence.until_pause(step), *until_edges)
         is_logged = self._cadence.logs(step + 1 + np.arange(self._feed.capacity))
         return Chunk(step, count, self._feed.take(step, count), is_logged)

@@ -11,7 +11,7 @@ from trainer.config.errors import DivergedError
 from trainer.core.compile.strides import Stepper
 from trainer.core.devices.stopping import Interrupted, Stop
 from trainer.core.learner.state import TrainState
-from trainer.core.loop.chunks import Chunks
+from trainer.core.loop.chunks import Chunk, Chunks
 from trainer.core.loop.recorder import Recorder
 
 
@@ -42,15 +42,16 @@ class Driver:
     def run(self) -> float:
         """Train until all have ended or a stop is asked for. Returns `Stop.cause`, or 0 if none."""
         try:
-            self._review_all()  # A resumed run may owe an evaluation.
+            self._review_all()  # A resumed run may owe an evaluation, as may a rewound one.
             while self.states:
-                self._take_chunk()
+                if not any(self.recorders[run].owes_evaluation for run in self.states):
+                    self._take_chunk()
                 self._review_all()
                 self.stop.check()
             return 0
         except Interrupted as interruption:
-            for run in list(self.states):
-                with self._may_diverge(run):
+            while self.states:
+                with self._may_diverge(run := min(self.states)):
                     self._save_and_end(run)
             return interruption.cause
         finally:
@@ -58,12 +59,30 @@ class Driver:
                 self._complete_saves()
 
     def _take_chunk(self) -> None:
-        """Advance the runs that are furthest behind. Resumed trials may stand at other steps."""
+        """Advance the runs that are furthest behind. Trials may stand at different steps."""
         began = time.monotonic()
         steps = {run: self.recorders[run].progress.step for run in self.states}
         chunk = self.chunks.after(min(steps.values()))
-        behind = {run: self.states[run] for run in steps if steps[run] == chunk.start}
-        wait = self.stepper.start(behind, chunk.batches, chunk.is_logged, chunk.length)
+        training = {}
+        for run in (run for run in steps if steps[run] == chunk.start):
+            if self.recorders[run].skips_next_step:
+                self._skip(run, chunk)
+            else:
+                self.recorders[run].look_ahead(self.states[run])
+                training[run] = self.states[run]
+        if training:
+            self._train(training, chunk, began)
+
+    def _skip(self, run: int, chunk: Chunk) -> None:
+        recorder = self.recorders[run]
+        with self._may_diverge(run):
+            self.states[run], event = recorder.skip(
+                self.states[run], chunk.is_logged[: chunk.length]
+            )
+            recorder.announce(event)
+
+    def _train(self, states: dict[int, TrainState], chunk: Chunk, began: float) -> None:
+        wait = self.stepper.start(states, chunk.batches, chunk.is_logged, chunk.length)
         self.chunks.prefetch(chunk.start + chunk.length)  # While the devices work.
         results = wait()
         seconds_a_step = (time.monotonic() - began) / chunk.length
@@ -74,7 +93,7 @@ class Driver:
             recorder = self.recorders[run]
             del self.states[run]  # The old state is used up, and the new one is not yet checked.
             with self._may_diverge(run):
-                # This raises DivergedError for a NaN, unless the recipe has such steps skipped.
+                # This raises DivergedError for a NaN or a spike that the recipe does not allow.
                 event = recorder.record(state, metrics, is_logged, seconds_a_step)
                 self.states[run] = state
                 recorder.announce(event)
@@ -105,12 +124,15 @@ class Driver:
 
     @contextmanager
     def _may_diverge(self, run: int) -> Iterator[None]:
-        """A divergence ends only this run, without a save. Its recorder reports the error."""
+        """A run that diverges goes back to an earlier state, or else ends alone, with no save."""
         try:
             yield
         except DivergedError as error:
             self.states.pop(run, None)
-            self.recorders[run].abandon(error)
+            if earlier := self.recorders[run].watch.rewind(error):
+                self.states[run] = earlier
+            else:
+                self.recorders[run].abandon(error)
 
     def _complete_saves(self) -> None:
         """If an error such as a logger's has cut runs short, save them. Then wait for all saves."""

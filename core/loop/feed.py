@@ -40,6 +40,7 @@ class Feed:
         # For data that is read in order: its batches, the step of the next, and recent positions.
         self._batches: Batches | None = None
         self._next = -1
+        self._last: tuple[int, int, Arrays] | None = None
         self._positions: dict[int, Json] = {}
         spec = DataSpec({}) if data.train is None else data.schema.spec
         batch = batch_of(spec, batch_size).values()
@@ -56,8 +57,18 @@ class Feed:
         """The feed of the `count` updates that follow `step` earlier ones."""
         if self._source is None:
             return {}
-        in_order = self._data.stream or self._data.workers
-        return self._placed(self._read_on(step, count) if in_order else self._read(step, count))
+        if not (self._data.stream or self._data.workers):
+            return self._placed(self._read(step, count))
+        if self._last is None or self._last[:2] != (step, count):
+            self._last = step, count, self._read_on(step, count)
+        return self._placed(self._last[2])
+
+    def examples(self, step: int) -> np.ndarray:
+        """The positions in the training data, or in a stream, of the whole batch after `step`."""
+        positions = step * self.batch_size + np.arange(self.batch_size)
+        if self._data.stream or self._source is None:
+            return positions
+        return examples_at(positions, len(self._source), self._seed)
 
     def sample(self, step: int) -> Batch:
         """A feed of one batch that is always the same, and that leaves a stream where it is."""
@@ -75,15 +86,10 @@ class Feed:
 
     def close(self) -> None:
         batches = self._batches
-        self._batches = None
+        self._batches = self._last = None
         self._next = -1
         if batches:
             batches.close()
-
-    def not_finite(self, step: int) -> list[str]:
-        """The arrays with a NaN or an infinity in the batch that follows `step` updates."""
-        arrays = {} if self._source is None or self._data.stream else self._read(step, 1)
-        return [name for name, array in arrays.items() if not np.isfinite(array).all()]
 
     def _read(self, step: int, count: int) -> Arrays:
         steps = np.arange(step, step + count)[:, None]

@@ -77,7 +77,15 @@ def tensorboard(run: RunFolder) -> Iterator[Listener]:
 
     summary = library.proto.summary_pb2.Summary
 
+    events = library.proto.event_pb2
+    latest = 0
+
     def log(record: Record) -> None:
+        nonlocal latest
+        if record["step"] <= latest:  # After a rewind, this makes TensorBoard drop what follows.
+            restart = events.SessionLog(status=events.SessionLog.START)
+            writer.file_writer.add_event(events.Event(session_log=restart), record["step"])
+        latest = record["step"]
         for name, value in record.items():
             if name != "step" and value is not None:
                 writer.add_scalar(name, value, record["step"])

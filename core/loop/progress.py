@@ -21,12 +21,16 @@ class Progress:
     Attributes:
         sums: Each training metric summed over the steps since the last logged one.
         counts: How many of those steps gave it a value.
-        skipped: How many steps were skipped because they were not finite.
+        skipped: How many steps were skipped.
         pending: The record of `step`, held back from the history until its evaluation is done.
         stale: The evaluations since the best one.
         squares: The sum of squares of each weight that a step updates only in part.
         position: Where each process stands in a stream.
         snapshots: The steps at which each target has had a snapshot written.
+        losses: For each loss, its `first` few values and its `recent` ones.
+        worst: The step whose loss has stood out most, as a Spike's fields.
+        spiked: The last step whose loss was a spike.
+        doubts: What is wrong with the result, once the run has ended.
     """
 
     step: int = 0
@@ -40,6 +44,10 @@ class Progress:
     squares: dict[str, float] = field(default_factory=dict)
     position: list[Json] | None = None
     snapshots: dict[str, list[int]] = field(default_factory=dict)
+    losses: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    worst: Record | None = None
+    spiked: int | None = None
+    doubts: list[str] = field(default_factory=list)
 
     def absorb(
         self, metrics: StepMetrics, logged: np.ndarray, extra: Mapping[str, float]
@@ -71,7 +79,9 @@ class Progress:
             values["skipped"] = self.skipped
         self.sums = {}
         self.counts = {}
-        return {"step": self.step} | {f"train/{name}": _plain(v) for name, v in values.items()}
+        return {"step": self.step} | {
+            f"train/{name}": finite_or_none(v) for name, v in values.items()
+        }
 
     def add_evaluation(self, metrics: Mapping[str, Json], goal: Goal | None) -> Record:
         """Take in this step's evaluation, and return the record that it completes."""
@@ -95,7 +105,7 @@ class Progress:
         if self.out_of_patience(goal) and any(self.counts.values()):
             record |= self.close_window({})
         numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        return record | {f"eval/{name}": _plain(value) for name, value in numbers.items()}
+        return record | {f"eval/{name}": finite_or_none(value) for name, value in numbers.items()}
 
     def out_of_patience(self, goal: Goal | None) -> bool:
         return goal is not None and goal.patience is not None and self.stale >= goal.patience
@@ -121,6 +131,6 @@ def _total(start: float, terms: np.ndarray) -> float:
     return float(np.add.accumulate(np.append(np.float64(start), terms))[-1])
 
 
-def _plain(value: float) -> float | None:
+def finite_or_none(value: float) -> float | None:
     """JSON has no NaN or infinity."""
     return value if math.isfinite(value) else None

@@ -1,6 +1,6 @@
 """One run's account of its steps: its history, evaluations, snapshots and end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,15 +10,21 @@ from trainer.config.errors import DivergedError, RunError, listing
 from trainer.core.devices import cluster
 from trainer.core.devices.stopping import Stop
 from trainer.core.learner.metrics import StepMetrics
-from trainer.core.learner.state import TrainState
-from trainer.core.loop import faults
+from trainer.core.learner.state import EvalState, TrainState
+from trainer.core.loop import doubts, faults
 from trainer.core.loop.evaluation import Scorer
 from trainer.core.loop.goal import Goal
+from trainer.core.loop.layers import Probe
 from trainer.core.loop.listeners import ChunkEnded, Listener
+from trainer.core.loop.progress import Record
+from trainer.core.loop.rewinding import passed_over
 from trainer.core.loop.saving import Saver
+from trainer.core.loop.watch import Watch
 from trainer.core.parameters.tables import overlay
+from trainer.core.protocols.task import Metrics
 from trainer.core.storage import arrays
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.history import append_records
 from trainer.core.storage.media import write_media
 from trainer.core.storage.snapshots import Snapshot
 
@@ -29,6 +35,7 @@ class Recorder:
 
     Attributes:
         evaluated: "model", or the target whose weights are evaluated.
+        probe: Measures the layers.
         speeds: From the seconds that a step took to the figures that are logged about it.
         should_prune: Asked after each evaluation whether a search has given the run up.
         on_end: Called once the run has ended and its folder says how.
@@ -36,6 +43,8 @@ class Recorder:
 
     folder: RunFolder
     saver: Saver
+    watch: Watch
+    probe: Probe
     scorer: Scorer
     evaluated: str
     goal: Goal | None
@@ -49,6 +58,7 @@ class Recorder:
         self._cadence = self.saver.cadence
         self._learner = self.saver.learner
         self._is_pruned = False
+        self._layers: list[Record] = []
 
     @property
     def owes_evaluation(self) -> bool:
@@ -63,26 +73,37 @@ class Recorder:
         at_end = self.progress.step >= self._cadence.end
         return at_end or self._is_pruned or self.progress.out_of_patience(self.goal)
 
+    @property
+    def skips_next_step(self) -> bool:
+        return self.progress.step + 1 in self.watch.skips
+
+    def look_ahead(self, state: TrainState) -> None:
+        """Measure the layers in the coming step, if it is due."""
+        step = self.progress.step
+        if self._cadence.measures_layers(step + 1):
+            _, self._layers = self.probe(state, self.saver.feed.take(step, 1))
+
     def record(
         self, state: TrainState, metrics: StepMetrics, is_logged: np.ndarray, seconds_a_step: float
     ) -> ChunkEnded:
         """Take in the steps that have led to `state`, and raise if one of them was not sound."""
-        progress = self.progress
-        sound = faults.sound_steps(self._learner, metrics)
-        is_sound = sound == len(is_logged)
-        records = progress.absorb(metrics, is_logged[:sound], self.speeds(seconds_a_step))
-        if is_sound and self.scorer and self._cadence.evaluates(progress.step):
-            # This step's record waits for its evaluation, which a stop may put off until a resume.
-            progress.pending = records.pop() if is_logged[-1] else {"step": progress.step}
-        self.saver.log(records)
-        if not is_sound:
-            faults.fail(self._learner, self.saver.feed, metrics, sound, progress.step + 1)
-        faults.check_something_was_learned(progress.skipped, self._cadence.steps)
-        self._keep_snapshots(state)
-        names = [f"{objective.prefix}loss" for objective in self._learner.objectives]
-        losses = {name: metrics.means(name) for name in names}
+        self._keep_layers()
+        speeds = self.speeds(seconds_a_step)
+        if fault := self.watch.first_fault(metrics):
+            sound = fault.spike.step - 1 - self.progress.step
+            self.saver.log(self.progress.absorb(metrics, is_logged[:sound], speeds))
+            raise fault
+        records = self._advance(state, metrics, is_logged, speeds)
+        losses = {name: metrics.means(name) for name in self._learner.loss_names}
         means = {name: float(each.mean()) for name, each in losses.items() if each.size}
-        return ChunkEnded(progress.step, means, records)
+        return ChunkEnded(self.progress.step, means, records)
+
+    def skip(self, state: TrainState, is_logged: np.ndarray) -> tuple[TrainState, ChunkEnded]:
+        if any(each.first == self.progress.step + 1 for each in self.watch.skips.rewinds):
+            self.saver.save(state)  # If the spike goes on, the next rewind has not far to go.
+        state, nothing = passed_over(state, len(is_logged))
+        records = self._advance(state, nothing, is_logged, {})
+        return state, ChunkEnded(self.progress.step, {}, records)
 
     def evaluate(self, state: TrainState, stop: Stop) -> ChunkEnded:
         """Score the state, which moves `progress.best_step` here if it is the best so far."""
@@ -95,6 +116,7 @@ class Recorder:
             raise RunError(
                 f"eval.metric: there is no {self.goal.metric!r} among {listing(metrics)}."
             )
+        self.progress.doubts = list(self._doubts(chosen, metrics, stop))
         record = self.progress.add_evaluation(metrics, self.goal)
         self.saver.log([record])
         self._is_pruned = not self.is_over and self.should_prune()
@@ -117,7 +139,38 @@ class Recorder:
     def abandon(self, error: DivergedError) -> None:
         """End the run with the checkpoints that it has."""
         self.saver.settle()
-        self.on_end(error)
+        self.on_end(self.watch.last_words(error))
+
+    def _advance(
+        self,
+        state: TrainState,
+        metrics: StepMetrics,
+        is_logged: np.ndarray,
+        speeds: dict[str, float],
+    ) -> list[Record]:
+        progress = self.progress
+        records = progress.absorb(metrics, is_logged, speeds)
+        if self.scorer and self._cadence.evaluates(progress.step):
+            # This step's record waits for its evaluation, which a stop may put off until a resume.
+            progress.pending = records.pop() if is_logged[-1] else {"step": progress.step}
+        self.saver.log(records)
+        faults.check_something_was_learned(progress.skipped, self._cadence.steps)
+        self._keep_snapshots(state)
+        return records
+
+    def _doubts(self, chosen: EvalState, metrics: Metrics, stop: Stop) -> Iterator[str]:
+        task = self._learner.model_and_task.task
+        yield from doubts.about_scores(self.progress, metrics, task.modes)
+        first = self.progress.losses.get("loss", {}).get("first")
+        is_average = self.evaluated != "model" and task.is_stationary
+        if is_average and first and self.is_at_last_step and self.scorer.evaluator:
+            raw = self.scorer.evaluator(chosen._replace(chosen=chosen.weights), stop)
+            yield from doubts.about_average(self.evaluated, metrics, raw, first[0])
+
+    def _keep_layers(self) -> None:
+        if self._layers and cluster.is_leader():
+            append_records(self.folder.layers, self._layers)
+        self._layers = []
 
     def _keep_snapshots(self, state: TrainState) -> None:
         """Each holds all of its target that can change, and comes before this step's checkpoint."""

@@ -1,5 +1,6 @@
 """When a run's state is saved, and the check that it is finite first."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,15 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.config.errors import DivergedError, RunError, listing
+from trainer.config.errors import RunError, listing
 from trainer.core.devices import cluster
 from trainer.core.learner.state import TrainState, to_leaves
 from trainer.core.learner.step import Learner
 from trainer.core.loop.cadence import Cadence
+from trainer.core.loop.faults import Fault
 from trainer.core.loop.feed import Feed
 from trainer.core.loop.progress import Progress, Record
+from trainer.core.loop.spikes import failure_at
 from trainer.core.parameters.network import Weights
 from trainer.core.protocols.spec import Json
+from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.history import History
 from trainer.core.storage.writer import CheckpointWriter
 
@@ -85,6 +89,20 @@ class Saver:
         """Wait for the save in progress, but leave its failure unsaid."""
         self.writer.settle()
 
+    def flush(self) -> None:
+        """Have all that is meant to be saved in the folder."""
+        self.settle()
+        self.wait()
+
+    def go_back(self, checkpoint: Checkpoint | None, progress: dict[str, Json]) -> None:
+        """Go on as from a resume, now that the folder ends with this checkpoint."""
+        vars(self.progress).update(vars(Progress(**copy.deepcopy(progress))))
+        self.history.reopen()
+        self.writer.go_on_from(checkpoint)
+        self.feed.close()
+        self.feed.go_on_from(self.progress.step, self.progress.position)
+        self._note_saved()
+
     def _content(self, state: TrainState) -> _Content:
         self.progress.position = self.feed.position(self.progress.step)
         leaves = checked_leaves(self.learner, state, self.eval_weights(state))
@@ -134,17 +152,20 @@ class DeferringSaver(Saver):
 def checked_leaves(learner: Learner, state: TrainState, eval_weights: Weights) -> Weights:
     """The state by name and, under "averaged/", the weights that replace its own in evaluation."""
     leaves = to_leaves(state) | {f"averaged/{name}": array for name, array in eval_weights.items()}
-    floats = {name: a for name, a in leaves.items() if jnp.issubdtype(a.dtype, jnp.floating)}
+    floats = {
+        name: array
+        for name, array in leaves.items()
+        if jnp.issubdtype(array.dtype, jnp.floating) and not name.startswith("guard/")
+    }
     # A finite sum proves its terms finite, and needs no memory. Only the others need a closer look.
     suspects = [
         name for name, total in jax.device_get(_sums(floats)).items() if not np.isfinite(total)
     ]
     if bad := [name for name in suspects if not _is_sound(learner, name, leaves[name])]:
-        raise DivergedError(
-            f"Training diverged by step {int(state.step)}: {listing(bad, 3)} held values that are "
-            "not finite, so nothing was saved. Earlier checkpoints are kept. Try a lower "
-            "optimizer.learning_rate, or optimizer.clip_norm."
-        )
+        step = int(state.step)
+        message = f"Training diverged by step {step}: {listing(bad, 3)} held values that are "
+        # Without this save, it would have shown in the next step's loss.
+        raise Fault(f"{message}not finite.", failure_at(step + 1, learner.loss_names[0]))
     return leaves
 
 

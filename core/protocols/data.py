@@ -22,6 +22,28 @@ class Source(Protocol):
     def __getitem__(self, indices: np.ndarray) -> Arrays: ...
 
 
+class Origin(NamedTuple):
+    """One of the user's own examples, for `trainer explain` and the report.
+
+    Attributes:
+        position: Its number in the user's data, from 0 and before any split.
+        describe: Gives its `source`, such as a file and line, and perhaps its `text`.
+        arrays: That example alone, as a batch of one, if training packs it with others.
+    """
+
+    position: int
+    describe: Callable[[], dict[str, str]]
+    arrays: Arrays | None = None
+
+
+@runtime_checkable
+class HasOrigins(Protocol):
+    """An optional part of a Source."""
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        """For each of these examples, the user's own that it is made of."""
+
+
 class Batches(Protocol):
     """One process's share of each batch, in order."""
 

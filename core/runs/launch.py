@@ -33,12 +33,16 @@ from trainer.core.loop import listeners
 from trainer.core.loop.chunks import Chunks
 from trainer.core.loop.driver import Driver
 from trainer.core.loop.feed import Feed, StackedFeed
+from trainer.core.loop.layers import Probe
 from trainer.core.loop.progress import Progress
 from trainer.core.loop.recorder import Recorder
+from trainer.core.loop.rewinding import Skips
 from trainer.core.loop.saving import DeferringSaver, Saver
+from trainer.core.loop.watch import Watch
 from trainer.core.runs.coupling import warn_of_coupling, warn_of_lone_examples
-from trainer.core.runs.outcome import Controls, Ended, Outcome, Started, outcome
+from trainer.core.runs.outcome import Controls, Ended, Outcome, Started, outcome, with_doubts
 from trainer.core.runs.plan import Plan
+from trainer.core.runs.provenance import now, this_launch
 from trainer.core.runs.recording import record
 from trainer.core.runs.resuming import Resumption
 from trainer.core.runs.sizing import sized
@@ -48,6 +52,7 @@ from trainer.core.storage.formats import FORMAT
 from trainer.core.storage.history import History, write_history
 from trainer.core.storage.metadata import versions
 from trainer.core.storage.stored import StoredRun
+from trainer.core.storage.undoing import complete_rewind
 from trainer.core.storage.writer import CheckpointWriter
 
 
@@ -79,7 +84,9 @@ def launch(
         cause, divergences = train({0: ready}, ready.plan.compile_stepper, ready.plan.feed)
         if divergences:
             raise divergences[0]
-        return outcome(folder, ready.plan.experiment.settings, ready.progress, cause)
+        experiment = ready.plan.experiment
+        ended = outcome(folder, experiment.settings, ready.progress, cause)
+        return with_doubts(ended, ready.progress, experiment.learner)
 
 
 def build(recipe: Recipe, run: StoredRun | None, layout: Layout | None = None) -> Experiment:
@@ -122,6 +129,7 @@ def readied(
     with ExitStack() as held, in_recipe(source):
         if in_place:
             cluster.by_leader(lambda: held.enter_context(folder.store.locked()))
+            cluster.by_leader(partial(complete_rewind, folder))
         resumed = Resumption(run, folder, controls.stop_at, held) if run else None
         recipe = changes.inherit_device_count(recipe, run) if run else recipe
         if resumed and (ended := resumed.outcome_if_unchanged(recipe)):
@@ -134,6 +142,9 @@ def readied(
             if not in_place:
                 held.enter_context(folder.store.locked())
             metadata = plan.experiment.metadata | {"threads": threads}
+            step = resumed.progress.step if resumed else 0
+            launch = this_launch(source, step, plan.experiment.layout.hardware.under_vmap)
+            metadata["launches"] = [*(run.metadata.launches if run else ()), launch]
             resumed.take_over(plan, metadata) if resumed else _create(folder, plan, metadata)
 
         cluster.by_leader(prepare_folder)
@@ -165,7 +176,7 @@ def train(
         run = unended.pop(number)
         if divergence:
             divergences.append(divergence)
-            _note(run.folder, diverged=str(divergence))
+        _note_end(run.folder, diverged=str(divergence) if divergence else None)
         _tell(run, Ended(divergence))
 
     with (
@@ -185,8 +196,8 @@ def train(
             number: _recorder(run, states[number], partial(end, number), held)
             for number, run in runs.items()
         }
-        starts = [run.progress.step for run in runs.values()]
-        chunks = Chunks(feed, recorders[min(runs)].saver.cadence, stepper.chunk_seconds, starts)
+        cadence = recorders[min(runs)].saver.cadence
+        chunks = Chunks(feed, cadence, stepper.chunk_seconds, partial(_edges, recorders))
         try:
             cause = Driver(stepper, chunks, states, recorders, stop).run()
         except InputError as error:
@@ -195,15 +206,28 @@ def train(
     return cause or stop.signal, divergences
 
 
+def _edges(recorders: Mapping[int, Recorder]) -> list[int]:
+    return [
+        step
+        for each in recorders.values()
+        for step in (each.progress.step, *each.watch.skips.edges)
+    ]
+
+
 def _first_state(run: Ready, stop: Stop) -> TrainState:
     experiment = run.plan.experiment
     devices = machine.describe(experiment.layout.devices)
     step = run.progress.step
     _tell(run, Started(run.folder.path, step, experiment.steps, experiment.counted, devices))
     machine.mention_precision(experiment.layout.hardware, experiment.settings.precision)
-    state = run.plan.first_state(run.start, stop)
+    state = _restore(run, stop, run.start)
     warn_of_coupling(experiment, state.for_evaluation("model", {}), stop)
-    for objective in experiment.learner.objectives:
+    return state
+
+
+def _restore(run: Ready, stop: Stop, start: Checkpoint | None) -> TrainState:
+    state = run.plan.first_state(start, stop)
+    for objective in run.plan.experiment.learner.objectives:
         for name in objective.optimizer.partly_updated:
             if objective.prefix + name not in run.progress.squares:
                 squares = float(sum_of_squares(state.params[name]))
@@ -236,9 +260,12 @@ def _recorder(
     if plan.loads_weights or controls.stop_at == 0:
         held.callback(saver.settle)
         saver.write(state)
+    skips = Skips(settings.skip_steps, folder.read_metadata().rewinds)
     return Recorder(
         folder,
         saver,
+        Watch(folder, saver, settings.on_spike, skips, partial(_restore, run, Stop())),
+        Probe(experiment.learner, plan.compile_other),
         plan.scorer,
         settings.evaluated,
         settings.goal,
@@ -272,11 +299,13 @@ def _noting_failure(unended: Mapping[int, Ready]) -> Iterator[None]:
     except Exception as error:
         field = "diverged" if isinstance(error, DivergedError) else "failed"
         for run in unended.values():
-            _note(run.folder, **{field: str(error) or repr(error)})
+            _note_end(run.folder, **{field: str(error) or repr(error)})
         raise
 
 
-def _note(folder: RunFolder, **fields: str) -> None:
+def _note_end(folder: RunFolder, **fields: str | None) -> None:
     if cluster.is_leader():
         with suppress(RunError, OSError):  # The disk may be the very cause.
-            folder.update_metadata(**fields)
+            *earlier, last = folder.read_metadata().launches
+            launches = [*earlier, last.model_copy(update={"ended": now()})]
+            folder.update_metadata(launches=launches, **fields)

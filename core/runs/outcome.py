@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -17,9 +17,11 @@ from trainer.core.assembly.settings import Settings
 from trainer.core.devices.launchers import Membership
 from trainer.core.devices.stopping import OUT_OF_TIME
 from trainer.core.inference.trained import TrainedModel
+from trainer.core.learner.step import Learner
+from trainer.core.loop import doubts, layers
 from trainer.core.loop.progress import Progress
 from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.history import read_history
+from trainer.core.storage.history import read_history, read_records
 from trainer.core.storage.stored import StoredRun
 
 
@@ -72,6 +74,8 @@ class Outcome:
             "interrupted" (by `signal`).
         metrics: The latest value of each key of metrics.jsonl.
         best: The best evaluation's `step`, `metric` and `value`, if the recipe names a metric.
+        doubts: For a run that has ended, sentences on what is wrong with its result.
+        rewinds: For each rewind, the `step` of its spike and the `skip_steps` that it chose.
     """
 
     dir: Path
@@ -81,6 +85,8 @@ class Outcome:
     metrics: dict[str, Any]
     best: dict[str, Any] | None = None
     signal: int | None = None
+    doubts: list[str] = field(default_factory=list)
+    rewinds: list[dict[str, Any]] = field(default_factory=list)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -115,7 +121,22 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: fl
         metrics,
         best if progress.best_step is not None else None,
         signal,
+        rewinds=rewinds_of(folder),
     )
+
+
+def rewinds_of(folder: RunFolder) -> list[dict[str, Any]]:
+    rewinds = folder.read_metadata().rewinds
+    return [{"step": each.step, "skip_steps": [each.first, each.last]} for each in rewinds]
+
+
+def with_doubts(ended: Outcome, progress: Progress, learner: Learner) -> Outcome:
+    if ended.status not in ("finished", "early_stopped"):
+        return ended
+    found = layers.findings(read_records(RunFolder(ended.dir).layers))
+    if learner.model_and_task.task.is_stationary:
+        found += doubts.about_training(progress, learner.loss_names[0])
+    return replace(ended, doubts=[*found, *progress.doubts])
 
 
 def pass_signal_on(ended: Outcome) -> Outcome:

@@ -51,7 +51,7 @@ class Plan:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self.loads_weights = False
-        self._loaded: dict[str, HostWeights] = {}
+        self._loaded: dict[str, HostWeights] | None = None
         settings = experiment.settings
         learner = experiment.learner
         layout = experiment.layout
@@ -212,9 +212,22 @@ class Plan:
     def first_state(self, start: Checkpoint | None, stop: Stop) -> TrainState:
         """The state of a checkpoint, or a new one with the first weights, which are then let go."""
         if start:
-            return from_leaves(arrays.restore(start, to_leaves(self.shapes)), self.shapes)
+            return self._restored(start)
+        if self._loaded is None:
+            self.read_first_weights()
         seed = np.uint32(self.experiment.settings.seed)
         loaded = self.experiment.layout.place_weights(self._loaded)
-        self._loaded = {}
+        self._loaded = None
         init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
         return stop.abandonable(partial(self.compile_other, init.trace(seed, loaded)))(seed, loaded)
+
+    def _restored(self, start: Checkpoint) -> TrainState:
+        """A run that has only now begun to skip spikes has yet to learn what is usual."""
+        wanted = to_leaves(self.shapes)
+        leaves = arrays.restore(start, {n: like for n, like in wanted.items() if n in start.arrays})
+        if len(leaves) < len(wanted):
+            blank = jax.jit(
+                self.experiment.learner.first_guard, out_shardings=self._shardings.guard
+            )
+            leaves = to_leaves(self.shapes._replace(guard=blank())) | leaves
+        return from_leaves(leaves, self.shapes)

@@ -25,10 +25,10 @@ from trainer.core.runs.starting_point import HeldCheckpoints, Point, find_point
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.history import History, read_history, write_history
-from trainer.core.storage.media import media_at, media_steps
-from trainer.core.storage.snapshots import snapshots_in
+from trainer.core.storage.history import History
+from trainer.core.storage.metadata import Rewind
 from trainer.core.storage.stored import StoredRun
+from trainer.core.storage.undoing import carry_over, last_recorded
 from trainer.core.storage.writer import retire
 
 
@@ -54,15 +54,20 @@ class Resumption:
             Checkpoint(folder.checkpoints / manifest["step"], manifest) if manifest else None
         )
         # The last step whose record is in the history. Nothing later has happened, from here on.
-        self._written = self.progress.step - (self.progress.pending is not None)
+        self._written = last_recorded(self.progress.step, self.progress.pending)
         self._kept = set() if self._forked else set(run.metadata.kept)
         self._scored_after = min(run.metadata.scored_after, self._written)
+        self._since = min(run.metadata.since, self.progress.step)
         self._before = settings_of(run.recipe, run.metadata.steps)
         self._earlier = [
             {"through": min(each.through, self.progress.step), "recipe": each.recipe}
             for each in run.metadata.earlier
         ]
         run.report_changes(resuming=True)
+
+    @property
+    def _has_edited_code(self) -> bool:
+        return any(name.endswith(".py") for name in self.run.changed_files)
 
     def outcome_if_unchanged(self, recipe: schema.Recipe) -> Outcome | None:
         """That of a finished run. This needs no data, so that it, or a refusal, is quick."""
@@ -88,6 +93,8 @@ class Resumption:
         changed = changes.compare(self.run.recipe, experiment.recipe)
         if "data.tokenizer" in changed:
             changes.check_encoder(experiment)
+        if changes.alters_training(changed) or self._has_edited_code:
+            self._since = step
         changes.report(changed, self.run.recipe, experiment, step)
         if self.checkpoint:
             self._review_meaning(effect_of(changed, self.run.recipe, plan), experiment.steps)
@@ -111,7 +118,7 @@ class Resumption:
                 )
             notices.warn(f"{message}. The earlier checkpoints are still read with the old model.")
             self._earlier.append({"through": progress.step, "recipe": self.run.recipe_text})
-        edited = any(name.endswith(".py") for name in self.run.changed_files) and not at_the_end
+        edited = self._has_edited_code and not at_the_end
         if not (self._point.best_is_lost or effect.rescored or edited):
             return
         if self._point.best_is_lost:
@@ -144,8 +151,7 @@ class Resumption:
                 folder.store.sync(whole=True)
             else:
                 self._set_damage_aside()
-            write_history(folder.history, read_history(source.history, through=self._written))
-            _carry_over(source, folder, self.progress.step, self._written)
+            carry_over(source, folder, self.progress.step, self._written)
             if self.checkpoint and self._point.history_fault:
                 amended = self.checkpoint.amended(
                     self._point.progress, History(folder.history).sync()
@@ -155,6 +161,8 @@ class Resumption:
                 "kept": sorted(self._kept),
                 "scored_after": self._scored_after,
                 "earlier": self._earlier,
+                "since": self._since,
+                "rewinds": self._rewinds(),
             }
             now |= {
                 "diverged": None,
@@ -165,6 +173,15 @@ class Resumption:
             }
             record(folder, recipe, self.run.metadata.model_dump() | metadata | now)
         self._tidy(plan.experiment.settings)
+
+    def _rewinds(self) -> list[Rewind]:
+        """A fork meets for itself the spikes that still lie ahead of it."""
+        rewinds = (
+            self._folder.read_metadata().rewinds
+            if not self._forked
+            else [each for each in self.run.metadata.rewinds if each.first <= self.progress.step]
+        )
+        return [each.model_copy(update={"done": True}) for each in rewinds]
 
     def _set_damage_aside(self) -> None:
         folder = self._folder
@@ -200,19 +217,7 @@ class Resumption:
 
     def _tidy(self, settings: Settings) -> None:
         self._folder.clear_leftovers()
-        retire(self._folder, settings.retention, self.progress.best_step)
-
-
-def _carry_over(source: RunFolder, folder: RunFolder, step: int, evaluated: int) -> None:
-    """Leave `folder` with just the snapshots up to `step` and the media up to `evaluated`."""
-    kept = {snapshot.file: snapshot.step <= step for snapshot in snapshots_in(source.snapshots)}
-    for shown in media_steps(source.media):
-        kept |= dict.fromkeys(media_at(source.media, shown).values(), shown <= evaluated)
-    for file, stays in kept.items():
-        if folder is not source and stays:
-            file.copy_to(folder.store / file.name_in(source.store))
-        elif folder is source and not stays:
-            file.delete()
+        retire(self._folder, settings.retention, asdict(self.progress))
 
 
 def _copy_files(source: RunFolder, fork: RunFolder, recipe: schema.Recipe) -> schema.Recipe:

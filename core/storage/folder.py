@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +27,9 @@ class RunFolder:
         self.metadata = self.store / "run.json"
         self.data = self.store / "data.json"
         self.history = self.store / "metrics.jsonl"
+        self.layers = self.store / "layers.jsonl"
+        self.spikes = self.store / "spikes.jsonl"
+        self.discarded = self.store / "discarded"
         self.plugins = self.store / "plugins"
         self.checkpoints = self.store / "checkpoints"
         self.frozen = self.store / FROZEN
@@ -147,7 +150,8 @@ class RunFolder:
     def latest_sound(self) -> tuple[Checkpoint | None, dict[int, DamagedError]]:
         """The latest sound checkpoint, if the run ever saved, and the faults of later ones."""
         damaged: dict[int, DamagedError] = {}
-        for step in reversed(self.steps()):
+        last = self.read_metadata().last_step_to_keep
+        for step in (step for step in reversed(self.steps()) if step <= last):
             try:
                 return self.open(step).verify(), damaged
             except DamagedError as error:
@@ -207,6 +211,15 @@ class RunFolder:
                 raise
             notices.warn(f"{error} That was the best step; using step {latest.step} instead.")
             return latest
+
+    def sound_before(self, step: int) -> Iterator[Checkpoint]:
+        """The checkpoints that today's recipe takes to this step, the latest first."""
+        since = self.read_metadata().since
+        for each in reversed(self.steps()):
+            if since <= each < step:
+                with suppress(DamagedError):
+                    checkpoint = self.open(each).verify()
+                    yield checkpoint
 
     def place_for_damaged(self, name: str) -> Store:
         """Where something damaged can be set aside without replacing anything."""

@@ -1,26 +1,36 @@
-"""metrics.jsonl: one record a line, one line a step."""
+"""metrics.jsonl and its like: one record a line, in the order of their steps."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from trainer.core.storage.store import Store
 
 
 def read_history(file: Store, through: float = float("inf")) -> list[dict[str, Any]]:
-    """The records up to step `through`. A line that a crash tore is passed over."""
+    """The records of numbers up to step `through`."""
+    return [
+        record
+        for record in read_records(file, through)
+        if all(isinstance(value, int | float | None) for value in record.values())
+    ]
+
+
+def read_records(file: Store, through: float = float("inf")) -> list[dict[str, Any]]:
+    """A line that a crash tore is passed over."""
     records = []
     for line in file.get().splitlines() if file.exists() else ():
-        try:
-            record = json.loads(line)
-            numbers = all(isinstance(value, int | float | None) for value in record.values())
-            if numbers and record["step"] <= through:
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            if (record := json.loads(line))["step"] <= through:
                 records.append(record)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            continue
     return records
+
+
+def append_records(file: Store, records: Iterable[dict[str, Any]]) -> None:
+    file.append(_lines(records).encode())
 
 
 def last_step(file: Store) -> int:
@@ -37,7 +47,10 @@ class History:
 
     def __init__(self, file: Store | None) -> None:
         self._file = file
-        content = file.get() if file else b""
+        self.reopen()
+
+    def reopen(self) -> None:
+        content = self._file.get() if self._file else b""
         self._bytes = len(content)
         self._hash = hashlib.sha256(content)
 

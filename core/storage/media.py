@@ -16,7 +16,7 @@ def write_media(folder: Store, media: Mapping[str, Any]) -> None:
         if isinstance(value, str):
             (folder / f"{name}.txt").put(value)
         else:
-            (folder / f"{name}.png").put(_png(value.pixels))
+            (folder / f"{name}.png").put(as_png(value.pixels))
 
 
 def media_steps(media: Store) -> list[int]:
@@ -28,7 +28,7 @@ def media_at(media: Store, step: int) -> dict[str, Store]:
     return {name[:-4]: media / step / name for name in names if "/." not in f"/{name}"}
 
 
-def _png(pixels: Any) -> bytes:
+def as_png(pixels: Any) -> bytes:
     """Written here because no package that a plain install has can do it."""
     height, width, channels = pixels.shape
     header = struct.pack(">2I5B", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 import platform
 from typing import Any
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from trainer import __version__
 from trainer.config.errors import RunError
 from trainer.config.validation import dotted
-from trainer.core.storage.formats import SEAL, check_format, seal_of, sealed
+from trainer.core.storage.formats import FORMAT, SEAL, check_format, seal_of, sealed
 from trainer.core.storage.store import Store
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -32,8 +33,35 @@ class Earlier(_Strict):
     recipe: str
 
 
+class Rewind(_Strict):
+    """The spike at `step` made the run skip the steps `first` to `last`.
+
+    Attributes:
+        to: The checkpoint that it went back to, or None for its first weights.
+        done: Whether all that came after that has been set aside.
+    """
+
+    step: int
+    first: int
+    last: int
+    to: int | None
+    done: bool = False
+
+
+class Launch(_Strict):
+    """One process that trained the run. `ended` stays None if it was killed."""
+
+    command: list[str]
+    commit: str | None
+    clean: bool | None
+    step: int
+    fused: bool
+    started: str
+    ended: str | None = None
+
+
 class Metadata(_Strict):
-    """Format 1 lacks the fields from `initial_format` on.
+    """Format 1 lacks the fields from `initial_format` on, and format 2 those from `since` on.
 
     Attributes:
         plugins: For each copy of a plug-in file, where the original was.
@@ -45,6 +73,7 @@ class Metadata(_Strict):
         hashes: The SHA-256 of data.json and of each plug-in file.
         kept: Steps that an earlier recipe kept for good or as its best.
         scored_after: Evaluations up to this step do not compare with later ones.
+        since: The step from which it has trained as its recipe now says. No replay begins earlier.
     """
 
     format: int
@@ -66,6 +95,16 @@ class Metadata(_Strict):
     kept: list[int] = []
     scored_after: int = -1
     earlier: list[Earlier] = []
+    since: int = 0
+    rewinds: list[Rewind] = []
+    launches: list[Launch] = []
+
+    @property
+    def last_step_to_keep(self) -> float:
+        """A rewind that was cut short has disowned the checkpoints after this."""
+        if not self.rewinds or self.rewinds[-1].done:
+            return math.inf
+        return -1 if self.rewinds[-1].to is None else self.rewinds[-1].to
 
 
 def read_metadata(file: Store) -> tuple[Metadata, bool]:
@@ -90,7 +129,7 @@ def read_metadata(file: Store) -> tuple[Metadata, bool]:
 
 
 def write_metadata(file: Store, metadata: Metadata) -> None:
-    content = metadata.model_dump(exclude_unset=metadata.format == 1)
+    content = metadata.model_dump(exclude_unset=metadata.format < FORMAT)
     file.put(sealed(content) if metadata.format > 1 else json.dumps(content, indent=1))
 
 

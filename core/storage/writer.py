@@ -13,7 +13,7 @@ from trainer.core.devices import cluster
 from trainer.core.host import files, notices
 from trainer.core.host.background import in_background
 from trainer.core.storage import arrays
-from trainer.core.storage.checkpoint import Checkpoint, hash_files
+from trainer.core.storage.checkpoint import Checkpoint, DamagedError, hash_files
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import FORMAT
 from trainer.core.storage.frozen import FrozenArrays, retire_frozen
@@ -25,10 +25,22 @@ _SLOWEST_DISK = 10 * 2**20
 
 @dataclass(frozen=True)
 class Retention:
-    """Keep the `last` so many checkpoints, the best, and those at multiples of `every`."""
+    """Keep the `last` so many checkpoints, the best, and those at multiples of `every`.
+
+    A run that may rewind by as much as `reach` steps also keeps one from that far back.
+    """
 
     last: int
     every: int | None = None
+    reach: int | None = None
+
+    def anchors(self, steps: list[int]) -> list[int]:
+        """The latest that is far enough back, and those that will be in their turn."""
+        if not (self.reach and steps):
+            return []
+        anchor = max((step for step in steps if step <= steps[-1] - self.reach), default=steps[0])
+        firsts = {step // self.reach: step for step in reversed(steps) if step > anchor}
+        return [anchor, *firsts.values()]
 
     def is_for_good(self, step: int) -> bool:
         return bool(self.every and step % self.every == 0)
@@ -60,11 +72,15 @@ class CheckpointWriter:
         self._folder = folder
         self._retention = retention
         self._origin = origin
-        self._newest = start.step if start else None
         self.timeout = timeout
-        self._frozen = FrozenArrays(folder, frozen, start)
-        self._saving: Future[None] | None = None
+        self._frozen_names = frozen
         self._waiting_limit = timeout
+        self.go_on_from(start)
+
+    def go_on_from(self, start: Checkpoint | None) -> None:
+        self._newest = start.step if start else None
+        self._frozen = FrozenArrays(self._folder, self._frozen_names, start)
+        self._saving: Future[None] | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -125,12 +141,12 @@ class CheckpointWriter:
         staged.write_manifest()
         staged.folder.commit_to(folder.checkpoints / staged.step)
         folder.update_metadata(has_saved=True)
-        retire(folder, self._retention, staged.progress["best_step"])
+        retire(folder, self._retention, staged.progress)
 
     def _amend(self, progress: dict[str, Any], history: dict[str, Any]) -> None:
         folder = self._folder
         folder.open(progress["step"]).amended(progress, history).write_manifest(folder.staging)
-        retire(folder, self._retention, progress["best_step"])
+        retire(folder, self._retention, progress)
 
     def _failure(self, step: int, error: Exception) -> RunError:
         if cluster.is_leader():
@@ -143,9 +159,18 @@ class CheckpointWriter:
         )
 
 
-def retire(folder: RunFolder, retention: Retention, best: int | None) -> None:
+def retire(folder: RunFolder, retention: Retention, progress: Mapping[str, Any]) -> None:
     """Remove the checkpoints no longer wanted. Each leaves by a rename, so none is ever partial."""
-    for step in retention.retires(folder.steps(), [best, *folder.read_metadata().kept]):
+    steps = folder.steps()
+    metadata = folder.read_metadata()
+    kept = [progress["best_step"], *metadata.kept]
+    replayable = [step for step in steps if step >= metadata.since]
+    for anchor in retention.anchors(replayable):
+        with suppress(DamagedError):
+            kept += [anchor, folder.open(anchor).progress["best_step"]]
+    if (worst := progress.get("worst")) and worst["score"] > 1:  # For `trainer explain`.
+        kept += [step for step in replayable if step < worst["step"]][-1:]
+    for step in retention.retires(steps, kept):
         retired = folder.staging / f"retired-{step}"
         (folder.checkpoints / step).move_to(retired)
         retired.delete()

@@ -22,7 +22,10 @@ from trainer.core.runs.sizing import sized
 from trainer.core.sweeps.trials import Sweep, Trial
 
 _MOST_LANES = 256  # Each holds files open.
-_IN_STEP = ("eval.every", "log.every", "checkpoint", "run.batch_size", "run.max_time", "devices")
+_IN_STEP = (
+    *("eval.every", "log.every", "log.layers", "checkpoint"),
+    *("run.batch_size", "run.max_time", "devices"),
+)
 
 
 @dataclass(frozen=True, eq=False)

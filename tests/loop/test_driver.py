@@ -22,10 +22,11 @@ class Run:
     happens: dict = field(default_factory=dict)
     best: tuple = ()
     owes_evaluation: bool = False
+    skips_next_step: bool = False
 
     def __post_init__(self):
         self.progress = SimpleNamespace(step=self.start, best_step=None)
-        self.saver = self
+        self.saver = self.watch = self
         self.notes = []
 
     is_at_last_step = is_over = property(lambda self: self.progress.step == CADENCE.steps)
@@ -45,6 +46,12 @@ class Run:
     def announce(self, event):
         self.happens.get(("announce", event.step), int)()
 
+    def look_ahead(self, state):
+        pass
+
+    def rewind(self, error):
+        return None
+
     def is_due(self):
         return False
 
@@ -60,7 +67,7 @@ def drive(*runs, stop=None):
         return lambda: {run: (state + count, None) for run, state in states.items()}
 
     feed = SimpleNamespace(capacity=4, take=lambda step, count: reads.append(step))
-    chunks = Chunks(feed, CADENCE, 1000, [run.start for run in runs])
+    chunks = Chunks(feed, CADENCE, 1000, lambda: [run.progress.step for run in runs])
     states = {number: run.start for number, run in enumerate(runs)}
     stepper = SimpleNamespace(start=start)
     cause = Driver(stepper, chunks, states, dict(enumerate(runs)), stop or Stop()).run()

@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,15 +24,36 @@ from trainer.core.data.table.reader import Rows, TableFiles, TableInMemory
 from trainer.core.data.table.split import group_buckets, labelled_blocks
 from trainer.core.data.table.summary import no_column
 from trainer.core.host import notices
-from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
+from trainer.core.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    Inputs,
+    Origin,
+    Source,
+)
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Encoded rows as the model takes them."""
+    """Encoded rows as the model takes them, and their `numbers` in the table."""
 
     arrays: Arrays
     encoder: Encoder
+    numbers: np.ndarray
+    table: Callable[[], Rows]
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        return [[Origin(n, partial(self._describe, n))] for n in self.numbers[indices].tolist()]
+
+    def _describe(self, row: int) -> dict[str, str]:
+        for block in self.table().blocks("Searching"):
+            if row < block.length:
+                cells = (f"{name}={block.cell(name, row).text}" for name in block.columns)
+                return {"source": block.place(row), "text": listing(cells, 20)}
+            row -= block.length
+        raise InputError(f"{self.table()} has changed.")
 
     def __len__(self) -> int:
         return len(self.arrays["x"])
@@ -70,15 +92,16 @@ class TableData(TableOptions):
         encoder = Encoder.from_json(stored["encoder"])
         schema = DataSchema(encoder.spec, fingerprint, stored)
 
+        table = partial(TableFiles, self.path, self.hints(), is_quiet=True)
+
         def encode() -> Iterator[Arrays]:
-            table = TableFiles(self.path, self.hints(), is_quiet=True)
             return self._encode(
-                table, encoder, encoder.readings, stored["split"], request.split_seed
+                table(), encoder, encoder.readings, stored["split"], request.split_seed
             )
 
         arrays = cached_arrays("table", [key, stored, request.split_seed], encode, check)
         _report_unlabelled(self.path, stored["unlabelled"])
-        train, heldout = (_part(arrays, part, encoder) for part in ("train", "held"))
+        train, heldout = (_part(arrays, part, encoder, table) for part in ("train", "held"))
         scored: Source | None = heldout if len(heldout) else None
         if request.eval_path:
             scored = self.read(request.eval_path, schema)
@@ -127,7 +150,7 @@ class TableData(TableOptions):
         arrays = cached_arrays("table", [self._key(content), schema.encoder], encode, content.check)
         if "train.x" not in arrays:
             raise InputError(f"{path} has no row with a label in {self.label!r}.")
-        source = _part(arrays, "train", encoder)
+        source = _part(arrays, "train", encoder, partial(self._files, path, encoder))
         _report_unlabelled(path, int(arrays["rows"][0]) - len(source))
         return source
 
@@ -212,6 +235,7 @@ class TableData(TableOptions):
         for block, values, held in blocks:
             arrays = encoder.encode(block, readings, self.absent, Counter())
             arrays["y"] = label.encode(values)
+            arrays["numbers"] = np.asarray(block.numbers)
             if encoder.weight and encoder.weight in readings:
                 arrays["weight"] = encoder.weights(block, readings[encoder.weight], self.absent)
             elif encoder.weight:
@@ -222,11 +246,11 @@ class TableData(TableOptions):
             yield {f"held.{name}": array[held] for name, array in arrays.items()}
 
 
-def _part(arrays: Arrays, part: str, encoder: Encoder) -> Encoded:
+def _part(arrays: Arrays, part: str, encoder: Encoder, table: Callable[[], Rows]) -> Encoded:
     prefix = f"{part}."
-    return Encoded(
-        {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}, encoder
-    )
+    own = {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
+    numbers = own.pop("numbers")
+    return Encoded(own, encoder, numbers, table)
 
 
 def _report_unlabelled(path: str, count: int) -> None:

@@ -1,6 +1,7 @@
 """Choosing a table's held-out rows as they stream past, from counts alone."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -64,8 +65,10 @@ def labelled_blocks(
     """The blocks without their unlabelled rows, with their labels and which rows are held out."""
     plan = plan or {}
     seen = np.zeros(max(len(label.classes), 1), np.int64)
+    start = 0
     for block in table.blocks(verb):
-        block = labels.mapped(block, options)
+        block = replace(labels.mapped(block, options), numbers=start + np.arange(block.length))
+        start += block.length
         values = label.read(block, reading, options)
         block = block.keep(~np.isnan(values))
         values = values[~np.isnan(values)]

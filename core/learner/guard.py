@@ -1,0 +1,81 @@
+"""What counts as a spike, and the test inside the step that leaves a bad update out."""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+
+from trainer.core.protocols.spec import PyTree
+
+WINDOW = 128
+_GRADIENTS_NEEDED = 64
+_LONGEST_STREAK = 64  # After so many spikes in a row, the new level is taken to be the usual one.
+
+
+def usual_and_margin(recent: PyTree, first: PyTree, xp: ModuleType) -> tuple[PyTree, PyTree]:
+    """The median of the `recent` losses, and how far above it a spike begins.
+
+    The losses lie along the last axis, with NaN where there is none yet. `first` is the run's first
+    loss, and `xp` is numpy or jax.numpy. docs/trouble.md gives the reason for each term.
+    """
+    median, spread, count = _summary(recent, xp)
+    size = xp.abs(median)
+    start = xp.clip(xp.abs(first), 1, xp.maximum(100 * size, 10))
+    share = xp.maximum(size, start - 10 * size) / 4
+    early = 10 * size / xp.maximum(count, 1)
+    return median, xp.maximum(5 * spread, xp.maximum(share, early))
+
+
+def _summary(recent: PyTree, xp: ModuleType) -> tuple[PyTree, PyTree, PyTree]:
+    """The median, its distance to the 95th percentile, and the number of values."""
+    ordered = xp.sort(recent, axis=-1)
+    count = (~xp.isnan(recent)).sum(axis=-1)
+    places = xp.stack([(count - 1) // 2, (count - 1) * 19 // 20], axis=-1)
+    quantiles = xp.take_along_axis(ordered, places, axis=-1)
+    return quantiles[..., 0], quantiles[..., 1] - quantiles[..., 0], count
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Which updates are left out.
+
+    Attributes:
+        tolerance: A factor on the margin of a spike, or None if spikes are trained on.
+    """
+
+    skips_nonfinite: bool
+    tolerance: float | None
+
+    def init(self) -> PyTree:
+        """What it remembers of one loss: rows of that loss and the gradient's norm."""
+        if self.tolerance is None:
+            return None
+        recent = jnp.full((WINDOW, 2), jnp.nan)
+        return {"recent": recent, "first": recent[0], "streak": jnp.int32(0)}
+
+    def judge(
+        self, memory: PyTree, loss: jax.Array, norm: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None, PyTree]:
+        """Whether to apply this update, whether it is a spike, and the new memory."""
+        is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        if self.tolerance is None:
+            return is_finite, None, memory
+        recent = memory["recent"]
+        first = memory["first"]
+        usual, margin = usual_and_margin(recent[:, 0], first[0], jnp)
+        is_spike = loss > usual + self.tolerance * margin
+        usual, spread, count = _summary(recent[:, 1], jnp)
+        margin = jnp.maximum(5 * jnp.maximum(spread, usual), first[1])
+        is_spike |= (norm > usual + self.tolerance * margin) & (count >= _GRADIENTS_NEEDED)
+        is_spike &= is_finite & (memory["streak"] < _LONGEST_STREAK)
+        is_applied = is_finite & ~is_spike
+        now = jnp.stack([loss, norm])
+        has_adapted = memory["streak"] >= _LONGEST_STREAK + WINDOW // 16
+        continues = is_spike | (memory["streak"] >= _LONGEST_STREAK) & ~has_adapted
+        memory = {
+            "recent": jnp.where(is_applied, jnp.concatenate([recent[1:], now[None]]), recent),
+            "first": jnp.where(is_applied & (count == 0), now, first),
+            "streak": jnp.where(continues, memory["streak"] + 1, 0),
+        }
+        return is_applied, is_spike, memory
