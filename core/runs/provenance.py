@@ -1,10 +1,10 @@
 """What made a run: the command, the state of the git checkout around it, and the times."""
 
-import os
 import re
 import subprocess
 import sys
 from datetime import UTC, datetime
+from os import environ
 from pathlib import Path
 
 from trainer.core.storage.metadata import Launch
@@ -46,7 +46,7 @@ def _git(folder: Path, *words: str) -> str | None:
 
 def _without_secrets(word: str) -> str:
     """A shell may have put a variable's value in the command."""
-    for name, value in os.environ.items():
+    for name, value in environ.items():
         if _SECRET.search(name) and len(value) >= _SHORTEST_SECRET:
             word = word.replace(value, f"${name}")
     return re.sub(r"://[^/@]*@", "://", word)
