@@ -15,14 +15,15 @@ from trainer.config.places import absolute, user_path
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
-ALTERNATIVES = {
-    ("run", "steps"): "epochs",
-    ("run", "epochs"): "steps",
-    ("data", "holdout"): "eval_path",
-    ("data", "eval_path"): "holdout",
+# Of the keys of one of these sets, a table may have only one.
+_ALTERNATIVES: dict[tuple[str, ...], set[str]] = {
+    ("run",): {"steps", "epochs", "tokens"},
+    ("data",): {"holdout", "eval_path"},
 }
 _PATHS: set[tuple[str, ...]] = {("data", "path"), ("data", "eval_path"), ("warm_start", "path")}
 _PATHS |= {("data", "source", "path"), ("data", "eval_source", "path")}
+# Each of these is a list of tables like [data].
+_LIKE_DATA = (("data", "sources"), ("eval", "sets"))
 # These also take names, such as "bytes" or a model on the Hub.
 _PATHS_IF_PRESENT = {("data", "tokenizer"), ("data", "template"), ("model", "pretrained")}
 # A string here is short for a table with that kind.
@@ -98,9 +99,14 @@ def apply_overrides(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[s
                 parent[part] = {"kind": parent[part]}
             parent = parent.setdefault(slot, {}) if isinstance(parent, dict) else parent[slot]
         parent[_slot(parent, location[-1], key)] = anchor_paths(value, Path.cwd(), location)
-        if location in ALTERNATIVES:
-            parent.pop(ALTERNATIVES[location], None)
+        for other in _alternatives(location):
+            parent.pop(other, None)
     return raw
+
+
+def _alternatives(location: tuple[str, ...]) -> set[str]:
+    names = _ALTERNATIVES.get(location[:-1], set())
+    return names - {location[-1]} if location[-1] in names else set()
 
 
 def merge(base: Any, heir: Any, location: tuple[str, ...] = ()) -> Any:
@@ -111,7 +117,7 @@ def merge(base: Any, heir: Any, location: tuple[str, ...] = ()) -> Any:
         return heir
     if "kind" in base and heir.get("kind", base["kind"]) != base["kind"]:
         return heir
-    replaced = {ALTERNATIVES.get((*location, key)) for key in heir}  # type: ignore[arg-type]
+    replaced = {other for key in heir for other in _alternatives((*location, key))}
     kept = {key: value for key, value in base.items() if key not in replaced}
     return kept | {
         key: merge(base.get(key), value, (*location, key)) for key, value in heir.items()
@@ -126,8 +132,10 @@ def anchor_paths(value: Any, folder: Path, location: tuple[str, ...] = ()) -> An
         return [anchor_paths(item, folder, location) for item in value]
     if not isinstance(value, str):
         return value
+    if location[:2] in _LIKE_DATA:
+        location = ("data", *(part for part in location[2:] if not part.isdecimal()))
     file, colon, name = value.rpartition(":")
-    if colon and file.endswith(".py") and location[-1] in IMPORT_KEYS:
+    if colon and file.endswith(".py") and location[-1] in (*IMPORT_KEYS, *NAMED_TABLES):
         return f"{_absolute(file, folder)}:{name}"
     if (location in _PATHS or location[::2] == ("targets", "path")) and "://" not in value:
         return _absolute(value, folder)

@@ -1,12 +1,17 @@
 """What a recipe may say. docs/recipe.md describes every key, and a test holds the two in step."""
 
+import itertools
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
 
+from trainer.config.errors import listing, nearest
+
+RATE_CURVES = ("constant", "linear", "cosine", "warmup_stable_decay", "inverse_sqrt")
 _SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(_SECONDS, key=len, reverse=True))})\s*"
 
@@ -61,8 +66,28 @@ def _ordered(bounds: list[float]) -> list[float]:
 def _range(ends: Any) -> Any:
     is_pair = isinstance(ends, list) and [type(whole(end)) for end in ends] == [int, int]
     if not (is_pair and ends[0] <= ends[1]):
-        raise ValueError("must be a first and a last step, as in skip_steps = [[1200, 1210]]")
+        raise ValueError("must be a first and a last step, such as [1200, 1210]")
     return ends
+
+
+def _points(points: list[list[float]]) -> list[list[float]]:
+    are_pairs = points and all(len(p) == 2 and all(map(math.isfinite, p)) for p in points)
+    if not are_pairs or any(a[0] > b[0] for a, b in itertools.pairwise([[0.0], *points])):
+        raise ValueError(
+            "must be pairs of a step and a value, in order, as in [[0, 0.1], [500, 0]]"
+        )
+    return points
+
+
+def _built_in_or_import(kinds: Sequence[str]) -> AfterValidator:
+    def check(kind: str) -> str:
+        if kind not in kinds and ":" not in kind:
+            close = nearest(kind, kinds)
+            choices = f"{close!r}, perhaps," if close else listing(map(repr, kinds))
+            raise ValueError(f'must be {choices} or a function such as "file.py:name"')
+        return kind
+
+    return AfterValidator(check)
 
 
 def _word(name: str) -> str:
@@ -111,6 +136,7 @@ class Component(Table):
 class Run(Table):
     steps: Count | None = None
     epochs: Positive | None = None
+    tokens: Annotated[int, BeforeValidator(whole), Field(ge=1)] | None = None
     batch_size: Count = 64
     microbatches: Annotated[int | Literal["auto"], BeforeValidator(_microbatches)] = 1
     seed: Seed = 0
@@ -166,14 +192,23 @@ class Logger(Component):
         return whole(self) if self.arguments else self.kind
 
 
-class Schedule(Table):
-    kind: Literal["constant", "linear", "cosine", "warmup_stable_decay", "inverse_sqrt"] = (
-        "constant"
-    )
+class Schedule(Component):
+    """A factor on the learning rate. Only a function of the user's own takes arguments."""
+
+    kind: Annotated[str, _built_in_or_import(RATE_CURVES)] = "constant"
     warmup_steps: Natural = 0
     final_fraction: Fraction = 0.0
     steps: Count | None = None
     decay_steps: Count | None = None
+    cooldown: Annotated[list[Natural], BeforeValidator(_range)] | None = None
+
+
+class Curve(Component):
+    """One of [[schedules]]."""
+
+    key: str
+    kind: Annotated[str, _built_in_or_import(("linear", "cosine", "step"))] = "linear"
+    points: Annotated[list[list[int | float]], AfterValidator(_points)] | None = None
 
 
 class Rule(Component):
@@ -222,9 +257,15 @@ class Target(Table):
     exclude: list[Regex] = []
 
 
+class LayerDecay(Table):
+    rate: Annotated[float, Field(gt=0, le=1)]
+    layers: Regex
+
+
 class Params(Table):
     freeze: list[Regex] = []
     exclude: list[Regex] = []
+    layer_decay: LayerDecay | None = None
 
 
 class Lora(Table):
@@ -243,6 +284,12 @@ class WarmStart(Table):
     rename: dict[Regex, str] | None = None
 
 
+class EvalSet(Component):
+    name: Annotated[str, AfterValidator(_word)]
+    path: str
+    kind: str | None = None
+
+
 class Eval(Table):
     every: Count | None = None
     weights: str = "model"
@@ -251,6 +298,8 @@ class Eval(Table):
     patience: Count | None = None
     batch_size: Count | None = None
     hooks: list[Hook] | None = None
+    sets: list[EvalSet] | None = None
+    also: Annotated[list[str], BeforeValidator(_listed)] | None = None
 
 
 class Checkpoint(Table):
@@ -293,6 +342,7 @@ class Recipe(Table):
     task: Task = Field(default_factory=Task)
     losses: list[Loss] | None = None
     optimizer: Optimizer = Field(default_factory=Optimizer)
+    schedules: list[Curve] | None = None
     targets: dict[str, Target] = {}
     params: Params = Field(default_factory=Params)
     warm_start: WarmStart | None = None
@@ -306,8 +356,8 @@ class Recipe(Table):
         return _kind_first(self.model_dump(exclude_none=True))
 
     @property
-    def schedules(self) -> dict[str, Schedule]:
-        """The schedules that the recipe writes out, by their dotted keys."""
+    def rate_schedules(self) -> dict[str, Schedule]:
+        """The schedules of rates that the recipe writes out, by their dotted keys."""
         rules: dict[str, Rule] = {"optimizer": self.optimizer}
         rules |= {f"optimizer.groups.{i}": group for i, group in enumerate(self.optimizer.groups)}
         return {f"{key}.schedule": rule.schedule for key, rule in rules.items() if rule.schedule}
@@ -319,6 +369,9 @@ class Recipe(Table):
     def with_values(self, values: Mapping[str, Any]) -> "Recipe":
         """The recipe with these values under the dotted keys. None unsets a key."""
         return self._with(values, dict.__setitem__)
+
+    def without(self, keys: Sequence[str]) -> "Recipe":
+        return self._with(dict.fromkeys(keys), dict.pop)
 
     def _with(self, values: Mapping[str, Any], assign: Any) -> "Recipe":
         raw = self.as_dict()

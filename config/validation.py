@@ -138,8 +138,8 @@ def _conflicts(raw: dict[str, Any]) -> Iterator[tuple[str, str]]:
     run = _table(raw, "run")
     data = _table(raw, "data")
     evaluation = _table(raw, "eval")
-    if "steps" in run and "epochs" in run:
-        yield "run.epochs", "give steps or epochs, not both."
+    if (lengths := [name for name in ("steps", "epochs", "tokens") if name in run])[1:]:
+        yield f"run.{lengths[1]}", f"give {lengths[0]} or {lengths[1]}, not both."
     if "holdout" in data and "eval_path" in data:
         yield "data.eval_path", "give holdout or eval_path, not both."
     batch = schema.whole(run.get("batch_size", schema.Run.model_fields["batch_size"].default))
@@ -156,6 +156,10 @@ def _conflicts(raw: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "eval.weights", f"there is no [targets.{weights}]. {advice}"
     elif isinstance(weights, str) and "model" in _table(targets, weights):
         yield "eval.weights", f"{weights!r} is a model of its own, and not this one's weights."
+    also = evaluation.get("also")
+    for name in map(str, also if isinstance(also, list) else [also] * bool(also)):
+        if name not in ("model", *targets) or "model" in _table(targets, name):
+            yield "eval.also", f"{name!r} is neither the model nor a target of its form."
     losses = raw.get("losses")
     names = (
         [str(loss.get("name")) for loss in losses if isinstance(loss, dict)]
@@ -176,9 +180,21 @@ def _conflicts(raw: dict[str, Any]) -> Iterator[tuple[str, str]]:
             advice = "is one norm over all gradients, so it belongs in [optimizer]."
             yield f"optimizer.groups.{index}.clip_norm", advice
     for key, rule in rules.items():
-        yield from _kind_conflicts(
-            f"{key}.schedule", _table(rule, "schedule"), schema.SCHEDULE_KEYS
-        )
+        schedule = _table(rule, "schedule")
+        yield from _kind_conflicts(f"{key}.schedule", schedule, schema.SCHEDULE_KEYS)
+        yield from _stray_arguments(f"{key}.schedule", schedule, schema.Schedule)
+    curves = raw.get("schedules")
+    for index, curve in enumerate(curves if isinstance(curves, list) else []):
+        if isinstance(curve, dict):
+            yield from _stray_arguments(f"schedules.{index}", curve, schema.Curve)
+
+
+def _stray_arguments(
+    key: str, table: dict[str, Any], form: type[schema.Table]
+) -> Iterator[tuple[str, str]]:
+    if ":" not in str(table.get("kind")):
+        for name in table.keys() - form.model_fields.keys():
+            yield f"{key}.{name}", unknown_key(name, key, form.model_fields)
 
 
 def _target_conflicts(name: str, target: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -33,8 +33,10 @@ from trainer.config.schema import Recipe  # noqa: E402
 from trainer.core.compile import hlo  # noqa: E402
 from trainer.core.compile.gpus import KINDS  # noqa: E402
 from trainer.core.devices.sharding import Layout  # noqa: E402
-from trainer.core.runs.launch import build  # noqa: E402
-from trainer.core.runs.plan import Plan  # noqa: E402
+from trainer.core.runs.plan import (  # noqa: E402
+    Plan,
+    build,
+)
 from trainer.core.sweeps.fusing import trace_lanes  # noqa: E402
 from trainer.core.sweeps.grouping import Lane, trace_step  # noqa: E402
 

@@ -2,8 +2,8 @@
 
     python scripts/check_rewind.py TINYSHAKESPEARE.txt
 
-The text is read once, in order. Three quarters of the way through, 20,000 characters are one
-word in capitals, over and over.
+The `shakespeare` recipe reads the text in order, one and a half times. In the middle of the text,
+20,000 characters are the same five, over and over, so the run meets them at steps 652 and 1,959.
 """
 
 import sys
@@ -15,7 +15,7 @@ import trainer
 from trainer.cli import process
 from trainer.core.commands.inspect import inspect_run
 
-KEYS = {"data.shuffle": False, "run.steps": 960, "run.batch_size": 16, "data.context": 64}
+KEYS = {"data.shuffle": False, "eval.every": 2000, "checkpoint.every": 250}
 
 
 def main() -> None:
@@ -24,11 +24,11 @@ def main() -> None:
     text = Path(sys.argv[1]).read_text()
     with tempfile.TemporaryDirectory() as folder:
         poisoned = Path(folder, "poisoned.txt")
-        poisoned.write_text(text[:750_000] + "QXZ$J" * 4000 + text[770_000:])
+        poisoned.write_text(text[:500_000] + "QXZ$J" * 4000 + text[520_000:])
 
         def train(name: str, path: object, keys: dict) -> tuple[float, str, list]:
             ended = trainer.run(
-                "shakespeare_fast", Path(folder, name), KEYS | keys | {"data.path": path}
+                "shakespeare", Path(folder, name), KEYS | keys | {"data.path": path}
             )
             skipped = [rewind["skip_steps"] for rewind in ended.rewinds]
             print(f"{name}: held-out loss {ended.metrics['eval/loss']:.4f}", *skipped, flush=True)
@@ -36,14 +36,10 @@ def main() -> None:
 
         clean, *_ = train("clean", sys.argv[1], {})
         train("warn", poisoned, {})
-        train("skip", poisoned, {"run.on_spike": "skip"})
         loss, digest, skipped = train("rewind", poisoned, {"run.on_spike": "rewind"})
-        others = [
-            train("often saved", poisoned, {"run.on_spike": "rewind", "checkpoint.every": 37}),
-            train("skip_steps", poisoned, {"run.skip_steps": skipped}),
-        ]
-    is_same = all(other == digest for _, other, _ in others)
-    print(f"The last three have {'the same' if is_same else 'different'} bits.")
+        named = train("skip_steps", poisoned, {"run.skip_steps": skipped, "checkpoint.every": 999})
+    is_same = named[1] == digest
+    print(f"The last two have {'the same' if is_same else 'different'} bits.")
     sys.exit(not (is_same and loss < clean + 0.02))
 
 

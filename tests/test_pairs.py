@@ -18,6 +18,8 @@ from trainer.config.overrides import apply_overrides
 
 TEXT = {"data": {"kind": "text", "path": "t.txt"}, "task.kind": "language", "data.context": 4}
 ROWS = {"kind": "stream", "source": {"kind": "own.py:rows"}, "eval_examples": 20}
+BLOBS_ALONE = {"kind": "arrays", "path": "blobs.npz", "balance": True}
+BLOBS = {"name": "a", "path": "blobs.npz"}
 FEATURES = {
     "language": TEXT | {"model": {"kind": "gpt", "layers": 1, "heads": 1, "width": 4}},
     "table": {"data": {"kind": "table", "path": "t.csv", "label": "y", "hashed": {"id": 1001}}},
@@ -39,10 +41,17 @@ FEATURES = {
         "optimizer.schedule": {"kind": "cosine", "warmup_steps": 2},
         "optimizer.clip_norm": 0.1,
     },
+    "schedules": {"schedules": [{"key": "optimizer.momentum", "points": [[0, 0.5], [4, 0.9]]}]},
+    "mixture": {"data": {"sources": [BLOBS, BLOBS | {"name": "b", "weight": 2, "balance": True}]}},
+    "sets": {
+        "eval.sets": [{"name": "own", "path": "blobs.npz"}],
+        "eval.also": "model",
+        "data": BLOBS_ALONE,
+    },
     "dropout": {"model.dropout": 0.3},
 }
 # Pairs that cannot work, with words of the refusal.
-REFUSED = {}
+REFUSED = {("schedule-free", "schedules"): "unknown key"}
 OWN = """
 import jax
 def rows(): return (([n / 9, n % 3], n % 3) for n in range(99))

@@ -86,6 +86,8 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
         "targets.NAME": schema.Target,
         "losses": schema.Loss,
         "eval.hooks": schema.Hook,
+        "eval.sets": schema.EvalSet,
+        "schedules": schema.Curve,
         "params": schema.Params,
         "warm_start": schema.WarmStart,
         "eval": schema.Eval,

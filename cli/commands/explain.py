@@ -25,12 +25,13 @@ def show(result: Result) -> None:
         text.say(result["advice"])
     checked = {True: ", as was recorded", False: ", which is not what was recorded", None: ""}
     text.say(
-        f"\nThe replay's loss is {_size(result['loss'])}{checked[result['reproduced']]}. Shortly "
-        f"before, an ordinary batch gave {_size(result['usual_loss'])}."
+        f"\nThe replay's loss is {_size(result['loss'])}{checked[result['reproduced']]}. An "
+        f"ordinary batch gave {_size(result['usual_loss'])} before any trouble."
     )
-    if result["examples"]:
-        text.say("\nThe examples with the highest loss:")
-    for example in result["examples"][:5]:
+    examples = result["examples"][:5] if result["cause"] != "gradient" else []
+    if examples:
+        text.say("\nThe examples with the highest loss, each scored alone:")
+    for example in examples:
         text.say(f"  {_size(example['loss']):>10}  {example['source']}")
         if shown := example.get("text"):
             text.say(f"{'':14}{shown[:200]!r}")

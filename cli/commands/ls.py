@@ -37,6 +37,8 @@ def show(result: Result) -> None:
         return
     text.table(["run", "state", "step", "done", "best", "age"], map(_row, result["runs"]), right=2)
     for run in result["runs"]:
+        if parent := run["parent"]:
+            text.say(f"{run['dir']}: forked from {parent['dir']} at step {parent['step']:,}")
         if run["error"]:
             text.say(f"{run['dir']}: {run['error'].splitlines()[0].split('. ')[0][:200]}")
 

@@ -14,7 +14,13 @@ def command(
     run: shared.Run,
     set: shared.Set = None,
     stop_at: shared.StopAt = None,
-    dir: Annotated[Path | None, Option(metavar="NEW", help="Fork into this folder.")] = None,
+    dir: Annotated[
+        Path | None, Option(metavar="NEW", help="Fork into this folder, with any change.")
+    ] = None,
+    cooldown: Annotated[
+        int | None,
+        Option(min=1, metavar="STEPS", help="In a fork, take the rate linearly to 0 over so many."),
+    ] = None,
     coordinator: shared.Coordinator = None,
     processes: shared.Processes = None,
     process_id: shared.ProcessId = None,
@@ -26,7 +32,7 @@ def command(
     from trainer.core.commands.resume import resume_run
 
     return summarized(
-        watched(lambda c: resume_run(run, overrides, dir, c), context, cluster, stop_at)
+        watched(lambda c: resume_run(run, overrides, dir, c, cooldown), context, cluster, stop_at)
     )
 
 

@@ -67,6 +67,12 @@ def show(result: Result) -> None:
     text.say(
         f"\n{result['total']:,} parameters, {result['steps']:,} steps, on {result['devices']}."
     )
+    if "sources" in result:
+        rows = [
+            [s["name"], f"{s['share']:.1%}", f"{s['examples']:,}", text.number(s["passes"])]
+            for s in result["sources"]
+        ]
+        text.table(["source", "share", "examples", "passes"], rows, right=1)
     if "example" in result:
         text.say(
             "\nAn example, with ⟦brackets⟧ around the tokens that are trained "

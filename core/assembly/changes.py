@@ -12,20 +12,21 @@ from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.validation import shown
+from trainer.core.assembly.curves import read_curves
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.assembly.first_weights import wished_targets
+from trainer.core.assembly.optimizers import rate_schedule
 from trainer.core.assembly.plugins import plugin_files
 from trainer.core.assembly.resolve import open_data, resolve
 from trainer.core.data.tokenizer import identity
 from trainer.core.host import notices
-from trainer.core.learner.schedules import build_schedule
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.metadata import versions
 from trainer.core.storage.stored import StoredRun
 
 Changes = dict[str, tuple[Any, Any]]
 
-_NEW_RUN = "To change it, start a new run, which can take these weights with [warm_start]."
+_FORK = "To change it, fork the run with --dir NEW, or start a new one with [warm_start]."
 _FIXED = {
     "run.batch_size": "it decides which examples each step reads (run.microbatches saves memory)",
     "run.seed": "it decides the order of the data",
@@ -34,7 +35,7 @@ _FIXED = {
 }
 _WATCHING = (
     *("log.", "eval.", "checkpoint.", "devices.", "data.workers"),
-    *("run.steps", "run.epochs", "run.max_time", "run.on_spike"),
+    *("run.steps", "run.epochs", "run.tokens", "run.max_time", "run.on_spike"),
 )
 _MOVABLE = ("data.path", "data.eval_path", "data.tokenizer", "data.source.path")
 
@@ -67,11 +68,15 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
             settled |= {f"targets.{name}.{key}": target.get(key) for key in ("model", "outputs")}
     recipe = _with_same_base(recipe, before)
     if recipe.task.kind == before.task.kind:
-        recipe = recipe.with_defaults(wished_targets(before, only=before.targets))
+        recipe = recipe.with_defaults(
+            wished_targets(before, only=before.targets) if before.warm_start else {}
+        )
     if any(target.final_decay is not None for target in recipe.targets.values()):
         recipe = recipe.with_defaults({"optimizer.schedule": {}})
     lengths = {
-        f"{key}.steps": s.steps for key, s in before.schedules.items() if key in recipe.schedules
+        f"{key}.steps": s.steps
+        for key, s in before.rate_schedules.items()
+        if key in recipe.rate_schedules
     }
     return recipe.with_defaults(settled | lengths)
 
@@ -115,21 +120,28 @@ def on_fewer_devices(recipe: schema.Recipe) -> schema.Recipe:
     return recipe.with_values({"devices.mesh": None, "devices.rules": None})
 
 
-def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
-    """The keys that differ, with both values. Refuses those that a run cannot change."""
+def differences(before: schema.Recipe, after: schema.Recipe) -> Changes:
+    """The keys that differ, with both values."""
     old = flatten(before.as_dict())
     new = flatten(after.as_dict())
-    changes = {
-        key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)
-    }
-    changes = {k: v for k, v in changes.items() if k not in ("devices.platform", "devices.count")}
-    if "model.revision" not in old:  # Before format 3, no run recorded it.
-        changes.pop("model.revision", None)
+    ignored = ["devices.platform", "devices.count"]
+    ignored += ["model.revision"] * ("model.revision" not in old)  # Before format 3, none had it.
+    keys = (key for key in {**old, **new} if key not in ignored)
+    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
+
+
+def alters_data(key: str, was: Any, now: Any) -> bool:
+    key = re.sub(r"^data\.sources\.\d+", "data", key)
+    is_free = key == "data.workers" or (key in _MOVABLE and was and now)
+    return key.startswith("data.") and not is_free
+
+
+def refusals(changes: Changes) -> list[str]:
+    """Why a run cannot go on in its own folder with each of those changes that need a fork."""
     refused = []
     for key, (was, now) in changes.items():
         why = _FIXED.get(key)
-        is_free = key == "data.workers" or (key in _MOVABLE and was and now)
-        if key.startswith("data.") and not is_free:
+        if alters_data(key, was, now):
             why = "the examples, or their order or encoding, would change"
         if key in ("lora.alpha", "lora.rank"):
             why = "the adapters' weights were made with the old value"
@@ -137,9 +149,15 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
             why = "the target's weights were made with the old value"
         if why:
             refused.append(
-                f"{key}: was {_text(was)}, and cannot become {_text(now)}: {why}. {_NEW_RUN}"
+                f"{key}: was {_text(was)}, and cannot become {_text(now)}: {why}. {_FORK}"
             )
-    if refused:
+    return refused
+
+
+def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
+    """The differences, unless one of them needs a fork."""
+    changes = differences(before, after)
+    if refused := refusals(changes):
         raise RecipeError(*refused)
     return changes
 
@@ -155,12 +173,13 @@ def check_encoder(experiment: Experiment) -> None:
     now = open_data(resolve(experiment.recipe), None)[1].schema
     if identity(now.encoder) != identity(experiment.data.schema.encoder):
         raise RecipeError(
-            f"data.tokenizer: this is not the one that the run began with. {_NEW_RUN}"
+            "data.tokenizer: this is not the one that the run began with, so its ids would mean "
+            "something else. Start a new run, and choose among its weights with [warm_start]."
         )
 
 
-def check_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
-    """Refuse a state that does not have the checkpoint's arrays, and show the difference."""
+def unlike_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> list[str]:
+    """A line for each array that the checkpoint and the wanted state do not have alike."""
     stored, wanted = (
         {
             name: form
@@ -174,14 +193,17 @@ def check_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
         return f"{arrays[name]['dtype']}{arrays[name]['shape']}" if name in arrays else "absent"
 
     names = [name for name in {**stored, **wanted} if stored.get(name) != wanted.get(name)]
-    lines = [f"  {name}: was {form(stored, name)}, is now {form(wanted, name)}" for name in names]
-    if lines:
+    return [f"  {name}: was {form(stored, name)}, is now {form(wanted, name)}" for name in names]
+
+
+def check_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
+    if lines := unlike_arrays(checkpoint, wanted):
         more = [f"  and {len(lines) - 10} more"] if len(lines) > 10 else []
         raise InputError(
             f"The model, optimizer or targets no longer have the arrays of {checkpoint.folder}:",
             *lines[:10],
             *more,
-            _NEW_RUN,
+            _FORK,
         )
 
 
@@ -194,17 +216,18 @@ def report(changes: Changes, before: schema.Recipe, experiment: Experiment, step
             f"run.skip_steps: the run has already trained step {past[0][0]}. To undo that, resume "
             "an earlier checkpoint with --dir NEW."
         )
-    if not any(key.startswith(("run.steps", "run.epochs", "optimizer.")) for key in changes):
+    if not any(
+        key.startswith(("run.steps", "run.epochs", "run.tokens", "optimizer.")) for key in changes
+    ):
         return
-    old = before.optimizer
     last = experiment.steps - 1
-    now, end = (_rate(experiment.recipe.optimizer, at) for at in (step, last))
+    now, end = (_rate(experiment.recipe, at) for at in (step, last))
     notices.say(
-        f"Learning rate at step {step + 1}: was {_rate(old, step):.4g}, is now {now:.4g}; at the "
-        f"end, {end:.4g}."
+        f"Learning rate at step {step + 1}: was {_rate(before, step):.4g}, is now {now:.4g}; at "
+        f"the end, {end:.4g}."
     )
     schedule = experiment.recipe.optimizer.schedule
-    if schedule and schedule.steps and schedule.steps < experiment.steps:
+    if schedule and not schedule.cooldown and schedule.steps and schedule.steps < experiment.steps:
         tell = notices.say if end else notices.warn
         tell(
             f"The schedule keeps its length of {schedule.steps} steps, and the rate then stays at "
@@ -225,9 +248,12 @@ def report_machine(checkpoint: Checkpoint, origin: Mapping[str, Any]) -> None:
         )
 
 
-def _rate(optimizer: schema.Optimizer, step: int) -> float:
-    schedule = build_schedule(optimizer.schedule or schema.Schedule())
-    return float((optimizer.learning_rate or 0) * schedule(step))
+def _rate(recipe: schema.Recipe, step: int) -> float:
+    schedule = rate_schedule(recipe.optimizer.schedule or schema.Schedule(), "optimizer")
+    curve = read_curves(recipe).get("optimizer.learning_rate")
+    return float(
+        (curve.at(step) if curve else recipe.optimizer.learning_rate or 0) * schedule(step)
+    )
 
 
 def _text(value: Any) -> str:

@@ -1,9 +1,8 @@
 """The components that [model], [data] and [task] name, found and checked but not yet built."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,13 +12,12 @@ from trainer.config.errors import RecipeError
 from trainer.config.schema import Component, Lora, Model, Recipe
 from trainer.core.assembly import plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
-from trainer.core.data.plugin import PluginData
+from trainer.core.learner.curves import Curve
 from trainer.core.learner.task import Context, FullTask
 from trainer.core.loop import hooks
 from trainer.core.parameters.adapters.linen import LinenModel
 from trainer.core.parameters.lora import add_adapters
 from trainer.core.parameters.network import Network
-from trainer.core.protocols.data import DataKind, Factory
 from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.model import HasDefaults
 from trainer.core.protocols.spec import DataSpec
@@ -34,6 +32,8 @@ BUILT_IN = {
         "chat": "trainer.core.data.chat:ChatData",
         "images": "trainer.core.data.images:ImageData",
         "examples": "trainer.core.data.examples:ExampleData",
+        "tokens": "trainer.core.data.tokens:TokenData",
+        "mixture": "trainer.core.data.mixture:Mixture",
         "stream": "trainer.core.data.stream:StreamData",
     },
     "model": {
@@ -76,11 +76,11 @@ def read_model(table: Model, key: str = "model") -> Bound:
     factory = plugins.resolve(table.kind, f"{key}.kind", BUILT_IN["model"])
     supplied = ["rngs", "spec", *(("parent", "name") if _is_linen(factory) else ())]
     supplied += ["key"] * _takes_key(factory, table.arguments)
-    supplied += ["hardware"] * _is_annotated(factory, "hardware", Hardware)
+    supplied += ["hardware"] * is_annotated(factory, "hardware", Hardware)
     return _bind(factory, table, key, supplied)
 
 
-def _is_annotated(factory: Any, argument: str, kind: type) -> bool:
+def is_annotated(factory: Any, argument: str, kind: type) -> bool:
     """Whether it has this argument with one of our types, so that it is no plain setting."""
     wanted = parameters_of(factory).get(argument) if callable(factory) else None
     return wanted is not None and kind.__name__ in str(wanted.annotation)
@@ -90,37 +90,6 @@ def _takes_key(factory: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether its `key` is for a random key, rather than a setting with a default."""
     wanted = parameters_of(factory).get("key") if callable(factory) else None
     return wanted is not None and wanted.default in (wanted.empty, None) and "key" not in arguments
-
-
-def read_data(recipe: Recipe) -> Bound | None:
-    if recipe.data is None or recipe.data.kind is None:
-        return None
-    bound = _bind(find("data", recipe.data.kind), recipe.data, "data", [])
-    names = [n for n in ("source", "eval_source") if _is_annotated(bound.factory, n, Factory)]
-    names = names if is_data_kind(bound.factory) else []
-    inner = {n: _read_inner(bound.arguments[n], f"data.{n}") for n in names if n in bound.arguments}
-    if recipe.data.eval_path and not any(b.asks_for("path") for b in (bound, *inner.values())):
-        raise RecipeError(
-            "data.eval_path: it is given to the source as `path`, which it does not take."
-        )
-    return replace(bound, arguments=bound.arguments | inner)
-
-
-def _read_inner(table: Any, key: str) -> Bound:
-    """A component that is another's argument. Its `kind` may also name a finished object."""
-    if not (isinstance(table, Mapping) and isinstance(table.get("kind"), str)):
-        raise RecipeError(
-            f'{key}: must be a table with a kind, such as {{ kind = "data.py:Pairs" }}.'
-        )
-    found = plugins.resolve(table["kind"], f"{key}.kind")
-    arguments = {name: value for name, value in table.items() if name != "kind"}
-    if isinstance(found, Iterator):
-        raise RecipeError(
-            f"{key}: an iterator can be read only once. Name a function that makes it."
-        )
-    return bind(
-        found if callable(found) else lambda: found, arguments, key, supplied=["shard", "shards"]
-    )
 
 
 def read_task(recipe: Recipe) -> Bound | None:
@@ -197,28 +166,6 @@ def _read_function(
     return _bind(function, table, key, supplied)
 
 
-def guess_data_kind(data: Component, preferred: str | None) -> str:
-    """The kind that the model or task prefers, unless a `label` or the path says otherwise."""
-    if preferred and "label" not in data.arguments:
-        return preferred
-    path = Path(str(data.arguments.get("path", "")))
-    is_folder = "path" in data.arguments and path.is_dir()
-    if "source" in data.arguments:
-        return "examples"
-    if is_folder and not any(path.glob("*.npy")) and any(p.is_dir() for p in path.iterdir()):
-        return "images"
-    return "arrays" if path.suffix == ".npz" or is_folder else "table"
-
-
-def is_data_kind(factory: Any) -> bool:
-    """Whether it opens and splits its own data, unlike a plain source of examples."""
-    return isinstance(factory, DataKind) and not hasattr(factory, "__getitem__")
-
-
-def build_data(data: Bound) -> DataKind:
-    return data() if is_data_kind(data.factory) else PluginData(data)
-
-
 def build_task(
     task: Bound | None, losses: Mapping[str, Bound], spec: DataSpec | None, batch_size: int
 ) -> FullTask:
@@ -229,7 +176,11 @@ def build_task(
     if isinstance(env := task.arguments.get("env"), str) and ":" in env:
         found = plugins.resolve(env, "task.env")
         offered["env"] = found() if callable(found) else found
-    return FullTask(task(**offered), functions)
+    curves = {name: each for name, each in task.arguments.items() if isinstance(each, Curve)}
+    offered = {name: value for name, value in offered.items() if task.asks_for(name)}
+    make = partial(task.factory, **task.arguments | offered)
+    first = make(**{name: curve.at(0) for name, curve in curves.items()})
+    return FullTask(first, functions, make if curves else None)
 
 
 def needs_data(model: Bound) -> bool:
@@ -246,7 +197,7 @@ def build_network(
     def build(key: jax.Array) -> Any:
         rngs = nnx.Rngs(key)
         offered: dict[str, Any] = {"key": key} if _takes_key(model.factory, model.arguments) else {}
-        if _is_annotated(model.factory, "hardware", Hardware):
+        if is_annotated(model.factory, "hardware", Hardware):
             offered["hardware"] = hardware or Hardware()
         made = model(rngs=rngs, spec=spec, **offered)
         if lora:

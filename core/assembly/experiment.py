@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,12 +11,14 @@ from trainer.config.errors import Problems, RecipeError
 from trainer.core.assembly import components, optimizers
 from trainer.core.assembly.arguments import Bound
 from trainer.core.assembly.objectives import build_objectives
-from trainer.core.assembly.resolve import Resolved, open_data, resolve_components, settle
+from trainer.core.assembly.resolve import Resolved, open_data, own_name, resolve_components, settle
 from trainer.core.assembly.settings import Settings, settings_of
 from trainer.core.assembly.targets import build_targets, build_teachers
+from trainer.core.data.inputs import content_of
 from trainer.core.devices import machine
 from trainer.core.devices.rules import find_splits
 from trainer.core.devices.sharding import Layout
+from trainer.core.learner.curves import Curve
 from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.guard import Guard
 from trainer.core.learner.step import Learner
@@ -29,6 +31,22 @@ from trainer.core.protocols.model import HasShardingRules
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.sparse.optimizer import optimizer_of
 from trainer.core.storage.formats import FORMAT
+from trainer.core.storage.metadata import Seen
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a run has from before this launch.
+
+    Attributes:
+        schema: That which the data must still fit, if the run goes on with the data that it had.
+        inherited: Otherwise, the encoder that its first weights were trained with.
+    """
+
+    schema: DataSchema | None = None
+    inherited: Inherited | None = None
+    initial_format: int = FORMAT
+    seen: Seen = field(default_factory=Seen)
 
 
 @dataclass(frozen=True)
@@ -51,6 +69,31 @@ class Experiment:
     counted: int
     hooks: list[Callable[..., Any]]
     logger: Callable[..., Any] | None
+    curves: Mapping[str, Curve]
+    past: Past
+
+    @property
+    def tokens_per_step(self) -> int:
+        return (
+            self.learner.model_and_task.task.tokens_per_example or 0
+        ) * self.recipe.run.batch_size
+
+    @property
+    def offset(self) -> int:
+        """How many examples further on it stands in its data than its steps alone would say."""
+        return self.past.seen.examples - self.past.seen.step * self.recipe.run.batch_size
+
+    def settings_at(self, step: int) -> dict[str, float]:
+        """For the log: this step's scheduled values, and the tokens so far."""
+        values = {curve.key: curve.at(step - 1) for curve in self.curves.values()}
+        if self.tokens_per_step:
+            seen = self.past.seen
+            values["tokens"] = seen.tokens + (step - seen.step) * self.tokens_per_step
+        return values
+
+    @property
+    def own_metric(self) -> str:
+        return own_name(self.recipe.eval.metric or "", self.recipe, self.data)
 
     @property
     def network(self) -> Network:
@@ -58,7 +101,9 @@ class Experiment:
 
     @cached_property
     def settings(self) -> Settings:
-        return settings_of(self.recipe, self.steps, evaluates=bool(self.data.heldout or self.hooks))
+        return settings_of(
+            self.recipe, self.steps, bool(self.data.heldout or self.data.sets or self.hooks)
+        )
 
     def with_table(self, table: str, other: schema.Recipe) -> ModelAndTask:
         """Its model and task as they would be with this table from an `other` recipe."""
@@ -75,29 +120,34 @@ class Experiment:
         """What a run folder records, so that some commands need not run the model's code."""
         learnable = [p for p in self.network.parameters if p.learnable]
         parameters = {p.name: {"names": list(p.names), "shape": list(p.shape)} for p in learnable}
-        return {"steps": self.steps, "counted": self.counted, "parameters": parameters}
+        paths = {each.name: each.path for each in self.recipe.eval.sets or ()}
+        return {
+            "steps": self.steps,
+            "counted": self.counted,
+            "parameters": parameters,
+            "seen": self.past.seen,
+            "tokens_per_step": self.tokens_per_step,
+            "eval_sets": {name: content_of(path) for name, path in paths.items()},
+        }
 
 
 def assemble(
-    resolved: Resolved,
-    stored: DataSchema | None = None,
-    inherited: Inherited | None = None,
-    initial_format: int = FORMAT,
-    layout: Layout | None = None,
+    resolved: Resolved, past: Past | None = None, layout: Layout | None = None
 ) -> Experiment:
     """Open the data, trace the model and set up its optimizer.
 
-    A resumed run gives its `stored` schema, and its `initial_format`. The `layout` is by
-    default the one that the recipe asks of this machine.
+    The `layout` is by default the one that the recipe asks of this machine.
     """
+    past = past or Past()
     layout = layout or machine.find_layout(resolved.recipe.devices)
     _check_batch(resolved.recipe.run, layout.shards)
-    recipe, data, task = open_data(resolved, stored, inherited)
-    recipe, steps = settle(recipe, data, task)
+    recipe, data, task = open_data(resolved, past.schema, past.inherited)
+    recipe, steps = settle(recipe, data, task, past.seen)
     model_and_task, layout = build_model_and_task(resolved, data.schema.spec, task, layout)
     network = model_and_task.network
 
     problems = Problems()
+    initial_format = past.initial_format
     learnable = [p for p in network.parameters if p.learnable]
     frozen: set[str] = set()
     with problems.collect():
@@ -107,13 +157,18 @@ def assemble(
         uncounted = frozen | select(learnable, recipe.params.exclude, "params.exclude")
     with problems.collect():
         optimizer = optimizers.build_optimizer(
-            recipe.optimizer, network.parameters, frozen, initial_format
+            recipe.optimizer,
+            network.parameters,
+            frozen,
+            initial_format,
+            resolved.curves,
+            recipe.params.layer_decay,
         )
         # A run of format 1 has whole copies of its tables' averages, and goes on with them.
         targets = build_targets(
             recipe, model_and_task, frozen, optimizer.partly_updated if initial_format > 1 else ()
         )
-    if recipe.eval.metric and data.heldout is None and not resolved.hooks:
+    if recipe.eval.metric and not (data.heldout or data.sets or resolved.hooks):
         problems.add(
             "eval.metric", "there is no held-out data. Set data.holdout or data.eval_path."
         )
@@ -149,6 +204,8 @@ def assemble(
         counted,
         hooks,
         resolved.logger,
+        resolved.curves,
+        past,
     )
 
 

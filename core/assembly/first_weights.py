@@ -11,6 +11,7 @@ import numpy as np
 from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.assembly import components
+from trainer.core.assembly.carrying import say_groups, sort_arrays
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.host import notices
 from trainer.core.host.tensors import Tensor, metadata_of, open_safetensors
@@ -23,7 +24,7 @@ from trainer.core.storage.stored import StoredRun, lora_scale_in
 
 def first_weights(experiment: Experiment) -> dict[str, HostWeights]:
     """Those that are not drawn at random, for "model" and for teachers."""
-    found = {"model": _models_weights(experiment), **_teachers_weights(experiment)}
+    found = {"model": _models_weights(experiment), **teachers_weights(experiment)}
     return {name: weights for name, weights in found.items() if weights}
 
 
@@ -74,8 +75,11 @@ def _teacher_runs(recipe: schema.Recipe) -> dict[str, StoredRun]:
         raise RecipeError(f"targets: {error}") from None
 
 
-def with_teachers(recipe: schema.Recipe) -> schema.Recipe:
-    """The recipe with each teacher's [model] written out, so that it needs no other run."""
+def with_teachers(recipe: schema.Recipe, is_trained: bool | None = None) -> schema.Recipe:
+    """The recipe with each teacher's [model] written out, so that it needs no other run.
+
+    `is_trained` says whether its task starts from trained weights; by default, a warm start does.
+    """
     for name, run in _teacher_runs(recipe).items():
         form = {
             "model": run.recipe_at(run.step_of(None)).as_dict()["model"],
@@ -84,7 +88,8 @@ def with_teachers(recipe: schema.Recipe) -> schema.Recipe:
         recipe = recipe.with_defaults(
             {f"targets.{name}.{key}": value for key, value in form.items()}
         )
-    return recipe.with_defaults(wished_targets(recipe))
+    is_trained = bool(recipe.warm_start) if is_trained is None else is_trained
+    return recipe.with_defaults(wished_targets(recipe) if is_trained else {})
 
 
 def wished_targets(recipe: schema.Recipe, only: Collection[str] | None = None) -> dict[str, Any]:
@@ -92,17 +97,17 @@ def wished_targets(recipe: schema.Recipe, only: Collection[str] | None = None) -
 
     Otherwise it finds those weights by turning the adapters off.
     """
-    if not (recipe.lora and recipe.warm_start and recipe.task.kind):
+    if not (recipe.lora and recipe.task.kind):
         return {}
     wishes = components.defaults_from(components.find("task", recipe.task.kind), recipe.task)
     names = [key.removeprefix("targets.") for key in wishes if key.startswith("targets.")]
     return {f"targets.{n}": wishes[f"targets.{n}"] for n in names if only is None or n in only}
 
 
-def _teachers_weights(experiment: Experiment) -> dict[str, HostWeights]:
+def teachers_weights(experiment: Experiment, known: Collection[str] = ()) -> dict[str, HostWeights]:
     found = {}
     for name, settings in experiment.recipe.targets.items():
-        if settings.path:
+        if settings.path and name not in known:
             target = experiment.learner.targets[name]
             lora = experiment.recipe.lora
             offered = _read_source(settings, f"targets.{name}", None if target.network else lora)
@@ -221,26 +226,23 @@ def _renamed(offered: HostWeights, rules: Mapping[str, str]) -> dict[str, str]:
 
 
 def _take(offered: HostWeights, wanted: list[Parameter], source: str, key: str) -> HostWeights:
-    found = {p: name for p in wanted for name in reversed(p.names) if name in offered}
+    sources = {p.name: name for p in wanted for name in reversed(p.names) if name in offered}
+    shapes = {p.name: p.shape for p in wanted}
+    found = sort_arrays({name: a.shape for name, a in offered.items()}, shapes, sources)
     if unlike := [
-        f"{p.name} is {offered[name].shape} there and {p.shape} here"
-        for p, name in found.items()
-        if offered[name].shape != p.shape
+        f"{name} is {offered[stored].shape} there and {shapes[name]} here"
+        for name, stored in sources.items()
+        if name not in found.kept
     ]:
         raise RecipeError(f"{key}: {listing(unlike, 5)}. Leave them out with warm_start.exclude.")
-    if not found:
+    if not sources:
         raise RecipeError(
             f"{key}: {source} has none of the weights wanted. It has: {listing(offered, 6)}."
         )
-    groups = {
-        "loaded": [p.name for p in found],
-        "missing, left random": [p.name for p in wanted if p not in found],
-        "unused": [name for name in offered if name not in found.values()],
+    groups = {"loaded": found.kept, "missing, left random": found.made, "unused": found.dropped}
+    say_groups(f"First weights from {source}:", groups)
+    return {
+        p.name: offered[sources[p.name]].astype(p.dtype, copy=False)
+        for p in wanted
+        if p.name in sources
     }
-    lines = [
-        f"  {len(names)} {what}"
-        + (f": {listing(names, 3 if len(names) > 8 else 8)}" if names else "")
-        for what, names in groups.items()
-    ]
-    notices.say("\n".join([f"First weights from {source}:", *lines]))
-    return {p.name: offered[name].astype(p.dtype, copy=False) for p, name in found.items()}

@@ -17,7 +17,7 @@ from trainer.core.host import files
 from trainer.core.parameters.network import adapter_for
 
 # The places at which an object is short for a table with that kind.
-_COMPONENTS = ("model", "task", "optimizer", "source", "eval_source", "logger")
+_COMPONENTS = ("model", "task", "optimizer", "source", "eval_source", "logger", "schedule")
 _LISTS = ("losses", "hooks", "augment")
 _PLAIN = (str, int, float, type(None))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,13 +13,18 @@ from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError, listing, suggestion
 from trainer.core.assembly import optax_rules, plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
+from trainer.core.assembly.curves import following, of_table, own_function
+from trainer.core.assembly.layer_decay import layer_scales
 from trainer.core.host import notices
+from trainer.core.learner.curves import Curve
 from trainer.core.learner.optimizer import Group, Optimizer
 from trainer.core.learner.schedules import build_schedule
 from trainer.core.parameters.names import Parameter, select
 from trainer.core.sparse.optimizer import RowGroup, optimizer_of
 from trainer.core.sparse.rows import ROW_RULES, RowRule
 from trainer.core.storage.formats import FORMAT
+
+_OURS = ("learning_rate", "clip_value")  # The floats of a rule that are not its own arguments.
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Rule:
     bound: Bound
     settings: schema.Rule
     names_kind: bool = True
+    curves: Mapping[str, Curve] = field(default_factory=dict)
 
     @cached_property
     def by_rows(self) -> bool:
@@ -40,14 +46,18 @@ class Rule:
     def rate_is_a_factor(self) -> bool:
         return _rate_is_a_factor(self.bound.factory)
 
-    def make(self, members: Sequence[Parameter], initial_format: int, rate: Any) -> Any:
-        """The rule at this rate. One that takes no rate has its updates scaled by it."""
-        factory = self.bound.factory
+    def make(self, members: Sequence[Parameter], initial_format: int, rate: Any, **now: Any) -> Any:
+        """The rule at this rate, with the values that its scheduled arguments have `now`.
+
+        One that takes no rate has its updates scaled by it.
+        """
+        bound = replace(self.bound, arguments=self.bound.arguments | now)
+        factory = bound.factory
         factor = rate / (self.settings.learning_rate or 1)
         arguments = optax_rules.step_arguments(
-            factory, self.bound.arguments, members, factor, initial_format
+            factory, bound.arguments, members, factor, initial_format
         )
-        made = optax_rules.mended(factory, self.bound(learning_rate=rate, **arguments))
+        made = optax_rules.mended(factory, bound(learning_rate=rate, **arguments))
         if not (self.by_rows or isinstance(made, optax.GradientTransformation)):
             raise RecipeError(f"{self.key}.kind: it must return an optax.GradientTransformation.")
         return (
@@ -61,7 +71,7 @@ def read_rules(settings: schema.Optimizer) -> tuple[tuple[Rule, ...], dict[str, 
     rules = []
     defaults = {}
     with problems.collect():
-        rate = _default_rate(_find(settings.kind, "optimizer.kind"))
+        rate = _default_rate(find_rule(settings.kind, "optimizer.kind"))
         unset = {"learning_rate": rate, "schedule": schema.Schedule()}
         settings = settings.model_copy(
             update={k: v for k, v in unset.items() if getattr(settings, k) is None}
@@ -95,9 +105,13 @@ def build_optimizer(
     parameters: Sequence[Parameter],
     frozen: set[str],
     initial_format: int = FORMAT,
+    curves: Mapping[str, Curve] | None = None,
+    layer_decay: schema.LayerDecay | None = None,
 ) -> Optimizer:
     problems = Problems()
-    rules, _ = read_rules(settings)
+    curves = dict(curves or {})
+    clip_norm = curves.pop("optimizer.clip_norm", settings.clip_norm)
+    rules = _with_curves(read_rules(settings)[0], settings, curves)
     learnable = [p for p in parameters if p.learnable]
     trained = [p for p in learnable if p.name not in frozen]
     if not trained:
@@ -124,15 +138,43 @@ def build_optimizer(
     with problems.collect():
         groups = _groups("main", rules[0], trained, None, initial_format) | groups
     problems.raise_any()
-    return optimizer_of(groups, settings.clip_norm)
+    if layer_decay:
+        scales = layer_scales(layer_decay, learnable, [rule.kind for rule in rules])
+        groups = {label: replace(group, scales=scales) for label, group in groups.items()}
+    return optimizer_of(groups, clip_norm)
+
+
+def _with_curves(
+    rules: Sequence[Rule], settings: schema.Optimizer, curves: Mapping[str, Curve]
+) -> list[Rule]:
+    """A group follows those of the main rule's curves whose keys it would inherit."""
+    main = of_table(curves, "optimizer")
+    found = [replace(rules[0], curves=main)]
+    for rule, group in zip(rules[1:], settings.groups, strict=True):
+        own = group.model_dump(exclude_none=True)
+        names = [
+            n for n in main if n not in own and (rule.kind == settings.kind or n == "learning_rate")
+        ]
+        found.append(replace(rule, curves={n: main[n] for n in names} | of_table(curves, rule.key)))
+    for rule in found:
+        following(rule.bound, {n: c for n, c in rule.curves.items() if n not in _OURS})
+    return found
+
+
+def rate_schedule(settings: schema.Schedule, key: str) -> optax.Schedule:
+    if ":" not in settings.kind:
+        return build_schedule(settings)
+    bound = own_function(settings.kind, settings.arguments, f"{key}.schedule", "steps")
+    length = {"steps": settings.steps} if bound.asks_for("steps") else {}
+    return build_schedule(settings, partial(bound.partial, **length))
 
 
 def _group_rule(key: str, kind: str, group: schema.Group, main: schema.Optimizer) -> Rule:
     same = kind == main.kind
     inherited = ("learning_rate", "schedule", *(("clip_value", "bounds") if same else ()))
     unset = {name: getattr(main, name) for name in inherited if getattr(group, name) is None}
-    factory = _find(kind, f"{key}.kind")
-    main_factory = _find(main.kind, "optimizer.kind")
+    factory = find_rule(kind, f"{key}.kind")
+    main_factory = find_rule(main.kind, "optimizer.kind")
     factors = [each in optax_rules.RATE_IS_A_FACTOR for each in (factory, main_factory)]
     if "learning_rate" in unset and factors[0] != factors[1]:
         unset["learning_rate"] = _default_rate(factory)  # A factor is no rate, nor a rate a factor.
@@ -147,7 +189,7 @@ def _rule(
     settings: schema.Rule,
     names_kind: bool = True,
 ) -> Rule:
-    factory = _find(kind, f"{key}.kind")
+    factory = find_rule(kind, f"{key}.kind")
     for_schedule = optax_rules.schedule_arguments(
         factory, settings.schedule or schema.Schedule(), key
     )
@@ -166,7 +208,7 @@ def _rule(
     return Rule(key, kind, bound, settings, names_kind)
 
 
-def _find(kind: str, key: str) -> Callable[..., Any]:
+def find_rule(kind: str, key: str) -> Callable[..., Any]:
     name = re.sub(r"^(optax[.:])?(contrib[.:])?", "", kind)
     if name in optax_rules.REFUSED:
         raise RecipeError(f"{key}: {name} cannot work here: {optax_rules.REFUSED[name]}.")
@@ -202,7 +244,9 @@ def _groups(
         if rule.rate_is_a_factor and (own is None or own.learning_rate is None):
             rate = optax_rules.DEFAULT_RATE * (settings.learning_rate or 0)
             settings = settings.model_copy(update={"learning_rate": rate})
-        default = Rule(rule.key, "sparse_adam", bound, settings)
+        taken = (*_OURS, *(own.arguments if own else ()))
+        curves = {name: curve for name, curve in rule.curves.items() if name in taken}
+        default = Rule(rule.key, "sparse_adam", bound, settings, curves=curves)
         shares = {label: (rule, dense), f"{label}_tables": (default, tables)}
     return {name: _group(*share, initial_format) for name, share in shares.items() if share[1]}
 
@@ -210,7 +254,7 @@ def _groups(
 def _group(rule: Rule, members: list[Parameter], initial_format: int) -> Group:
     settings = rule.settings
     assert settings.learning_rate is not None and settings.schedule is not None
-    schedule = build_schedule(settings.schedule)
+    schedule = rate_schedule(settings.schedule, rule.key)
     warmup = settings.schedule.warmup_steps
     if caution := optax_rules.FRAGILE.get(rule.bound.factory):
         notices.warn(f"{rule.key}: {rule.kind} {caution}.")
@@ -228,4 +272,5 @@ def _group(rule: Rule, members: list[Parameter], initial_format: int) -> Group:
         clip_value=settings.clip_value,
         bounds=(settings.bounds[0], settings.bounds[1]) if settings.bounds else None,
         knows_rate=rule.bound.asks_for("learning_rate"),
+        curves=rule.curves,
     )

@@ -58,7 +58,8 @@ def plugin_files(recipe: Recipe) -> dict[str, str]:
     """The recipe's import paths that name a file, by dotted key."""
     flat = flatten(recipe.as_dict()).items()
     tables = r"\w+|(optimizer\.groups|losses|eval\.hooks|augment)\.\d+|targets\.[\w-]+\.model"
-    tables += r"|data\.(eval_)?source|log\.logger"
+    tables += r"|(data|(data\.sources|eval\.sets)\.\d+)(\.(eval_)?source)?|log\.logger"
+    tables += r"|schedules\.\d+|optimizer(\.groups\.\d+)?\.schedule"
     key_of_a_table = rf"({tables})\.({'|'.join(IMPORT_KEYS)})"
     return {k: v for k, v in flat if re.fullmatch(key_of_a_table, k) and file_of(v)}
 

@@ -13,23 +13,33 @@ import numpy as np
 
 from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError
+from trainer.config.overrides import apply_overrides
 from trainer.config.schema import Recipe
+from trainer.config.validation import validate
 from trainer.core.assembly import components, optimizers
-from trainer.core.assembly.arguments import Bound, parameters_of
+from trainer.core.assembly.arguments import Bound
+from trainer.core.assembly.curves import following, of_table, read_curves
+from trainer.core.assembly.data import data_defaults, open_as, read_data, read_sets
 from trainer.core.assembly.logger import read_logger
 from trainer.core.host import notices
+from trainer.core.learner.curves import Curve
 from trainer.core.learner.schedules import ENDING
 from trainer.core.learner.task import FullTask
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inherited
 from trainer.core.protocols.model import Pinned
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.protocols.task import HasLabel, HasSpec, Prepares
+from trainer.core.storage.metadata import Seen
 from trainer.core.tasks.supervised import takes
 
 
 @dataclass(frozen=True)
 class Resolved:
-    """A recipe beside its components, whose arguments are checked. No data has been read."""
+    """A recipe beside its components, whose arguments are checked. No data has been read.
+
+    Attributes:
+        wishes: What the model and the task would have other tables say, by dotted key.
+    """
 
     recipe: Recipe
     model: Bound
@@ -38,6 +48,8 @@ class Resolved:
     losses: dict[str, Bound]
     hooks: list[Bound]
     augment: list[Bound]
+    curves: dict[str, Curve]
+    wishes: dict[str, Any]
     logger: Callable[..., Any] | None = None
 
     def build_task(self, spec: DataSpec) -> FullTask:
@@ -48,6 +60,7 @@ class Resolved:
 def resolve(recipe: Recipe) -> Resolved:
     """All that training needs. What is wrong with any component is reported together."""
     problems = Problems()
+    recipe = _with_first_values(recipe)
     logger = None
     with problems.collect():
         resolved = resolve_components(recipe)
@@ -55,7 +68,7 @@ def resolve(recipe: Recipe) -> Resolved:
         _, defaults = optimizers.read_rules(recipe.optimizer)
     with problems.collect():
         logger = read_logger(recipe.log.logger) if recipe.log.logger else None
-    if recipe.run.steps is None and recipe.run.epochs is None:
+    if not (recipe.run.steps or recipe.run.epochs or recipe.run.tokens):
         problems.add(
             "run.steps", "is required to train. Add steps = 1000, or epochs = 10, to [run]."
         )
@@ -67,6 +80,20 @@ def resolve(recipe: Recipe) -> Resolved:
     metric = (recipe.eval.metric or "").removeprefix("eval/") or (recipe.eval.patience and "loss")
     recipe = resolved.recipe.with_defaults(defaults).with_values({"eval.metric": metric})
     return replace(resolved, recipe=recipe, logger=logger)
+
+
+def _with_first_values(recipe: Recipe) -> Recipe:
+    """The recipe with a value for each scheduled key. All its points must be valid there."""
+    curves = read_curves(recipe)
+    for key, curve in curves.items():
+        values = [value for _, value in curve.points] or [curve.at(0)]
+        for value in {min(values), max(values)}:
+            with_it = validate(apply_overrides(recipe.as_dict(), {key: value}))
+            if key.startswith("optimizer."):
+                optimizers.read_rules(with_it.optimizer)
+            elif not key.startswith("targets."):
+                resolve_components(with_it.with_defaults({k: c.at(0) for k, c in curves.items()}))
+    return recipe.with_defaults({key: curve.at(0) for key, curve in curves.items()})
 
 
 def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
@@ -81,6 +108,12 @@ def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
     return recipe.with_defaults(model.defaults), model, wishes
 
 
+def read_wishes(recipe: Recipe) -> dict[str, Any]:
+    """The kind of data that the task prefers. A stored recipe holds the other wishes itself."""
+    task = components.find("task", recipe.task.kind) if recipe.task.kind else None
+    return components.defaults_from(task, recipe.task)
+
+
 def resolve_components(recipe: Recipe) -> Resolved:
     """The model, the data and the task, each of which may bring defaults for the others."""
     problems = Problems()
@@ -92,9 +125,13 @@ def resolve_components(recipe: Recipe) -> Resolved:
             wishes |= components.defaults_from(
                 components.find("task", recipe.task.kind), recipe.task
             )
+    curves = read_curves(recipe)
+    data = None
     with problems.collect():
-        recipe = recipe.with_defaults(_data_defaults(recipe, wishes))
-        data = components.read_data(recipe)
+        if recipe.data:
+            defaults = data_defaults(recipe.data, wishes)
+            recipe = recipe.with_defaults(defaults | ({"task.kind": None} if recipe.losses else {}))
+            data = read_data(recipe.data, wishes, curves) if recipe.data else None
     with problems.collect():
         task = components.read_task(recipe)
     with problems.collect():
@@ -106,22 +143,13 @@ def resolve_components(recipe: Recipe) -> Resolved:
     problems.raise_any()
     parts = [part for part in (data, task, *losses.values(), *hooks, *augment) if part]
     defaults = {key: value for part in parts for key, value in part.defaults.items()}
-    return Resolved(recipe.with_defaults(defaults), model, data, task, losses, hooks, augment)
-
-
-def _data_defaults(recipe: Recipe, wishes: dict[str, Any]) -> dict[str, Any]:
-    if (data := recipe.data) is None:
-        return {}
-    kind = data.kind or components.guess_data_kind(data, wishes.get("data.kind"))
-    factory = components.find("data", kind)
-    defaults = {"data.kind": kind, "data.holdout": 0.2, "data.split": "random"}
-    if components.is_data_kind(factory):  # A plain source's keys may mean anything.
-        keys = [f"data.{name}" for name in parameters_of(factory)]
-        defaults |= components.defaults_from(factory, data)
-        defaults |= {key: wishes[key] for key in keys if key in wishes}
-    if recipe.losses:
-        defaults.pop("task.kind", None)
-    return defaults | ({"data.holdout": None} if data.eval_path else {})
+    if task:
+        task = following(task, of_table(curves, "task"))
+    for index, prefix in enumerate(losses):
+        losses[prefix] = following(losses[prefix], of_table(curves, f"losses.{index}"))
+    augment = [following(a, of_table(curves, f"augment.{i}")) for i, a in enumerate(augment)]
+    recipe = recipe.with_defaults(defaults)
+    return Resolved(recipe, model, data, task, losses, hooks, augment, curves, wishes)
 
 
 @dataclass(frozen=True)
@@ -152,6 +180,8 @@ def open_data(
     if resolved.data is None or settings is None:
         if bound is None or not makes_own_data(bound):
             raise RecipeError('data: is required to train. Add [data] with path = "...".')
+        if recipe.eval.sets:
+            raise RecipeError("eval.sets: this task has no [data], so it cannot score a file.")
         task = resolved.build_task(DataSpec({}))
         count = task.episodes if task.evaluates else 0
         spec = task.own.spec if isinstance(task.own, HasSpec) else None
@@ -161,7 +191,6 @@ def open_data(
     label = bound.factory.label if bound and isinstance(bound.factory, HasLabel) else None
     model = resolved.model.factory
     request = DataRequest(
-        **settings.model_dump(include={*schema.Data.model_fields} - {"kind"}, exclude_none=True),
         label=label,
         scale_label=not (bound or resolved.losses) or label is not None,
         # What a function will build cannot be known before it has the data's form.
@@ -170,9 +199,11 @@ def open_data(
         ignored_label=bound.arguments.get("ignore_label") if bound and label else None,
         schema=stored,
         inherited=inherited,
+        seed=recipe.run.seed,
     )
-    data = components.build_data(resolved.data).open(request)
+    data = open_as(settings, resolved.data, request)
     if bound or resolved.losses:
+        data = replace(data, sets=read_sets(recipe, resolved.wishes, data))
         return recipe, data, resolved.build_task(data.schema.spec)
     y = data.schema.spec.example.get("y")
     kind = "classification" if y is not None and y.dtype.kind in "iub" else "regression"
@@ -181,20 +212,38 @@ def open_data(
     return open_data(resolve_components(recipe.with_values({"task.kind": kind})), stored, inherited)
 
 
-def settle(recipe: Recipe, data: Dataset, task: FullTask) -> tuple[Recipe, int]:
+def settle(recipe: Recipe, data: Dataset, task: FullTask, seen: Seen) -> tuple[Recipe, int]:
     """The recipe with the defaults that depend on the data and the task, and its steps."""
-    run = recipe.run
-    if not (steps := run.steps):
-        if data.stream:
-            raise RecipeError("run.epochs: a stream has no length. Give run.steps.")
-        if data.train is None or run.epochs is None:
-            raise RecipeError("run.epochs: this task has no data to pass over. Give run.steps.")
-        examples = run.epochs * (data.epoch or len(data.train))
-        steps = max(math.ceil(round(examples / run.batch_size, 6)), 1)
-        if steps >= 2**31:
-            raise RecipeError(f"run.epochs: that is {steps:,} steps, and the limit is 2**31 - 1.")
-    lengths = {f"{key}.steps": steps for key, s in recipe.schedules.items() if s.kind in ENDING}
+    steps = recipe.run.steps or seen.step + _steps_left(recipe.run, data, task, seen)
+    if steps >= 2**31:
+        key = "epochs" if recipe.run.epochs else "tokens"
+        raise RecipeError(f"run.{key}: that is {steps:,} steps, and the limit is 2**31 - 1.")
+    ending = [key for key, s in recipe.rate_schedules.items() if s.kind in ENDING or ":" in s.kind]
+    lengths = {f"{key}.steps": steps for key in ending}
     if any(target.final_decay is not None for target in recipe.targets.values()):
         lengths["optimizer.schedule.steps"] = steps  # That decay runs over the schedule's length.
-    mode = task.modes.get(recipe.eval.metric or "")
+    metric = recipe.eval.metric or ""
+    mode = task.modes.get(metric) or task.modes.get(own_name(metric, recipe, data))
     return recipe.with_defaults({**lengths, "eval.mode": mode}), steps
+
+
+def own_name(metric: str, recipe: Recipe, data: Dataset) -> str:
+    """The task's name for a metric, without those of the weights and the set that it is about."""
+    for names in (recipe.eval.also or (), [*data.parts, *data.sets]):
+        first, slash, rest = metric.partition("/")
+        metric = rest if slash and first in names else metric
+    return metric
+
+
+def _steps_left(run: schema.Run, data: Dataset, task: FullTask, seen: Seen) -> int:
+    if run.tokens:
+        if not task.tokens_per_example:
+            raise RecipeError("run.tokens: this task does not count tokens. Give run.steps.")
+        examples = (run.tokens - seen.tokens) / task.tokens_per_example
+    elif data.stream:
+        raise RecipeError("run.epochs: a stream or a mixture has no length. Give run.steps.")
+    elif data.train is None or run.epochs is None:
+        raise RecipeError("run.epochs: this task has no data to pass over. Give run.steps.")
+    else:
+        examples = run.epochs * (data.epoch or len(data.train)) - seen.examples
+    return max(math.ceil(round(examples / run.batch_size, 6)), 0 if seen.step else 1)

@@ -20,6 +20,7 @@ class Settings:
         order: The seed of the examples' order, if they are shuffled.
         finds_microbatches: Whether their number is still to be found, as the fewest that fit.
         evaluated: "model", or the target whose weights are evaluated.
+        also: Others that are scored in each evaluation.
         goal: None unless the `metric` has a mode.
         timeout: The seconds to wait for other processes.
         skip_steps: The first and the last step of each stretch that is not trained on.
@@ -33,6 +34,7 @@ class Settings:
     deterministic: bool
     eval_batch_size: int
     evaluated: str
+    also: list[str]
     metric: str | None
     goal: Goal | None
     cadence: Cadence
@@ -58,6 +60,7 @@ def settings_of(recipe: schema.Recipe, steps: int, evaluates: bool = True) -> Se
         deterministic=recipe.devices.deterministic,
         eval_batch_size=recipe.eval.batch_size or run.batch_size // run.microbatch_count,
         evaluated=recipe.eval.weights,
+        also=recipe.eval.also or [],
         metric=metric,
         goal=Goal(metric, mode, recipe.eval.patience) if metric and mode else None,
         cadence=_cadence(recipe, steps, evaluates),

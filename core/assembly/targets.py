@@ -8,6 +8,7 @@ from typing import Any
 from trainer.config import schema
 from trainer.config.errors import RecipeError
 from trainer.core.assembly import components
+from trainer.core.assembly.curves import of_table, read_curves
 from trainer.core.host import notices
 from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.targets import Target, ema_rate, power_rate
@@ -47,6 +48,7 @@ def build_targets(
 ) -> dict[str, Target]:
     """The tables `by_rows` are averaged lazily."""
     targets = {}
+    curves = read_curves(recipe)
     length = recipe.optimizer.schedule and recipe.optimizer.schedule.steps
     for name, settings in recipe.targets.items():
         key = f"targets.{name}"
@@ -61,7 +63,9 @@ def build_targets(
         if not settings.path:  # A frozen weight never moves, so a copy would only take memory.
             names -= frozen
         copied = [p for p in parameters if p.name in names]
-        every, rate = _MOTIONS[settings.kind](settings, length)
+        every, rate = _MOTIONS[settings.kind](
+            settings.model_copy(update=of_table(curves, key)), length
+        )
         lazy = tuple(p.name for p in copied if rate and p.name in by_rows)
         kind = partial(LazyTarget, tables=lazy) if lazy else Target
         targets[name] = kind(tuple(p.name for p in copied), every, rate, teacher)

@@ -18,8 +18,8 @@ from trainer.core.devices import machine
 from trainer.core.devices.memory import device_bytes
 from trainer.core.devices.sharding import Layout
 from trainer.core.host import notices
-from trainer.core.runs.launch import build, make_plan
-from trainer.core.runs.plan import Plan
+from trainer.core.runs.launch import make_plan
+from trainer.core.runs.plan import Plan, build
 from trainer.core.runs.sizing import Footprint, fewest_microbatches
 
 
@@ -87,17 +87,23 @@ def _describe(footprint: Footprint) -> dict[str, Any]:
         "task": device_bytes(shapes.carry),
         "step": footprint.step,
     }
-    return _example(experiment) | {
-        "recipe": experiment.recipe.as_dict(),
-        "steps": experiment.steps,
-        "devices": machine.describe(experiment.layout.devices),
-        "parameters": [
-            p.as_dict() | {"group": groups.get(p.name, "frozen" if p.learnable else p.role)}
-            for p in experiment.network.parameters
-        ],
-        "total": experiment.counted,
-        "memory": memory | {"total": sum(memory.values())},
-    }
+    usage = experiment.data.usage
+    sources = {"sources": usage(experiment.steps, experiment.settings.batch_size)} if usage else {}
+    return (
+        _example(experiment)
+        | sources
+        | {
+            "recipe": experiment.recipe.as_dict(),
+            "steps": experiment.steps,
+            "devices": machine.describe(experiment.layout.devices),
+            "parameters": [
+                p.as_dict() | {"group": groups.get(p.name, "frozen" if p.learnable else p.role)}
+                for p in experiment.network.parameters
+            ],
+            "total": experiment.counted,
+            "memory": memory | {"total": sum(memory.values())},
+        }
+    )
 
 
 def _example(experiment: Experiment) -> dict[str, Any]:

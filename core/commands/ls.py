@@ -31,7 +31,7 @@ def _runs_in(place: Store) -> Iterator[RunFolder]:
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
     row: dict[str, Any] = {"dir": folder.path, "status": "failed"}
-    row |= dict.fromkeys(("step", "steps", "best", "age", "error"))
+    row |= dict.fromkeys(("step", "steps", "best", "age", "error", "parent"))
     try:
         return row | folder.retrying(lambda: _read(folder))
     except (TrainerError, OSError) as error:
@@ -62,4 +62,5 @@ def _read(folder: RunFolder) -> dict[str, Any]:
         "best": best,
         "age": max(time.time() - max(part.status().modified for part in written), 0),
         "error": error,
+        "parent": metadata.parent and metadata.parent.model_dump(include={"dir", "step"}),
     }

@@ -78,6 +78,8 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
             f"{score[0]:,}{where}"
         )
     lead.append(best.metadata.diverged or f"{best.metadata.counted:,} parameters")
+    if len(runs) == 1 and (parent := best.metadata.parent):
+        lead.append(f"forked from {parent.dir} at step {parent.step:,}")
     title = escape(absolute(path).name)
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
     if len(runs) > 1:
@@ -171,7 +173,11 @@ def _frame(file: Store) -> str:
 def _curve_keys(runs: Sequence[RunSummary], first: str) -> list[str]:
     """The ranking's key, the losses, the other metrics, and then the rate and the norms."""
     keys = {key for run in runs for record in run.history for key in record}
-    keys = {key for key in keys if key != "step" and not key.endswith("_per_second")}
+    keys = {
+        key
+        for key in keys
+        if key not in ("step", "train/tokens") and not key.endswith("_per_second")
+    }
     gauges = {"_rate": 1, "_norm": 2}
     return sorted(keys, key=lambda k: (k != first, k[-5:] != "/loss", gauges.get(k[-5:], 0), k))
 

@@ -1,13 +1,15 @@
 """`resume`: continue a run in its folder, or in a fork of it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from trainer.config.errors import InputError
 from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import Place, user_path
-from trainer.config.recipe import read_recipe
+from trainer.config.recipe import in_recipe, read_recipe
+from trainer.core.assembly import forks
 from trainer.core.commands.closing import explained
 from trainer.core.runs.launch import launch
 from trainer.core.runs.outcome import Controls, Outcome, pass_signal_on
@@ -16,16 +18,37 @@ from trainer.core.storage.stored import StoredRun
 
 
 def resume(
-    run: Place, set: Overrides | None = None, stop_at: int | None = None, dir: Place | None = None
+    run: Place,
+    set: Overrides | None = None,
+    stop_at: int | None = None,
+    dir: Place | None = None,
+    cooldown: int | None = None,
 ) -> Outcome:
-    """Continue a run, or one of its checkpoints, as `trainer resume` does. `dir` forks it."""
-    return pass_signal_on(resume_run(run, parse_overrides(set), dir, Controls(stop_at)))
+    """Continue a run, or one of its checkpoints, as `trainer resume` does.
+
+    Args:
+        dir: Forks it into this folder, where it may take any change.
+        cooldown: The fork's steps, over which its rate falls linearly to 0.
+    """
+    return pass_signal_on(resume_run(run, parse_overrides(set), dir, Controls(stop_at), cooldown))
 
 
 def resume_run(
-    run: Place, overrides: Mapping[str, Any], dir: Place | None, controls: Controls
+    run: Place,
+    overrides: Mapping[str, Any],
+    dir: Place | None,
+    controls: Controls,
+    cooldown: int | None = None,
 ) -> Outcome:
     stored = StoredRun.open(run)
+    if cooldown is not None:
+        if not dir or cooldown < 1:
+            raise InputError("--cooldown: it takes 1 step or more, in a fork. Add --dir NEW.")
+        step = stored.folder.read(
+            "latest" if stored.pinned is None else stored.pinned, lambda checkpoint: checkpoint.step
+        )
+        stored = replace(stored, pinned=step)  # The run may still be training.
+        overrides = {**overrides, **forks.cooldown_keys(stored.recipe, step, cooldown)}
     try:
         return _resume(stored, overrides, dir, controls)
     except InputError as error:
@@ -42,6 +65,9 @@ def _resume(
     before = stored.recipe.eval
     text = None if stored.folder.recipe.exists() else stored.metadata.recipe
     recipe = read_recipe(path, overrides, text)
+    if dir:
+        with in_recipe(path):
+            recipe = recipe.without(forks.stale_keys(stored.recipe, overrides))
     inherits_mode = recipe.eval.mode == before.mode and "eval.mode" not in overrides
     if recipe.eval.metric != before.metric and inherits_mode:
         recipe = recipe.with_values({"eval.mode": None})  # That one belongs to the old metric.

@@ -31,6 +31,9 @@ def recipe_schema() -> dict[str, Any]:
     whole["properties"]["extends"] = _TEXTS
     for name, key in (("Loss", "train"), ("Lora", "train"), ("Lora", "match")):
         tables[name]["properties"][key] = _TEXTS
+    tables["Schedule"]["properties"]["kind"] = {
+        "anyOf": [{"enum": list(schema.RATE_CURVES)}, {"type": "string", "pattern": ":"}]
+    }
     for name in ("Schedule", "Logger"):  # Each may be just its kind.
         tables[name] = {"anyOf": [tables[name]["properties"]["kind"], tables[name]]}
     for name in ("Optimizer", "Group"):
@@ -38,7 +41,9 @@ def recipe_schema() -> dict[str, Any]:
     for name, kinds in components.BUILT_IN.items():
         table = tables[name.title()]
         table["properties"]["kind"]["examples"] = list(kinds)
-        table["allOf"] = [_for_kind(name, kind, table["properties"]) for kind in kinds]
+        table["properties"] |= {"balance": {"type": "boolean"}} if name == "data" else {}
+        closed = [kind for kind in kinds if kind != "mixture"]  # That takes its sources' keys.
+        table["allOf"] = [_for_kind(name, kind, table["properties"]) for kind in closed]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **whole}
 
 

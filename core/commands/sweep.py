@@ -13,8 +13,9 @@ from trainer.core.assembly.experiment import Experiment
 from trainer.core.assembly.settings import start_jax
 from trainer.core.devices import machine
 from trainer.core.devices.launchers import Membership
-from trainer.core.runs.launch import build, make_plan
+from trainer.core.runs.launch import make_plan
 from trainer.core.runs.outcome import Controls
+from trainer.core.runs.plan import build
 from trainer.core.storage.folder import RunFolder
 from trainer.core.sweeps.grouping import group
 from trainer.core.sweeps.ranking import Ranking, compare_runs, find_runs, winner_of

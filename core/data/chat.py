@@ -20,11 +20,11 @@ from trainer.core.data.chat_format_2 import OldConversations
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.conversations import Conversations
 from trainer.core.data.declared import read_tokenizer, with_template
-from trainer.core.data.inheriting import misfit
+from trainer.core.data.inheriting import check_same_tokenizer
 from trainer.core.data.order import permute
 from trainer.core.data.splitting import held_out
 from trainer.core.data.template import PLAIN
-from trainer.core.data.tokenizer import identity, load_tokenizer
+from trainer.core.data.tokenizer import load_tokenizer
 from trainer.core.host import notices
 from trainer.core.protocols.data import (
     Arrays,
@@ -177,8 +177,8 @@ class ChatData:
                 "The tokenizer has no chat template, so a plain one is used. See data.template."
             )
             encoder["template"] = "{{ bos_token }}" * bool(tokenizer.opening) + PLAIN
-        if request.inherited and identity(encoder) != identity(request.inherited.encoder):
-            misfit(request.inherited, "it had another data.tokenizer")
+        if request.inherited:
+            check_same_tokenizer(encoder, request.inherited)
         shape = (2, self._context) if request.label == PAIRS else (self._context,)
         example = dict.fromkeys(("x", "y"), jax.ShapeDtypeStruct(shape, np.int32))
         example["weight"] = jax.ShapeDtypeStruct(shape, np.float32)

@@ -145,7 +145,8 @@ class ImageData:
                 "Name the one to train on, and give another as data.eval_path."
             )
         if request.inherited and "classes" in request.inherited.encoder:
-            classes = keep_places(request.inherited.encoder["classes"], classes, "classes")
+            before = request.inherited.encoder["classes"]
+            classes = keep_places(before, classes, "classes", request.inherited)
         size: Any = self._size or (
             sizes[0] if len(sizes) == 1 and max(sizes[0]) <= _LARGEST_KEPT else None
         )

@@ -27,6 +27,10 @@ _CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f\x7f]")
 _assumed = [0]  # How often a byte has been taken for Windows-1252.
 
 
+class DataChangedError(InputError):
+    """The data is not that with which the run began."""
+
+
 def expand(pattern: str) -> list[Path]:
     """The file at `pattern`, or else the files that it matches as a glob, in order."""
     path = user_path(pattern)
@@ -72,6 +76,11 @@ class Fingerprint(str):
         return fingerprint
 
 
+def content_of(pattern: str) -> str:
+    """The fingerprint of a file, a glob or all the files in a folder."""
+    return str(Fingerprint.of(f"{pattern}/**" if Path(pattern).is_dir() else pattern))
+
+
 def stamp(status: os.stat_result) -> list[int]:
     """What changes whenever a file is written or replaced."""
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
@@ -91,11 +100,11 @@ def check_unchanged(request: DataRequest, now: Mapping[str, str]) -> None:
     """Refuse fingerprints that are not those that the run began with."""
     was = request.schema.fingerprint if request.schema else now
     if keys := [key for key in {**was, **now} if was.get(key) != now.get(key)]:
-        raise InputError(
+        raise DataChangedError(
             "The data has changed since this run began:",
             *(f"  {key}: was {was.get(key)}, is now {now.get(key)}" for key in keys),
             "If the original has moved, point to it with --set data.path=FILE. To go on with "
-            "new data, start a new run with [warm_start].",
+            "new data, fork the run: trainer resume RUN --dir NEW",
         )
 
 

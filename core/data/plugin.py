@@ -113,8 +113,9 @@ def fingerprint_of(source: Checked) -> dict[str, str]:
 def warn_if_unsteady(source: Any, fingerprint: Mapping[str, str]) -> None:
     if UNSTEADY in fingerprint.values():
         notices.warn(
-            f"{name_of(source)} gives another example each time that one is read, so a resumed "
-            "run will not match an unbroken one. For that, move its randomness to [[augment]]."
+            f"The data source {name_of(source)} is not deterministic: the same example differs "
+            "at each read. So a resumed run will not match an unbroken one. For that, move its "
+            "randomness to [[augment]]."
         )
 
 

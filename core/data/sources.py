@@ -58,7 +58,9 @@ def origins_of(source: Source, indices: np.ndarray) -> list[list[Origin]]:
 
 
 def numbered(name: str, indices: np.ndarray) -> list[list[Origin]]:
-    return [[Origin(n, partial(dict, source=f"{name}, example {n}"))] for n in indices.tolist()]
+    return [
+        [Origin(n, partial(dict, source=f"{name}, example {n} (from 0)"))] for n in indices.tolist()
+    ]
 
 
 def for_device(name: str, array: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,9 +18,9 @@ from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_arrays, cached_json
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.declared import read_tokenizer
-from trainer.core.data.inheriting import keep_places, misfit
+from trainer.core.data.inheriting import check_same_tokenizer, keep_places
 from trainer.core.data.inputs import Fingerprint
-from trainer.core.data.tokenizer import identity, load_tokenizer
+from trainer.core.data.tokenizer import load_tokenizer
 from trainer.core.host import notices
 from trainer.core.protocols.data import (
     Arrays,
@@ -46,7 +46,7 @@ class Windows:
     With `whole`, the last window may run past the end, and `weight` is 0 where it does.
     """
 
-    tokens: np.ndarray
+    tokens: Any
     context: int
     stride: int
     whole: bool = False
@@ -70,6 +70,28 @@ class Windows:
         if self.whole:
             arrays["weight"] = (places[..., 1:] < len(self.tokens)).astype(np.float32)
         return arrays
+
+
+def split_tokens(
+    path: str,
+    tokens: Any,
+    context: int,
+    request: DataRequest,
+    schema: DataSchema,
+    describe: Callable[[int], dict[str, str]],
+) -> Dataset:
+    """Windows to train on, and those of the last part, which is held out."""
+    if request.split != "order":
+        raise RecipeError('data.split: text holds out its last part, so this must be "order".')
+    kept = int(len(tokens) * (1 - request.holdout))
+    if kept <= context or 0 < len(tokens) - kept < 2:
+        raise RecipeError(
+            f"data.context: {path} has {kept:,} tokens to train on and "
+            f"{len(tokens) - kept:,} to hold out, too few for windows of {context}."
+        )
+    train = Windows(tokens[:kept], context, 1 if request.shuffle else context, False, describe)
+    heldout = Windows(tokens[kept:], context, context, True, describe, kept)
+    return Dataset(train, heldout if kept < len(tokens) else None, schema, (kept - 1) // context)
 
 
 class TextData:
@@ -106,31 +128,16 @@ class TextData:
         return array_inputs(data, schema)
 
     def open(self, request: DataRequest) -> Dataset:
-        if request.split != "order":
-            raise RecipeError('data.split: text holds out its last part, so this must be "order".')
         fingerprint = inputs.fingerprints(request, self._path)
         paths = [path for path in (self._path, request.eval_path) if path]
         schema = request.schema or self._fit(paths, fingerprint, request.inherited)
         tokens = self._tokens(self._path, schema)
-        context = self._context
-        kept = int(len(tokens) * (1 - request.holdout))
-        if kept <= context or 0 < len(tokens) - kept < 2:
-            raise RecipeError(
-                f"data.context: {self._path} has {kept:,} tokens to train on and "
-                f"{len(tokens) - kept:,} to hold out, too few for windows of {context}."
-            )
         describe = partial(self._describe, tokens, schema)
-        heldout: Source | None = None
-        if request.eval_path:
-            heldout = self.read(request.eval_path, schema)
-        elif kept < len(tokens):
-            heldout = Windows(tokens[kept:], context, context, True, describe, kept)
+        data = split_tokens(self._path, tokens, self._context, request, schema, describe)
+        heldout = self.read(request.eval_path, schema) if request.eval_path else data.heldout
         for content in fingerprint.values():
             content.check()
-        train = Windows(tokens[:kept], context, 1 if request.shuffle else context, False, describe)
-        return Dataset(
-            train, heldout, schema, epoch=(kept - 1) // context, text_codec=StoredCodec(schema)
-        )
+        return replace(data, heldout=heldout, text_codec=StoredCodec(schema))
 
     def read(self, path: str, schema: DataSchema) -> Source:
         return Windows(self._tokens(path, schema), self._context, self._context, whole=True)
@@ -171,9 +178,9 @@ class TextData:
         if inherited and "alphabet" in encoder and "alphabet" in inherited.encoder:
             before = list(inherited.encoder["alphabet"])
             now = list(encoder["alphabet"])
-            encoder["alphabet"] = "".join(keep_places(before, now, "characters"))
-        elif inherited and identity(encoder) != identity(inherited.encoder):
-            misfit(inherited, "it had another data.tokenizer")
+            encoder["alphabet"] = "".join(keep_places(before, now, "characters", inherited))
+        elif inherited:
+            check_same_tokenizer(encoder, inherited)
         window = jax.ShapeDtypeStruct((self._context,), np.int32)
         spec = DataSpec({"x": window, "y": window}, load_tokenizer(encoder).size)
         return DataSchema(spec, fingerprint, encoder)

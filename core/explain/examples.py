@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from trainer.core.data.sources import numbered, origins_of
+from trainer.core.data.sources import origins_of
 from trainer.core.explain.replay import Replay
 from trainer.core.learner import probe
 from trainer.core.loop.layers import first_batch
@@ -34,10 +34,8 @@ def ranked_examples(replay: Replay, prefix: str) -> list[Example]:
     feed = replay.plan.feed
     if data.train is None:
         return []
-    positions = feed.examples(replay.step - 1)
     batch = jax.device_get(first_batch(feed.take(replay.step - 1, 1)))
-    found = numbered("the stream", positions) if data.stream else origins_of(data.train, positions)
-    return _ranked(replay, prefix, batch, found)
+    return _ranked(replay, prefix, batch, feed.origins(replay.step - 1))
 
 
 def ranked_held_out(replay: Replay, prefix: str) -> list[Example]:
@@ -61,7 +59,7 @@ def _ranked(replay: Replay, prefix: str, batch: Arrays, found: list[list[Origin]
     except (TypeError, ValueError, IndexError, AssertionError):  # It needs whole batches.
         losses = np.zeros(len(pairs))
     examples = {
-        origin.position: Example(origin, loss, flaw)
+        (origin.position, loss if np.isfinite(loss) else None): Example(origin, loss, flaw)
         for (origin, _), loss, flaw in zip(pairs, losses.tolist(), _flaws(alone), strict=True)
     }
     return sorted(examples.values(), key=_badness, reverse=True)

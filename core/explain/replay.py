@@ -20,8 +20,7 @@ from trainer.core.loop.layers import Probe
 from trainer.core.loop.progress import Progress, Record
 from trainer.core.loop.rewinding import Skips, passed_over
 from trainer.core.protocols.spec import Batch
-from trainer.core.runs.launch import build
-from trainer.core.runs.plan import Plan
+from trainer.core.runs.plan import Plan, build
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.metadata import Rewind
 from trainer.core.storage.stored import StoredRun

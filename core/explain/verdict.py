@@ -56,12 +56,12 @@ def judge(
     look = looks[-1]
     is_sound = math.isfinite(look.loss) and not has_bad_gradient(look)
     if not is_sound and examples and examples[0].is_spoilt:
-        return _bad_data([each for each in examples if each.is_spoilt], len(examples), look)
+        return _bad_data([each for each in examples if each.is_spoilt], len(examples), ordinary)
     if step := earlier_culprit(ordinary, looks):
         finding = f"The weights had already been damaged, by step {step}."
         return Verdict("earlier", finding, f"Explain that step, with --step {step}.")
     if is_batchs_fault(look, ordinary) and (is_sound or (examples and examples[0].flaw)):
-        return _bad_data(_guilty(examples, ordinary), len(examples), look)
+        return _bad_data(_guilty(examples, ordinary), len(examples), ordinary)
     has_blown_up = math.isfinite(ordinary.loss) and is_high(look.control, ordinary)
     if has_blown_up and (math.isfinite(look.control) or _pace(looks) > _LARGE_UPDATE):
         return _high_rate(ordinary, looks)
@@ -75,7 +75,7 @@ def judge(
         )
         return Verdict("layer", " ".join(found), advice)
     if len(examples) > 3 and examples[0].loss > 3 * abs(examples[2].loss) + 1:
-        return _bad_data(examples[:1], len(examples), look)
+        return _bad_data(examples[:1], len(examples), ordinary)
     if _pace(looks) > 4 * _LARGE_UPDATE and look.step > 10:
         return _high_rate(ordinary, looks)
     pace = f"Each update changes the weights by about {_pace(looks):.2g} of their size."
@@ -105,7 +105,7 @@ def _guilty(examples: list[Example], ordinary: Look) -> list[Example]:
     return [each for each in examples if not each.loss < limit]
 
 
-def _bad_data(guilty: list[Example], count: int, look: Look) -> Verdict:
+def _bad_data(guilty: list[Example], count: int, ordinary: Look) -> Verdict:
     around = 'To train past such steps, set run.on_spike = "rewind".'
     if not guilty:
         return Verdict(
@@ -113,15 +113,17 @@ def _bad_data(guilty: list[Example], count: int, look: Look) -> Verdict:
         )
     first = guilty[0]
     source = first.origin.describe()["source"]
-    what = f"has a loss of {first.loss:.4g}, where an ordinary batch has {look.control:.4g}"
+    what = f"has a loss of {first.loss:.4g}, where an ordinary batch has {ordinary.loss:.4g}"
     if first.flaw:
         where, value = first.flaw
         what = f"holds {'NaN' if math.isnan(value) else f'{value:.4g}'} in {where}"
     finding = f"Bad data: {source} {what}."
     if guilty[1:]:
-        finding += f" So it is with {len(guilty)} of this step's {count} examples."
-    part = "that stretch of the data" if len(guilty) > max(count / 4, 2) else "that example"
-    return Verdict("data", finding, f"Mend or remove {part}. {around}")
+        finding += f" Of this step's {count} examples, {len(guilty)} are like that."
+    advice = "Check that example and its label, and mend or remove it."
+    if len(guilty) > max(count / 4, 2):
+        advice = "Mend or remove that stretch of the data, which may go on in the next steps."
+    return Verdict("data", finding, f"{advice} {around}")
 
 
 def _high_rate(ordinary: Look, looks: list[Look]) -> Verdict:
@@ -137,7 +139,8 @@ def _high_rate(ordinary: Look, looks: list[Look]) -> Verdict:
 def _bad_operation(look: Look, operation: Mapping[str, Any] | None) -> Verdict:
     place = ""
     if operation:
-        place = f" It first appears in the operation {operation['name']}"
+        where = "a derivative" if math.isfinite(look.loss) else f"the operation {operation['name']}"
+        place = f" It first appears in {where}"
         place += (
             f", at {operation['file']}, line {operation['line']}: {operation['code']}"
             if operation["file"]

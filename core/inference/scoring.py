@@ -6,8 +6,8 @@ from dataclasses import replace
 import jax
 
 from trainer.config.errors import InputError
-from trainer.core.assembly import components
 from trainer.core.assembly.changes import on_fewer_devices
+from trainer.core.assembly.data import serving_kind
 from trainer.core.assembly.experiment import build_model_and_task
 from trainer.core.assembly.resolve import open_data, resolve_components
 from trainer.core.assembly.settings import settings_of
@@ -35,11 +35,12 @@ def scorer_of(run: StoredRun, step: int, path: str | None = None) -> Scorer:
         _, data, task = open_data(resolved, schema)
     source = data.test or data.heldout
     if path is not None:
-        has_file = resolved.data and {"path", "source"} & set(resolved.data.arguments)
-        kind = components.build_data(resolved.data) if resolved.data and has_file else None
+        has_file = resolved.data and {"path", "source", "sources"} & set(resolved.data.arguments)
+        kind = serving_kind(resolved.data) if resolved.data and has_file else None
         if not isinstance(kind, ReadsFiles):
             raise InputError(f"--data {path}: this run's data does not come from a file.")
         source = kind.read(path, schema)
+        data = replace(data, parts={}, sets={})
     task = task or resolved.build_task(schema.spec)
     resolved = replace(resolved, recipe=on_fewer_devices(resolved.recipe))
     model_and_task, layout = build_model_and_task(

@@ -6,7 +6,9 @@ from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.core.assembly import components
-from trainer.core.assembly.resolve import resolve_model
+from trainer.core.assembly.data import is_data_kind, read_data, serving_kind
+from trainer.core.assembly.resolve import read_wishes, resolve_model
+from trainer.core.data.mixture import Mixture
 from trainer.core.devices.sharding import hardware_of
 from trainer.core.parameters.network import Network, Weights
 from trainer.core.protocols.data import DataKind, DecodesLabels, HasColumns, HasText, ReadsInputs
@@ -59,11 +61,11 @@ def data_kind(run: StoredRun) -> DataKind | None:
         return None
     factory = components.find("data", str(run.recipe.data.kind))
     has_part = isinstance(factory, ReadsInputs | DecodesLabels | HasColumns | HasText)
-    if not (has_part and components.is_data_kind(factory)):
+    if not ((has_part or factory is Mixture) and is_data_kind(factory)):
         return None  # Building it might import the user's own data set, to no purpose.
     with in_recipe(run.source):
-        data = components.read_data(run.recipe)
-        return components.build_data(data) if data else None
+        wishes = read_wishes(run.recipe) if factory is Mixture else {}
+        return serving_kind(read_data(run.recipe.data, wishes, {}))
 
 
 def text_codec(run: StoredRun) -> TextCodec | None:

@@ -1,7 +1,8 @@
 """The optimizer of a whole model: groups of parameters, each with its own rule and rate."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from trainer.config.errors import RecipeError
+from trainer.core.learner.curves import Curve, values_at
 from trainer.core.learner.state import TrainState
 from trainer.core.parameters.network import Weights
 from trainer.core.protocols.spec import PyTree
@@ -49,28 +51,40 @@ class Group:
         make: The rule at a given learning rate. It is called inside the step with that step's
             rate, so a schedule adds nothing to the state and can change on resuming.
         knows_rate: False for a rule that came with a rate of its own, which ours only scales.
+        curves: The arguments that change with the step, and perhaps the rate and `clip_value`.
+        scales: For some weights, a factor on the rate.
     """
 
     kind: str
     names: tuple[str, ...]
-    make: Callable[[jax.Array | float], PyTree]
+    make: Callable[..., PyTree]
     learning_rate: float
     schedule: optax.Schedule
-    clip_value: float | None = None
+    clip_value: jax.Array | float | None = None
     bounds: tuple[float, float] | None = None
     knows_rate: bool = True
+    curves: Mapping[str, Curve] = field(default_factory=dict)
+    scales: Mapping[str, float] = field(default_factory=dict)
+
+    def at(self, step: jax.Array) -> "Group":
+        """The group with the values that its arguments have after `step` updates."""
+        values = values_at(self.curves, step)
+        values.pop("learning_rate", None)
+        clip_value = values.pop("clip_value", self.clip_value)
+        return replace(self, clip_value=clip_value, make=partial(self.make, **values))
 
     def rate(self, step: jax.Array | int) -> jax.Array:
         """The learning rate of the update that follows `step` earlier ones."""
-        return jnp.float32(self.learning_rate * self.schedule(step))
+        curve = self.curves.get("learning_rate")
+        return jnp.float32((curve(step) if curve else self.learning_rate) * self.schedule(step))
 
     def bound(self, weight: jax.Array) -> jax.Array:
         return jnp.clip(weight, *self.bounds) if self.bounds else weight
 
     def clip(self, gradient: jax.Array) -> jax.Array:
-        return (
-            jnp.clip(gradient, -self.clip_value, self.clip_value) if self.clip_value else gradient
-        )
+        if self.clip_value is None:
+            return gradient
+        return jnp.clip(gradient, -self.clip_value, self.clip_value)
 
     def init(self, params: Weights) -> PyTree:
         exact = optax.tree.cast(params, jnp.float32)
@@ -96,6 +110,7 @@ class Group:
                 f"optimizer: {self.kind} cannot work here: it needs more than the gradients, the "
                 f"parameters and the loss's value ({error})."
             ) from None
+        changes = changes | {n: self.scales[n] * changes[n] for n in params if n in self.scales}
         moved = jax.tree.map(self.bound, optax.apply_updates(exact, changes))
         if self.bounds:
             changes = optax.tree.sub(moved, exact)
@@ -117,7 +132,7 @@ class Optimizer:
     """All groups that have parameters, the main one first, and the clipping that spans them."""
 
     groups: Mapping[str, Group]
-    clip_norm: float | None = None
+    clip_norm: Curve | float | None = None
 
     @property
     def partly_updated(self) -> list[str]:
@@ -152,11 +167,12 @@ class Optimizer:
     def update(self, grads: Gradients, state: TrainState, context: UpdateContext) -> Update:
         """One update. Unless `context.ok`, the state stays as it was."""
         if self.clip_norm:
-            factor = self.clip_norm / jnp.maximum(gradient_norm(grads), self.clip_norm)
+            most = self.clip_norm(state.step) if callable(self.clip_norm) else self.clip_norm
+            factor = most / jnp.maximum(gradient_norm(grads), most)
             grads = scale_gradients(factor, grads)
         whole = Update(state, {}, {}, {})
         for label, group in self.groups.items():
-            part = group.update(grads, whole.state, label, context)
+            part = group.at(state.step).update(grads, whole.state, label, context)
             whole = Update(
                 part.state,
                 whole.changes | part.changes,

@@ -6,13 +6,27 @@ import optax
 from trainer.config.schema import Schedule
 
 
-def build_schedule(settings: Schedule) -> optax.Schedule:
-    """A rise from 0 to 1 over the warm-up, then the kind's curve; it holds its last value."""
+def build_schedule(settings: Schedule, own: optax.Schedule | None = None) -> optax.Schedule:
+    """A rise from 0 to 1 over the warm-up, then the kind's curve; it holds its last value.
+
+    A function of the user's `own` gets the step itself, and the warm-up scales it.
+    """
     warmup = settings.warmup_steps
+    rise = optax.linear_schedule(0.0, 1.0, warmup) if warmup else optax.constant_schedule(1.0)
+    if own:
+        return _cooled(lambda step: rise(step) * own(step), settings.cooldown)
     curve = CURVES[settings.kind](settings, max((settings.steps or 0) - warmup, 1))
-    if not warmup:
-        return curve
-    return optax.join_schedules([optax.linear_schedule(0.0, 1.0, warmup), curve], [warmup])
+    return _cooled(
+        optax.join_schedules([rise, curve], [warmup]) if warmup else curve, settings.cooldown
+    )
+
+
+def _cooled(schedule: optax.Schedule, cooldown: list[int] | None) -> optax.Schedule:
+    if cooldown is None:
+        return schedule
+    start, end = cooldown
+    fall = optax.linear_schedule(1.0, 0.0, end - start, start)
+    return lambda step: schedule(jnp.minimum(step, start)) * fall(step)
 
 
 def _stable_then_decay(settings: Schedule, length: int) -> optax.Schedule:

@@ -77,5 +77,19 @@ def to_leaves(state: TrainState) -> dict[str, PyTree]:
     return leaves
 
 
+def overwritten(fresh: Weights, stored: Weights) -> Weights:
+    """The `fresh` arrays with the `stored` ones in their place or, if smaller, at their start."""
+
+    def over(new: jax.Array, old: jax.Array) -> jax.Array:
+        old = old if old.dtype == new.dtype else old.astype(new.dtype)
+        return (
+            old
+            if old.shape == new.shape
+            else jax.lax.dynamic_update_slice(new, old, [0] * new.ndim)
+        )
+
+    return fresh | {name: over(fresh[name], array) for name, array in stored.items()}
+
+
 def from_leaves(leaves: Mapping[str, PyTree], like: TrainState) -> TrainState:
     return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in to_leaves(like)])

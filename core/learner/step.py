@@ -17,7 +17,7 @@ from trainer.core.learner.gradients import Forward, differentiate
 from trainer.core.learner.guard import Guard
 from trainer.core.learner.metrics import StepMetrics, combine, measure
 from trainer.core.learner.optimizer import Gradients, Optimizer, UpdateContext, gradient_norm
-from trainer.core.learner.state import TrainState
+from trainer.core.learner.state import TrainState, overwritten
 from trainer.core.learner.targets import Target, when
 from trainer.core.parameters.network import Weights
 from trainer.core.protocols.spec import Batch, PyTree, definite
@@ -67,7 +67,7 @@ class Learner:
     def init(self, seed: jax.Array, loaded: Mapping[str, Weights]) -> TrainState:
         """The state before the first step. "model" and targets may have `loaded` weights."""
         key = jax.random.key(seed)
-        weights = self.model_and_task.network.initialize(key) | loaded.get("model", {})
+        weights = overwritten(self.model_and_task.network.initialize(key), loaded.get("model", {}))
         params = self.optimizer.first_params(weights)
         buffers = {name: array for name, array in weights.items() if name not in params}
         targets = {}

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from trainer.core.learner.curves import Curve
 from trainer.core.learner.power import exponent_of
 from trainer.core.parameters.network import Network, Weights
 from trainer.core.protocols.spec import PyTree
@@ -79,7 +80,7 @@ def _select(due: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
 
 
 def ema_rate(
-    decay: float, final_decay: float | None, length: int, warmup: bool, every: int
+    decay: Curve | float, final_decay: float | None, length: int, warmup: bool, every: int
 ) -> Rate:
     """`1 - decay`, which follows half a cosine to `1 - final_decay` over `length` updates.
 
@@ -87,10 +88,11 @@ def ema_rate(
     """
 
     def rate(updates: jax.Array) -> jax.Array | float:
-        share: jax.Array | float = 1 - decay
+        now = decay(updates - 1) if callable(decay) else decay
+        share: jax.Array | float = 1 - now
         if final_decay is not None:
             turn = jnp.float32(jnp.minimum(updates - 1, length)) / length
-            share = 1 - final_decay + (final_decay - decay) * (jnp.cos(jnp.pi * turn) + 1) / 2
+            share = 1 - final_decay + (final_decay - now) * (jnp.cos(jnp.pi * turn) + 1) / 2
         return jnp.maximum(share, 9 / jnp.float32(10 + updates // every)) if warmup else share
 
     return rate

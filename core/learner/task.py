@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from trainer.config.errors import RecipeError
+from trainer.config.errors import RecipeError, listing
+from trainer.core.learner.curves import values_at
 from trainer.core.protocols import task as parts
 from trainer.core.protocols.model import Model
 from trainer.core.protocols.spec import Batch, PyTree, definite
@@ -46,9 +47,28 @@ class Context(NamedTuple):
 
 def call(function: Callable[..., Result], *arguments: object, **offered: object) -> Result:
     """Call it with those `offered` values that it names, unless the recipe has given their like."""
-    return function(
-        *arguments, **{n: offered[n] for n in asked_for(function, len(arguments)) if n in offered}
+    asked = {n: offered[n] for n in asked_for(function, len(arguments)) if n in offered}
+    return (_at_step(function, offered["step"]) if "step" in offered else function)(
+        *arguments, **asked
     )
+
+
+def _at_step(function: Callable[..., Result], step: PyTree) -> Callable[..., Result]:
+    """The function with this step's value for each argument that follows a curve."""
+    if not (isinstance(function, partial) and (values := values_at(function.keywords, step))):
+        return function
+
+    def scheduled(*arguments: object, **named: object) -> Result:
+        try:
+            return function(*arguments, **named, **values)
+        except jax.errors.ConcretizationTypeError as error:
+            raise RecipeError(
+                f"schedules: {listing(function.keywords[name].key for name in values)} changes "
+                "inside the compiled step, so Python cannot branch on it or convert it. "
+                f"Use jnp.where. ({str(error).splitlines()[0]})"
+            ) from None
+
+    return scheduled
 
 
 def asked_for(function: Callable[..., object], positional: int) -> list[str]:
@@ -67,10 +87,20 @@ class FullTask:
 
     Attributes:
         losses: Each loss by the prefix of its metrics: "" for the task's own, else "NAME/".
+
+    Args:
+        remake: If any of its arguments follows a curve, its class with all of them.
     """
 
-    def __init__(self, own: object, losses: Mapping[str, LossFunction]) -> None:
+    def __init__(
+        self,
+        own: object,
+        losses: Mapping[str, LossFunction],
+        remake: Callable[[], object] | None = None,
+    ) -> None:
         self.own = own
+        self._remake = remake
+        self._has_own_loss = not losses
         self.losses = {"": own.loss} if not losses and isinstance(own, parts.Task) else losses
         self.modes = {f"{prefix}loss": "min" for prefix in self.losses}
         self.modes |= own.modes if isinstance(own, parts.HasModes) else {}
@@ -101,7 +131,7 @@ class FullTask:
     ) -> tuple[PyTree, Batch]:
         if not isinstance(self.own, parts.Prepares):
             return carry, batch
-        result = context.call(self.own.prepare, carry, batch, model)
+        result = context.call(self._own_at(context.step).prepare, carry, batch, model)
         if not (isinstance(result, tuple) and len(result) == 2 and jax.tree.leaves(result[1])):
             raise RecipeError("task.kind: prepare must return the new carry and a batch of arrays.")
         was, now = (jax.tree.map(_form, definite(each)) for each in (carry, result[0]))
@@ -112,19 +142,23 @@ class FullTask:
         return definite(result[0]), result[1]
 
     def loss(self, prefix: str, model: Model, batch: Batch, context: Context) -> Loss:
-        result = context.call(self.losses[prefix], model, batch)
+        function = self._own_at(context.step).loss if self._has_own_loss else self.losses[prefix]
+        result = context.call(function, model, batch)
         if isinstance(result, tuple) and type(result[-1]) is type(context.state):
             return replace(_as_loss(result[0]), state=result[-1])
         return _as_loss(result)
 
     def evaluate(self, model: Model, batch: Batch, context: Context) -> tuple[Loss | Batch, Batch]:
         assert isinstance(self.own, parts.Evaluates)
-        result = context.call(self.own.evaluate, model, batch)
+        result = context.call(self._own_at(context.step).evaluate, model, batch)
         scores, kept = result if isinstance(result, tuple) else (result, {})
         return scores if isinstance(scores, dict) else _as_loss(scores), kept
 
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> Metrics:
         return self.own.summarize(means, kept) if isinstance(self.own, parts.Summarizes) else means
+
+    def _own_at(self, step: jax.Array) -> PyTree:
+        return _at_step(self._remake, step)() if self._remake else self.own
 
 
 def _form(array: jax.Array) -> str:

@@ -14,6 +14,7 @@ from trainer.core.devices.stopping import Stop
 from trainer.core.learner.forward import ModelAndTask, Scores
 from trainer.core.learner.state import EvalState
 from trainer.core.loop.hooks import run_hooks
+from trainer.core.parameters.tables import overlay
 from trainer.core.protocols import checks
 from trainer.core.protocols.data import Dataset, Source
 from trainer.core.protocols.hook import Image
@@ -36,22 +37,46 @@ class Scorer:
         self.layout = layout
         self.hooks = hooks
         self._data = data
-        self.evaluator = (
-            Evaluator(model_and_task, data.heldout, batch_size, layout) if data.heldout else None
-        )
+        source = data.heldout or next(iter(data.sets.values()), None)
+        self.evaluator = Evaluator(model_and_task, source, batch_size, layout) if source else None
 
     def __bool__(self) -> bool:
         """Whether there is anything to evaluate."""
         return bool(self.evaluator or self.hooks)
 
-    def __call__(self, state: EvalState, stop: Stop) -> tuple[Metrics, dict[str, Image | str]]:
-        """The metrics, and the hooks' pictures and text."""
-        metrics = self.evaluator(state, stop) if self.evaluator else {}
+    def __call__(
+        self, state: EvalState, stop: Stop, also: Sequence[str] = ()
+    ) -> tuple[Metrics, dict[str, Image | str]]:
+        """The metrics, those of the weights `also` under their names, and the hooks' media."""
+        metrics = self.score(state, stop)
+        for name in also:
+            other = overlay(state.weights, state.targets.get(name, {}))
+            metrics |= _under(name, self.score(state._replace(chosen=other), stop))
         if not self.hooks:
             return metrics, {}
         stop.check()
         numbers, media = run_hooks(self.hooks, self.model_and_task, state, self._data, metrics)
         return metrics | numbers, media
+
+    def score(self, state: EvalState, stop: Stop) -> Metrics:
+        """The task's metrics on the held-out data, and by name on its parts and on other sets."""
+        data = self._data
+        if (evaluator := self.evaluator) is None:
+            return {}
+        named = {
+            n: evaluator.scores(state, s, stop) for n, s in {**data.parts, **data.sets}.items()
+        }
+        whole = [each for name in data.parts for each in named[name]]
+        if data.heldout and not data.parts:
+            whole = evaluator.scores(state, data.heldout, stop)
+        metrics = evaluator.summarize(whole) if whole else {}
+        for name, scores in named.items():
+            metrics |= _under(name, evaluator.summarize(scores))
+        return metrics
+
+
+def _under(name: str, metrics: Metrics) -> Metrics:
+    return {f"{name}/{key}": value for key, value in metrics.items()}
 
 
 class Evaluator:
@@ -72,24 +97,31 @@ class Evaluator:
         self.compile: Callable[[jax.stages.Traced], Any] = lambda traced: compile_for(
             traced.lower(), layout.hardware.platform
         )
-        self._compiled: dict[int, Callable[..., Any]] = {}
+        self._compiled: dict[object, Callable[..., Any]] = {}
 
-    def __call__(self, eval_state: EvalState, stop: Stop) -> Metrics:
-        """The task's metrics and the number of `examples`. Raises Interrupted if told to stop."""
+    def scores(self, state: EvalState, source: Source, stop: Stop) -> list[tuple[int, Scores]]:
+        """The length and the scores of each batch. Raises Interrupted if told to stop."""
+        found = []
+        for index, start in enumerate(range(0, len(source), self._batch_size)):
+            stop.check()
+            rows = np.arange(start, min(start + self._batch_size, len(source)))
+            found.append((len(rows), self.score(state, rows, index, stop, source)))
+            checks.raise_failure(found[-1][1].checks, "In evaluation")
+        return found
+
+    def summarize(self, batches: list[tuple[int, Scores]]) -> Metrics:
+        """The task's metrics and the number of `examples`."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         kept = defaultdict(list)
-        for index, start in enumerate(range(0, len(self._source), self._batch_size)):
-            stop.check()
-            rows = np.arange(start, min(start + self._batch_size, len(self._source)))
-            scores = self.score(eval_state, rows, index, stop)
-            checks.raise_failure(scores.checks, "In evaluation")
+        for _, scores in batches:
             for name, pair in scores.sums.items():
                 sums[name] += pair
             for name, array in scores.kept.items():
                 kept[name].append(array)
         means = {name: float(t / w) if w else float("nan") for name, (t, w) in sums.items()}
         whole = {name: np.concatenate(parts) for name, parts in kept.items()}
-        return {"examples": len(self._source), **self._task.summarize(means, whole)}
+        examples = sum(length for length, _ in batches)
+        return {"examples": examples, **self._task.summarize(means, whole)}
 
     def batch_shapes(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
         """Those of a whole batch, and of the last one if that is shorter."""
@@ -106,12 +138,21 @@ class Evaluator:
             for length in sorted(lengths, reverse=True)
         ]
 
-    def score(self, eval_state: EvalState, rows: np.ndarray, index: int, stop: Stop) -> Scores:
+    def score(
+        self,
+        state: EvalState,
+        rows: np.ndarray,
+        index: int,
+        stop: Stop,
+        source: Source | None = None,
+    ) -> Scores:
         """These examples as one batch, whose random numbers `index` picks."""
-        arrays = self._source[rows[self._layout.share(len(rows))]]
-        arguments = eval_state, self._layout.place(arrays, 0, len(rows)), np.int32(index)
-        if len(rows) not in self._compiled:
-            self._compiled[len(rows)] = stop.abandonable(
+        arrays = (source or self._source)[rows[self._layout.share(len(rows))]]
+        arguments = state, self._layout.place(arrays, 0, len(rows)), np.int32(index)
+        dtypes = [array.dtype for array in state.chosen.values()]  # An average's are float32.
+        form = (len(rows), *dtypes, *((n, a.shape, a.dtype) for n, a in arrays.items()))
+        if form not in self._compiled:
+            self._compiled[form] = stop.abandonable(
                 partial(self.compile, self.scoring.trace(*arguments))
             )
-        return jax.device_get(self._compiled[len(rows)](*arguments))
+        return jax.device_get(self._compiled[form](*arguments))

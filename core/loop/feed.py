@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer.core.data.mixing import MixedBatches
 from trainer.core.data.order import examples_at
+from trainer.core.data.sources import numbered, origins_of
 from trainer.core.data.workers import in_workers
 from trainer.core.devices import cluster
 from trainer.core.devices.sharding import Layout
-from trainer.core.protocols.data import Arrays, Batches, Dataset
+from trainer.core.protocols.data import Arrays, Batches, Dataset, Origin
 from trainer.core.protocols.spec import Batch, DataSpec, Json, batch_of
 
 _CHUNK_BYTES = 8 * 2**20
@@ -29,9 +31,16 @@ class Feed:
     """
 
     def __init__(
-        self, data: Dataset, batch_size: int, seed: int | None, layout: Layout, share: float = 1
+        self,
+        data: Dataset,
+        batch_size: int,
+        seed: int | None,
+        layout: Layout,
+        share: float = 1,
+        offset: int = 0,
     ) -> None:
-        """It takes this `share` of the usual memory."""
+        """It takes this `share` of the usual memory, and stands `offset` examples further on."""
+        self._offset = offset
         self._source = data.train
         self._seed = seed
         self._layout = layout
@@ -63,12 +72,15 @@ class Feed:
             self._last = step, count, self._read_on(step, count)
         return self._placed(self._last[2])
 
-    def examples(self, step: int) -> np.ndarray:
-        """The positions in the training data, or in a stream, of the whole batch after `step`."""
-        positions = step * self.batch_size + np.arange(self.batch_size)
-        if self._data.stream or self._source is None:
-            return positions
-        return examples_at(positions, len(self._source), self._seed)
+    def origins(self, step: int) -> list[list[Origin]]:
+        """Those of the whole batch that follows `step`, which must be the last one taken."""
+        assert self._source is not None
+        positions = step * self.batch_size + self._offset + np.arange(self.batch_size)
+        if isinstance(self._batches, MixedBatches):
+            return self._batches.last_origins()
+        if self._data.stream:
+            return numbered("the stream", positions)
+        return origins_of(self._source, examples_at(positions, len(self._source), self._seed))
 
     def sample(self, step: int) -> Batch:
         """A feed of one batch that is always the same, and that leaves a stream where it is."""
@@ -83,6 +95,8 @@ class Feed:
     def go_on_from(self, step: int, position: list[Json] | None) -> None:
         if position and len(position) == jax.process_count():
             self._positions = {step: position[jax.process_index()]}
+        elif position and isinstance(position[0], dict) and position[0].get("is_shared"):
+            self._positions = {step: position[0]}
 
     def close(self) -> None:
         batches = self._batches
@@ -93,9 +107,8 @@ class Feed:
 
     def _read(self, step: int, count: int) -> Arrays:
         steps = np.arange(step, step + count)[:, None]
-        return _at(
-            self._source, self._seed, self.batch_size, self._layout.share(self.batch_size), steps
-        )
+        rows = self._layout.share(self.batch_size)
+        return _at(self._source, self._seed, self.batch_size, rows + self._offset, steps)
 
     def _read_on(self, step: int, count: int) -> Arrays:
         if self._batches is None or self._next != step:
@@ -103,9 +116,11 @@ class Feed:
             size = self.batch_size
             rows = self._layout.share(self.batch_size)
             if self._data.stream:
-                self._batches = self._data.stream(step, size, rows, self._positions.get(step))
+                self._batches = self._data.stream(
+                    step + self._offset // size, size, rows, self._positions.get(step)
+                )
             else:
-                read = partial(_at, self._source, self._seed, size, rows)
+                read = partial(_at, self._source, self._seed, size, rows + self._offset)
                 self._batches = in_workers(read, step, self._data.workers)
         self._next = -1  # Until all of these have been read.
         batches = [next(self._batches) for _ in range(count)]
@@ -145,4 +160,5 @@ def _stacked(feeds: list[Batch]) -> Batch:
 
 
 def _at(source: Any, seed: int | None, size: int, rows: np.ndarray, steps: Any) -> Arrays:
-    return source[examples_at(steps * size + rows, len(source), seed)]
+    # A sample may be asked of a step from before a fork's new data began.
+    return source[examples_at(np.abs(steps * size + rows), len(source), seed)]

@@ -37,6 +37,7 @@ class Recorder:
         evaluated: "model", or the target whose weights are evaluated.
         probe: Measures the layers.
         speeds: From the seconds that a step took to the figures that are logged about it.
+        settings_at: From a step to the scheduled values that are logged with it.
         should_prune: Asked after each evaluation whether a search has given the run up.
         on_end: Called once the run has ended and its folder says how.
     """
@@ -47,8 +48,10 @@ class Recorder:
     probe: Probe
     scorer: Scorer
     evaluated: str
+    also: Sequence[str]
     goal: Goal | None
     speeds: Callable[[float], dict[str, float]]
+    settings_at: Callable[[int], dict[str, float]]
     listeners: Sequence[Listener]
     should_prune: Callable[[], bool]
     on_end: Callable[[DivergedError | None], object]
@@ -109,7 +112,7 @@ class Recorder:
         """Score the state, which moves `progress.best_step` here if it is the best so far."""
         step = self.progress.step
         chosen = state.for_evaluation(self.evaluated, self.saver.eval_weights(state))
-        metrics, media = self.scorer(chosen, stop)
+        metrics, media = self.scorer(chosen, stop, self.also)
         if media:
             cluster.by_leader(partial(write_media, self.folder.media / step, media))
         if self.goal and not isinstance(metrics.get(self.goal.metric), float):
@@ -150,6 +153,8 @@ class Recorder:
     ) -> list[Record]:
         progress = self.progress
         records = progress.absorb(metrics, is_logged, speeds)
+        for record in records:
+            record |= {f"train/{k}": v for k, v in self.settings_at(record["step"]).items()}
         if self.scorer and self._cadence.evaluates(progress.step):
             # This step's record waits for its evaluation, which a stop may put off until a resume.
             progress.pending = records.pop() if is_logged[-1] else {"step": progress.step}
@@ -164,7 +169,7 @@ class Recorder:
         first = self.progress.losses.get("loss", {}).get("first")
         is_average = self.evaluated != "model" and task.is_stationary
         if is_average and first and self.is_at_last_step and self.scorer.evaluator:
-            raw = self.scorer.evaluator(chosen._replace(chosen=chosen.weights), stop)
+            raw = self.scorer.score(chosen._replace(chosen=chosen.weights), stop)
             yield from doubts.about_average(self.evaluated, metrics, raw, first[0])
 
     def _keep_layers(self) -> None:

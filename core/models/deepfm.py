@@ -38,14 +38,16 @@ class DeepFM(nnx.Module):
                 "model.kind: deepfm needs categorical columns. List ids that are written as "
                 'numbers in data.categorical, or use "mlp".'
             )
-        self.sizes = tuple(spec.vocabularies.values())
+        self.sizes = spec.generations
         self.embedding_dim = embedding_dim
         numbers = math.prod(spec.example["x"].shape) if "x" in spec.example else 0
         outputs = layers.output_count(None, spec)
         # Two classes need only the one score that a factorization machine gives.
         self.binary = outputs == 2 and spec.example["y"].shape == ()
         scores = 1 if self.binary else outputs
-        self.embedding = SparseEmbed(sum(self.sizes), embedding_dim + scores, init_range, rngs=rngs)
+        self.embedding = SparseEmbed(
+            sum(self.sizes[-1]), embedding_dim + scores, init_range, rngs=rngs
+        )
         self.bias = nnx.Param(jnp.zeros(scores))
         zeros = nnx.initializers.zeros
         self.linear = (
@@ -57,7 +59,7 @@ class DeepFM(nnx.Module):
             nnx.Linear(embedding_dim, scores, use_bias=False, rngs=rngs) if scores > 1 else None
         )
         self.words = Words(spec, embedding_dim + scores, rngs) if spec.word_buckets else None
-        columns = len(self.sizes) + (self.words.columns if self.words else 0)
+        columns = len(spec.vocabularies) + (self.words.columns if self.words else 0)
         widths = [columns * embedding_dim + numbers, *hidden]
         self.hidden = layers.Hidden(widths, "relu", dropout, False, rngs)
         self.output = nnx.Linear(widths[-1], scores, use_bias=False, rngs=rngs) if hidden else None

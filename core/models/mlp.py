@@ -1,5 +1,6 @@
 """A multilayer perceptron for vectors and tables."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +50,7 @@ class MLP(nnx.Module):
             )
         sizes = list(spec.vocabularies.values()) if spec and "ids" in spec.example else []
         self.periodic = Periodic(width, frequencies, rngs) if frequencies and width else None
-        self.categories = Categories(sizes, embedding_dim, rngs) if sizes else None
+        self.categories = Categories(spec, embedding_dim, rngs) if spec and sizes else None
         width += (self.periodic.width if self.periodic else 0) + len(sizes) * embedding_dim
         self.words = Words(spec, embedding_dim, rngs) if spec and spec.word_buckets else None
         width += self.words.columns * embedding_dim if self.words else 0
@@ -73,10 +74,11 @@ class MLP(nnx.Module):
 class Categories(nnx.Module):
     """Embeds categorical columns: the small ones in one dense table, the large in one sparse."""
 
-    def __init__(self, sizes: Sequence[int], features: int, rngs: nnx.Rngs) -> None:
-        self.sizes = tuple(sizes)
-        small = sum(size for size in sizes if size <= SPARSE_FROM)
-        large = sum(sizes) - small
+    def __init__(self, spec: DataSpec, features: int, rngs: nnx.Rngs) -> None:
+        self.sizes = spec.generations
+        first, sizes = np.array(self.sizes)[[0, -1]]
+        small = int(sizes[first <= SPARSE_FROM].sum())
+        large = int(sizes.sum()) - small
         start = nnx.initializers.normal(0.1)
         self.small = nnx.Embed(small, features, embedding_init=start, rngs=rngs) if small else None
         self.large = SparseEmbed(large, features, rngs=rngs) if large else None
@@ -84,8 +86,8 @@ class Categories(nnx.Module):
     def __call__(self, ids: jax.Array) -> list[jax.Array]:
         sizes = np.array(self.sizes)
         small, large = (
-            joint_ids(ids[:, np.flatnonzero(columns)], sizes[columns])
-            for columns in (sizes <= SPARSE_FROM, sizes > SPARSE_FROM)
+            joint_ids(ids[:, np.flatnonzero(columns)], sizes[:, columns])
+            for columns in (sizes[0] <= SPARSE_FROM, sizes[0] > SPARSE_FROM)
         )
         if self.small:
             rows = self.small.num_embeddings
@@ -129,11 +131,15 @@ class Periodic(nnx.Module):
         return jnp.einsum("bif,ifo->bio", waves, self.kernel[...]).reshape(len(x), -1)
 
 
-def joint_ids(ids: jax.Array, sizes: np.ndarray) -> jax.Array:
+def joint_ids(ids: jax.Array, generations: np.ndarray) -> jax.Array:
     """Ids in one table that holds each column's rows after the last's.
 
-    An id beyond its own column is sent beyond the table, to be reported and not to land in the
-    next column's rows.
+    The ids that each later generation of the vocabularies has added follow in the same way, so no
+    row ever moves. An id beyond its own column is sent beyond the table, to be reported and not to
+    land in the next column's rows.
     """
-    inside = (ids >= 0) & (ids < sizes)
-    return jnp.where(inside, ids + (np.cumsum(sizes) - sizes), int(sizes.sum()))
+    rows = jnp.asarray(int(generations[-1].sum()))
+    for before, after in itertools.pairwise([0 * generations[0], *generations]):
+        starts = before.sum() + np.cumsum(after - before) - after
+        rows = jnp.where((ids >= before) & (ids < after), ids + starts, rows)
+    return rows

@@ -43,7 +43,7 @@ class Tabular(nnx.Module):
         features = max(min(embedding_dim, _WIDEST // max(numbers, 1)), 1)
         knots = spec.knots or [np.linspace(-3, 3, 17).tolist()] * numbers
         self.numbers = Bins(knots, features, flexibility, rngs) if numbers else None
-        self.categories = Categories(sizes, embedding_dim, rngs) if sizes else None
+        self.categories = Categories(spec, embedding_dim, rngs) if sizes else None
         self.words = Words(spec, _WORD_FEATURES, rngs) if spec.word_buckets else None
         widths = [numbers * features + len(sizes) * embedding_dim + texts * _WORD_FEATURES, *hidden]
         self.scale = nnx.Param(jax.random.normal(rngs.params(), (members, 1, widths[0])))

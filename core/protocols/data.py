@@ -50,7 +50,10 @@ class Batches(Protocol):
     def __next__(self) -> Arrays: ...
 
     def position(self) -> Json:
-        """JSON from which its like can go on with the next batch, or None if the step is enough."""
+        """JSON from which its like can go on with the next batch, or None if the step is enough.
+
+        A dict with a true `is_shared` is the same on every process, and serves any number of them.
+        """
 
     def close(self) -> None: ...
 
@@ -103,6 +106,9 @@ class Dataset:
         stream: What to train on, if it is read in order. `train` is then only its start.
         text_codec: For text, what hooks turn prompts into tokens with, and tokens into text.
         show: Describes one example to a person, for `--dry-run`.
+        parts: The parts of `heldout`, if each is to be scored under a name of its own too.
+        sets: Other held-out data by name, which the runner adds from [[eval.sets]].
+        usage: From a run's steps and batch size, what it will read of each of several sources.
     """
 
     train: Source | None
@@ -114,13 +120,31 @@ class Dataset:
     stream: Stream | None = None
     text_codec: TextCodec | None = None
     show: Callable[[Arrays], str] | None = None
+    parts: Mapping[str, Source] = field(default_factory=dict)
+    sets: Mapping[str, Source] = field(default_factory=dict)
+    usage: Callable[[int, int], list[dict[str, Json]]] | None = None
 
 
 class Inherited(NamedTuple):
-    """The encoder of the run that the first weights come from, and whether they all do."""
+    """An encoder whose ids must keep their meaning, because some weights know them.
+
+    Attributes:
+        whole: Whether all of those weights are taken.
+        by: "warm_start", "fork", or "mixture" for an earlier source's. The last two add new ids
+            after the old ones.
+        step: Where a fork begins.
+        position: Where the run that it forks stood in its stream.
+    """
 
     encoder: Mapping[str, Json]
     whole: bool
+    by: str = "warm_start"
+    step: int = 0
+    position: Json = None
+
+    @property
+    def grows(self) -> bool:
+        return self.by != "warm_start"
 
 
 @dataclass(frozen=True)
@@ -134,6 +158,7 @@ class DataRequest:
         takes_words: Whether it takes `words`, the hashes of a table's free text and lists.
         ignored_label: The task's `ignore_label`, if the recipe gives one.
         schema: What the run stored when it began, if it is being continued.
+        seed: The run's, for a kind that shuffles its own stream.
     """
 
     holdout: float = 0.0
@@ -148,6 +173,7 @@ class DataRequest:
     schema: DataSchema | None = None
     inherited: Inherited | None = None
     takes_words: bool = False
+    seed: int = 0
 
 
 class Inputs(NamedTuple):
@@ -215,5 +241,5 @@ class HasColumns(Protocol):
 
 @runtime_checkable
 class HasText(Protocol):
-    def text_codec(self, schema: DataSchema) -> TextCodec:
+    def text_codec(self, schema: DataSchema) -> TextCodec | None:
         """For `sample` and `export`, from the schema alone."""

@@ -28,6 +28,7 @@ class DataSpec:
         knots: For each entry of a table's `x`, rising values that cut its range into useful bins.
         word_buckets: The number of ids in `words`, a table's hashed text. -1 pads it.
         label_scale: What one unit of `y` is in the label's own units.
+        earlier_vocabularies: Their sizes before each time that they grew, as in a fork.
     """
 
     example: Mapping[str, jax.ShapeDtypeStruct]
@@ -39,6 +40,12 @@ class DataSpec:
     class_counts: Sequence[int] = ()
     knots: Sequence[Sequence[float]] = ()
     word_buckets: int | None = None
+    earlier_vocabularies: Sequence[Sequence[int]] = ()
+
+    @property
+    def generations(self) -> tuple[tuple[int, ...], ...]:
+        """The vocabularies' sizes from the first to the present ones."""
+        return *map(tuple, self.earlier_vocabularies), tuple(self.vocabularies.values())
 
 
 def batch_of(spec: DataSpec, *leading: int) -> dict[str, jax.ShapeDtypeStruct]:

@@ -12,18 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.config.errors import DivergedError, InputError, RunError
-from trainer.config.recipe import in_recipe, recipe_text
+from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.core.assembly import changes
-from trainer.core.assembly.experiment import Experiment, assemble
-from trainer.core.assembly.first_weights import inherited_encoder, with_teachers
-from trainer.core.assembly.resolve import resolve
 from trainer.core.assembly.settings import start_jax, timeout_of
 from trainer.core.compile.strides import Stepper
 from trainer.core.data import cache
 from trainer.core.devices import cluster, machine
 from trainer.core.devices.memory import memory_may_run_out
-from trainer.core.devices.sharding import Layout
 from trainer.core.devices.stopping import Interrupted, Stop
 from trainer.core.host.background import in_background
 from trainer.core.learner import schedule_free
@@ -41,7 +37,7 @@ from trainer.core.loop.saving import DeferringSaver, Saver
 from trainer.core.loop.watch import Watch
 from trainer.core.runs.coupling import warn_of_coupling, warn_of_lone_examples
 from trainer.core.runs.outcome import Controls, Ended, Outcome, Started, outcome, with_doubts
-from trainer.core.runs.plan import Plan
+from trainer.core.runs.plan import Plan, build
 from trainer.core.runs.provenance import now, this_launch
 from trainer.core.runs.recording import record
 from trainer.core.runs.resuming import Resumption
@@ -89,23 +85,15 @@ def launch(
         return with_doubts(ended, ready.progress, experiment.learner)
 
 
-def build(recipe: Recipe, run: StoredRun | None, layout: Layout | None = None) -> Experiment:
-    """Resolve the recipe and build its objects, for a new run or to go on with `run`."""
-    recipe_text(recipe.as_dict())  # It must be possible to store it.
-    if run:
-        return assemble(resolve(recipe), run.data_schema, None, run.metadata.initial_format, layout)
-    return assemble(resolve(with_teachers(recipe)), None, inherited_encoder(recipe), FORMAT, layout)
-
-
 def make_plan(recipe: Recipe, resumed: Resumption | None = None, plan: Plan | None = None) -> Plan:
     """Build the recipe, trace its step and read its first weights. A sweep may bring its `plan`."""
     if plan is None:
-        plan = sized(Plan(build(recipe, resumed.run if resumed else None)))
+        plan = sized(Plan(resumed.build(recipe) if resumed else build(recipe, None)))
         assert plan.steps
     warn_of_lone_examples(plan.experiment)
     if resumed:
         resumed.review(plan)
-    if not (resumed and resumed.checkpoint):
+    if not (resumed and (resumed.checkpoint or resumed.is_carried)):
         plan.read_first_weights()
     return plan
 
@@ -268,8 +256,10 @@ def _recorder(
         Probe(experiment.learner, plan.compile_other),
         plan.scorer,
         settings.evaluated,
+        settings.also,
         settings.goal,
         plan.speeds(),
+        experiment.settings_at,
         [*map(held.enter_context, _listeners(run)), partial(_tell, run)],
         partial(controls.should_prune, folder),
         on_end,

@@ -26,11 +26,11 @@ def effect_of(changed: Changes, before: Recipe, plan: Plan) -> Effect:
         return key if key and not _scores_alike(plan, before, table) else None
 
     rewired_by = alters("model")
-    metric = plan.experiment.settings.metric
-    from_hooks = metric not in plan.experiment.learner.model_and_task.task.modes
-    chosen_anew = any(
-        key in _CHOOSING or (from_hooks and key.startswith("eval.hooks.")) for key in changed
-    )
+    experiment = plan.experiment
+    sources = ["eval.sets."] if experiment.own_metric != experiment.settings.metric else []
+    if experiment.own_metric not in experiment.learner.model_and_task.task.modes:
+        sources.append("eval.hooks.")
+    chosen_anew = any(key in _CHOOSING or key.startswith(tuple(sources)) for key in changed)
     return Effect(rewired_by, bool(rewired_by or chosen_anew or alters("task") or alters("losses")))
 
 

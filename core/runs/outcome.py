@@ -76,6 +76,8 @@ class Outcome:
         best: The best evaluation's `step`, `metric` and `value`, if the recipe names a metric.
         doubts: For a run that has ended, sentences on what is wrong with its result.
         rewinds: For each rewind, the `step` of its spike and the `skip_steps` that it chose.
+        parent: For a fork, its parent's `dir` and `step`, and the arrays `kept`, `grown`, `made`
+            and `dropped`.
     """
 
     dir: Path
@@ -87,6 +89,7 @@ class Outcome:
     signal: int | None = None
     doubts: list[str] = field(default_factory=list)
     rewinds: list[dict[str, Any]] = field(default_factory=list)
+    parent: dict[str, Any] | None = None
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -112,6 +115,7 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: fl
         k: v for record in read_history(folder.history) for k, v in record.items() if k != "step"
     }
     best = {"step": progress.best_step, "metric": settings.metric, "value": progress.best_value}
+    metadata = folder.read_metadata()
     signal = int(cause) if status == "interrupted" else None
     return Outcome(
         folder.path,
@@ -121,13 +125,9 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: fl
         metrics,
         best if progress.best_step is not None else None,
         signal,
-        rewinds=rewinds_of(folder),
+        rewinds=[{"step": r.step, "skip_steps": [r.first, r.last]} for r in metadata.rewinds],
+        parent=metadata.parent.model_dump() if metadata.parent else None,
     )
-
-
-def rewinds_of(folder: RunFolder) -> list[dict[str, Any]]:
-    rewinds = folder.read_metadata().rewinds
-    return [{"step": each.step, "skip_steps": [each.first, each.last]} for each in rewinds]
 
 
 def with_doubts(ended: Outcome, progress: Progress, learner: Learner) -> Outcome:

@@ -1,5 +1,6 @@
 """An experiment with its step traced: what a run would be, before anything is written."""
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -9,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import RecipeError, RunError, listing
-from trainer.core.assembly.experiment import Experiment
-from trainer.core.assembly.first_weights import first_weights
+from trainer.config.recipe import recipe_text
+from trainer.config.schema import Recipe
+from trainer.core.assembly.experiment import Experiment, Past, assemble
+from trainer.core.assembly.first_weights import first_weights, inherited_encoder, with_teachers
+from trainer.core.assembly.resolve import resolve
 from trainer.core.compile.options import compile_for, compile_steps
 from trainer.core.compile.strides import (
     DynamicLoop,
@@ -22,22 +26,34 @@ from trainer.core.compile.strides import (
 )
 from trainer.core.devices import memory
 from trainer.core.devices.peaks import peak_of
+from trainer.core.devices.sharding import Layout
 from trainer.core.devices.stopping import Stop
 from trainer.core.devices.utilization import Speeds, operations
 from trainer.core.host import notices
 from trainer.core.learner.forward import ModelAndTask, Scores
-from trainer.core.learner.state import TrainState, from_leaves, to_leaves
+from trainer.core.learner.state import TrainState, from_leaves, overwritten, to_leaves
 from trainer.core.loop.evaluation import Scorer
 from trainer.core.loop.feed import Feed
+from trainer.core.parameters.network import Weights
 from trainer.core.protocols.model import HostWeights
 from trainer.core.protocols.spec import Batch
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.metadata import versions
+from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.writer import check_room
 
 _LONGEST_STRIDE = 100
+
+
+def build(recipe: Recipe, run: StoredRun | None, layout: Layout | None = None) -> Experiment:
+    """Resolve the recipe and build its objects, for a new run or to go on with `run`."""
+    recipe_text(recipe.as_dict())  # It must be possible to store it.
+    if run:
+        past = Past(run.data_schema, None, run.metadata.initial_format, run.metadata.seen)
+        return assemble(resolve(recipe), past, layout)
+    return assemble(resolve(with_teachers(recipe)), Past(None, inherited_encoder(recipe)), layout)
 
 
 class Plan:
@@ -52,10 +68,13 @@ class Plan:
         self.experiment = experiment
         self.loads_weights = False
         self._loaded: dict[str, HostWeights] | None = None
+        self._rest: Callable[[], Weights] = dict
         settings = experiment.settings
         learner = experiment.learner
         layout = experiment.layout
-        self.feed = Feed(experiment.data, settings.batch_size, settings.order, layout)
+        self.feed = Feed(
+            experiment.data, settings.batch_size, settings.order, layout, 1, experiment.offset
+        )
         if experiment.data.workers:
             notices.import_extra("grain", "data.workers")
         self.scorer = Scorer(
@@ -76,8 +95,8 @@ class Plan:
         self.compile_other: Callable[[jax.stages.Traced], Any] = lambda traced: compile_for(
             traced.lower(), layout.hardware.platform
         )
-        if settings.metric and settings.metric not in learner.model_and_task.task.modes:
-            self._check_metric(settings.metric)
+        if settings.metric and experiment.own_metric not in learner.model_and_task.task.modes:
+            self._check_metric(experiment.own_metric)
 
     @cached_property
     def steps(self) -> DynamicLoop | FixedScan:
@@ -209,6 +228,12 @@ class Plan:
         self._loaded = first_weights(self.experiment)
         self.loads_weights = bool(self._loaded)
 
+    def carry(self, weights: dict[str, HostWeights], rest: Callable[[], Weights]) -> None:
+        """Start from these weights, and from the `rest` of an earlier state by its stored names."""
+        self._loaded = weights
+        self._rest = rest
+        self.loads_weights = True
+
     def first_state(self, start: Checkpoint | None, stop: Stop) -> TrainState:
         """The state of a checkpoint, or a new one with the first weights, which are then let go."""
         if start:
@@ -218,8 +243,15 @@ class Plan:
         seed = np.uint32(self.experiment.settings.seed)
         loaded = self.experiment.layout.place_weights(self._loaded)
         self._loaded = None
-        init = jax.jit(self._init, donate_argnums=1, out_shardings=self._shardings)
-        return stop.abandonable(partial(self.compile_other, init.trace(seed, loaded)))(seed, loaded)
+        given = seed, loaded, self._rest()
+        init = jax.jit(self._made_from, donate_argnums=(1, 2), out_shardings=self._shardings)
+        with warnings.catch_warnings():  # An array that has grown cannot be written in place.
+            warnings.filterwarnings("ignore", "Some donated buffers")
+            return stop.abandonable(partial(self.compile_other, init.trace(*given)))(*given)
+
+    def _made_from(self, seed: jax.Array, loaded: dict[str, Weights], rest: Weights) -> TrainState:
+        state = self._init(seed, loaded)
+        return from_leaves(overwritten(to_leaves(state), rest), state)
 
     def _restored(self, start: Checkpoint) -> TrainState:
         """A run that has only now begun to skip spikes has yet to learn what is usual."""

@@ -10,6 +10,8 @@ from trainer.config import schema
 from trainer.config.errors import InputError, listing
 from trainer.config.places import absolute
 from trainer.core.assembly import changes
+from trainer.core.assembly.experiment import Experiment
+from trainer.core.assembly.forks import build_fork
 from trainer.core.assembly.plugins import plugin_files
 from trainer.core.assembly.resolve import resolve
 from trainer.core.assembly.settings import Settings, settings_of
@@ -17,16 +19,17 @@ from trainer.core.devices import cluster
 from trainer.core.host import notices
 from trainer.core.learner.state import to_leaves
 from trainer.core.loop.progress import Progress
+from trainer.core.runs.carrying import Carrying
 from trainer.core.runs.model_changes import Effect, effect_of
 from trainer.core.runs.outcome import Outcome, outcome
-from trainer.core.runs.plan import Plan
+from trainer.core.runs.plan import Plan, build
 from trainer.core.runs.recording import record
 from trainer.core.runs.starting_point import HeldCheckpoints, Point, find_point
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import History
-from trainer.core.storage.metadata import Rewind
+from trainer.core.storage.metadata import Parent, Rewind
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.undoing import carry_over, last_recorded
 from trainer.core.storage.writer import retire
@@ -36,7 +39,7 @@ class Resumption:
     """The point from which `run` goes on in `folder`.
 
     Attributes:
-        checkpoint: None if the run never saved.
+        checkpoint: None if the run never saved, or if a fork's state is to be made from it.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Resumption:
         self._written = last_recorded(self.progress.step, self.progress.pending)
         self._kept = set() if self._forked else set(run.metadata.kept)
         self._scored_after = min(run.metadata.scored_after, self._written)
+        self._carrying: Carrying | None = None
         self._since = min(run.metadata.since, self.progress.step)
         self._before = settings_of(run.recipe, run.metadata.steps)
         self._earlier = [
@@ -71,11 +75,17 @@ class Resumption:
 
     def outcome_if_unchanged(self, recipe: schema.Recipe) -> Outcome | None:
         """That of a finished run. This needs no data, so that it, or a refusal, is quick."""
+        if self._forked:
+            return None
         changed = changes.compare(self.run.recipe, resolve(recipe).recipe) or self.run.changed_files
-        untouched = not (
-            changed or self._forked or self._point.damaged or self._point.history_fault
-        )
+        untouched = not (changed or self._point.damaged or self._point.history_fault)
         return self._outcome_under(self._before) if untouched else None
+
+    def build(self, recipe: schema.Recipe) -> Experiment:
+        if not self._forked:
+            return build(recipe, self.run)
+        position = (self.progress.position or [None])[0]
+        return build_fork(recipe, self.run, self.progress.step, position)
 
     def review(self, plan: Plan) -> None:
         """Refuse a plan that cannot go on from here, and tell what it changes."""
@@ -87,12 +97,22 @@ class Resumption:
                     f"{name} is {end}, but the run is already at step {step}. To go back, resume "
                     "an earlier checkpoint with --dir NEW."
                 )
-        if self.checkpoint:
-            changes.check_arrays(self.checkpoint, arrays.describe(to_leaves(plan.shapes)))
-            changes.report_machine(self.checkpoint, plan.origin)
-        changed = changes.compare(self.run.recipe, experiment.recipe)
-        if "data.tokenizer" in changed:
+        changed = changes.differences(self.run.recipe, experiment.recipe)
+        for name, now in experiment.metadata["eval_sets"].items():
+            if (was := self.run.metadata.eval_sets.get(name, now)) != now:
+                changed[f"eval.sets.{name}"] = was, now
+        if "data.tokenizer" in changed and experiment.past.schema:
             changes.check_encoder(experiment)
+        wanted = arrays.describe(to_leaves(plan.shapes))
+        if self._forked and self.checkpoint:
+            is_new = changes.refusals(changed) or experiment.past.inherited
+            if is_new or changes.unlike_arrays(self.checkpoint, wanted):
+                changes.report(changed, self.run.recipe, experiment, step)
+                self._carry(self.checkpoint, plan)
+                return
+        if self.checkpoint:
+            changes.check_arrays(self.checkpoint, wanted)
+            changes.report_machine(self.checkpoint, plan.origin)
         if changes.alters_training(changed) or self._has_edited_code:
             self._since = step
         changes.report(changed, self.run.recipe, experiment, step)
@@ -104,6 +124,29 @@ class Resumption:
             if for_good := [s for s in steps if s in periodic or s in self.run.metadata.kept]:
                 notices.say(f"The steps that were kept for good stay: {listing(for_good)}.")
                 self._kept.update(for_good)
+
+    def _carry(self, checkpoint: Checkpoint, plan: Plan) -> None:
+        """Begin a new state from the old one. Nothing that was measured on that compares."""
+        self._carrying = Carrying(self.run, checkpoint, plan)
+        original, copy = (
+            Checkpoint(folder.checkpoints / checkpoint.step, checkpoint.manifest)
+            for folder in (self.run.folder, RunFolder(self._folder.parent.path))
+        )
+        self._carrying.read_weights(original)
+        self._carrying.say(checkpoint.step)
+        self._carrying.hand_over(copy)
+        self.checkpoint = None
+        old = self.progress
+        goes_on = plan.experiment.past.schema is not None
+        self.progress = Progress(old.step, old.sums, old.counts, old.skipped, old.pending)
+        self.progress.position = old.position if goes_on else None
+        self._scored_after = self._written
+        self._since = old.step
+        self._earlier = []
+
+    @property
+    def is_carried(self) -> bool:
+        return self._carrying is not None
 
     def _review_meaning(self, effect: Effect, steps: int) -> None:
         """Choose the best step anew if its checkpoint is gone, or its score no longer compares."""
@@ -146,12 +189,18 @@ class Resumption:
         recipe = plan.experiment.recipe
         with folder.creating() if self._forked else nullcontext():
             if self._forked:
-                self._forked.copy_to(folder, {self.progress.step, self.progress.best_step})
+                place = RunFolder(folder.parent.path) if self._carrying else folder
+                self._forked.copy_to(place, {self.progress.step, self.progress.best_step})
                 recipe = _copy_files(source, folder, recipe)
+                if not plan.experiment.past.schema:
+                    folder.data.put_json(plan.experiment.data.schema.to_json())
+                metadata = metadata | {"parent": self._parent()}
                 folder.store.sync(whole=True)
             else:
                 self._set_damage_aside()
             carry_over(source, folder, self.progress.step, self._written)
+            if self._carrying:
+                folder.snapshots.delete()  # They are of another state.
             if self.checkpoint and self._point.history_fault:
                 amended = self.checkpoint.amended(
                     self._point.progress, History(folder.history).sync()
@@ -173,6 +222,12 @@ class Resumption:
             }
             record(folder, recipe, self.run.metadata.model_dump() | metadata | now)
         self._tidy(plan.experiment.settings)
+
+    def _parent(self) -> Parent:
+        fates = self._carrying.sorted._asdict() if self._carrying else {}
+        if self.checkpoint:
+            fates = {"kept": list(self.checkpoint.arrays)}
+        return Parent(dir=str(absolute(self.run.folder.path)), step=self.progress.step, **fates)
 
     def _rewinds(self) -> list[Rewind]:
         """A fork meets for itself the spikes that still lie ahead of it."""
@@ -196,6 +251,8 @@ class Resumption:
 
     def outcome_under(self, plan: Plan) -> Outcome | None:
         """None if this plan leaves something to train."""
+        if self._carrying:
+            return None
         ended = self._outcome_under(plan.experiment.settings)
         if not (ended or self.checkpoint):
             notices.say("The run had not saved yet, so it goes on from step 0.")

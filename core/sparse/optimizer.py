@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from trainer.config.errors import RecipeError
+from trainer.core.learner.curves import Curve
 from trainer.core.learner.optimizer import Aux, Gradients, Group, Optimizer, Update, UpdateContext
 from trainer.core.learner.state import TrainState
 from trainer.core.parameters.network import Weights
@@ -20,7 +21,7 @@ _ROW_MULTIPLE = 64
 _CPU_BLOCK = 512
 
 
-def optimizer_of(groups: Mapping[str, Group], clip_norm: float | None = None) -> Optimizer:
+def optimizer_of(groups: Mapping[str, Group], clip_norm: Curve | float | None = None) -> Optimizer:
     by_rows = any(isinstance(group, RowGroup) for group in groups.values())
     return (SparseOptimizer if by_rows else Optimizer)(groups, clip_norm)
 
@@ -98,13 +99,14 @@ class RowGroup(Group):
     def update(
         self, grads: Gradients, state: TrainState, label: str, context: UpdateContext
     ) -> Update:
-        rule = self.make(self.rate(state.step))
+        rate = self.rate(state.step)
         row_states = dict(state.optimizer[label]["rows"])
         targets = {target: dict(copy) for target, copy in state.targets.items()}
         tables = {}
         changes = {}
         square_gains = {}
         for name in self.names:
+            rule = self.make(rate * self.scales[name] if name in self.scales else rate)
             averages = {t: c[name] for t, c in targets.items() if isinstance(c.get(name), LazyEMA)}
             tables[name], rows, averages, (squares, square_gains[name]) = self._apply(
                 rule, grads[name], row_states.get(name), state.params[name], averages, context

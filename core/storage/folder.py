@@ -36,13 +36,18 @@ class RunFolder:
         self.snapshots = self.store / "snapshots"
         self.media = self.store / "media"
         self.staging = self.store / ".staging"
+        self.parent = self.store / ".parent"  # The checkpoint that a new fork takes its state from.
         self._unfinished = self.store / ".unfinished"
         self.parts = [part for part in vars(self).values() if isinstance(part, Store)][1:]
 
     @property
     def exists(self) -> bool:
         began = self.recipe.is_file() or (self.data.is_file() and not self._unfinished.exists())
-        return began and self.metadata.is_file()
+        return began and self.metadata.is_file() and not self._awaits_first_state
+
+    @property
+    def _awaits_first_state(self) -> bool:
+        return self.parent.exists() and not self.steps()
 
     @classmethod
     def locate(cls, path: Place) -> tuple["RunFolder", int | None]:
@@ -55,7 +60,7 @@ class RunFolder:
             root = path.parent.parent if path.parent.name == "checkpoints" else whole.parent.parent
             folder = cls(root)
             step = int(whole.name)
-        if folder._unfinished.exists() and not folder.exists:
+        if (folder._unfinished.exists() or folder.parent.exists()) and not folder.exists:
             raise InputError(
                 f"{path} was stopped while it was being made, before any step. Give the command "
                 "that made it again."
@@ -122,7 +127,7 @@ class RunFolder:
             )
         has_trained = self.metadata.is_file() and self.steps()
         has_entries = self.store.is_file() or set(self.store.names()) - {LOCK}
-        if has_trained or (has_entries and not self._unfinished.exists()):
+        if has_trained or (has_entries and not (self._unfinished.exists() or self.parent.exists())):
             raise InputError(f"{self.path} is not empty. Choose another folder with --dir.")
 
     @contextmanager
@@ -132,7 +137,7 @@ class RunFolder:
         self._unfinished.append(b"")
         self.store.sync()
         self.metadata.delete()
-        for leftover in (self.checkpoints, self.frozen, self.plugins):
+        for leftover in (self.checkpoints, self.frozen, self.plugins, self.parent):
             leftover.discard()
         with files.writing(self.path):
             yield
@@ -231,6 +236,8 @@ class RunFolder:
         """Remove what a killed process would have removed."""
         self.staging.discard()
         self._unfinished.delete()
+        if self.steps():
+            self.parent.discard()
         for name in self.store.names():
             if name.startswith(".partial-"):
                 (self.store / name).delete()

@@ -48,6 +48,25 @@ class Rewind(_Strict):
     done: bool = False
 
 
+class Seen(_Strict):
+    """What had been trained on at `step`. The `examples` are those of the run's present data."""
+
+    step: int = 0
+    examples: int = 0
+    tokens: int = 0
+
+
+class Parent(_Strict):
+    """The run that this one was forked from, and what became of the arrays of its state."""
+
+    dir: str
+    step: int
+    kept: list[str] = []
+    grown: list[str] = []
+    made: list[str] = []
+    dropped: list[str] = []
+
+
 class Launch(_Strict):
     """One process that trained the run. `ended` stays None if it was killed."""
 
@@ -74,6 +93,8 @@ class Metadata(_Strict):
         kept: Steps that an earlier recipe kept for good or as its best.
         scored_after: Evaluations up to this step do not compare with later ones.
         since: The step from which it has trained as its recipe now says. No replay begins earlier.
+        seen: Where it stood when a fork last changed its batch or its data.
+        eval_sets: The fingerprint of each of [[eval.sets]] that is made of files.
     """
 
     format: int
@@ -98,6 +119,10 @@ class Metadata(_Strict):
     since: int = 0
     rewinds: list[Rewind] = []
     launches: list[Launch] = []
+    parent: Parent | None = None
+    seen: Seen = Seen()
+    tokens_per_step: int = 0
+    eval_sets: dict[str, str] = {}
 
     @property
     def last_step_to_keep(self) -> float:

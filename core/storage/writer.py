@@ -141,6 +141,7 @@ class CheckpointWriter:
         staged.write_manifest()
         staged.folder.commit_to(folder.checkpoints / staged.step)
         folder.update_metadata(has_saved=True)
+        folder.parent.discard()
         retire(folder, self._retention, staged.progress)
 
     def _amend(self, progress: dict[str, Any], history: dict[str, Any]) -> None:

@@ -64,7 +64,10 @@ def trace_lanes(
     distinct = list(dict.fromkeys(orders))
     share = min(_FEEDS_IN_FULL / len(distinct), 1)
     size = experiment.settings.batch_size
-    feeds = [Feed(experiment.data, size, order, experiment.layout, share) for order in distinct]
+    feeds = [
+        Feed(experiment.data, size, order, experiment.layout, share, experiment.offset)
+        for order in distinct
+    ]
 
     def placed(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

@@ -16,8 +16,7 @@ from trainer.core.assembly import changes
 from trainer.core.compile.programs import Program
 from trainer.core.devices import machine, memory
 from trainer.core.host import notices
-from trainer.core.runs.launch import build
-from trainer.core.runs.plan import Plan
+from trainer.core.runs.plan import Plan, build
 from trainer.core.runs.sizing import sized
 from trainer.core.sweeps.trials import Sweep, Trial
 

@@ -1,7 +1,7 @@
 """Predicting the next token."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from trainer.config.errors import RecipeError
+from trainer.config.schema import NonNegative
 from trainer.core.protocols.model import Arguments, MapsLogits, Model, call_parameters
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss, Metrics
@@ -21,10 +22,13 @@ class Language:
     label = "tokens"
     batched = True
 
-    def __init__(self, ignore_label: int | None = None, *, spec: DataSpec) -> None:
+    def __init__(
+        self, ignore_label: int | None = None, z_loss: NonNegative | None = None, *, spec: DataSpec
+    ) -> None:
         if len(shape := label_shape(spec)) != 1:
             raise RecipeError("task.kind: language needs a row of tokens as 'y'; use text data.")
         self._ignored = spec.ignored_label  # The data has read `ignore_label`.
+        self._z_loss = z_loss
         self.modes = {"perplexity": "min"}
         self.tokens_per_example = shape[0]
         self._vocabulary = spec.outputs or 1
@@ -42,7 +46,16 @@ class Language:
         labels = batch["y"].astype(jnp.int32)
         weights = counted(batch, labels, self._ignored)
         labels = labels if self._ignored is None else jnp.where(labels == self._ignored, 0, labels)
-        return Loss(next_token_losses(model, batch, labels, self._vocabulary, training), weights)
+        score = self._with_z_loss if training and self._z_loss is not None else token_losses
+        losses = next_token_losses(model, batch, labels, self._vocabulary, training, score)
+        return Loss(losses, weights)
+
+    def _with_z_loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        """`z_loss * log(Z)^2` adds to the gradient, but not to the loss that is reported."""
+        penalty = jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1) ** 2 * jnp.float32(
+            self._z_loss
+        )
+        return token_losses(logits, labels) + (penalty - jax.lax.stop_gradient(penalty))
 
     def evaluate(self, model: Model, batch: Batch) -> tuple[Loss, Batch]:
         loss = self.loss(model, batch, False)
@@ -57,12 +70,18 @@ class Language:
 
 
 def next_token_losses(
-    model: Model, batch: Batch, labels: jax.Array, vocabulary: int, training: bool
+    model: Model,
+    batch: Batch,
+    labels: jax.Array,
+    vocabulary: int,
+    training: bool,
+    score: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
+    score = score or token_losses
     if isinstance(model, MapsLogits):
-        return model.map_logits(token_losses, batch["x"], labels, batch.get("segments"))
+        return model.map_logits(score, batch["x"], labels, batch.get("segments"))
     logits = class_logits(output_of(model, batch, training), labels.shape, vocabulary)
-    return token_losses(logits, labels)
+    return score(logits, labels)
 
 
 def token_losses(logits: jax.Array, labels: jax.Array) -> jax.Array:

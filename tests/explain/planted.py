@@ -83,7 +83,7 @@ def chats(sh):
 
 def nan_cell(sh):
     blobs(sh, np.nan)
-    return "data", "example 37 holds NaN in 'x' at position 2", 37
+    return "data", "example 37 (from 0) holds NaN in 'x' at position 2", 37
 
 
 def sqrt_at_0(sh):

@@ -1,4 +1,4 @@
-"""A new table encoded as the one that a warm start's weights were trained on."""
+"""A new table encoded as the one that some weights were trained on."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ def carry_classes(label: Label, sizes: list[int], inherited: Inherited) -> tuple
     before = inherited.encoder.get("encoder", {}).get("label", {}).get("classes")
     if not (before and label.classes and (inherited.whole or set(before) & set(label.classes))):
         return label, sizes
-    classes = keep_places(before, label.classes, "classes")
+    classes = keep_places(before, label.classes, "classes", inherited)
     rows = dict(zip(label.classes, sizes, strict=True))
     return Label(label.name, classes), [rows.get(name, 0) for name in classes]
 
@@ -34,12 +34,21 @@ def carry_encoder(now: Encoder, inherited: Inherited, scale_label: bool) -> Enco
         misfit(inherited, f"its table differed in the columns {listing(map(repr, unlike))}")
     columns = [old.get(form) or new[form] for form in {**old, **new} if form in new]
     categorical = [column for column in columns if isinstance(column, Categorical)]
-    for column in categorical:
-        if unknown := sorted(set(new[_form(column)].vocabulary) - set(column.vocabulary)):
+    first_sizes = [column.size for column in categorical]
+    for index, column in enumerate(categorical):
+        unknown = sorted(set(new[_form(column)].vocabulary) - set(column.vocabulary))
+        if unknown and inherited.grows and not now.one_hot:
+            categorical[index] = replace(column, vocabulary=[*column.vocabulary, *unknown])
+            notices.say(f"{column.name!r} has {len(unknown):,} new value(s), which get new ids.")
+        elif unknown:
+            why = "To learn them, give the model an `ids` argument." if inherited.grows else AFRESH
             notices.warn(
-                f"warm_start: {column.name!r} keeps the other run's categories, so its new values "
-                f"({listing(map(repr, unknown), 5)}) are all read as unknown. {AFRESH}"
+                f"{inherited.by}: {column.name!r} keeps the other run's categories, so its new "
+                f"values ({listing(map(repr, unknown), 5)}) are all read as unknown. {why}"
             )
+    earlier = [] if unlike else list(before.earlier_sizes)
+    if first_sizes != [column.size for column in categorical]:
+        earlier.append(first_sizes)
     label = now.label
     if before.label.name == label.name and not (label.classes or before.label.classes):
         if scale_label:
@@ -47,11 +56,19 @@ def carry_encoder(now: Encoder, inherited: Inherited, scale_label: bool) -> Enco
         elif before.label != label:
             misfit(inherited, "its label was standardized, and this loss gets it as it is")
     notices.say(
-        f"warm_start: {len(old.keys() & new.keys())} column(s) are encoded as in the other run."
+        f"{inherited.by}: {len(old.keys() & new.keys())} column(s) are encoded as in the other "
+        f"{'source' if inherited.by == 'mixture' else 'run'}."
     )
     numeric: Any = [column for column in columns if not isinstance(column, Categorical)]
     texts = [name for name in dict.fromkeys([*before.texts, *now.texts]) if name in now.texts]
-    return replace(now, texts=texts, numeric=numeric, categorical=categorical, label=label)
+    return replace(
+        now,
+        texts=texts,
+        numeric=numeric,
+        categorical=categorical,
+        label=label,
+        earlier_sizes=earlier,
+    )
 
 
 def _form(column: Any) -> tuple[Any, ...]:

@@ -83,7 +83,7 @@ class TableData(TableOptions):
 
         key = self._key(fingerprint["data.path"])
         check = fingerprint["data.path"].check
-        asked = asdict(replace(request, eval_path=None, shuffle=True, schema=None))
+        asked = asdict(replace(request, eval_path=None, shuffle=True, schema=None, seed=0))
         stored = (
             request.schema.encoder
             if request.schema

@@ -124,6 +124,7 @@ class Encoder:
         proven: The readings that some cell there called for; only they settle a doubt later.
         one_hot: Whether categories reach the model inside `x`, and not as `ids`.
         texts: The columns that become `words`: those of free text, and the `lists`.
+        earlier_sizes: Those of the categorical columns before each time that they grew.
     """
 
     numeric: list[Numeric]
@@ -137,6 +138,7 @@ class Encoder:
     texts: list[str] = field(default_factory=list)
     class_counts: list[int] = field(default_factory=list)
     lists: list[str] = field(default_factory=list)
+    earlier_sizes: list[list[int]] = field(default_factory=list)
 
     @property
     def features(self) -> list[str]:
@@ -180,6 +182,7 @@ class Encoder:
             class_counts=self.class_counts,
             knots=knots if len(knots) == width else [],
             word_buckets=words.BUCKETS if self.texts else None,
+            earlier_vocabularies=self.earlier_sizes,
         )
 
     def to_json(self) -> dict[str, Any]:

@@ -1,0 +1,204 @@
+"""`tokens` data: files of token ids, which are read a window at a time and never held open."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from trainer.config.errors import InputError, RecipeError
+from trainer.config.schema import Count
+from trainer.core.data import inputs
+from trainer.core.data.cache import cached_json
+from trainer.core.data.codec import StoredCodec
+from trainer.core.data.declared import read_tokenizer
+from trainer.core.data.inheriting import check_same_tokenizer
+from trainer.core.data.text import TextData, Windows, split_tokens
+from trainer.core.data.tokenizer import load_tokenizer
+from trainer.core.protocols.data import DataRequest, DataSchema, Dataset, Source
+from trainer.core.protocols.spec import DataSpec
+
+# llm.c's files, such as its FineWeb, begin with one of these in a header of 256 words.
+_HEADERS = {20240520: "<u2", 20240801: "<u4"}
+_PIECE = 2**22
+_MOST_IDS = 2**21
+
+
+class Shard(NamedTuple):
+    path: Path
+    dtype: np.dtype
+    offset: int
+    length: int
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        count = min(count, self.length - start)
+        with inputs.reading(self.path):
+            tokens = np.fromfile(
+                self.path, self.dtype, count, offset=self.offset + start * self.dtype.itemsize
+            )
+        if len(tokens) < count:
+            raise InputError(
+                f"{self.path} was cut short while it was in use. Put it back as it was."
+            )
+        return tokens
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The tokens from `start` to `stop` of the shards end to end, with what Windows needs."""
+
+    shards: list[Shard]
+    ends: np.ndarray
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __getitem__(self, part: slice) -> "Shards":
+        start, stop, _ = part.indices(len(self))
+        return replace(self, start=self.start + start, stop=self.start + stop)
+
+    def take(self, places: np.ndarray, mode: str) -> np.ndarray:
+        """Along their last axis, `places` follow one another. Those past the end are 0."""
+        tokens = np.zeros(places.shape, np.int32)
+        for at in np.ndindex(places.shape[:-1]):
+            first = self.start + int(places[at][0])
+            end = min(first + places.shape[-1], self.stop)
+            place = first
+            while place < end:
+                shard, start = self.find(place)
+                some = shard.read(start, end - place)
+                tokens[at][place - first : place - first + len(some)] = some
+                place += len(some)
+        return tokens
+
+    def find(self, place: int) -> tuple[Shard, int]:
+        number = int(np.searchsorted(self.ends, place, side="right"))
+        shard = self.shards[number]
+        return shard, place - int(self.ends[number]) + shard.length
+
+
+class TokenData:
+    """`.npy` files, or `.bin` files of one `dtype`. A `tokenizer` allows sampling."""
+
+    def __init__(
+        self,
+        path: str,
+        dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None,
+        context: Count = 256,
+        tokenizer: str | None = None,
+        vocabulary: Count | None = None,
+        end_token: str | None = None,
+    ) -> None:
+        self._path = path
+        self._dtype = dtype
+        self._context = context
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._end_token = end_token
+
+    recipe_defaults = staticmethod(TextData.recipe_defaults)
+
+    def text_codec(self, schema: DataSchema) -> StoredCodec | None:
+        return None if schema.encoder.get("has_no_text") else StoredCodec(schema)
+
+    def open(self, request: DataRequest) -> Dataset:
+        fingerprint = inputs.fingerprints(request, self._path)
+        schema = request.schema or self._fit(request, fingerprint)
+        tokens = self._checked(self._path, schema)
+        codec = self.text_codec(schema)
+
+        def describe(place: int) -> dict[str, str]:
+            shard, start = tokens.find(place)
+            ids = shard.read(start, self._context + 1).tolist()
+            text = codec.tokenizer.decode(ids) if codec else " ".join(map(str, ids))
+            return {"source": f"{shard.path}, token {start:,}", "text": text}
+
+        data = split_tokens(self._path, tokens, self._context, request, schema, describe)
+        heldout = self.read(request.eval_path, schema) if request.eval_path else data.heldout
+        return replace(data, heldout=heldout, text_codec=codec)
+
+    def read(self, path: str, schema: DataSchema) -> Source:
+        return Windows(self._checked(path, schema), self._context, self._context, whole=True)
+
+    def _fit(self, request: DataRequest, fingerprint: Mapping[str, str]) -> DataSchema:
+        inherited = request.inherited
+        encoder: dict[str, Any] = {}
+        if self._tokenizer in (None, "characters") and inherited:
+            encoder = dict(inherited.encoder)
+        elif self._tokenizer == "characters":
+            raise RecipeError("data.tokenizer: token files have no characters to make one from.")
+        elif self._tokenizer is None:
+            encoder = {"has_no_text": True}
+        elif self._tokenizer != "bytes":
+            encoder = read_tokenizer(self._tokenizer, self._end_token, inherited)
+        if inherited:
+            check_same_tokenizer(encoder, inherited)
+        if encoder.get("has_no_text"):
+            paths = [path for path in (self._path, request.eval_path) if path]
+            size = max(encoder.get("size", 0), *(self._range(path)[1] + 1 for path in paths))
+            encoder["size"] = size
+        else:
+            size = load_tokenizer(encoder).size
+        window = jax.ShapeDtypeStruct((self._context,), np.int32)
+        spec = DataSpec({"x": window, "y": window}, self._vocabulary or size)
+        return DataSchema(spec, fingerprint, encoder)
+
+    def _checked(self, pattern: str, schema: DataSchema) -> Shards:
+        lowest, highest = self._range(pattern)
+        most = min(schema.spec.outputs or 0, _MOST_IDS) - 1
+        if lowest < 0 or highest > most:
+            raise InputError(
+                f"{pattern} holds the id {lowest if lowest < 0 else highest:,}, but ids run from "
+                f"0 to {most:,}. Check data.dtype, data.tokenizer and data.vocabulary."
+            )
+        shards = [self._shard(path) for path in inputs.expand(pattern)]
+        ends = np.cumsum([shard.length for shard in shards])
+        if ends[-1] < 2:
+            raise InputError(
+                f"{pattern} holds fewer than two tokens, so there is nothing to predict."
+            )
+        return Shards(shards, ends, 0, int(ends[-1]))
+
+    def _range(self, pattern: str) -> list[int]:
+        def scan() -> list[int]:
+            lowest = highest = 0
+            for shard in map(self._shard, inputs.expand(pattern)):
+                for start in range(0, shard.length, _PIECE):
+                    ids = shard.read(start, _PIECE)
+                    lowest = min(lowest, int(ids.min()))
+                    highest = max(highest, int(ids.max()))
+            return [lowest, highest]
+
+        content = inputs.Fingerprint.of(pattern)
+        return cached_json("ids", [content, self._dtype], scan, content.check)
+
+    def _shard(self, path: Path) -> Shard:
+        with inputs.reading(path), path.open("rb") as file:
+            start = file.read(6)
+        if start == np.lib.format.MAGIC_PREFIX:
+            return _array_shard(path)
+        declared = _HEADERS.get(int.from_bytes(start[:4], "little"))
+        if not (name := declared or self._dtype):
+            raise RecipeError(f'data.dtype: is required for {path.name}, such as "uint16".')
+        dtype = np.dtype(name)
+        offset = 1024 if declared else 0
+        length, rest = divmod(path.stat().st_size - offset, dtype.itemsize)
+        if rest or length < 0:
+            raise InputError(
+                f"{path} does not hold a whole number of {dtype} values. Check data.dtype."
+            )
+        return Shard(path, dtype, offset, length)
+
+
+def _array_shard(path: Path) -> Shard:
+    try:
+        array = np.load(path, mmap_mode="r")
+    except ValueError as error:
+        raise InputError(f"{path}: cannot be read as an array: {error}.") from None
+    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+        raise InputError(f"{path} must hold whole numbers in C order, and it holds {array.dtype}.")
+    return Shard(path, array.dtype, array.offset, array.size)

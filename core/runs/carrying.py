@@ -1,0 +1,145 @@
+"""A fork's first state, from all of a checkpoint's arrays that still have a meaning."""
+
+import re
+from collections import Counter
+from functools import partial
+
+import jax
+import numpy as np
+
+from trainer.config.errors import InputError, RecipeError
+from trainer.core.assembly import forks
+from trainer.core.assembly.carrying import Sorted, say_groups, sort_arrays
+from trainer.core.assembly.first_weights import teachers_weights
+from trainer.core.inference.trained import TrainedModel
+from trainer.core.learner.state import overwritten, to_leaves
+from trainer.core.parameters import lora
+from trainer.core.parameters.network import Network, Weights
+from trainer.core.protocols.model import HostWeights
+from trainer.core.protocols.spec import PyTree
+from trainer.core.runs.plan import Plan
+from trainer.core.storage import arrays
+from trainer.core.storage.checkpoint import Checkpoint
+from trainer.core.storage.stored import StoredRun
+from trainer.core.storage.weights import section
+from trainer.core.tasks.supervised import forward
+
+
+class Carrying:
+    """What becomes of each array. It is decided, or refused, before anything is written."""
+
+    def __init__(self, run: StoredRun, checkpoint: Checkpoint, plan: Plan) -> None:
+        self._run = run
+        self._plan = plan
+        self._wanted = to_leaves(plan.shapes)
+        stored = {name: tuple(form["shape"]) for name, form in checkpoint.arrays.items()}
+        stored = {name: shape for name, shape in stored.items() if not name.startswith("averaged/")}
+        wanted = {n: tuple(form["shape"]) for n, form in arrays.describe(self._wanted).items()}
+        lost = [name for name in stored if name.startswith("model/") and name not in wanted]
+        self._merges = forks.must_merge_adapters(run.recipe, plan.experiment.recipe, lost)
+        sources = forks.meaningful(stored, wanted, run.recipe, plan.experiment)
+        self._sources = {
+            n: s for n, s in sources.items() if not (self._merges and lora.is_adapter(n))
+        }
+        self.sorted = self._consistent(stored, wanted)
+        if not any(name.startswith("model/") for name in (*self.sorted.kept, *self.sorted.grown)):
+            raise InputError(
+                "Nothing can be carried: no array of the new model has the name of an old one and "
+                "room for it. Start a new run, and rename the weights with [warm_start]."
+            )
+
+    def _consistent(
+        self, stored: dict[str, tuple[int, ...]], wanted: dict[str, tuple[int, ...]]
+    ) -> Sorted:
+        """A new weight's other arrays are new too, and so is all of a changed carry."""
+        found = sort_arrays(stored, wanted, self._sources)
+        fresh = tuple(
+            name.removeprefix("model") for name in found.made if name.startswith("model/")
+        )
+        followers = [name for name in wanted if name.startswith(("optimizer/", "targets/"))]
+        void = [n for n in followers if re.sub(r"#\d+$|/gaps$|/clock$", "", n).endswith(fresh)]
+        if any(name.startswith("carry") for name in (*found.made, *found.grown)):
+            void += [name for name in wanted if name.startswith("carry")]
+        for name in found.grown:  # These have several values side by side in each row.
+            is_packed = "/rows/" in name or name.endswith("/gaps")
+            void += [name] * (is_packed and stored[self._sources[name]][1:] != wanted[name][1:])
+            void += [name] * ("/float32/" in name)
+        teachers = tuple(
+            f"targets/{name}/" for name in self._plan.experiment.learner.model_and_task.teachers
+        )
+        self._sources = {
+            n: s for n, s in self._sources.items() if n not in void or n.startswith(teachers)
+        }
+        return sort_arrays(stored, wanted, self._sources)
+
+    def say(self, step: int) -> None:
+        kept, grown, made, dropped = self.sorted
+        title = (
+            f"The state of step {step}"
+            + ", with its adapters merged into their layers" * self._merges
+        )
+        say_groups(
+            f"{title}:", {"kept": kept, "grown": grown, "made afresh": made, "dropped": dropped}
+        )
+
+    def read_weights(self, checkpoint: Checkpoint) -> None:
+        """Have the plan start from these, and from the rest of the checkpoint when it does."""
+        experiment = self._plan.experiment
+        taken = [*self.sorted.kept, *self.sorted.grown]
+        model = lora.merged(
+            section(checkpoint, "model"), self._run.lora_scale if self._merges else None
+        )
+        is_whole = not self._merges and all(f"model/{name}" in taken for name in model)
+        model = {name: array for name, array in model.items() if f"model/{name}" in taken}
+        known = {name.split("/")[1] for name in taken if name.startswith("targets/")}
+        self._weights = {"model": model, **teachers_weights(experiment, known)}
+        if is_whole:
+            self._check_rows(model, checkpoint.step)
+
+    def hand_over(self, checkpoint: Checkpoint) -> None:
+        self._plan.carry(self._weights, partial(self._rest, checkpoint))
+        self._weights = {}
+
+    def _rest(self, checkpoint: Checkpoint) -> Weights:
+        replicated = self._plan.experiment.layout.replicated
+        names = [n for n in (*self.sorted.kept, *self.sorted.grown) if not n.startswith("model/")]
+        like = {}
+        for name in names:
+            form = checkpoint.arrays[self._sources[name]]
+            is_kept = name in self.sorted.kept
+            grown = jax.ShapeDtypeStruct(form["shape"], form["dtype"], sharding=replicated)
+            like[self._sources[name]] = self._wanted[name] if is_kept else grown
+        restored = arrays.restore(checkpoint, like)
+        # Two groups may take their counts from one, and an array can be donated only once.
+        uses = Counter(map(self._sources.get, names))
+        taken = {name: restored[self._sources[name]] for name in names}
+        return {n: a.copy() if uses[self._sources[n]] > 1 else a for n, a in taken.items()}
+
+    def _check_rows(self, model: HostWeights, step: int) -> None:
+        """Refuse a model of the user's own in which a grown vocabulary moves other rows."""
+        experiment = self._plan.experiment
+        before = self._run.data_schema.spec
+        spec = experiment.data.schema.spec
+        has_grown = before.vocabularies != spec.vocabularies and before.outputs == spec.outputs
+        is_same = self._run.recipe.model.arguments == experiment.recipe.model.arguments
+        if not (has_grown and is_same and "ids" in spec.example):
+            return
+        batch: PyTree = {name: np.zeros((1, *a.shape), a.dtype) for name, a in spec.example.items()}
+        batch["ids"] += np.array(list(before.vocabularies.values()), batch["ids"].dtype) - 1
+        key = jax.random.key(0)
+
+        def outputs(network: Network, weights: Weights) -> jax.Array:
+            weights = overwritten(network.initialize(key), weights)
+            return forward(network.bind(weights, key, batched=True), batch)
+
+        networks = TrainedModel(self._run, step).network, experiment.network
+        try:
+            was, now = (jax.jit(partial(outputs, network))(model) for network in networks)
+        except RecipeError:  # Only the user's own loss knows how to call it.
+            return
+        if not np.allclose(was, now, atol=1e-5, equal_nan=True):
+            raise InputError(
+                "The state cannot be carried: with the new categories, the model looks old ids up "
+                "in other rows. Give each column a table of its own, or place the rows by "
+                "spec.generations as the built-in models do."
+            )
