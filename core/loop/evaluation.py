@@ -66,10 +66,10 @@ class Scorer:
         named = {
             n: evaluator.scores(state, s, stop) for n, s in {**data.parts, **data.sets}.items()
         }
-        whole = [each for name in data.parts for each in named[name]]
-        if data.heldout and not data.parts:
-            whole = evaluator.scores(state, data.heldout, stop)
-        metrics = evaluator.summarize(whole) if whole else {}
+        if data.parts:
+            metrics = evaluator.summarize([each for name in data.parts for each in named[name]])
+        else:
+            metrics = evaluator(state, stop) if data.heldout else {}
         for name, scores in named.items():
             metrics |= _under(name, evaluator.summarize(scores))
         return metrics
@@ -98,6 +98,9 @@ class Evaluator:
             traced.lower(), layout.hardware.platform
         )
         self._compiled: dict[object, Callable[..., Any]] = {}
+
+    def __call__(self, state: EvalState, stop: Stop) -> Metrics:
+        return self.summarize(self.scores(state, self._source, stop))
 
     def scores(self, state: EvalState, source: Source, stop: Stop) -> list[tuple[int, Scores]]:
         """The length and the scores of each batch. Raises Interrupted if told to stop."""

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError
-from trainer.core.assembly import forks
+from trainer.core.assembly import changes, forks
 from trainer.core.assembly.carrying import Sorted, say_groups, sort_arrays
 from trainer.core.assembly.first_weights import teachers_weights
 from trainer.core.inference.trained import TrainedModel
@@ -121,7 +121,8 @@ class Carrying:
         before = self._run.data_schema.spec
         spec = experiment.data.schema.spec
         has_grown = before.vocabularies != spec.vocabularies and before.outputs == spec.outputs
-        is_same = self._run.recipe.model.arguments == experiment.recipe.model.arguments
+        changed = changes.differences(self._run.recipe, experiment.recipe)
+        is_same = not any(key.startswith("model.") for key in changed)
         if not (has_grown and is_same and "ids" in spec.example):
             return
         batch: PyTree = {name: np.zeros((1, *a.shape), a.dtype) for name, a in spec.example.items()}

@@ -190,6 +190,33 @@ def test_two_processes_stop_together_survive_a_kill_and_resume_on_one(sh):
         assert together == pytest.approx(alone, rel=1e-2, abs=1e-4)
 
 
+def test_two_processes_rewind_in_a_mixture_and_fork_as_one_does(sh):
+    Path("own.py").write_text(
+        "import jax.numpy as jnp\n"
+        "def loss(model, batch, step):\n"
+        "    error = model(batch['x'])[:, 0] - batch['y']\n"
+        "    return error**2 * jnp.where(step == 24, jnp.nan, 1)\n"
+    )
+    sources = [{"name": "a"}, {"name": "b", "weight": 2}]
+    sh.recipe(
+        run={"steps": 40, "on_spike": "rewind"},
+        data={"kind": "mixture", "sources": sources},
+        task={"kind": "own.py:loss"},
+        optimizer={"kind": "sgd"},
+        checkpoint={"every": 10},
+        devices={"sharding": "fsdp", "timeout": "20s"},
+    )
+    sh("run", "r.toml", "--dir", "alone")
+    fork = "--set", "run.steps=44", "--set", "run.batch_size=4", "--set", "targets.a.kind=ema"
+    sh("resume", "alone", "--dir", "expected", *fork)
+    for command in (["run", "r.toml"], ["resume", "runs/r", "--dir", "fork", *fork]):
+        with hosts(*command) as processes:
+            for process in processes:
+                assert ended(process, 0)["rewinds"] == [{"step": 25, "skip_steps": [23, 33]}]
+    for name, array in sh.weights("expected", "--weights", "a").items():
+        assert_allclose(sh.weights("fork", "--weights", "a")[name], array, atol=1e-5)
+
+
 def test_a_process_that_never_joins_ends_the_wait_with_a_message(sh):
     with hosts("run", sh.recipe(devices={"timeout": "1s"}), present=[0]) as (process,):
         assert "joined within 1 s" in ended(process, 1)["error"]
