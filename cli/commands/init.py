@@ -16,7 +16,7 @@ def command(
         str,
         Argument(
             metavar="DATA",
-            help="A table, conversations or documents: one file, or a glob in quotes.",
+            help="A folder of pictures, or a file or glob of a table, conversations or documents.",
         ),
     ],
     label: Annotated[
@@ -28,8 +28,12 @@ def command(
     ] = None,
     set: shared.Set = None,
 ) -> Any:
-    """Draft a recipe for a table, or for fine-tuning on conversations or documents."""
+    """Draft a recipe for a table, pictures, conversations or documents."""
     out = out or Path(f"{Path(data).name.partition('.')[0].strip('*?') or 'recipe'}.toml")
+    if label is None and Path(data).is_dir():
+        from trainer.core.commands.init_encoder import draft_pictures
+
+        return draft_pictures(data, out, parse_overrides(set))
     if label is None:
         from trainer.core.commands.init_chat import draft_chat
 

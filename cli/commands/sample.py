@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -6,7 +7,8 @@ from typer import Exit, Option
 from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
-from trainer.config.errors import RunError, printable
+from trainer.config.errors import InputError, RunError, listing, printable
+from trainer.config.overrides import parse_overrides
 
 
 def command(
@@ -29,10 +31,23 @@ def command(
     ] = 0,
     weights: shared.Weights = None,
     step: shared.Step = None,
+    hook: Annotated[
+        int | None, Option(min=0, metavar="N", help="Run this one of [[eval.hooks]], from 0.")
+    ] = None,
+    set: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="An argument of that hook.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Where that hook's results go.")
+    ] = None,
 ) -> Any:
-    """Generate text from a language model."""
-    from trainer.core.commands.sample import Request, sample_text
+    """Generate text from a language model, or run one of a run's hooks."""
+    from trainer.core.commands.sample import Request, sample_hook, sample_text
 
+    if hook is not None and out is not None:
+        return sample_hook(run, hook, parse_overrides(set), seed, weights, step, out)
+    if hook is not None or out or set:
+        raise InputError("--hook and --out go together, and --set goes with them.")
     asked = Request(prompt, tokens, temperature, top_k, top_p, seed, chat, system)
     return sample_text(run, asked, weights, step, _stream)
 
@@ -49,4 +64,10 @@ def _stream(words: str) -> None:
 
 
 def show(result: Result) -> None:
-    text.say("")
+    if "files" in result:
+        text.say(
+            f"Wrote {listing(result['files'])} to {result['out']}, from step {result['step']:,}."
+        )
+        text.pairs((name, f"{value:.4g}") for name, value in result["numbers"].items())
+    else:
+        text.say("")

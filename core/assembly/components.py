@@ -15,9 +15,10 @@ from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.learner.curves import Curve
 from trainer.core.learner.task import Context, FullTask
 from trainer.core.loop import hooks
+from trainer.core.parameters.adapters.base import TorchSource
 from trainer.core.parameters.adapters.linen import LinenModel
 from trainer.core.parameters.lora import add_adapters
-from trainer.core.parameters.network import Network
+from trainer.core.parameters.network import Network, is_pytorch
 from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.model import HasDefaults
 from trainer.core.protocols.spec import DataSpec
@@ -44,6 +45,7 @@ BUILT_IN = {
         "deepfm": "trainer.core.models.deepfm:DeepFM",
         "gpt": "trainer.core.models.gpt:GPT",
         "llama": "trainer.core.models.llama:Llama",
+        "transformers": "trainer.core.models.transformers:Transformers",
     },
     "task": {
         "classification": "trainer.core.tasks.classification:Classification",
@@ -57,6 +59,9 @@ BUILT_IN = {
         "crop": "trainer.core.data.augment:crop",
         "flip": "trainer.core.data.augment:flip",
         "mixup": "trainer.core.data.augment:mixup",
+        "cutmix": "trainer.core.data.augment:cutmix",
+        "resized_crop": "trainer.core.data.augment:resized_crop",
+        "color_jitter": "trainer.core.data.colors:color_jitter",
     },
 }
 
@@ -199,7 +204,10 @@ def build_network(
         offered: dict[str, Any] = {"key": key} if _takes_key(model.factory, model.arguments) else {}
         if is_annotated(model.factory, "hardware", Hardware):
             offered["hardware"] = hardware or Hardware()
-        made = model(rngs=rngs, spec=spec, **offered)
+        make = partial(model, rngs=rngs, spec=spec, **offered)
+        made = make()
+        if is_pytorch(made):
+            return TorchSource(made, make, key, lora, hardware or Hardware())
         if lora:
             add_adapters(made, lora, key)
         module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, spec)

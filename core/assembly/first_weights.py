@@ -36,9 +36,9 @@ def _models_weights(experiment: Experiment) -> HostWeights:
     loaded: HostWeights = {}
     if isinstance(model, Pretrained) and (own := model.pretrained_weights(recipe.model.arguments)):
         source = recipe.model.arguments.get("pretrained", recipe.model.kind)
-        loaded |= _take(
-            own, [p for p in parameters if not is_adapter(p.name)], source, "model.pretrained"
-        )
+        wanted = [p for p in parameters if not is_adapter(p.name)]
+        own = _without_other_heads(own, wanted, experiment.data.schema.spec.outputs)
+        loaded |= _take(own, wanted, source, "model.pretrained")
     if settings := recipe.warm_start:
         names = {p.name for p in parameters}
         if settings.include:
@@ -49,7 +49,24 @@ def _models_weights(experiment: Experiment) -> HostWeights:
         origins = _renamed(stored, settings.rename or {})
         offered = _from_pytorch({new: stored[old] for new, old in origins.items()}, origins, wanted)
         loaded |= _take(offered, wanted, settings.path, "warm_start")
+    if loaded and (idle := [n for n in sorted(experiment.frozen) if n not in loaded]):
+        notices.warn(
+            f"{listing(idle, 4)} will stay as drawn at random, being neither loaded nor trained."
+            + (" Name such parameters in lora.train." if recipe.lora else "")
+        )
     return loaded
+
+
+def _without_other_heads(
+    offered: HostWeights, wanted: list[Parameter], outputs: int | None
+) -> HostWeights:
+    """A head for another number of classes is drawn anew."""
+    heads = {p.name: p.shape for p in wanted if p.shape[:1] == (outputs,)}
+    return {
+        name: array
+        for name, array in offered.items()
+        if name not in heads or array.shape == heads[name] or array.shape[1:] != heads[name][1:]
+    }
 
 
 def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
@@ -172,7 +189,7 @@ def _has_adapters_of(weights: HostWeights, file: Path, lora: schema.Lora) -> boo
     layers = {
         n.removesuffix(A): a.shape for n, a in weights.items() if n.endswith(f"/{A}") or n == A
     }
-    kernels = [Parameter((f"{layer}kernel",), (), np.dtype("f")) for layer in layers]
+    kernels = [Parameter((f"{n}kernel", f"{n}weight"), (), np.dtype("f")) for n in layers]
     return (
         (scale is None or float(scale) == scale_of(lora))
         and all(shape[-1] == lora.rank for shape in layers.values())

@@ -104,6 +104,8 @@ def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
         recipe = recipe.with_values({f"model.{key}": value for key, value in pinned.items()})
     wishes = components.defaults_from(factory, recipe.model)
     recipe = recipe.with_defaults({k: v for k, v in wishes.items() if k.startswith("model.")})
+    if recipe.lora and not recipe.lora.train and "lora.train" in wishes:
+        recipe = recipe.with_values({"lora.train": wishes["lora.train"]})
     model = components.read_model(recipe.model)
     return recipe.with_defaults(model.defaults), model, wishes
 

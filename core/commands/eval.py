@@ -12,13 +12,10 @@ from trainer.core.devices import cluster, machine
 from trainer.core.devices.memory import memory_may_run_out
 from trainer.core.devices.stopping import Stop
 from trainer.core.host import notices
-from trainer.core.inference.scoring import load_eval_state, scorer_of
-from trainer.core.inference.trained import check_weights, data_kind
-from trainer.core.learner.state import EvalState
-from trainer.core.loop.evaluation import Scorer
+from trainer.core.inference.scoring import chosen_state, scorer_of
+from trainer.core.inference.trained import data_kind
 from trainer.core.protocols.data import HasColumns
 from trainer.core.runs.outcome import Outcome
-from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.media import write_media
 from trainer.core.storage.store import Store
 from trainer.core.storage.stored import Step, StoredRun
@@ -53,7 +50,7 @@ def evaluate_run(
             raise InputError(
                 f"{run.folder.path} held no data out. Name a file to score with --data."
             )
-        state = run.folder.read(run.choose(step), partial(_load, run, name, scorer))
+        state = run.folder.read(run.choose(step), partial(chosen_state, run, name, scorer))
         metrics, shown = scorer(state, Stop())
     if media:
         write_media(Store(media), shown)
@@ -77,11 +74,3 @@ def closing_scores(ended: Outcome) -> dict[str, Any] | None:
     except TrainerError as error:  # The run itself is whole, so this is no failure of it.
         notices.say(f"There is no closing score: {error}")
         return None
-
-
-def _load(run: StoredRun, name: str, scorer: Scorer, checkpoint: Checkpoint) -> EvalState:
-    weights = check_weights(
-        scorer.model_and_task.network, run.weights_in(checkpoint, name), run.recipe
-    )
-    state = load_eval_state(scorer, checkpoint, list(run.recipe.targets))
-    return state._replace(chosen=scorer.layout.place_weights(weights))

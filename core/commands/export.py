@@ -1,144 +1,102 @@
-"""`export`: a run's weights as a safetensors file, or as a folder for `transformers` or PEFT."""
+"""`export`: a run's weights, or its whole model, for other programs."""
 
-import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax
 
-from trainer.config.errors import InputError, listing
+from trainer.config.errors import InputError
 from trainer.config.recipe import in_recipe
-from trainer.config.schema import Recipe
 from trainer.core.assembly import components
-from trainer.core.commands.outputs import check_output, check_outside_runs
-from trainer.core.host import files, notices
+from trainer.core.commands.outputs import check_empty_folder, check_output
+from trainer.core.exporting import hub_folders, program
+from trainer.core.exporting.jax_folder import write_jax
+from trainer.core.exporting.model_card import model_card
+from trainer.core.host import files
 from trainer.core.host.tensors import write_safetensors
-from trainer.core.inference.trained import text_codec
-from trainer.core.models.llama_format import keeping_its_tokenizer
+from trainer.core.inference.trained import TrainedModel, check_weights
 from trainer.core.parameters import lora
-from trainer.core.protocols.model import Adaptable, Exportable, HostWeights, Pretrained
-from trainer.core.protocols.text import TextCodec
+from trainer.core.protocols.model import HostWeights
 from trainer.core.storage.stored import Step, StoredRun
 
 
 def export_run(
-    path: Path, out: Path, weights: str | None = None, step: Step = None, form: str = "safetensors"
+    path: Path,
+    out: Path,
+    weights: str | None = None,
+    step: Step = None,
+    form: str = "safetensors",
+    function: str | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
+    if (function or settings) and not (function and form in ("onnx", "jax")):
+        raise InputError("--function goes with --format jax or onnx, and --set with --function.")
     run = StoredRun.open(path)
     name = weights or run.recipe.eval.weights
     run.report_changes()
-    if form == "safetensors":
-        check_output(out, (".safetensors",))
-    elif out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise InputError(f"--out {out}: must be a new or empty folder.")
-    check_outside_runs(out)
-    checkpoint, arrays = run.weights(name, step)
-    if form == "safetensors":
-        write_safetensors(
-            out,
-            arrays,
-            step=str(checkpoint.step),
-            weights=name,
-            **lora.file_metadata(run.lora_scale),
-        )
-        count = len(arrays)
+    if form in ("safetensors", "onnx"):
+        check_output(out, (f".{form}",))
     else:
-        recipe = run.recipe_at(checkpoint.step)
-        with in_recipe(run.source):
-            model = components.find("model", recipe.model.kind)
-        count = (_for_peft if form == "peft" else _for_transformers)(
-            run, recipe, model, arrays, out
-        )
-    return {"out": out, "step": checkpoint.step, "weights": name, "arrays": count}
+        check_empty_folder(out)
+    checkpoint, arrays = run.weights(name, step)
+    result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
+    if form == "safetensors":
+        about = {"step": str(checkpoint.step), "weights": name}
+        write_safetensors(out, arrays, **about, **lora.file_metadata(run.lora_scale))
+        return result
+    if form in ("onnx", "jax"):
+        trained = TrainedModel(run, checkpoint.step, is_portable=True)
+        with in_recipe(run.source), jax.default_matmul_precision("highest"):
+            return result | _write_program(trained, arrays, form, function, settings or {}, out)
+    recipe = run.recipe_at(checkpoint.step)
+    with in_recipe(run.source):
+        model = components.find("model", recipe.model.kind)
+    with _drafting(out) as draft:
+        if form == "peft":
+            return result | {"arrays": hub_folders.write_peft(run, recipe, model, arrays, draft)}
+        count = hub_folders.write_transformers(run, recipe, model, arrays, draft)
+        card = model_card(run, checkpoint.step, name, hub_folders.pipeline_of(run))
+        files.write_text(draft / "README.md", card)
+    return result | {"arrays": count}
 
 
-def _for_transformers(
-    run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path
-) -> int:
-    if not isinstance(model, Exportable):
-        raise InputError(
-            "--format transformers: this is for gpt, llama and other models that have "
-            f"to_transformers, and the model is {recipe.model.kind}."
-        )
-    arguments = dict(recipe.model.arguments)
-    arrays = lora.merged(arrays, run.lora_scale)
-    codec = text_codec(run)
-    if codec:
-        arguments.setdefault("context", codec.context)
-    config, theirs = model.to_transformers(
-        arguments, arrays, codec.tokenizer.end_token if codec else None
-    )
-    if len({array.dtype for array in theirs.values()}) > 1:  # transformers would choose one.
-        theirs = {name: array.astype(np.float32) for name, array in theirs.items()}
-    texts = codec.files() if codec else {}
-    if codec and codec.end_tokens[1:]:
-        config["eos_token_id"] = codec.end_tokens
-    if (
-        begin := json.loads(texts.get("generation_config.json", "{}")).get("bos_token_id")
-    ) is not None:
-        config["bos_token_id"] = begin
-    config, theirs = keeping_its_tokenizer(config, theirs, texts.get("tokenizer.json"))
-    write_safetensors(out / "model.safetensors", theirs, format="pt")
-    _write_tokenizer(codec, out)
-    files.write_json(out / "config.json", config)
-    return len(arrays)
+def _write_program(
+    trained: TrainedModel,
+    arrays: HostWeights,
+    form: str,
+    function: str | None,
+    settings: Mapping[str, Any],
+    out: Path,
+) -> dict[str, Any]:
+    weights = jax.device_put(check_weights(trained.network, arrays, trained.recipe))
+    if function:
+        exported = program.calling(trained, weights, function, settings)
+    else:
+        exported = program.predicting(trained, weights)
+    if form == "jax":
+        with _drafting(out) as draft:
+            return {"difference": write_jax(exported, draft), "inputs": list(exported.forms)}
+    from trainer.core.exporting.onnx_file import write_onnx
+
+    with files.replacing(out) as draft:
+        difference, inputs = write_onnx(exported, draft)
+    return {"difference": difference, "inputs": inputs}
 
 
-def _for_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path) -> int:
-    if not (recipe.lora and isinstance(model, Adaptable)):
-        raise InputError(
-            "--format peft: this is for a run with [lora] on gpt, llama or their like."
-        )
-    if recipe.lora.train:
-        raise InputError(
-            f"--format peft: lora.train = {listing(recipe.lora.train)} also changed weights "
-            "outside the adapters. Use --format transformers, which has them all."
-        )
-    base = recipe.model.arguments if _has_its_base(recipe, model, arrays) else {}
-    if not base:
-        notices.warn(
-            "This adapter fits the run's own other weights, which are not those of any "
-            "`pretrained`, so it names no base. --format transformers writes the whole model."
-        )
-    names, is_transposed = model.transformers_layers(recipe.model.arguments)
-    adapted = {ours: theirs for ours, theirs in names.items() if f"{ours}/{lora.A}" in arrays}
-    tensors = {
-        f"base_model.model.{theirs}.lora_{letter}.weight": arrays[f"{ours}/{part}"].T
-        for ours, theirs in adapted.items()
-        for letter, part in (("A", lora.A), ("B", lora.B))
-    }
-    write_safetensors(out / "adapter_model.safetensors", tensors, format="pt")
-    _write_tokenizer(text_codec(run), out)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.get("pretrained"),
-        "revision": base.get("revision"),
-        "r": recipe.lora.rank,
-        "lora_alpha": lora.scale_of(recipe.lora) * recipe.lora.rank,
-        "target_modules": sorted(adapted.values()),
-        "fan_in_fan_out": is_transposed,
-        "inference_mode": True,
-    }
-    files.write_json(out / "adapter_config.json", config)
-    return len(tensors)
-
-
-def _has_its_base(recipe: Recipe, model: Any, arrays: HostWeights) -> bool:
-    """Whether all the weights but the adapters are still the pretrained ones."""
-    if not (recipe.model.arguments.get("pretrained") and isinstance(model, Pretrained)):
-        return False
+@contextmanager
+def _drafting(out: Path) -> Iterator[Path]:
+    """A hidden folder in `out`, whose files move up if all goes well."""
+    is_new = not out.exists()
+    draft = out / ".partial"
     try:
-        base = model.pretrained_weights(recipe.model.arguments) or {}
-    except InputError as error:
-        notices.warn(f"The base model could not be compared with the run's: {error}")
-        return not recipe.warm_start
-    return all(
-        name in arrays and np.array_equal(np.asarray(tensor, arrays[name].dtype), arrays[name])
-        for name, tensor in base.items()
-    )
-
-
-def _write_tokenizer(codec: TextCodec | None, out: Path) -> None:
-    for name, content in (codec.files() if codec else {}).items():
-        files.write_text(out / name, content)
+        with files.writing(out):
+            draft.mkdir(parents=True)
+            yield draft
+            for file in draft.iterdir():
+                file.rename(out / file.name)
+        is_new = False
+    finally:
+        shutil.rmtree(out if is_new else draft, ignore_errors=True)

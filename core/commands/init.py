@@ -1,31 +1,28 @@
 """`init`: a recipe drafted from what a table holds."""
 
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
-from trainer.config.errors import InputError, listing, printable
+from trainer.config.errors import InputError, listing
 from trainer.config.overrides import apply_overrides
-from trainer.config.places import absolute
 from trainer.config.recipe import in_recipe
 from trainer.config.validation import validate
 from trainer.core.assembly import components
 from trainer.core.assembly.arguments import bind
 from trainer.core.assembly.experiment import assemble
 from trainer.core.assembly.resolve import resolve
-from trainer.core.commands.outputs import check_output
+from trainer.core.commands.drafts import check_new, write_draft
+from trainer.core.commands.init_encoder import TEXT_MODEL, draft_text
 from trainer.core.data.table import survey
 from trainer.core.data.table.doubts import total_row
 from trainer.core.data.table.options import TableOptions
-from trainer.core.data.table.profile import profile
+from trainer.core.data.table.profile import Values, profile
 from trainer.core.data.table.reader import TableFiles
 from trainer.core.data.table.roles import Roles, assign_roles, choose_task
 from trainer.core.data.table.summary import TableSummary
-from trainer.core.host import files, notices
+from trainer.core.host import notices
 from trainer.core.models.mlp import SPARSE_FROM
 from trainer.core.protocols.task import HasLabel
 
@@ -34,9 +31,7 @@ _FEWEST_TO_VALIDATE = 20
 
 def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Write a recipe for the table `data`. The overrides go into it, and into reading the table."""
-    check_output(out, (".toml",))
-    if out.exists():
-        raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
+    check_new(out)
     with in_recipe(Path("init")):
         reading = {k: v for k, v in overrides.items() if k.startswith(("data", "task"))}
         stub = {"model": {"kind": "mlp"}, "data": {"path": data, "label": label}}
@@ -62,6 +57,14 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
             if s.name in used and not set(values[s.name].counts) & set(roles.missing)
         ]
         survey.settle(checked, table.separator, {})
+    kind = overrides.get("model.kind", "transformers" if "model.pretrained" in overrides else None)
+    if kind == "transformers":
+        texts = options.text or roles.texts or _wordiest(values, label)
+        return draft_text({"path": data, "label": label, "text": texts}, task, out, overrides)
+    if roles.texts and not kind:
+        roles.notes.append(
+            f"To fine-tune a pretrained model on the text, add --set model.pretrained={TEXT_MODEL}."
+        )
     if not roles.types and not roles.hashed:
         raise InputError(
             f"{data} has no column to learn from: "
@@ -94,12 +97,7 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         resolved = resolve(validate(raw))
         if "model" in replaced:  # Only the data can tell whether another model suits it.
             assemble(resolved)
-    for key in ("path", "eval_path"):
-        if key in raw["data"]:
-            raw["data"][key] = _relative(raw["data"][key], out)
-    files.write_text(
-        out, tomlkit.dumps(_commented(raw, _comments(roles, sizes), tomlkit.document()))
-    )
+    write_draft(raw, _comments(roles, sizes), out)
     for note in [
         *(f"Left out {name!r}: it is {why}." for name, why in roles.dropped.items()),
         *roles.notes,
@@ -112,6 +110,11 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
         "columns": roles.types,
         "dropped": roles.dropped,
     }
+
+
+def _wordiest(values: Mapping[str, Values], label: str) -> list[str]:
+    names = [name for name in values if name != label]
+    return sorted(names, key=lambda name: values[name].mean_words)[-1:]
 
 
 def _mends(summary: TableSummary, options: TableOptions) -> dict[str, Any]:
@@ -192,28 +195,3 @@ def _comments(roles: Roles, sizes: list[int]) -> dict[str, str]:
         "targets.ema": "A moving average of the weights, which usually scores better than the last "
         "ones.",
     }
-
-
-def _commented(
-    raw: Mapping[str, Any], comments: Mapping[str, str], table: Any, at: str = ""
-) -> Any:
-    """`table` filled with `raw`. A key's comment stands above it, and a table's at its top."""
-    for line in comments.get(at.rstrip("."), "").splitlines():
-        table.add(tomlkit.comment(printable(line)))
-    for key, value in raw.items():
-        if isinstance(value, dict) and at in ("", "targets."):
-            value = _commented(value, comments, tomlkit.table(key == "targets"), f"{at}{key}.")
-        elif key == "groups":
-            value = [_commented(group, comments, tomlkit.table(), f"{at}{key}.") for group in value]
-        else:
-            _commented({}, comments, table, at + key)
-        table.add(key, value)
-    return table
-
-
-def _relative(path: str, recipe: Path) -> str:
-    """The path as the recipe should name it: relative if it is nearby, so that both can move."""
-    folder = absolute(recipe).parent
-    relative = os.path.relpath(path, folder)
-    is_near = not relative.startswith("../../") and absolute(folder / relative) == Path(path)
-    return relative if is_near else path

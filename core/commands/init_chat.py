@@ -1,7 +1,6 @@
 """`init` for conversations and documents: a recipe that fine-tunes a pretrained model with LoRA."""
 
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,15 @@ import numpy as np
 
 from trainer.config.errors import InputError
 from trainer.config.overrides import apply_overrides
-from trainer.config.places import absolute
-from trainer.config.recipe import in_recipe, recipe_text
+from trainer.config.recipe import in_recipe
 from trainer.config.validation import validate
 from trainer.core.assembly import components
 from trainer.core.assembly.arguments import parameters_of
 from trainer.core.assembly.resolve import open_data, resolve
-from trainer.core.commands.outputs import check_output
+from trainer.core.commands.drafts import check_new, write_draft
 from trainer.core.data import inputs, records
 from trainer.core.data.chat_forms import Reading
 from trainer.core.devices import machine
-from trainer.core.host import files
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS_A_STEP = 512
@@ -39,9 +36,7 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
             "--label: name the column to predict. Only conversations need none, and documents "
             'that are records with a "text".'
         )
-    check_output(out, (".toml",))
-    if out.exists():
-        raise InputError(f"--out {out}: it already exists. Remove it, or choose another name.")
+    check_new(out)
     pairs = reading.has_pair
     raw: dict[str, Any] = {
         "run": {"steps": 1},
@@ -90,12 +85,7 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
         else {"data.holdout": 0}
     )
     raw = apply_overrides(raw, sizes | dict(overrides))
-    raw["data"]["path"] = os.path.relpath(raw["data"]["path"], absolute(out).parent)
-    files.write_text(
-        out,
-        f"# Drafted by `trainer init`, for about {_EPOCHS} passes over the "
-        f"data.\n\n{recipe_text(raw)}",
-    )
+    write_draft(raw, {"run": f"Drafted by `trainer init`, for about {_EPOCHS} passes."}, out)
     return {
         "out": out,
         "task": raw["task"]["kind"],

@@ -16,6 +16,12 @@ def check_output(out: Path, suffixes: tuple[str, ...], inputs: tuple[Path, ...] 
     check_outside_runs(out)
 
 
+def check_empty_folder(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"--out {out}: must be a new or empty folder.")
+    check_outside_runs(out)
+
+
 def check_outside_runs(out: Path, flag: str = "--out") -> None:
     whole = out.resolve()
     for run in (RunFolder(parent) for parent in whole.parents):

@@ -1,15 +1,23 @@
-"""`sample`: text from a language model."""
+"""`sample`: text from a language model, or what one of a run's hooks shows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from trainer.config.errors import InputError
+from trainer.config.recipe import in_recipe
+from trainer.core.commands.outputs import check_empty_folder
+from trainer.core.host import files
+from trainer.core.inference.scoring import chosen_state, scorer_of
 from trainer.core.inference.trained import TrainedModel, text_codec
+from trainer.core.loop.hooks import run_hook
 from trainer.core.protocols.model import HasContext
+from trainer.core.storage.media import write_media
+from trainer.core.storage.store import Store
 from trainer.core.storage.stored import Step, StoredRun
 from trainer.core.tasks.sampling import Sampler, generate
 
@@ -32,7 +40,10 @@ def sample_text(
     """The prompt continued or, in a chat, its answer. `stream` gets that text as it comes."""
     run = StoredRun.open(path)
     if not (codec := text_codec(run)):
-        raise InputError(f"{run.folder.path} was not trained on text, so it has no tokenizer.")
+        advice = " To run a hook, add --hook 0 --out FOLDER." if run.recipe.eval.hooks else ""
+        raise InputError(
+            f"{run.folder.path} was not trained on text, so it has no tokenizer.{advice}"
+        )
     if asked.system and not asked.chat:
         raise InputError("--system: a system message needs --chat.")
     tokenizer = codec.tokenizer
@@ -58,3 +69,31 @@ def sample_text(
             sent = text
     stream(text[len(sent) :])
     return {"text": text, "tokens": written, "step": trained.step}
+
+
+def sample_hook(
+    path: Path,
+    index: int,
+    settings: Mapping[str, Any],
+    seed: int,
+    weights: str | None,
+    step: Step,
+    out: Path,
+) -> dict[str, Any]:
+    run = StoredRun.open(path)
+    if index >= (count := len(run.recipe.eval.hooks or ())):
+        raise InputError(f"--hook {index}: the run has {count} hook(s), which count from 0.")
+    check_empty_folder(out)
+    run.report_changes()
+    table = f"eval.hooks.{index}."
+    changes = {table + key.removeprefix(table): value for key, value in settings.items()}
+    with in_recipe(run.source):
+        scorer = scorer_of(run, run.step_of(step), changes=changes)
+        name = weights or run.recipe.eval.weights
+        state = run.folder.read(run.choose(step), partial(chosen_state, run, name, scorer))
+        key = jax.random.key(seed)
+        found = run_hook(scorer.hooks, index, scorer.model_and_task, state, scorer.data, key)
+    numbers = {name: value for name, value in found.items() if isinstance(value, float)}
+    write_media(Store(out), {name: v for name, v in found.items() if name not in numbers})
+    files.write_json(out / "numbers.json", numbers)
+    return {"out": out, "step": int(state.step), "files": Store(out).files(), "numbers": numbers}

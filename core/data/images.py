@@ -1,10 +1,11 @@
 """`images` data: a folder with a subfolder of pictures for each class."""
 
 import bisect
+import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -31,7 +32,7 @@ from trainer.core.protocols.data import (
     Origin,
     Source,
 )
-from trainer.core.protocols.spec import DataSpec
+from trainer.core.protocols.spec import DataSpec, Json
 
 _DEFAULT_SIZE = (64, 64)
 _LARGEST_KEPT = 256
@@ -58,6 +59,7 @@ class Pictures:
     labels: np.ndarray
     shape: tuple[int, ...]
     levels: pictures.Levels | None = None
+    fit: pictures.Fit | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -65,7 +67,9 @@ class Pictures:
     def __getitem__(self, indices: np.ndarray) -> Arrays:
         height, width, channels = self.shape
         paths = [self.paths[index] for index in indices.ravel()]
-        decoded = [pictures.decode(path, height, width, channels, self.levels) for path in paths]
+        decoded = [
+            pictures.decode(p, height, width, channels, self.levels, self.fit) for p in paths
+        ]
         return {"x": np.reshape(decoded, (*indices.shape, *self.shape)), "y": self.labels[indices]}
 
     def origins(self, indices: np.ndarray) -> list[list[Origin]]:
@@ -79,11 +83,17 @@ class ImageData:
         size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None,
         channels: Literal[1, 3] = 3,
         workers: Natural = 0,
+        crop: Annotated[float, Field(ge=0.1, le=1)] | None = None,
+        stretch: bool | None = None,
+        resample: Literal["nearest", "lanczos", "bilinear", "bicubic"] | None = None,
     ) -> None:
         self._path = path
         self._size = size
         self._channels = channels
         self._workers = workers
+        self._resizing = None
+        if crop or stretch or resample:
+            self._resizing = pictures.Fit(None if stretch else crop or 1, resample or "bilinear")
 
     def open(self, request: DataRequest) -> Dataset:
         if request.label not in (None, "classes"):
@@ -115,7 +125,7 @@ class ImageData:
             return array_inputs(data, schema)
         paths = list(map(os.fspath, data))
         height, width, channels = schema.spec.example["x"].shape
-        form = height, width, channels, _levels(schema)
+        form = height, width, channels, _levels(schema), _fit_of(schema)
         groups = [
             paths[i : i + _PREDICTED_AT_ONCE] for i in range(0, len(paths), _PREDICTED_AT_ONCE)
         ]
@@ -127,6 +137,26 @@ class ImageData:
             for some in groups
         )
         return Inputs(parts, ["file"], Counter(), always_kept=["file"])
+
+    def transformers_files(self, schema: DataSchema, normalization: Json) -> Mapping[str, str]:
+        height, width, _ = schema.spec.example["x"].shape
+        fit = _fit_of(schema) or pictures.Fit(1, "bilinear")
+        size = {"height": height, "width": width}
+        settings = {
+            "image_processor_type": "BitImageProcessor",  # It has every step that is needed.
+            "do_convert_rgb": True,
+            "do_resize": True,
+            "size": {"shortest_edge": fit.edge(height, width)} if fit.crop else size,
+            "resample": ["nearest", "lanczos", "bilinear", "bicubic"].index(fit.resample),
+            "do_center_crop": bool(fit.crop),
+            "crop_size": size,
+            "do_rescale": True,
+            "rescale_factor": 1 / 255,
+            "do_normalize": True,
+            "image_mean": np.broadcast_to(normalization["mean"] or 0.0, 3).tolist(),
+            "image_std": np.broadcast_to(normalization["std"] or 1.0, 3).tolist(),
+        }
+        return {"preprocessor_config.json": json.dumps(settings, indent=1) + "\n"}
 
     def _fit(
         self, surveys: dict[str, _Survey], request: DataRequest, fingerprint: dict[str, str]
@@ -160,6 +190,8 @@ class ImageData:
             "y": jax.ShapeDtypeStruct((), np.int32),
         }
         encoder: dict[str, Any] = {"classes": classes}
+        if self._resizing:
+            encoder["fit"] = list(self._resizing)
         if levels:
             encoder["levels"] = levels
             notices.say(
@@ -170,10 +202,23 @@ class ImageData:
         return DataSchema(DataSpec(example, max(len(classes), 2)), fingerprint, encoder)
 
 
+def splits_in(folder: Path) -> tuple[Path, list[Path]]:
+    """The folder to train on and those for testing, if its subfolders are splits, not classes."""
+    inner = sorted(each for each in folder.iterdir() if each.is_dir())
+    parents = [each for each in inner if any(part.is_dir() for part in each.iterdir())]
+    training = [each for each in parents if _TRAINING.fullmatch(each.name)]
+    testing = [each for each in parents if _TESTING.fullmatch(each.name) and each not in training]
+    return (training[0], testing) if training else (folder, [])
+
+
 def _levels(schema: DataSchema) -> pictures.Levels | None:
     if schema.version < 3:
         return pictures.AS_BEFORE_FORMAT_3
     return tuple(schema.encoder["levels"]) if "levels" in schema.encoder else None
+
+
+def _fit_of(schema: DataSchema) -> pictures.Fit | None:
+    return pictures.Fit(*schema.encoder["fit"]) if "fit" in schema.encoder else None
 
 
 def _class_of(name: str) -> str:
@@ -209,7 +254,7 @@ def _labelled(folder: str, names: list[str], schema: DataSchema) -> Pictures:
         names = [rest[bisect.bisect(rest, name) - 1] if name in gone else name for name in names]
     labels = np.array([numbers[_class_of(name)] for name in names], np.int32)
     paths = [f"{folder}/{name}" for name in names]
-    return Pictures(paths, labels, schema.spec.example["x"].shape, _levels(schema))
+    return Pictures(paths, labels, schema.spec.example["x"].shape, _levels(schema), _fit_of(schema))
 
 
 def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:

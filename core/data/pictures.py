@@ -131,8 +131,38 @@ def _as_bytes(image: Any, levels: Levels | None) -> Any:
     return Image.fromarray(((values - low) * 256 / (high - low)).clip(0, 255).astype(np.uint8))
 
 
+class Fit(NamedTuple):
+    """How an image processor of transformers brings a picture to its size.
+
+    Attributes:
+        crop: The share of the shorter side that is kept, or None to stretch the picture instead.
+    """
+
+    crop: float | None
+    resample: str
+
+    def edge(self, height: int, width: int) -> int:
+        return int(max(height, width) / (self.crop or 1) + 1e-6)
+
+    def __call__(self, image: Any, height: int, width: int) -> Any:
+        from PIL import Image
+
+        resample = Image.Resampling[self.resample.upper()]
+        if self.crop is None:
+            return image.resize((width, height), resample)
+        wide, high = (self.edge(height, width) * side // min(image.size) for side in image.size)
+        left = (wide - width) // 2
+        top = (high - height) // 2
+        return image.resize((wide, high), resample).crop((left, top, left + width, top + height))
+
+
 def decode(
-    path: str | Path, height: int, width: int, channels: int, levels: Levels | None = None
+    path: str | Path,
+    height: int,
+    width: int,
+    channels: int,
+    levels: Levels | None = None,
+    fit: Fit | None = None,
 ) -> np.ndarray:
     """The picture upright, on white where it is clear, scaled to cover the size and cut to it.
 
@@ -142,7 +172,8 @@ def decode(
 
     mode = "RGB" if channels == 3 else "L"
     with opened(path, mapped=levels == AS_BEFORE_FORMAT_3) as image:
-        image.draft(None, (max(height, width),) * 2)  # A JPEG is then decoded at a smaller scale.
+        if fit is None:  # A JPEG is then decoded at a smaller scale.
+            image.draft(None, (max(height, width),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
         if _is_wide(image):
             image = _as_bytes(image, levels)
@@ -150,6 +181,8 @@ def decode(
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         image = image if image.mode == mode else image.convert(mode)
-        if image.size != (width, height):
+        if fit:
+            image = fit(image, height, width)
+        elif image.size != (width, height):
             image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
         return np.asarray(image).reshape(height, width, channels)

@@ -44,7 +44,7 @@ class Predictor:
                 own = components.build_task(task, losses, spec, run.recipe.run.batch_size).own
             self.task = own if isinstance(own, Predicts) else None
         self.label = self.task.label if isinstance(self.task, HasLabel) else None
-        self._forward = jax.jit(self._apply)
+        self._forward = jax.jit(self.apply)
 
     def read(self, data: object) -> Inputs:
         read = self._data.inputs if isinstance(self._data, ReadsInputs) else array_inputs
@@ -68,7 +68,7 @@ class Predictor:
             **chances,
         }
 
-    def _apply(self, weights: Weights, batch: Batch) -> tuple[jax.Array, checks.Checks]:
+    def apply(self, weights: Weights, batch: Batch) -> tuple[jax.Array, checks.Checks]:
         predict = self.task.predict if self.task else forward
         batched = self.task is None or (isinstance(self.task, Batched) and self.task.batched)
         with checks.collecting() as checked:

@@ -1,6 +1,6 @@
 """Evaluating a stored run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -12,20 +12,23 @@ from trainer.core.assembly.experiment import build_model_and_task
 from trainer.core.assembly.resolve import open_data, resolve_components
 from trainer.core.assembly.settings import settings_of
 from trainer.core.devices import machine
+from trainer.core.inference.trained import check_weights
 from trainer.core.learner.state import EvalState, TrainState, from_leaves, to_leaves
 from trainer.core.learner.task import asked_for
 from trainer.core.loop.evaluation import Scorer
 from trainer.core.protocols.data import Dataset, ReadsFiles
-from trainer.core.protocols.spec import PyTree, definite
+from trainer.core.protocols.spec import Json, PyTree, definite
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.weights import read_copy, read_weights
 
 
-def scorer_of(run: StoredRun, step: int, path: str | None = None) -> Scorer:
+def scorer_of(
+    run: StoredRun, step: int, path: str | None = None, changes: Mapping[str, Json] | None = None
+) -> Scorer:
     """For the run's model at this step, on its held-out data or on the file at `path`."""
-    recipe = run.recipe_at(step)
+    recipe = run.recipe_at(step).with_values(changes or {})
     schema = run.data_schema
     resolved = resolve_components(recipe)
     hooks = [hook.partial for hook in resolved.hooks]
@@ -48,6 +51,14 @@ def scorer_of(run: StoredRun, step: int, path: str | None = None) -> Scorer:
     )
     batch_size = settings_of(recipe, run.metadata.steps).eval_batch_size
     return Scorer(model_and_task, replace(data, heldout=source), hooks, batch_size, layout)
+
+
+def chosen_state(run: StoredRun, name: str, scorer: Scorer, checkpoint: Checkpoint) -> EvalState:
+    """With the weights of this name as those to evaluate."""
+    network = scorer.model_and_task.network
+    weights = check_weights(network, run.weights_in(checkpoint, name), run.recipe)
+    state = load_eval_state(scorer, checkpoint, list(run.recipe.targets))
+    return state._replace(chosen=scorer.layout.place_weights(weights))
 
 
 def load_eval_state(scorer: Scorer, checkpoint: Checkpoint, targets: Sequence[str]) -> EvalState:

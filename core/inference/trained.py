@@ -18,9 +18,12 @@ from trainer.core.storage.stored import Step, StoredRun
 
 
 class TrainedModel:
-    """The model that a run had at `step`, traced from its own files with no training data read."""
+    """The model that a run had at `step`, traced from its own files with no training data read.
 
-    def __init__(self, run: StoredRun, step: int) -> None:
+    If it `is_portable`, it computes in float32 and with no kernel of this machine's.
+    """
+
+    def __init__(self, run: StoredRun, step: int, is_portable: bool = False) -> None:
         self.run = run
         self.step = step
         self.data_schema = run.data_schema
@@ -28,8 +31,8 @@ class TrainedModel:
         with in_recipe(run.source):
             self.recipe, self.model, _ = resolve_model(run.recipe_at(step))
             spec = self.data_schema.spec
-            precision = self.recipe.run.precision
-            hardware = hardware_of(jax.local_devices()[0])
+            precision = "float32" if is_portable else self.recipe.run.precision
+            hardware = None if is_portable else hardware_of(jax.local_devices()[0])
             self.network = components.build_network(
                 self.model, spec, precision, self.recipe.lora, hardware
             )

@@ -36,7 +36,7 @@ class Scorer:
         self.model_and_task = model_and_task
         self.layout = layout
         self.hooks = hooks
-        self._data = data
+        self.data = data
         source = data.heldout or next(iter(data.sets.values()), None)
         self.evaluator = Evaluator(model_and_task, source, batch_size, layout) if source else None
 
@@ -55,12 +55,12 @@ class Scorer:
         if not self.hooks:
             return metrics, {}
         stop.check()
-        numbers, media = run_hooks(self.hooks, self.model_and_task, state, self._data, metrics)
+        numbers, media = run_hooks(self.hooks, self.model_and_task, state, self.data, metrics)
         return metrics | numbers, media
 
     def score(self, state: EvalState, stop: Stop) -> Metrics:
         """The task's metrics on the held-out data, and by name on its parts and on other sets."""
-        data = self._data
+        data = self.data
         if (evaluator := self.evaluator) is None:
             return {}
         named = {

@@ -29,32 +29,49 @@ def run_hooks(
     taken: Mapping[str, object],
 ) -> tuple[dict[str, float], dict[str, Image | str]]:
     """The hooks' numbers, and their pictures and text. `taken` has the task's own metrics."""
-    heldout, train = (
-        Examples(s) if s and model_and_task.has_data else None for s in (data.heldout, data.train)
-    )
     found: dict[str, Any] = {}
-    for index, hook in enumerate(hooks):
+    for index in range(len(hooks)):
         # The same at every step, so that samples differ only by what the model has learned.
         key = keys.key_for(state.key, keys.HOOK, index)
-        where = f"eval.hooks.{index}"
-        model = model_and_task.network.bind(state.chosen, keys.named(key, "model"))
-        carry = jax.tree.map(lambda array: array, state.carry)  # In containers of its own.
-        offered = {"step": int(state.step), "key": key, "carry": carry}
-        targets = Targets(model_and_task.targets(state, key, batched=False))
-        result = call(
-            hook, model, targets=targets, data=HookData(heldout, train, data.text_codec), **offered
-        )
-        if not isinstance(result, Mapping):
-            raise RunError(f"{where}: it must return a dict, not {type(result).__name__}.")
-        for name, value in result.items():
-            if not (isinstance(name, str) and _NAME.fullmatch(name)):
-                raise RunError(f"{where}: the name {name!r} is not plain enough to name a file.")
+        for name, value in run_hook(hooks, index, model_and_task, state, data, key).items():
             if name in found or name in taken or name in _RESERVED:
-                raise RunError(f"{where}: the name {name!r} is taken. Choose another.")
-            found[name] = value if isinstance(value, Image | str) else _number(value, name, where)
+                raise RunError(f"eval.hooks.{index}: the name {name!r} is taken. Choose another.")
+            found[name] = value
     numbers = {name: value for name, value in found.items() if isinstance(value, float)}
     media = {name: value for name, value in found.items() if name not in numbers}
     return cluster.by_leader(lambda: numbers), media  # All must agree on the best checkpoint.
+
+
+def run_hook(
+    hooks: Sequence[Callable[..., object]],
+    index: int,
+    model_and_task: ModelAndTask,
+    state: EvalState,
+    data: Dataset,
+    key: jax.Array,
+) -> dict[str, float | Image | str]:
+    heldout, train = (
+        Examples(s) if s and model_and_task.has_data else None for s in (data.heldout, data.train)
+    )
+    where = f"eval.hooks.{index}"
+    result = call(
+        hooks[index],
+        model_and_task.network.bind(state.chosen, keys.named(key, "model")),
+        targets=Targets(model_and_task.targets(state, key, batched=False)),
+        data=HookData(heldout, train, data.text_codec),
+        step=int(state.step),
+        key=key,
+        carry=jax.tree.map(lambda array: array, state.carry),  # In containers of its own.
+    )
+    if not isinstance(result, Mapping):
+        raise RunError(f"{where}: it must return a dict, not {type(result).__name__}.")
+    for name in result:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise RunError(f"{where}: the name {name!r} is not plain enough to name a file.")
+    return {
+        name: value if isinstance(value, Image | str) else _number(value, name, where)
+        for name, value in result.items()
+    }
 
 
 def _number(value: Any, name: str, where: str) -> float:

@@ -24,21 +24,45 @@ _MOST_LOST = 0.03
 def add_adapters(model: Any, settings: schema.Lora, key: jax.Array) -> None:
     """Give each matching layer the two matrices. Its own weights keep their names."""
     if not isinstance(model, nnx.Module):
-        raise RecipeError("lora: it adapts the linear layers of an NNX model, which this is not.")
+        raise RecipeError("lora: it adapts an NNX or a PyTorch model, which this is not.")
     layers = {
         "/".join(map(str, (*path, "kernel"))): layer
         for path, layer in nnx.iter_modules(model)
         if _is_linear(layer)
     }
+    for name, layer in choose(layers, settings).items():
+        _adapt(layer, settings, jax.random.fold_in(key, zlib.crc32(name.encode())))
+
+
+def choose(layers: Mapping[str, Any], settings: schema.Lora) -> dict[str, Any]:
+    """Those of the linear layers, by their matrices' names, that are to be adapted."""
+    chosen: dict[str, Any] = {}
     for pattern in settings.match:
-        chosen = [name for name in layers if Parameter((name,), (), np.dtype("f")).matches(pattern)]
-        if not chosen:
+        names = [name for name in layers if Parameter((name,), (), np.dtype("f")).matches(pattern)]
+        if not names:
             raise RecipeError(
                 f"lora.match: '{pattern}' matches no linear layer. The model has: "
                 f"{listing(layers, 8) or 'none'}."
             )
-        for name in (name for name in chosen if not hasattr(layers[name], A)):
-            _adapt(layers[name], settings, jax.random.fold_in(key, zlib.crc32(name.encode())))
+        chosen |= {name: layers[name] for name in names}
+    return chosen
+
+
+def first_a(key: jax.Array, inputs: int, rank: int) -> jax.Array:
+    bound = 1 / math.sqrt(inputs)  # As PEFT draws it.
+    return jax.random.uniform(key, (inputs, rank), jnp.float32, -bound, bound)
+
+
+def without_adapters(model: Any) -> Any:
+    """The model as it began, in evaluation mode, or None if more than adapters are trained."""
+    if not isinstance(model, nnx.Module):
+        return model.without_adapters() if hasattr(model, "without_adapters") else None
+    if not any(getattr(layer, "lora_alone", False) for _, layer in nnx.iter_modules(model)):
+        return None
+    base = nnx.clone(model)
+    base.eval()
+    base.set_attributes(lora_scale=0)
+    return base
 
 
 def _is_linear(layer: Any) -> bool:
@@ -52,10 +76,7 @@ def _adapt(layer: Any, settings: schema.Lora, key: jax.Array) -> None:
     axes = len(getattr(layer, "axis", [-1]))
     inputs = math.prod(layer.kernel.shape[:axes])
     outputs = math.prod(layer.kernel.shape[axes:])
-    bound = 1 / math.sqrt(inputs)  # As PEFT draws it.
-    layer.lora_a = nnx.Param(
-        jax.random.uniform(key, (inputs, settings.rank), jnp.float32, -bound, bound)
-    )
+    layer.lora_a = nnx.Param(first_a(key, inputs, settings.rank))
     layer.lora_b = nnx.Param(jnp.zeros((settings.rank, outputs)))
     layer.lora_scale = scale_of(settings)
     layer.lora_alone = not settings.train
@@ -100,7 +121,11 @@ def changes(weights: Mapping[str, Any], scale: float | None) -> Iterator[tuple[s
         product = np.asarray(weights[layer + A], np.float32) @ np.asarray(
             weights[layer + B], np.float32
         )
-        yield f"{layer}kernel", (scale or 0) * product.reshape(weights[f"{layer}kernel"].shape)
+        name = f"{layer}kernel"
+        if name not in weights:  # PyTorch's has its outputs first.
+            name = f"{layer}weight"
+            product = product.T
+        yield name, (scale or 0) * product.reshape(weights[name].shape)
 
 
 def merged(weights: Mapping[str, Any], scale: float | None) -> dict[str, Any]:

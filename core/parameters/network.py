@@ -9,14 +9,19 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainer.config.errors import RecipeError
-from trainer.core.parameters.adapters.base import Adapter, lowered
+from trainer.core.parameters.adapters.base import Adapter, TorchSource, lowered
 from trainer.core.parameters.adapters.base import Weights as Weights
 from trainer.core.parameters.adapters.nnx import NnxAdapter
 from trainer.core.parameters.adapters.plain import PlainAdapter
 from trainer.core.parameters.names import Parameter
 from trainer.core.parameters.tables import Relative, overlay
-from trainer.core.protocols.model import Model
+from trainer.core.protocols.model import Model, WrapsTorch
 from trainer.core.protocols.spec import PyTree
+
+
+def is_pytorch(model: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module | WrapsTorch)
 
 
 def adapter_for(model: Any) -> Callable[[Any, Any], Adapter] | None:
@@ -24,6 +29,10 @@ def adapter_for(model: Any) -> Callable[[Any, Any], Adapter] | None:
     equinox = sys.modules.get("equinox")
     if isinstance(model, nnx.Module):
         return NnxAdapter
+    if is_pytorch(model) or isinstance(model, TorchSource):
+        from trainer.core.parameters.adapters.pytorch import TorchAdapter
+
+        return TorchAdapter
     if is_pair and callable(model[1]):
         return PlainAdapter
     if equinox and isinstance(model[0] if is_pair else model, equinox.Module):
@@ -56,7 +65,7 @@ class Network:
             model = self._build(key)
         if not (adapter := adapter_for(model)):
             raise RecipeError(
-                "model.kind: must make a Flax module, an Equinox module or (params, apply), not "
+                "model.kind: must make a Flax, Equinox or PyTorch module or (params, apply), not "
                 f"{type(model).__name__}."
             )
         self.adapter = adapter(model, self._compute_dtype)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import jax
 import numpy as np
 
-from trainer.core.protocols.spec import DataSpec, Json
+from trainer.core.protocols.spec import Batch, DataSpec, Json
 from trainer.core.protocols.text import TextCodec
 
 Arrays = dict[str, np.ndarray]
@@ -191,6 +191,21 @@ class Inputs(NamedTuple):
     always_kept: Sequence[str] = ()
 
 
+class Preprocessing(NamedTuple):
+    """How an exported model turns what its users have into the model's arrays.
+
+    Attributes:
+        examples: Some rows of each input, which `inputs` can read too. An export is tried on them.
+        encode: JAX code from those inputs to a batch.
+        categories: For each input that is text, the id that `encode` gets for each value. Any other
+            value is 0.
+    """
+
+    examples: Arrays
+    encode: Callable[[Batch], Batch]
+    categories: Mapping[str, Mapping[str, int]]
+
+
 class Factory(Protocol):
     """An argument `source` or `eval_source` with this annotation is a table with a `kind`.
 
@@ -237,6 +252,18 @@ class HasColumns(Protocol):
 
     def column_places(self, schema: DataSchema) -> dict[str, tuple[str, slice]]:
         """For each of the user's columns, its array in a batch and its slice of the second axis."""
+
+
+@runtime_checkable
+class Preprocesses(Protocol):
+    def preprocessing(self, schema: DataSchema) -> Preprocessing:
+        """For `export --format onnx` and `jax`. Without this, an export takes the data's arrays."""
+
+
+@runtime_checkable
+class HasProcessor(Protocol):
+    def transformers_files(self, schema: DataSchema, normalization: Json) -> Mapping[str, str]:
+        """The files with which a `pipeline` reads such input, for the model's `mean` and `std`."""
 
 
 @runtime_checkable

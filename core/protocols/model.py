@@ -1,8 +1,8 @@
 """What a model may offer beyond `__call__`. Each part is optional.
 
-A model is an NNX, Linen or Equinox module, or a function that makes one or `(params, apply)`. Its
-constructor gets the keys of [model], which the static methods below get as `arguments`, and may ask
-for `rngs`, `key`, `spec` and `hardware`.
+A model is an NNX, Linen, Equinox or PyTorch module, or a function that makes one or
+`(params, apply)`. Its constructor gets the keys of [model], which the static methods below get as
+`arguments`, and may ask for `rngs`, `key`, `spec` and `hardware`.
 """
 
 import inspect
@@ -22,6 +22,13 @@ class Model(Protocol):
     """The user's module with its weights, as a task, a hook or `trainer.load` gets it."""
 
     def __call__(self, *args: object, **kwargs: object) -> jax.Array: ...
+
+
+@runtime_checkable
+class WrapsTorch(Protocol):
+    """JAX code around a PyTorch module. Its `__call__` first gets that, as a function of arrays."""
+
+    torch_module: object
 
 
 @runtime_checkable

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import Positive
+from trainer.core.parameters.lora import without_adapters
 from trainer.core.protocols.model import Arguments, Model
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
@@ -51,15 +51,11 @@ class DPO:
     def _reference_of(self, model: Model, targets: Mapping[str, Model]) -> Any:
         if self._reference or "reference" in targets:
             return targets[self._reference or "reference"]
-        layers = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
-        if not any(getattr(layer, "lora_alone", False) for _, layer in layers):
+        if (base := without_adapters(model)) is None:
             raise RecipeError(
                 'targets: dpo needs a reference. Add [targets.reference] with kind = "frozen", or '
                 "name another target as task.reference."
             )
-        base: Any = nnx.clone(model)
-        base.eval()
-        base.set_attributes(lora_scale=0)
         return base
 
     def _preference(self, model: Model, batch: Batch, training: bool) -> jax.Array:

@@ -1,6 +1,6 @@
 """The works that are measured. Each yields rows of: what, against what, ours, theirs, unit."""
 
-from benchmarks import feeding, language, overheads, sweeps, training
+from benchmarks import encoders, feeding, language, overheads, sweeps, training
 
 WORKS = {
     work.__name__: work
@@ -13,6 +13,8 @@ WORKS = {
         language.to_loss,
         language.lora,
         language.sampling,
+        encoders.minilm,
+        encoders.dinov2,
         feeding.jpegs,
         feeding.stream,
         sweeps.fused,

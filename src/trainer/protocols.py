@@ -11,10 +11,13 @@ from trainer.core.protocols.data import (
     Factory,
     HasColumns,
     HasOrigins,
+    HasProcessor,
     HasText,
     Inherited,
     Inputs,
     Origin,
+    Preprocesses,
+    Preprocessing,
     ReadsFiles,
     ReadsInputs,
     Source,
@@ -32,6 +35,7 @@ from trainer.core.protocols.model import (
     Model,
     Pinned,
     Pretrained,
+    WrapsTorch,
 )
 from trainer.core.protocols.spec import Batch
 from trainer.core.protocols.task import (
@@ -77,6 +81,7 @@ __all__ = [
     "HasLabel",
     "HasModes",
     "HasOrigins",
+    "HasProcessor",
     "HasShardingRules",
     "HasSpec",
     "HasText",
@@ -88,6 +93,8 @@ __all__ = [
     "Pinned",
     "Predicts",
     "Prepares",
+    "Preprocesses",
+    "Preprocessing",
     "Pretrained",
     "ReadsFiles",
     "ReadsInputs",
@@ -97,4 +104,5 @@ __all__ = [
     "Task",
     "TextCodec",
     "Tokenizer",
+    "WrapsTorch",
 ]

@@ -27,6 +27,8 @@ def carry_encoder(now: Encoder, inherited: Inherited, scale_label: bool) -> Enco
         misfit(inherited, "it was not trained on a table")
         return now
     before = Encoder.from_json(inherited.encoder["encoder"])
+    if (before.tokenizer or {}).get("size") != (now.tokenizer or {}).get("size"):
+        misfit(inherited, "its text went through another tokenizer")
     old = {_form(column): column for column in (*before.numeric, *before.categorical)}
     new: dict[Any, Any] = {_form(column): column for column in (*now.numeric, *now.categorical)}
     odd = {name for name, *_ in old.keys() ^ new.keys()} | (set(before.texts) ^ set(now.texts))

@@ -53,6 +53,11 @@ class Missing:
         self._for_classes = pa.array([*(set(_MISSING) - values), *texts])
         self._for_features = pa.array([*({*_MISSING, *_MISSING_UNLESS_CLASS} - values), *texts])
 
+    @property
+    def spellings(self) -> list[str]:
+        """Those of a missing feature, in lower case."""
+        return sorted(self._for_features.to_pylist())
+
     def blank(self, text: pa.Array, classes: bool = False) -> pa.Array:
         """The text with null for each missing value."""
         words = self._for_classes if classes else self._for_features

@@ -15,7 +15,7 @@ from trainer.core.data.cache import cached_arrays, cached_json
 from trainer.core.data.order import permute
 from trainer.core.data.sources import Subset
 from trainer.core.data.splitting import held_out
-from trainer.core.data.table import labels, survey
+from trainer.core.data.table import labels, portable, survey
 from trainer.core.data.table.doubts import Drift
 from trainer.core.data.table.encoder import Encoder
 from trainer.core.data.table.fitting import fit
@@ -31,8 +31,10 @@ from trainer.core.protocols.data import (
     Dataset,
     Inputs,
     Origin,
+    Preprocessing,
     Source,
 )
+from trainer.core.protocols.spec import Json
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,11 @@ class TableData(TableOptions):
 
         arrays = cached_arrays("table", [key, stored, request.split_seed], encode, check)
         _report_unlabelled(self.path, stored["unlabelled"])
+        if encoder.tokenizer and (long := int((arrays["train.words"][:, 0, -1] >= 0).sum())):
+            notices.say(
+                f"{long:,} training row(s) fill all {encoder.tokenizer['context']} tokens of "
+                "data.context. Whatever follows those is not read."
+            )
         train, heldout = (_part(arrays, part, encoder, table) for part in ("train", "held"))
         scored: Source | None = heldout if len(heldout) else None
         if request.eval_path:
@@ -166,6 +173,12 @@ class TableData(TableOptions):
         if label.classes:
             return label.typed_classes()[y]
         return y.astype(float) * label.scale + label.center
+
+    def transformers_files(self, schema: DataSchema, normalization: Json) -> Mapping[str, str]:
+        return (schema.encoder["encoder"].get("tokenizer") or {}).get("files", {})
+
+    def preprocessing(self, schema: DataSchema) -> Preprocessing:
+        return portable.preprocessing(Encoder.from_json(schema.encoder["encoder"]), self.absent)
 
     def _files(self, path: str, encoder: Encoder) -> TableFiles:
         """A file other than the training one, which may be saved in another form."""

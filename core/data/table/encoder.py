@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from trainer.config.errors import InputError
 from trainer.core.data.order import mix
-from trainer.core.data.table import cells, dates, words
+from trainer.core.data.table import cells, dates, subwords, words
 from trainer.core.data.table.block import Block
 from trainer.core.data.table.labels import Label
 from trainer.core.data.table.survey import TYPES, parse
@@ -22,7 +22,7 @@ from trainer.core.protocols.data import Arrays
 from trainer.core.protocols.spec import DataSpec
 
 # No input is taken to lie further from the mean than this many deviations.
-_FARTHEST = 1e4
+FARTHEST = 1e4
 
 
 def stable_hashes(values: pa.Array) -> np.ndarray:
@@ -82,7 +82,7 @@ class Numeric:
         return raw_features(block, self.name, reading, missing, self.unit)
 
     def encode(self, features: np.ndarray) -> np.ndarray:
-        scaled = np.nan_to_num((features - self.center) * self.gain).clip(-_FARTHEST, _FARTHEST)
+        scaled = np.nan_to_num((features - self.center) * self.gain).clip(-FARTHEST, FARTHEST)
         scaled = scaled / np.sqrt(1 + (scaled / 3) ** 2) if self.smooth else scaled
         return np.hstack([scaled, np.isnan(features[:, :1])]) if self.flagged else scaled
 
@@ -125,6 +125,7 @@ class Encoder:
         one_hot: Whether categories reach the model inside `x`, and not as `ids`.
         texts: The columns that become `words`: those of free text, and the `lists`.
         earlier_sizes: Those of the categorical columns before each time that they grew.
+        tokenizer: That of a pretrained model. All the `texts` then become one row of its tokens.
     """
 
     numeric: list[Numeric]
@@ -139,6 +140,7 @@ class Encoder:
     class_counts: list[int] = field(default_factory=list)
     lists: list[str] = field(default_factory=list)
     earlier_sizes: list[list[int]] = field(default_factory=list)
+    tokenizer: dict[str, Any] | None = None
 
     @property
     def features(self) -> list[str]:
@@ -151,6 +153,8 @@ class Encoder:
         widths += [
             (c.name, "x", c.size) if self.one_hot else (c.name, "ids", 1) for c in self.categorical
         ]
+        if self.tokenizer:
+            return {" and ".join(self.texts): ("words", slice(0, 2))}
         places = {}
         ends = Counter[str]()
         for name, array, width in [*widths, *((name, "words", 1) for name in self.texts)]:
@@ -170,6 +174,10 @@ class Encoder:
             example["weight"] = (), "float32"  # type: ignore[assignment]
         if self.texts:
             example["words"] = (len(self.texts), words.LENGTH), "int32"  # type: ignore[assignment]
+        buckets = words.BUCKETS if self.texts else None
+        if self.tokenizer:
+            example["words"] = (2, self.tokenizer["context"]), "int32"  # type: ignore[assignment]
+            buckets = self.tokenizer["size"]
         knots = [
             each for c in self.numeric if c.knots for each in c.knots + [[0.0, 1.0]] * c.flagged
         ]
@@ -181,7 +189,7 @@ class Encoder:
             self.label.scale,
             class_counts=self.class_counts,
             knots=knots if len(knots) == width else [],
-            word_buckets=words.BUCKETS if self.texts else None,
+            word_buckets=buckets,
             earlier_vocabularies=self.earlier_sizes,
         )
 
@@ -211,7 +219,9 @@ class Encoder:
         if self.categorical:
             ids = [c.encode(block, missing, unseen).astype(np.int32) for c in self.categorical]
             arrays["ids"] = np.column_stack(ids)
-        if self.texts:
+        if self.tokenizer:
+            arrays["words"] = subwords.encode(block, self.texts, self.tokenizer)
+        elif self.texts:
             arrays["words"] = np.stack([self._words(block, name) for name in self.texts], axis=1)
         return arrays
 

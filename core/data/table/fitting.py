@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
-from trainer.core.data.table import cells, doubts, survey
+from trainer.core.data.table import cells, doubts, subwords, survey
 from trainer.core.data.table.carrying import carry_classes, carry_encoder
 from trainer.core.data.table.encoder import Categorical, Encoder, Numeric, raw_features, unit_of
 from trainer.core.data.table.options import TableOptions
@@ -129,12 +129,25 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
         lists=lists,
         class_counts=sizes if label.classes else [],
     )
+    if options.tokenizer:
+        encoder.tokenizer = _read_tokenizer(options.tokenizer, options, summary)
     if request.inherited:
         encoder = carry_encoder(encoder, request.inherited, request.scale_label)
     _check_usable(encoder, table)
     for doubt in doubts.about_training(summary, encoder, table):
         notices.warn(doubt)
     return {"encoder": encoder.to_json(), "split": plan, "unlabelled": summary.rows - sum(sizes)}
+
+
+def _read_tokenizer(source: str, options: TableOptions, summary: TableSummary) -> dict[str, Any]:
+    if len(options.text or ()) not in (1, 2):
+        raise RecipeError(
+            "data.text: the model's tokenizer reads one column, or a pair. Name that, as in text = "
+            f'["{[*(options.text or ()), *summary.unread, "review"][0]}"].'
+        )
+    if summary.unread:
+        notices.say(f"The model reads only text, and not {listing(map(repr, summary.unread))}.")
+    return subwords.read_tokenizer(source, options.context or LENGTH)
 
 
 def _pooled(summary: TableSummary, request: DataRequest) -> list[str]:

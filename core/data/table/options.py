@@ -37,6 +37,8 @@ class TableOptions:
     text: list[str] | None = None
     not_missing: list[str] | None = None
     skip_last: Natural | None = None
+    tokenizer: str | None = None
+    context: Count | None = None
 
     @cached_property
     def absent(self) -> Missing:

@@ -24,6 +24,7 @@ class TableSummary:
         classes: The rows under each label, until there are too many labels to be classes.
         unlabelled: The rows under each word that was taken for a missing label.
         buckets: The rows in each bucket of the group column.
+        unread: The columns that are left out because a tokenizer's model reads only text.
     """
 
     def __init__(
@@ -42,7 +43,9 @@ class TableSummary:
             *(options.text or ()),
         }
         declared = {*options.categorical, *options.hashed}
-        self.features = [name for name in table.names if name not in special]
+        others = [name for name in table.names if name not in special]
+        self.features = [] if options.tokenizer else others
+        self.unread = others if options.tokenizer else []
         kinds: dict[str, str | None] = {
             name: None for name in self.features if name not in declared
         }

@@ -1,13 +1,15 @@
 """What the runner needs of a model, however it is written."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from trainer.config import schema
 from trainer.core.parameters.names import Parameter
+from trainer.core.protocols.hardware import Hardware
 
 Weights = dict[str, jax.Array]
 
@@ -29,6 +31,17 @@ class Gather:
         # The first constraint is what shards its gradient.
         value = jax.lax.with_sharding_constraint(value, self.stored)
         return jax.lax.with_sharding_constraint(value, self.used)
+
+
+@dataclass(frozen=True)
+class TorchSource:
+    """A PyTorch model as it was `made`, and a way to `make` it again under the run's seed."""
+
+    made: Any
+    make: Callable[[], Any]
+    key: jax.Array
+    lora: schema.Lora | None
+    hardware: Hardware
 
 
 class Adapter:

@@ -1,0 +1,1 @@
+"""A stored model in forms that run without trainer."""

@@ -1,0 +1,45 @@
+"""`--format jax`: a serialized StableHLO program, its weights, and a few lines that run it."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.config.errors import InputError
+from trainer.core.exporting.program import Program
+from trainer.core.host import files, notices
+
+
+def write_jax(program: Program, folder: Path) -> float:
+    """Returns how far the written model is from the run's."""
+    notices.import_extra("flatbuffers", "--format jax")
+    weights = {  # NumPy's files cannot hold bfloat16.
+        name: np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+        for name, array in program.weights.items()
+    }
+    (rows,) = jax.export.symbolic_shape("rows")
+    batch = {n: jax.ShapeDtypeStruct((rows, *f.shape), f.dtype) for n, f in program.forms.items()}
+    # Mapped over the rows, so that the model's own code never meets a symbolic size.
+    mapped = jax.jit(jax.vmap(program.function, (None, 0)))
+    try:
+        exported = jax.export.export(mapped, platforms=["cpu", "cuda", "tpu"])(weights, batch)
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"--format jax: it cannot be exported: {files.reason(error)}") from None
+    inputs = {
+        name: {"shape": form.shape, "dtype": form.dtype.name}
+        | ({"categories": program.categories[name]} if name in program.categories else {})
+        for name, form in program.forms.items()
+    }
+    (folder / "model.jax").write_bytes(exported.serialize())
+    (folder / "model.json").write_text(json.dumps({"inputs": inputs, "classes": program.classes}))
+    np.savez(folder / "weights.npz", allow_pickle=False, **weights)
+    shutil.copyfile(Path(__file__).with_name("loader.py"), folder / "model.py")
+    predict = runpy.run_path(str(folder / "model.py"))["predict"]
+    return max(
+        program.difference(predict({n: a[some] for n, a in program.examples.items()}), some)
+        for some in (slice(1), slice(None))
+    )
