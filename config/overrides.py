@@ -11,7 +11,7 @@ from typing import Any
 import tomli
 
 from trainer.config.errors import InputError
-from trainer.config.places import absolute, user_path
+from trainer.config.places import absolute, as_url, user_path
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
@@ -158,7 +158,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _absolute(path: str, folder: Path) -> str:
-    return str(absolute(user_path(folder / os.path.expanduser(path))))
+    return str(as_url(path) or absolute(user_path(folder / os.path.expanduser(path))))
 
 
 def _slot(parent: Any, part: str, key: str) -> Any:

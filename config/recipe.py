@@ -14,7 +14,7 @@ import tomli
 from trainer import recipes
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.overrides import TOO_DEEP, anchor_paths, apply_overrides, flatten, merge, plain
-from trainer.config.places import Place, user_path
+from trainer.config.places import Place, as_url, user_path
 from trainer.config.schema import Recipe
 from trainer.config.validation import validate
 
@@ -34,7 +34,7 @@ def find_recipe(name: Place) -> Path:
     shipped = SHIPPED / f"{path.stem}.toml"
     if path.parent in (Path(), Path("recipes")) and shipped.is_file():
         return shipped
-    if (path / "recipe.toml").is_file():
+    if as_url(path) or (path / "recipe.toml").is_file():
         raise InputError(f"{path} is a run folder. Continue it with: trainer resume {path}")
     raise InputError(f"{path}: no such recipe file. {_shipped()}")
 
@@ -75,7 +75,7 @@ def in_recipe(source: Path, note: str = "") -> Iterator[None]:
 
 def _layers(path: Path, text: str | None = None, heirs: tuple[Path, ...] = ()) -> list[Layer]:
     """The recipes that this one extends, each before its heirs, and then itself."""
-    raw = plain(_parse(path, _read(path) if text is None else text.encode()), path)
+    raw = plain(_parse(path, recipe_file_text(path) if text is None else text), path)
     return _with_bases(path, raw, heirs)
 
 
@@ -118,7 +118,7 @@ def recipe_text(raw: Mapping[str, Any]) -> str:
     return text
 
 
-def _read(path: Path) -> bytes:
+def recipe_file_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_RECIPE_BYTES + 1)
@@ -126,17 +126,17 @@ def _read(path: Path) -> bytes:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(content) > MAX_RECIPE_BYTES:
         raise InputError(f"{path}: a recipe may be 4 MiB at most. Is this a data file?")
-    return content
-
-
-def _parse(path: Path, content: bytes) -> dict[str, Any]:
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-        return tomli.loads(text)
+        return content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomli.loads(text)
     except RecursionError:
         raise InputError(f"{path}: {TOO_DEEP}") from None
     except tomli.TOMLDecodeError as error:

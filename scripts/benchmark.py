@@ -24,6 +24,7 @@ PEERS = [
     "keras",
     "lightning",
     "peft",
+    "accelerate",
     "pillow",
     "rejax",
     "gymnax==0.0.9",

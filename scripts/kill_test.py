@@ -115,6 +115,14 @@ def attempt(recipe: Path, run: Path, moment: str | None, chance: random.Random) 
     return command.status == -9
 
 
+def prepare() -> None:
+    process.prepare()
+    for module in ("cli.app", "core.commands.run"):
+        import_module(f"trainer.{module}")
+    for module in ("orbax.checkpoint", "scipy.special"):
+        import_module(module)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
@@ -122,14 +130,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rewind", action="store_true", help="poison the run, and have it rewind")
     options = parser.parse_args()
-    process.prepare()
-    for module in (
-        "trainer.cli.app",
-        "trainer.core.commands.run",
-        "orbax.checkpoint",
-        "scipy.special",
-    ):
-        import_module(module)
+    prepare()
     chance = random.Random(options.seed)
     with tempfile.TemporaryDirectory() as scratch:
         recipe = Path(scratch, "recipe.toml")

@@ -7,6 +7,7 @@ from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.cli.text import number
+from trainer.config.errors import InputError
 
 
 def command(
@@ -18,14 +19,28 @@ def command(
     media: Annotated[
         Path | None, Option(metavar="FOLDER", help="Where the hooks' pictures and text go.")
     ] = None,
+    watch: Annotated[
+        bool, Option("--watch", help="Score each checkpoint as it appears, until the run ends.")
+    ] = False,
 ) -> Any:
     """Score a checkpoint."""
+    if watch and (step or media):
+        raise InputError("--watch scores every checkpoint, and takes neither --step nor --media.")
+    if watch:
+        from trainer.core.commands.watching import watch_run
+
+        return watch_run(run, data, weights, set, show)
     from trainer.core.commands.eval import evaluate_run
 
     return evaluate_run(run, data, weights, step, set, media)
 
 
 def show(result: Result) -> None:
+    if "scores" in result and "step" not in result:
+        text.say(
+            f"The run has ended. To see these scores as curves: trainer report {result['dir']}"
+        )
+        return
     text.say(f"Step {result['step']:,}, weights {result['weights']}:")
     shown = {
         k: number(v) for k, v in result.items() if isinstance(v, int | float | None) and k != "step"

@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError, listing
+from trainer.config.places import Place, as_url, user_path
 from trainer.core.assembly import components
 from trainer.core.assembly.carrying import say_groups, sort_arrays
 from trainer.core.assembly.experiment import Experiment
@@ -20,6 +21,7 @@ from trainer.core.parameters.names import Parameter, select
 from trainer.core.protocols.data import Inherited
 from trainer.core.protocols.model import HostWeights, Pretrained
 from trainer.core.storage.stored import StoredRun, lora_scale_in
+from trainer.core.storage.stores import store_at
 
 
 def first_weights(experiment: Experiment) -> dict[str, HostWeights]:
@@ -72,7 +74,7 @@ def _without_other_heads(
 def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
     """The encoder that the weights of [warm_start], or else of a teacher, were trained with."""
     settings = recipe.warm_start
-    if not (settings and Path(settings.path).is_dir()):
+    if not (settings and _is_run(settings.path)):
         teachers = list(_teacher_runs(recipe).values())
         return Inherited(teachers[0].data_schema.encoder, whole=False) if teachers else None
     if settings.encoder is False:
@@ -84,8 +86,12 @@ def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
     return Inherited(encoder, whole=not (settings.include or settings.exclude))
 
 
+def _is_run(path: Place) -> bool:
+    return Path(path).suffix != ".safetensors" if as_url(path) else Path(path).is_dir()
+
+
 def _teacher_runs(recipe: schema.Recipe) -> dict[str, StoredRun]:
-    paths = {name: t.path for name, t in recipe.targets.items() if t.path and Path(t.path).is_dir()}
+    paths = {name: t.path for name, t in recipe.targets.items() if t.path and _is_run(t.path)}
     try:
         return {name: StoredRun.open(path) for name, path in paths.items()}
     except InputError as error:
@@ -167,14 +173,15 @@ def _read_source(
 
     A run's adapters are merged in, unless the model that takes them has the same `lora`.
     """
-    path = Path(str(settings.path))
+    path = user_path(str(settings.path))
     try:
-        if path.is_dir():
+        if _is_run(path):
             run = StoredRun.open(path)
             weights = run.weights(settings.weights)[1]
             return weights if run.recipe.lora == lora else merged(weights, run.lora_scale)
         if settings.weights:
             raise InputError("`weights` chooses among a run's, but this path is a file.")
+        path = store_at(path).local()
         weights = open_safetensors(path)
         if lora and _has_adapters_of(weights, path, lora):
             return weights

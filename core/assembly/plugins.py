@@ -11,8 +11,10 @@ from typing import Any
 
 from trainer.config.errors import RecipeError, suggestion
 from trainer.config.overrides import IMPORT_KEYS, flatten
+from trainer.config.places import Place, as_url
 from trainer.config.schema import Recipe
 from trainer.core.host import files
+from trainer.core.storage.stores import store_at
 
 # The modules that plug-in files imported from their own folders.
 _neighbours: set[str] = set()
@@ -39,13 +41,22 @@ def resolve(kind: str, key: str, built_in: Mapping[str, str] | None = None) -> A
             f'{key}: unknown kind {kind!r}. {advice}Name your own as "file.py:name" or '
             '"package.module:name".'
         )
-    found: Any = _load_file(Path(where), key) if where.endswith(".py") else _import(where, key)
+    found: Any = (
+        _load_file(local_copy(where), key) if where.endswith(".py") else _import(where, key)
+    )
     for part in name.split("."):
         if not hasattr(found, part):
             public = [other for other in dir(found) if not other.startswith("_")]
             raise RecipeError(f"{key}: {where} has no {part!r}. {suggestion(part, public)}")
         found = getattr(found, part)
     return found
+
+
+def local_copy(file: Place) -> Path:
+    """A plug-in of a run in a bucket is fetched, with those beside it."""
+    if (url := as_url(file)) is None:
+        return Path(file)
+    return store_at(url.parent).local() / url.name
 
 
 def file_of(kind: object) -> Path | None:

@@ -30,7 +30,7 @@ _EPOCHS = 3
 _FEWEST_STEPS = 150
 _FEW = 1000
 _MOST_HELD = 2000
-_CPU_OPERATIONS = 2e13  # Some five minutes on two cores.
+_CPU_OPERATIONS = 3e13  # Some five minutes on two cores.
 _SMALL_SIDE = 64
 
 
@@ -83,7 +83,8 @@ def _draft(raw: dict[str, Any], out: Path, overrides: Mapping[str, Any]) -> dict
     rows = len(trial.data.train or ())
     has_pictures = raw["data"]["kind"] == "images"
     affordable = _CPU_OPERATIONS / operations if is_cpu else math.inf
-    is_frozen = affordable / 3 < rows or (has_pictures and (is_cpu or rows < _FEW))
+    # A text encoder's frozen features are poor, so it is better trained on part of the data.
+    is_frozen = has_pictures and (rows < _FEW or affordable / 3 < _FEWEST_STEPS * _BATCH)
     is_frozen = is_pretrained and bool(overrides.get("params.freeze", is_frozen))
     examples = min(_EPOCHS * rows, affordable / (1 if is_frozen else 3))
     steps = overrides.get("run.steps", max(math.ceil(examples / _BATCH), _FEWEST_STEPS))
@@ -109,6 +110,7 @@ def _draft(raw: dict[str, Any], out: Path, overrides: Mapping[str, Any]) -> dict
         chosen |= {"params.freeze": [f"^{body}/"]} if is_frozen else {}
         comments["optimizer.groups"] = "The new head learns faster than the pretrained body."
         comments["params"] = "Only the head is trained. Remove this to train the body too."
+        comments["model"] = "" if is_frozen else f'To freeze its body: params.freeze = ["^{body}/"]'
         _offer(is_frozen, is_cpu or rows < _FEW, body)
     write_draft(changed(chosen), comments, out)
     texts = trial.recipe.as_dict()["data"].get("text")
@@ -144,7 +146,7 @@ def _shorter(trial: Experiment, is_cpu: bool) -> dict[str, Any]:
     some = np.linspace(0, len(train) - 1, min(len(train), _MOST_HELD)).astype(int)
     if "words" in trial.data.schema.spec.example:
         lengths = (train[some]["words"][:, 0] >= 0).sum(axis=1)
-        return {"data.context": 8 * math.ceil(np.quantile(lengths, 0.99) / 8)}
+        return {"data.context": 8 * math.ceil(np.quantile(lengths, 0.95 if is_cpu else 0.99) / 8)}
     folder = Path(trial.recipe.data.arguments["path"])
     names = pictures.find_pictures(folder)[0]
     side = max(max(pictures.look_at(folder / name).size) for name in names[:: len(names) // 50 + 1])

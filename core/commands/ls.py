@@ -8,16 +8,18 @@ from typing import Any
 from trainer.config.errors import InputError, TrainerError
 from trainer.config.places import user_path
 from trainer.config.recipe import read_recipe
+from trainer.core.storage.checkpoint import MANIFEST
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import last_step
 from trainer.core.storage.store import Store
+from trainer.core.storage.stores import store_at
 
 
 def list_runs(root: Path | None) -> dict[str, Any]:
     root = user_path(root) if root else Path("runs" if Path("runs").is_dir() else ".")
-    if not root.is_dir():
+    if not (store_at(root).is_remote or root.is_dir()):
         raise InputError(f"{root} is not a folder.")
-    return {"dir": root, "runs": list(map(_describe, _runs_in(Store(root))))}
+    return {"dir": root, "runs": list(map(_describe, _runs_in(store_at(root))))}
 
 
 def _runs_in(place: Store) -> Iterator[RunFolder]:
@@ -51,9 +53,8 @@ def _read(folder: RunFolder) -> dict[str, Any]:
     ):
         metric = read_recipe(folder.recipe.path, text=metadata.recipe).eval.metric
         best = {"step": progress["best_step"], "metric": metric, "value": progress["best_value"]}
-    written = [
-        part for part in (folder.metadata, folder.history, folder.checkpoints) if part.exists()
-    ]
+    parts = folder.metadata, folder.history, folder.checkpoints / step / MANIFEST
+    written = [part for part in parts if part.is_file()]
     return {
         "status": "running" if is_running else status,
         # A run that is not running would go on from its checkpoint, whatever it has logged.

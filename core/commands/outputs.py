@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainer.config.errors import InputError
-from trainer.config.places import user_path
+from trainer.config.places import as_url, user_path
 from trainer.core.storage.folder import RunFolder
 
 
@@ -23,6 +23,8 @@ def check_empty_folder(out: Path) -> None:
 
 
 def check_outside_runs(out: Path, flag: str = "--out") -> None:
+    if as_url(out):
+        raise InputError(f"{flag}: only a run can be written to a bucket. Name a local place.")
     whole = out.resolve()
     for run in (RunFolder(parent) for parent in whole.parents):
         if run.exists and any(whole.is_relative_to(part.path) for part in run.parts):

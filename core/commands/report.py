@@ -3,6 +3,7 @@
 import math
 from base64 import b64encode
 from collections.abc import Sequence
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trainer.core.commands.diagnosis import diagnose
 from trainer.core.commands.outputs import check_output
 from trainer.core.host import files
 from trainer.core.loop import layers
+from trainer.core.storage import scores
 from trainer.core.storage.history import read_records
 from trainer.core.storage.media import media_at, media_steps
 from trainer.core.storage.store import Store
@@ -60,7 +62,7 @@ _SLIDE = "[...this.nextElementSibling.children].forEach((f, i) => f.hidden = i !
 
 def write_report(path: Path, out: Path) -> dict[str, Any]:
     check_output(out, (".html", ".htm"))
-    runs = find_runs([path])
+    runs = [_with_watched_scores(run) for run in find_runs([path])]
     comparison = compare_runs(runs)
     ranking = ranking_of(runs)
     by_path = {str(run.folder.path): run for run in runs}
@@ -108,6 +110,11 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
     return {"out": out, "runs": len(runs)}
+
+
+def _with_watched_scores(run: RunSummary) -> RunSummary:
+    records = [*run.history, *scores.as_records(run.folder)]
+    return replace(run, history=sorted(records, key=lambda record: record["step"]))
 
 
 def _trouble(run: RunSummary) -> list[str]:

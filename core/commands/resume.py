@@ -8,7 +8,7 @@ from typing import Any
 from trainer.config.errors import InputError
 from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import Place, user_path
-from trainer.config.recipe import in_recipe, read_recipe
+from trainer.config.recipe import in_recipe, read_recipe, recipe_file_text
 from trainer.core.assembly import forks
 from trainer.core.commands.closing import explained
 from trainer.core.runs.launch import launch
@@ -63,7 +63,8 @@ def _resume(
 ) -> Outcome:
     path = stored.source
     before = stored.recipe.eval
-    text = None if stored.folder.recipe.exists() else stored.metadata.recipe
+    file = stored.folder.recipe
+    text = recipe_file_text(file.local()) if file.exists() else stored.metadata.recipe
     recipe = read_recipe(path, overrides, text)
     if dir:
         with in_recipe(path):

@@ -9,6 +9,7 @@ import jax
 
 from trainer.config.errors import InputError
 from trainer.config.grid import MAX_TRIALS, Span
+from trainer.config.places import user_path
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.assembly.settings import start_jax
 from trainer.core.devices import machine
@@ -36,7 +37,7 @@ def run_sweep(
 ) -> dict[str, Any]:
     """Run what has not ended, and compare all. The result has `signal` if one stopped it."""
     axes: dict[str, Any] = dict(given)
-    sweep = replace(sweep, is_fused=fuse)
+    sweep = replace(sweep, is_fused=fuse, folder=user_path(sweep.folder))
     _check_request(sweep, given, count)
     trials = _extremes(sweep, axes) if count else sweep.grid(axes)
     first = next((trial for trial in trials if trial.folder.exists), trials[0])

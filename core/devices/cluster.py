@@ -21,6 +21,7 @@ from trainer.core.host.background import in_background
 # Encoding data or checking large files may rightly take long; heartbeats catch a dead peer.
 PATIENCE = 24 * 3600
 _exchanges = itertools.count()
+_topics = itertools.count()
 
 
 def join(membership: Membership, timeout: float) -> None:
@@ -112,6 +113,26 @@ def gather(value: Any, timeout: float) -> list[Any]:
         if number:  # All have now finished reading the exchange before this one.
             client.key_value_delete(f"trainer/{number - 1}/{jax.process_index()}")
     return [json.loads(value) for value in values]
+
+
+def new_topic() -> int:
+    """All must call this in the same sequence."""
+    return next(_topics)
+
+
+def tell_leader(topic: int, value: Any, timeout: float) -> list[Any]:
+    """Every process's JSON value for the leader, and none for the others, on any thread."""
+    if is_alone():
+        return [value]
+    client = _connection().client
+    keys = [f"trainer/topic-{topic}/{index}" for index in range(jax.process_count())]
+    with peers_may_fail():
+        if not is_leader():
+            client.key_value_set(keys[jax.process_index()], json.dumps(value))
+            return []
+        others = [client.blocking_key_value_get(key, int(timeout * 1000)) for key in keys[1:]]
+        client.key_value_delete(f"trainer/topic-{topic}/")
+    return [value, *map(json.loads, others)]
 
 
 def greatest(values: list[float], timeout: float) -> list[float]:

@@ -72,6 +72,6 @@ def plan_rewind(folder: RunFolder, spike: Spike, first: int, last: int) -> Rewin
 def _has_its_best(folder: RunFolder, checkpoint: Checkpoint) -> bool:
     best = folder.progress_at(checkpoint)["best_step"]
     try:
-        return best in (None, checkpoint.step) or bool(folder.open(best).verify())
+        return best in (None, checkpoint.step) or bool(folder.verified(best))
     except DamagedError:
         return False

@@ -103,6 +103,8 @@ class Watch:
         self._note(spike)
         begin_rewind(self.folder, rewind)
         complete_rewind(self.folder)
+        if not cluster.is_alone():  # The others are about to read the folder.
+            self.folder.store.flush()
         return rewind.model_dump()
 
     def _cause(self, failure: Spike) -> Spike | None:

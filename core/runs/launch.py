@@ -47,6 +47,7 @@ from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import FORMAT
 from trainer.core.storage.history import History, write_history
 from trainer.core.storage.metadata import versions
+from trainer.core.storage.staging import staging_for
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.undoing import complete_rewind
 from trainer.core.storage.writer import CheckpointWriter
@@ -80,6 +81,8 @@ def launch(
         cause, divergences = train({0: ready}, ready.plan.compile_stepper, ready.plan.feed)
         if divergences:
             raise divergences[0]
+        if not cluster.is_alone():  # The others are about to read the folder.
+            cluster.by_leader(folder.store.flush)
         experiment = ready.plan.experiment
         ended = outcome(folder, experiment.settings, ready.progress, cause)
         return with_doubts(ended, ready.progress, experiment.learner)
@@ -134,6 +137,7 @@ def readied(
             launch = this_launch(source, step, plan.experiment.layout.hardware.under_vmap)
             metadata["launches"] = [*(run.metadata.launches if run else ()), launch]
             resumed.take_over(plan, metadata) if resumed else _create(folder, plan, metadata)
+            folder.store.flush()
 
         cluster.by_leader(prepare_folder)
         if resumed is None:
@@ -233,6 +237,7 @@ def _recorder(
     experiment = plan.experiment
     settings = experiment.settings
     held.enter_context(closing(plan.feed)).go_on_from(progress.step, progress.position)
+    staging = staging_for(folder, held)
     saver = (DeferringSaver if experiment.layout.hardware.under_vmap else Saver)(
         experiment.learner,
         schedule_free.eval_weights(experiment.learner, plan.feed.sample),
@@ -241,7 +246,7 @@ def _recorder(
         progress,
         History(folder.history if cluster.is_leader() else None),
         CheckpointWriter(
-            folder, settings.retention, plan.origin, start, settings.timeout, plan.frozen
+            folder, settings.retention, plan.origin, start, settings.timeout, plan.frozen, staging
         ),
     )
     # The source of loaded weights may change, or go, before the next save.

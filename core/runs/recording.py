@@ -36,11 +36,12 @@ def _copy_plugins(
     homes: dict[Path, Path] = {}
     for key, value in plugins.plugin_files(recipe).items():
         path, _, name = value.rpartition(":")
-        file = Path(path)
+        file = absolute(path)
         root = absolute(folder.path)
         if file.is_relative_to(root / "plugins"):
             copy = file.relative_to(root)
         else:
+            file = plugins.local_copy(file)
             sources = plugins.with_neighbours(file)
             home = homes.setdefault(file.parent, _free_home(folder, sources))
             for source in sources:

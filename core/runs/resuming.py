@@ -49,6 +49,7 @@ class Resumption:
         self._folder = folder
         self._stop_at = stop_at
         self._forked = None if folder is run.folder else HeldCheckpoints(closing)
+        run.folder.is_thorough |= cluster.is_alone()  # Of several, each fetches only its own part.
         find = partial(run.folder.retrying, lambda: asdict(find_point(run, self._forked)))
         self._point = Point(**cluster.by_leader(find))
         self.progress = Progress(**copy.deepcopy(self._point.progress))
@@ -281,5 +282,5 @@ def _copy_files(source: RunFolder, fork: RunFolder, recipe: schema.Recipe) -> sc
     """Give a fork the run's data schema and plug-ins, and return the recipe that names those."""
     source.plugins.copy_to(fork.plugins)
     source.data.copy_to(fork.data)
-    old, new = (f"{absolute(folder.plugins.local())}/" for folder in (source, fork))
+    old, new = (f"{absolute(folder.plugins.path)}/" for folder in (source, fork))
     return recipe.with_values({k: v.replace(old, new, 1) for k, v in plugin_files(recipe).items()})

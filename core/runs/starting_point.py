@@ -69,12 +69,12 @@ def find_point(run: StoredRun, held: HeldCheckpoints | None) -> Point:
                 f"{run.pinned} without losing that work, fork it: add --dir NEW."
             )
     if checkpoint is None:
-        return Point(None, {}, [], False, None)
+        return Point(None, {}, sorted(faults), False, None)
     progress = folder.progress_at(checkpoint)
     wanted = [checkpoint]
     if (best := progress["best_step"]) not in (None, checkpoint.step):
         try:
-            wanted.append(folder.open(best).verify())
+            wanted.append(folder.verified(best))
         except DamagedError as error:
             if best in folder.steps():
                 faults[best] = error

@@ -17,6 +17,7 @@ import numpy as np
 
 from trainer.config.places import absolute
 from trainer.core.devices.memory import host_memory
+from trainer.core.storage import shards
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.store import Store
 
@@ -29,7 +30,7 @@ _PLAIN = re.compile(r"(/[\w,=+-][\w.,=+-]*|/\.\w+)+", re.ASCII)
 
 def describe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The shape and dtype with which each array is stored."""
-    shapes = {name: jax.eval_shape(_plain, a) if _is_key(a) else a for name, a in arrays.items()}
+    shapes = {name: jax.eval_shape(plain, a) if _is_key(a) else a for name, a in arrays.items()}
     return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in shapes.items()}
 
 
@@ -46,7 +47,7 @@ def start_writing(
     """
     import orbax.checkpoint as ocp
 
-    stored = {name: _plain(array) for name, array in arrays.items() if array.size}
+    stored = {name: plain(array) for name, array in arrays.items() if array.size}
     sizes = [array.nbytes for array in stored.values()]
     room = host_memory() // 4
     # A state that is large beside the host's memory leaves the devices in parts. The run waits.
@@ -76,6 +77,8 @@ def start_writing(
 
 def check_opens(checkpoint: Checkpoint) -> None:
     """Read a new checkpoint's smallest array, which needs Orbax's index of them all."""
+    if shards.SHARDS in checkpoint.manifest:
+        return
     if not (checkpoint.folder / _FOLDER / _INDEX).is_file():
         raise OSError("Orbax wrote no index of the arrays")
     elsewhere = checkpoint.frozen.arrays if checkpoint.frozen else ()
@@ -91,10 +94,7 @@ def restore(
     checkpoint: Checkpoint, like: Mapping[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
     """The arrays named in `like`, each on the devices that its sharding gives."""
-    import orbax.checkpoint as ocp
-
-    wanted = {n: ocp.ArrayRestoreArgs(sharding=a.sharding) for n, a in like.items() if a.size}
-    arrays = _read(checkpoint, wanted)
+    arrays = _read(checkpoint, {name: a.sharding for name, a in like.items() if a.size})
     for name, array in like.items():
         if not array.size:
             arrays[name] = jnp.zeros(array.shape, array.dtype, device=array.sharding)
@@ -105,14 +105,9 @@ def restore(
 
 def read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, np.ndarray]:
     """The named arrays in host memory."""
-    import orbax.checkpoint as ocp
-
     stored = {name: checkpoint.arrays[name] for name in names}
     empty = {n: np.zeros(a["shape"], a["dtype"]) for n, a in stored.items() if 0 in a["shape"]}
-    wanted = {
-        name: ocp.RestoreArgs(restore_type=np.ndarray) for name in stored if name not in empty
-    }
-    return _read(checkpoint, wanted) | empty
+    return _read(checkpoint, {name: None for name in stored if name not in empty}) | empty
 
 
 def digest(checkpoint: Checkpoint) -> str:
@@ -132,9 +127,7 @@ def _bytes(form: Mapping[str, Any]) -> int:
 
 
 def _read(checkpoint: Checkpoint, wanted: dict[str, Any]) -> dict[str, Any]:
-    import orbax.checkpoint as ocp
-    from etils import epath
-
+    """`wanted` has each array's sharding, or None for the host."""
     if (frozen := checkpoint.frozen) and (shared := wanted.keys() & frozen.arrays):
         own = {name: how for name, how in wanted.items() if name not in shared}
         return _read(frozen, {name: wanted[name] for name in sorted(shared)}) | _read(
@@ -142,7 +135,16 @@ def _read(checkpoint: Checkpoint, wanted: dict[str, Any]) -> dict[str, Any]:
         )
     if not wanted:
         return {}
-    request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
+    if shards.SHARDS in checkpoint.manifest:
+        return shards.read(checkpoint, wanted)
+    import orbax.checkpoint as ocp
+    from etils import epath
+
+    for name in checkpoint.manifest["files"]:
+        checkpoint.fetch(name)
+    on_host = ocp.RestoreArgs(restore_type=np.ndarray)
+    how = {n: ocp.ArrayRestoreArgs(sharding=s) if s else on_host for n, s in wanted.items()}
+    request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), how, partial_restore=True)
     # The handler itself, as the checkpointer around it would wait for other processes to read too.
     handler = ocp.PyTreeCheckpointHandler()
     folder = (checkpoint.folder / _FOLDER).local()
@@ -190,5 +192,5 @@ def _is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _plain(array: jax.Array) -> jax.Array:
+def plain(array: jax.Array) -> jax.Array:
     return jax.random.key_data(array) if _is_key(array) else array

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import RunError
@@ -53,9 +54,7 @@ class Checkpoint:
             return None
         forms = {name: self.arrays[name] for name in stored["names"]}
         folder = self.folder.parent.parent / FROZEN / str(stored["step"])
-        return Checkpoint(
-            folder, {"step": stored["step"], "files": stored["files"], "arrays": forms}
-        )
+        return Checkpoint(folder, stored | {"arrays": forms})
 
     @classmethod
     def open(cls, folder: Store) -> "Checkpoint":
@@ -91,23 +90,30 @@ class Checkpoint:
     def write_manifest(self, scratch: Store | None = None) -> None:
         (self.folder / MANIFEST).put(sealed(self.manifest), scratch)
 
-    def verify(self) -> "Checkpoint":
+    def fetch(self, name: str) -> Path:
+        """Where one of its files can be read. One that comes from a bucket is checked first."""
+        if self.folder.is_remote:
+            self._check(name, hashes=True)
+        return (self.folder / name).local()
+
+    def _check(self, name: str, hashes: bool) -> None:
+        expected = self.manifest["files"][name]
+        try:
+            if (size := (self.folder / name).status().size) != expected["bytes"]:
+                raise DamagedError(self.folder, f"{name} has {size} of {expected['bytes']} bytes")
+            if hashes and (self.folder / name).sha256() != expected["sha256"]:
+                raise DamagedError(self.folder, f"{name} has changed")
+        except OSError as error:
+            fault = f"{name} cannot be read ({files.reason(error)})"
+            raise DamagedError(self.folder, fault) from None
+
+    def verify(self, hashes: bool = True) -> "Checkpoint":
         """This checkpoint, if every file is as it was written. Orbax would not notice otherwise."""
-        for name, expected in self.manifest["files"].items():
-            try:
-                size = (self.folder / name).status().size
-                if size != expected["bytes"]:
-                    raise DamagedError(
-                        self.folder, f"{name} has {size} of {expected['bytes']} bytes"
-                    )
-                if (self.folder / name).sha256() != expected["sha256"]:
-                    raise DamagedError(self.folder, f"{name} has changed")
-            except OSError as error:
-                fault = f"{name} cannot be read ({files.reason(error)})"
-                raise DamagedError(self.folder, fault) from None
+        for name in self.manifest["files"]:
+            self._check(name, hashes)
         if frozen := self.frozen:
             try:
-                frozen.verify()
+                frozen.verify(hashes)
             except DamagedError as error:
                 raise DamagedError(self.folder, f"in {frozen.folder}, {error.fault}") from None
         return self

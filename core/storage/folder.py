@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.config.errors import InputError, RunError, listing
-from trainer.config.places import Place, absolute, user_path
+from trainer.config.places import Place, absolute, as_url, user_path
 from trainer.core.host import files, notices
-from trainer.core.storage.checkpoint import FROZEN, Checkpoint, DamagedError
+from trainer.core.storage.checkpoint import FROZEN, MANIFEST, Checkpoint, DamagedError
 from trainer.core.storage.history import history_fault
 from trainer.core.storage.metadata import Metadata, read_metadata, write_metadata
 from trainer.core.storage.store import LOCK, Store
+from trainer.core.storage.stores import store_at
 
 Result = TypeVar("Result")
 
@@ -21,8 +22,9 @@ class RunFolder:
     """The parts of a run. run.json is written last, so a folder that has one is complete."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.store = Store(path)
+        self.path = user_path(path) if as_url(path) else path
+        self.store = store_at(self.path)
+        self.is_thorough = not self.store.is_remote  # Else a file is hashed only if it is read.
         self.recipe = self.store / "recipe.toml"
         self.metadata = self.store / "run.json"
         self.data = self.store / "data.json"
@@ -35,6 +37,7 @@ class RunFolder:
         self.frozen = self.store / FROZEN
         self.snapshots = self.store / "snapshots"
         self.media = self.store / "media"
+        self.scores = self.store / "scores"
         self.staging = self.store / ".staging"
         self.parent = self.store / ".parent"  # The checkpoint that a new fork takes its state from.
         self._unfinished = self.store / ".unfinished"
@@ -68,7 +71,7 @@ class RunFolder:
         if folder.data.is_file() and not folder.metadata.is_file():
             raise RunError(f"{folder.metadata} is missing. Restore it from a backup.")
         if not folder.exists:
-            state = "is not a run folder" if Store(path).exists() else "does not exist"
+            state = "is not a run folder" if folder.store.exists() else "does not exist"
             raise InputError(
                 f"{path} {state}. A run is the folder that `trainer run` made, such as runs/NAME."
             )
@@ -139,18 +142,22 @@ class RunFolder:
         self.metadata.delete()
         for leftover in (self.checkpoints, self.frozen, self.plugins, self.parent):
             leftover.discard()
+        self.store.milestone()
         with files.writing(self.path):
             yield
         self.clear_leftovers()
-        Store(self.path.absolute().parent).sync()
+        store_at(self.path.absolute().parent).sync()
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint folder, sound or not."""
-        names = self.checkpoints.names()
+        names = self.checkpoints.committed(MANIFEST)
         return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
 
     def open(self, step: int) -> Checkpoint:
         return Checkpoint.open(self.checkpoints / step)
+
+    def verified(self, step: int) -> Checkpoint:
+        return self.open(step).verify(hashes=self.is_thorough)
 
     def latest_sound(self) -> tuple[Checkpoint | None, dict[int, DamagedError]]:
         """The latest sound checkpoint, if the run ever saved, and the faults of later ones."""
@@ -158,12 +165,14 @@ class RunFolder:
         last = self.read_metadata().last_step_to_keep
         for step in (step for step in reversed(self.steps()) if step <= last):
             try:
-                return self.open(step).verify(), damaged
+                return self.verified(step), damaged
             except DamagedError as error:
                 if step not in self.steps():  # A live run has retired it meanwhile.
                     return self.latest_sound()
                 damaged[step] = error
-        if damaged or self.read_metadata().has_saved:
+        # A copy of a bucket may hold a first checkpoint that was still being uploaded.
+        has_manifest = any((self.checkpoints / step / MANIFEST).exists() for step in damaged)
+        if has_manifest or self.read_metadata().has_saved:
             raise RunError(
                 *map(str, damaged.values()),
                 f"{self.path} has no sound checkpoint left. Restore one from a backup, or start "
@@ -177,7 +186,13 @@ class RunFolder:
         "preferred" is the best where there is one. A live run may retire a checkpoint while it is
         being read; then the choice is made again.
         """
-        return self.retrying(lambda: use(self._choose(step)))
+        try:
+            return self.retrying(lambda: use(self._choose(step)))
+        except DamagedError:
+            if self.is_thorough:
+                raise
+        self.is_thorough = True
+        return self.read(step, use)
 
     def retrying(self, work: Callable[[], Result]) -> Result:
         """The result of `work`, which is begun again if it fails and a checkpoint has gone."""
@@ -194,7 +209,7 @@ class RunFolder:
             if step not in self.steps():
                 kept = listing(self.steps(), 20) or "none"
                 raise InputError(f"{self.path} has no checkpoint at step {step}. It has: {kept}.")
-            return self.open(step).verify()
+            return self.verified(step)
         latest, damaged = self.latest_sound()
         if latest is None:
             raise InputError(f"{self.path} has no checkpoint yet.")
@@ -223,7 +238,7 @@ class RunFolder:
         for each in reversed(self.steps()):
             if since <= each < step:
                 with suppress(DamagedError):
-                    checkpoint = self.open(each).verify()
+                    checkpoint = self.verified(each)
                     yield checkpoint
 
     def place_for_damaged(self, name: str) -> Store:

@@ -9,8 +9,9 @@ import jax
 from trainer.core.devices import cluster
 from trainer.core.host import notices
 from trainer.core.storage import arrays
-from trainer.core.storage.checkpoint import FROZEN, Checkpoint, DamagedError, hash_files
+from trainer.core.storage.checkpoint import FROZEN, Checkpoint, DamagedError
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.staging import Staging
 from trainer.core.storage.store import Status, Store
 
 
@@ -27,7 +28,9 @@ class FrozenArrays:
         self._entry = entry if entry and entry["names"] == self.names else None
         self._stamps = self._stamp()
 
-    def entry(self, leaves: Mapping[str, jax.Array], step: int, patience: float) -> dict[str, Any]:
+    def entry(
+        self, staging: Staging, leaves: Mapping[str, jax.Array], step: int, patience: float
+    ) -> dict[str, Any]:
         if not self.names:
             return {}
         if self._entry and cluster.by_leader(lambda: self._stamp() != self._stamps):
@@ -38,26 +41,26 @@ class FrozenArrays:
         if not self._entry:
             staged = self._folder.staging / f"{FROZEN}-{step}"
             own = {n: leaves[n] for n in self.names}
-            staged.make_folder()
-            arrays.start_writing(staged, own, patience, waits=True)()
+            written = staging.start(staged, self._folder.frozen / step, own, patience, waits=True)()
             self._entry = cluster.by_leader(
-                lambda: self._commit(staged, step, arrays.describe(own))
+                lambda: self._commit(staged, step, written, arrays.describe(own))
             )
             self._stamps = self._stamp()
         return {FROZEN: self._entry}
 
-    def _commit(self, staged: Store, step: int, forms: dict[str, Any]) -> dict[str, Any]:
-        hashes = hash_files(staged)
+    def _commit(
+        self, staged: Store, step: int, written: dict[str, Any], forms: dict[str, Any]
+    ) -> dict[str, Any]:
         place = self._folder.frozen / str(step)
-        arrays.check_opens(Checkpoint(staged, {"files": hashes, "arrays": forms}))
+        arrays.check_opens(Checkpoint(staged, written | {"arrays": forms}))
         place.discard()  # No checkpoint has come as far as to need it.
         staged.commit_to(place)
         self._folder.store.sync()
-        return {"step": step, "names": self.names, "files": hashes}
+        return {"step": step, "names": self.names, **written}
 
     def _stamp(self) -> list[Status] | None:
         with suppress(OSError):
-            if self._entry:
+            if self._entry and cluster.is_leader():
                 place = self._folder.frozen / str(self._entry["step"])
                 return [(place / name).status() for name in self._entry["files"]]
         return None

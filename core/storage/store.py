@@ -1,15 +1,15 @@
-"""Every operation on a run's files. The file system is the only kind of store."""
+"""Every operation on a run's files, as the file system does it. A bucket is the other kind."""
 
 import fcntl
 import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from trainer.config.errors import InputError, RunError
 from trainer.core.host import files, notices
@@ -34,9 +34,10 @@ class Store:
     """
 
     path: Path
+    is_remote: ClassVar[bool] = False
 
     def __truediv__(self, name: str | int) -> "Store":
-        return Store(self.path / str(name))
+        return type(self)(self.path / str(name))
 
     def __str__(self) -> str:
         return str(self.path)
@@ -47,7 +48,7 @@ class Store:
 
     @property
     def parent(self) -> "Store":
-        return Store(self.path.parent)
+        return type(self)(self.path.parent)
 
     def name_in(self, folder: "Store") -> str:
         return self.path.relative_to(folder.path).as_posix()
@@ -66,6 +67,10 @@ class Store:
         """Those of the folders that a search may enter, which leaves out links."""
         names = next(os.walk(self.path), ("", [], []))[1]
         return sorted(name for name in names if not (self.path / name).is_symlink())
+
+    def committed(self, manifest: str) -> list[str]:
+        """The folders in it that were put there whole. With no rename, their `manifest` tells."""
+        return self.names()
 
     def files(self) -> list[str]:
         """The names, from here, of all the files below it."""
@@ -98,6 +103,9 @@ class Store:
         """Where a library that takes only a path, as Orbax does, may read or write it."""
         return self.path
 
+    def forget(self) -> None:
+        """Let go of any copy that `local` has made."""
+
     def put(self, content: str | bytes | BinaryIO, scratch: "Store | None" = None) -> None:
         """After a crash the file has its old content or the new. The draft is made in `scratch`."""
         if isinstance(content, str):
@@ -121,6 +129,15 @@ class Store:
         """Make a file's content or a folder's entries durable, and if `whole`, all below it."""
         with files.writing(self.path):
             (files.sync_tree if whole else files.sync)(self.path)
+
+    def milestone(self) -> None:
+        """Nothing that is written later may outlive a crash unless all so far does."""
+
+    def flush(self, waits_out_faults: bool = True) -> None:
+        """Wait until other machines can see all that has been written."""
+
+    def expect(self, sizes: Mapping[str, int]) -> None:
+        """Note the files of this folder that other processes write."""
 
     def make_folder(self) -> None:
         with files.writing(self.path):

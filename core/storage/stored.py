@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from trainer.config import schema
 from trainer.config.errors import InputError, RunError
 from trainer.config.overrides import Overrides, parse_overrides, plain
-from trainer.config.places import Place, user_path
+from trainer.config.places import Place, as_url, user_path
 from trainer.config.recipe import read_recipe
 from trainer.core.host import notices
 from trainer.core.host.tensors import metadata_of, read_safetensors
@@ -62,7 +62,7 @@ class StoredRun:
     @cached_property
     def recipe(self) -> schema.Recipe:
         """The recipe that the run trained with, whatever recipe.toml now says."""
-        return read_recipe(self.source, self.overrides, self.metadata.recipe)
+        return read_recipe(self.source, self.overrides, self.recipe_text)
 
     @property
     def lora_scale(self) -> float | None:
@@ -159,7 +159,7 @@ class FoundWeights(NamedTuple):
 def weights_at(source: str, weights: str | None) -> FoundWeights:
     """The weights of a file, a run or `RUN:TARGET`."""
     path, colon, name = source.rpartition(":")
-    if user_path(source).exists() or not colon:
+    if not colon or "/" in name or (not as_url(source) and user_path(source).exists()):
         path = source
         name = ""
     if Path(path).is_file() or path.endswith(".safetensors"):

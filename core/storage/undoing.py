@@ -30,6 +30,7 @@ def begin_rewind(folder: RunFolder, rewind: Rewind) -> None:
     """From this one write on, the rewind counts as made, whatever becomes of the process."""
     rewinds = [*folder.read_metadata().rewinds, rewind]
     folder.update_metadata(rewinds=rewinds, has_saved=rewind.to is not None)
+    folder.store.milestone()
 
 
 def complete_rewind(folder: RunFolder) -> None:
@@ -51,8 +52,10 @@ def complete_rewind(folder: RunFolder) -> None:
         if not stays:
             file.move_to(aside.store / file.name_in(folder.store))
     carry_over(folder, folder, step, recorded)
+    folder.store.milestone()
     done = rewind.model_copy(update={"done": True})
     folder.update_metadata(rewinds=[*metadata.rewinds[:-1], done])
+    folder.store.milestone()
 
 
 def _shown(folder: RunFolder, step: int, recorded: int) -> dict[Store, bool]:

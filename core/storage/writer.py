@@ -1,6 +1,6 @@
 """Saving in the background: write aside, hash, open, sync, rename, and only then retire."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,10 +13,11 @@ from trainer.core.devices import cluster
 from trainer.core.host import files, notices
 from trainer.core.host.background import in_background
 from trainer.core.storage import arrays
-from trainer.core.storage.checkpoint import Checkpoint, DamagedError, hash_files
+from trainer.core.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import FORMAT
 from trainer.core.storage.frozen import FrozenArrays, retire_frozen
+from trainer.core.storage.staging import Staging, Written
 from trainer.core.storage.store import Store
 
 # A save may take the cluster's timeout plus the time to write at this many bytes a second.
@@ -68,7 +69,9 @@ class CheckpointWriter:
         start: Checkpoint | None = None,
         timeout: float = 120,
         frozen: Collection[str] = (),
+        staging: Staging | None = None,
     ) -> None:
+        self._staging = staging or Staging(folder)
         self._folder = folder
         self._retention = retention
         self._origin = origin
@@ -101,10 +104,10 @@ class CheckpointWriter:
         # Only other processes can be waited for in vain; a slow disk alone is no reason to fail.
         patience = 7 * 86400.0 if cluster.is_alone() else self._patience(leaves)
         try:
-            manifest |= self._frozen.entry(leaves, step, patience)
-            staged.make_folder()
+            self._staging.make_room()
+            manifest |= self._frozen.entry(self._staging, leaves, step, patience)
             own = {name: leaves[name] for name in leaves.keys() - self._frozen.names}
-            written = arrays.start_writing(staged, own, patience)
+            written = self._staging.start(staged, self._folder.checkpoints / step, own, patience)
         except Exception as error:
             raise self._failure(step, error) from None
         self._saving = in_background(lambda: self._finish(written, staged, manifest))
@@ -127,11 +130,11 @@ class CheckpointWriter:
     def _patience(self, leaves: Mapping[str, jax.Array]) -> float:
         return self.timeout + sum(array.nbytes for array in leaves.values()) / _SLOWEST_DISK
 
-    def _finish(self, written: Callable[[], None], staged: Store, manifest: dict[str, Any]) -> None:
+    def _finish(self, written: Written, staged: Store, manifest: dict[str, Any]) -> None:
         try:
-            written()
+            manifest = manifest | written()
             if cluster.is_leader():
-                self._commit(Checkpoint(staged, manifest | {"files": hash_files(staged)}))
+                self._commit(Checkpoint(staged, manifest))
         except Exception as error:
             raise self._failure(manifest["step"], error) from None
 

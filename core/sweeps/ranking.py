@@ -19,7 +19,7 @@ from trainer.core.storage.checkpoint import DamagedError
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
 from trainer.core.storage.metadata import Metadata
-from trainer.core.storage.store import Store
+from trainer.core.storage.stores import store_at
 
 _LEVEL = 0.05
 _ONLY_TRAINED = ("label_smoothing", "class_weights", "z_loss")  # Held-out losses leave these out.
@@ -99,7 +99,7 @@ class RunSummary:
         """The recipe's keys, with each plug-in's content standing beside its name."""
         ignored = ("run.seed", *INCIDENTAL)
         settings = {k: v for k, v in flatten(self.recipe).items() if not k.startswith(ignored)}
-        root = f"{absolute(self.folder.plugins.local())}/"
+        root = f"{absolute(self.folder.plugins.path)}/"
         for key, value in settings.items():
             if isinstance(value, str) and value.startswith(root):
                 content = (
@@ -145,7 +145,7 @@ def find_runs(paths: Sequence[Path]) -> list[RunSummary]:
     """The runs at `paths`, each of which is a run or a folder of runs, such as a sweep."""
     folders: dict[Path, RunFolder] = {}
     for path in map(user_path, paths):
-        inside = [] if RunFolder(path).exists else [path / name for name in Store(path).names()]
+        inside = [] if RunFolder(path).exists else [path / name for name in store_at(path).names()]
         for place in [child for child in inside if RunFolder(child).exists] or [path]:
             folder = RunFolder.locate(place)[0]
             folders.setdefault(folder.path.resolve(), folder)

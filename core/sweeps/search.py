@@ -16,7 +16,7 @@ from trainer.core.host import notices
 from trainer.core.runs.launch import make_plan
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
-from trainer.core.storage.store import Store
+from trainer.core.storage.stores import store_at
 from trainer.core.sweeps.ranking import Ranking
 from trainer.core.sweeps.trials import Sweep, Trial, name_of
 
@@ -119,7 +119,7 @@ class Search:
         self._sweep = sweep
         self._count = count
         self._study = study
-        self._file = Store(sweep.folder) / "search.json"
+        self._file = store_at(sweep.folder) / "search.json"
         self._space = repr(dict(axes))
         self._points: list[dict[str, Any]] = []
         self._rounds: list[list[Trial]] = []

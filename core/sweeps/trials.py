@@ -20,6 +20,7 @@ from trainer.core.host import files
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.store import InUseError, Store
 from trainer.core.storage.stored import StoredRun
+from trainer.core.storage.stores import store_at
 from trainer.core.sweeps.ranking import INCIDENTAL
 
 _LONGEST_NAME = 120
@@ -65,7 +66,7 @@ class Sweep:
     @property
     def cores(self) -> Store:
         """The file with the number of devices on which its fused trials began."""
-        return Store(self.folder) / "cores.json"
+        return store_at(self.folder) / "cores.json"
 
     def grid(self, axes: Mapping[str, list[Any]]) -> list[Trial]:
         if (count := self.seeds * math.prod(map(len, axes.values()))) > MAX_TRIALS:
@@ -116,7 +117,7 @@ class Sweep:
         with ExitStack() as held:
             try:
                 for name in names:
-                    held.enter_context((Store(self.folder) / ".claims" / name).locked(tries=0))
+                    held.enter_context((store_at(self.folder) / ".claims" / name).locked(tries=0))
                 is_ours = True
             except InUseError:
                 held.close()

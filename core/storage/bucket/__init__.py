@@ -1,0 +1,1 @@
+"""A bucket of S3 or GCS as a kind of store."""

@@ -1,0 +1,192 @@
+"""Requests to one bucket, through obstore. No error from here repeats what a server has said."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from trainer.config.errors import InputError, RunError
+from trainer.core.host import files, notices
+
+Result = TypeVar("Result")
+Version = dict[str, str]
+
+PART = 16 * 2**20
+PAUSES = (0.1, 0.5, 2.0)  # Between the tries of a request that may be repeated.
+
+
+class BucketError(RunError):
+    """A request failed, and the server may or may not have acted on it."""
+
+    may_pass = True
+
+
+class RefusedError(BucketError):
+    """The bucket is missing, or these credentials may not do that."""
+
+    may_pass = False
+
+
+class ChangedError(BucketError):
+    """A conditional write found the object changed, or already there."""
+
+
+class Meta(NamedTuple):
+    size: int
+    modified: float
+    version: Version
+
+
+class Bucket:
+    """A missing object raises FileNotFoundError. No other failure is an OSError, so that an outage
+    is never taken for a damaged file.
+    """
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._library = notices.import_extra("obstore", "A run in a bucket", "trainer[buckets]")
+        try:
+            self._store = connect(url)
+        except Exception as error:
+            reason = type(error).__name__
+            raise InputError(
+                f"{url}: its credentials cannot be found or read ({reason})."
+            ) from None
+
+    def list(self, prefix: str) -> dict[str, Meta]:
+        """All the objects below a folder."""
+        found = self._read(
+            lambda: self._library.list(self._store, prefix, chunk_size=1000).collect()
+        )
+        return {each["path"]: _meta(each) for each in found}
+
+    def children(self, prefix: str) -> tuple[set[str], set[str]]:
+        """The keys of the files, and of the folders, directly in a folder."""
+        found = self._read(lambda: self._library.list_with_delimiter(self._store, prefix))
+        return {each["path"] for each in found["objects"]}, set(found["common_prefixes"])
+
+    def head(self, key: str) -> Meta | None:
+        try:
+            return _meta(self._read(lambda: self._library.head(self._store, key))) if key else None
+        except FileNotFoundError:
+            return None
+
+    def get(self, key: str, start: int = 0) -> tuple[bytes, Meta]:
+        def whole() -> tuple[bytes, Meta]:
+            options = {"range": {"offset": start}} if start else {}
+            answer = self._library.get(self._store, key, options=options)
+            meta = _meta(answer.meta)
+            return bytes(answer.bytes()), meta
+
+        return self._read(whole)
+
+    def download(self, key: str, path: Path) -> Meta:
+        def whole() -> Meta:
+            answer = self._library.get(self._store, key)
+            meta = _meta(answer.meta)
+            with files.writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft = path.with_name(f".partial-{os.urandom(4).hex()}")
+                with draft.open("wb") as file:
+                    file.writelines(answer.stream())
+                draft.replace(path)
+            return meta
+
+        return self._read(whole)
+
+    def put(self, key: str, content: bytes | Path, only: Version | None = None) -> Version:
+        """`only` is the version that it must replace, and empty if there must be none."""
+        mode = "overwrite" if only is None else only or "create"
+        settings = {"mode": mode, "chunk_size": PART, "max_concurrency": 4}
+        return _version(
+            self._once(lambda: self._library.put(self._store, key, content, **settings))
+        )
+
+    def copy(self, source: str, key: str) -> None:
+        self._once(lambda: self._library.copy(self._store, source, key))
+
+    def delete(self, key: str) -> None:
+        try:
+            self._once(lambda: self._library.delete(self._store, key))
+        except FileNotFoundError:
+            return
+
+    def _read(self, request: Callable[[], Result]) -> Result:
+        return repeated(lambda: self._once(request))
+
+    def _once(self, request: Callable[[], Result]) -> Result:
+        errors = self._library.exceptions
+        try:
+            return request()
+        except (errors.AlreadyExistsError, errors.PreconditionError):
+            raise ChangedError(f"An object in {self.url} has changed meanwhile.") from None
+        except (errors.BaseError, OSError, ValueError, NotImplementedError) as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> Exception:
+        """A server's own words may hold the key's id or a signature."""
+        code = re.search(r"<Code>(\w+)</Code>", str(error))
+        status = re.search(r"status code: (\d+)", str(error))
+        reason = code[1] if code else f"status {status[1]}" if status else "no answer"
+        number = int(status[1]) if status else 0
+        if reason == "NoSuchBucket":
+            return RefusedError(f"There is no bucket {self.url}. Make it first, or check its name.")
+        if isinstance(error, FileNotFoundError | self._library.exceptions.NotFoundError):
+            return FileNotFoundError(2, os.strerror(2))
+        if number in (401, 403) or "Permission" in type(error).__name__:
+            return RefusedError(
+                f"{self.url} refused a request ({reason}). Check the credentials, and that they "
+                "may read, write and delete there."
+            )
+        if number == 501 or isinstance(error, NotImplementedError):
+            return RefusedError(f"{self.url} cannot do conditional writes, which a run needs.")
+        if "redirect" in str(error).lower():
+            return RefusedError(f"{self.url} is in another region. Name that in AWS_REGION.")
+        return BucketError(f"A request to {self.url} failed ({reason}).")
+
+
+def repeated(request: Callable[[], Result]) -> Result:
+    for pause in PAUSES:
+        try:
+            return request()
+        except (RefusedError, ChangedError):
+            raise
+        except BucketError:
+            time.sleep(pause)
+    return request()
+
+
+@cache
+def connect(url: str) -> Any:
+    """The library must not repeat a request, as the lease may have run out meanwhile."""
+    from obstore import store
+
+    scheme, _, name = url.partition("://")
+    options: Any = {"timeout": "10min", "read_timeout": "30s", "connect_timeout": "5s"}
+    settings: dict[str, Any] = {"retry_config": {"max_retries": 0}, "client_options": options}
+    if scheme == "gs":
+        return store.GCSStore(name, **settings)
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if "AWS_ACCESS_KEY_ID" not in os.environ:  # obstore does not read the files in ~/.aws.
+        import boto3
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        session = boto3.Session()
+        settings["credential_provider"] = Boto3CredentialProvider(session)
+        configured = session.client("s3").meta.endpoint_url
+        if not (endpoint or configured.endswith(".amazonaws.com")):
+            endpoint = settings["endpoint"] = configured
+    options["allow_http"] = bool(endpoint and endpoint.startswith("http://"))
+    return store.S3Store(name, **settings)
+
+
+def _meta(found: Any) -> Meta:
+    return Meta(found["size"], found["last_modified"].timestamp(), _version(found))
+
+
+def _version(found: Any) -> Version:
+    """S3 goes by the first, and GCS by the second."""
+    return {key: found[key] for key in ("e_tag", "version") if found[key]}

@@ -1,0 +1,224 @@
+"""The thread that makes a bucket follow a mirror, behind the training."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from trainer.config.errors import RunError
+from trainer.core.host import files, notices
+from trainer.core.storage.bucket import order
+from trainer.core.storage.bucket.client import (
+    PART,
+    BucketError,
+    ChangedError,
+    RefusedError,
+    Version,
+)
+from trainer.core.storage.bucket.lease import Lease, LostError
+from trainer.core.storage.bucket.mirror import Mirror, Snapshot, Uploaded
+
+_AT_ONCE = 4
+_IDLE_SECONDS = 30  # After so long, what has only been appended goes up too.
+_QUIET_SECONDS = 5
+_REMINDER_SECONDS = 60
+_LONGEST_PAUSE = 2.0
+
+
+class _NotYet(Exception):
+    """A pass has been left, for a newer state or for another process's files."""
+
+
+class Uploader:
+    """Without a `lease` it only adds files, as the processes other than the leader do.
+
+    Attributes:
+        fault: Why the latest pass failed, if it did.
+    """
+
+    def __init__(self, mirror: Mirror, lease: Lease | None, place: str) -> None:
+        self._mirror = mirror
+        self._lease = lease
+        self._place = place
+        self._done = 0
+        self._progressed = time.monotonic()
+        self._failing_since: float | None = None
+        self._said = 0.0
+        self._is_hurried = False
+        self._is_closed = False
+        self.fault: RunError | None = None
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        if self._lease and self._lease.is_lost:
+            raise LostError(f"Another process has taken over {self._place}, so this one stops.")
+
+    def flush(self, patience: float, waits_out_faults: bool = True) -> None:
+        """Wait until the bucket has all. Raises after `patience` seconds with no progress."""
+        mirror = self._mirror
+        with mirror.lock:
+            mirror.changed()
+            wanted = mirror.changes
+            self._is_hurried = True
+            self._progressed = time.monotonic()
+            while self._done < wanted and (waits_out_faults or not self.fault):
+                self.check()
+                is_late = time.monotonic() - self._progressed > patience
+                if is_late or isinstance(self.fault, RefusedError):
+                    raise self.fault or BucketError(f"{self._place} has stopped taking uploads.")
+                mirror.lock.wait(0.1)
+            self._is_hurried = False
+
+    def close(self) -> None:
+        with self._mirror.lock:
+            self._is_closed = True
+            self._mirror.lock.notify_all()
+
+    def at_risk(self) -> str:
+        mirror = self._mirror
+        snapshot = mirror.snapshot()
+        mirror.let_go(snapshot)
+        size = sum(e.stamp.size for name, e in snapshot.items() if mirror.is_new(name, e))
+        theirs, ours = (
+            max((order.step_of(n) or 0 for n in names if order.is_manifest(n)), default=None)
+            for names in (list(mirror.uploaded), snapshot)
+        )
+        saved = "no checkpoint" if theirs is None else f"step {theirs:,}"
+        waiting = "" if ours in (None, theirs) else f", up to step {ours:,},"
+        return f"The bucket has {saved}, and {notices.size_text(size)}{waiting} is only here"
+
+    def _work(self) -> None:
+        mirror = self._mirror
+        pause = 0.05
+        while True:
+            with mirror.lock:
+                mirror.lock.wait_for(
+                    lambda: self._is_closed or mirror.changes > self._done, _IDLE_SECONDS
+                )
+                if self._is_closed:
+                    return
+            try:
+                self._catch_up()
+                pause = 0.05
+            except LostError:
+                return
+            except _NotYet:
+                time.sleep(0.05)
+            except Exception as error:
+                self._note_failure(error)
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _catch_up(self) -> None:
+        mirror = self._mirror
+        with mirror.lock:
+            changes = mirror.changes
+            is_milestone = bool(mirror.milestones)
+            snapshot = mirror.milestones[0] if is_milestone else mirror.snapshot()
+        try:
+            needed = self._bring_to(snapshot, None if is_milestone else changes)
+        finally:
+            if not is_milestone:
+                mirror.let_go(snapshot)
+        if is_milestone:
+            mirror.let_go(mirror.milestones.popleft())
+            return
+        if self._said:
+            notices.say(f"{self._place} has caught up.")
+        with mirror.lock:
+            if changes == mirror.changes:
+                mirror.free_space(needed)
+            self._done = changes
+            self._failing_since = self.fault = None
+            self._said = 0
+            mirror.lock.notify_all()
+
+    def _bring_to(self, snapshot: Snapshot, changes: int | None) -> list[int]:
+        """One pass. Whatever part of it is done leaves a whole run in the bucket."""
+        mirror = self._mirror
+        needed = order.needed_steps(snapshot, lambda name: snapshot[name].path or mirror.root)
+        new = [name for name, entry in snapshot.items() if mirror.is_new(name, entry)]
+        # A paused writer's manifest may be on its way, so its files stay until they are outdone.
+        ahead = {n for n in mirror.orphans if (order.step_of(n) or 0) > max(needed, default=-1)}
+        gone = mirror.uploaded.keys() - snapshot.keys() - ahead if self._lease else ()
+        stages: list[tuple[Callable[[str], None], list[str]]] = [
+            *((partial(self._put, snapshot), each) for each in order.upload_order(new, needed)),
+            *((self._delete, each) for each in order.deletion_order(gone)),
+        ]
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            for action, names in stages:
+                if self._lease and any(map(order.is_manifest, names)):
+                    self._lease.renew()  # Only the server can say for sure that it is still ours.
+                list(pool.map(partial(self._request, action, changes), names))
+        return needed
+
+    def _request(self, action: Callable[[str], None], changes: int | None, name: str) -> None:
+        is_stale = changes is not None and changes < self._mirror.changes
+        if self._is_closed or (self._is_hurried and is_stale):
+            raise _NotYet  # A stop is near, so the newest checkpoint must go first.
+        action(name)
+        self._progressed = time.monotonic()
+
+    def _check_lease(self) -> None:
+        if self._lease:
+            self._lease.check()
+
+    def _put(self, snapshot: Snapshot, name: str) -> None:
+        mirror = self._mirror
+        entry = snapshot[name]
+        key = mirror.key(name)
+        if not mirror.is_new(name, entry):
+            return
+        version = None
+        # It may arrive although the answer does not, and must then be deleted in its turn.
+        known = mirror.uploaded.setdefault(name, Uploaded(entry.stamp._replace(size=-1), {}))
+        if entry.path is None and entry.source == name:
+            if mirror.bucket.head(key) is None:
+                raise _NotYet
+        elif entry.path is None:
+            self._check_lease()
+            with suppress(FileNotFoundError):  # It is then missing there too.
+                mirror.bucket.copy(mirror.key(str(entry.source)), key)
+        elif entry.stamp.size > PART and order.is_bulk(name):
+            self._check_lease()
+            mirror.bucket.put(key, entry.path)
+        else:
+            version = self._replace(key, entry.path.read_bytes(), known)
+        with mirror.lock:
+            mirror.uploaded[name] = Uploaded(entry.stamp, version)
+            if entry.path is None and mirror.away.get(name) == entry:
+                mirror.away[name] = replace(entry, source=name)
+
+    def _replace(self, key: str, content: bytes, known: Uploaded) -> Version:
+        """Only the version that this writer knows, so that it never undoes a later writer's."""
+        bucket = self._mirror.bucket
+        if known.version is not None:
+            self._check_lease()
+            with suppress(ChangedError, FileNotFoundError):
+                return bucket.put(key, content, known.version)
+        found = bucket.head(key)
+        if self._lease:
+            self._lease.renew()
+        return bucket.put(key, content, found.version if found else {})
+
+    def _delete(self, name: str) -> None:
+        self._check_lease()
+        self._mirror.bucket.delete(self._mirror.key(name))
+        with self._mirror.lock:
+            del self._mirror.uploaded[name]
+
+    def _note_failure(self, error: Exception) -> None:
+        self.fault = error if isinstance(error, RunError) else RunError(files.reason(error))
+        now = time.monotonic()
+        self._failing_since = self._failing_since or now
+        seconds = now - self._failing_since
+        if seconds > _QUIET_SECONDS and (not self._said or now - self._said > _REMINDER_SECONDS):
+            self._said = now
+            notices.say(
+                f"{self.fault} Uploads have failed for {seconds:.0f} s, and are being tried again. "
+                f"{self.at_risk()}."
+            )
