@@ -380,7 +380,10 @@ class Recipe(Table):
             *parents, name = key.split(".")
             for part in parents:
                 table = table[int(part)] if isinstance(table, list) else table[part]
-            assign(table, name, value)
+            if isinstance(table, list):
+                table[int(name)] = value
+            else:
+                assign(table, name, value)
         return Recipe.model_validate(raw)
 
 

@@ -204,7 +204,8 @@ def _target_conflicts(name: str, target: dict[str, Any]) -> Iterator[tuple[str, 
     elif not re.fullmatch(r"[\w-]+", name):
         yield key, "a target's name may hold only letters, digits, '_' and '-'."
     for extra in ("weights", "model", "outputs"):
-        if extra in target and "path" not in target:
+        is_pretrained = extra != "weights" and "pretrained" in _table(target, "model")
+        if extra in target and "path" not in target and not is_pretrained:
             yield f"{key}.{extra}", "describes the weights at `path`, which is not given."
     if str(target.get("kind")) in schema.TARGET_KEYS:
         yield from _kind_conflicts(key, target, schema.TARGET_KEYS)

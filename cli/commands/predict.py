@@ -10,19 +10,28 @@ from trainer.cli.output import Result
 
 def command(
     run: shared.Run,
-    file: Annotated[str, Argument(metavar="FILE", help="The rows to predict.")],
-    out: Annotated[Path, Option(metavar="FILE", help="The .csv or .parquet file to write.")],
+    file: Annotated[
+        str, Argument(metavar="FILE", help="The rows to predict, or the prompts to answer.")
+    ],
+    out: Annotated[
+        Path, Option(metavar="FILE", help="A .csv or .parquet file, or .jsonl for answers.")
+    ],
     keep: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Copy this column too. May be repeated.")
     ] = None,
     weights: shared.Weights = None,
     step: shared.Step = None,
     set: shared.SetData = None,
+    tokens: Annotated[int, Option(min=0, help="The most tokens in an answer.")] = 200,
+    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For a temperature above 0.")] = 0,
 ) -> Any:
-    """Write a prediction for each row of a file."""
+    """Write a prediction for each row of a file, or an answer for each prompt."""
     from trainer.core.commands.predict import predict_file
+    from trainer.core.inference.completing import Drawing
 
-    return predict_file(run, file, out, keep or (), weights, step, set)
+    how = Drawing(tokens, temperature, seed=seed)
+    return predict_file(run, file, out, keep or (), weights, step, set, how)
 
 
 def show(result: Result) -> None:

@@ -66,6 +66,9 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     for name, target in before.as_dict()["targets"].items():
         if name in recipe.targets and recipe.targets[name].path:
             settled |= {f"targets.{name}.{key}": target.get(key) for key in ("model", "outputs")}
+        elif name in recipe.targets and recipe.targets[name].model and "model" in target:
+            settled |= {f"targets.{name}.model.{key}": v for key, v in target["model"].items()}
+            settled |= _kept_keys(before, recipe, ["tokenizer"])
     recipe = _with_same_base(recipe, before)
     if recipe.task.kind == before.task.kind:
         recipe = recipe.with_defaults(
@@ -89,10 +92,23 @@ def _with_same_base(recipe: schema.Recipe, before: schema.Recipe) -> schema.Reci
     if "revision" in was:
         recipe = recipe.with_values({"model.revision": was["revision"]})
     settled = {"model.tied": was["tied"]} if "tied" in was else {}
+    if "architecture" in was:  # All that its files decided, so that it needs no download.
+        settled |= {f"model.{k}": was[k] for k in ("architecture", "mean", "std") if k in was}
+        settled |= _kept_keys(
+            before, recipe, ["size", "crop", "stretch", "resample", "context", "pack"]
+        )
+        if before.lora and recipe.lora and not recipe.lora.train:
+            recipe = recipe.with_values({"lora.train": before.lora.train})
     tokenizer = before.data.arguments.get("tokenizer", "") if before.data else ""
     if recipe.data and str(tokenizer).startswith(str(was["pretrained"])):
         settled["data.tokenizer"] = tokenizer
     return recipe.with_defaults(settled)
+
+
+def _kept_keys(before: schema.Recipe, recipe: schema.Recipe, keys: list[str]) -> dict[str, Any]:
+    was = before.data.arguments if before.data and recipe.data else {}
+    kind = {"data.kind": before.data.kind} if before.data and was else {}
+    return kind | {f"data.{key}": was[key] for key in keys if key in was}
 
 
 def without_machine(recipe: schema.Recipe) -> tuple[schema.Recipe, dict[str, Any]]:

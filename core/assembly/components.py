@@ -1,7 +1,9 @@
 """The components that [model], [data] and [task] name, found and checked but not yet built."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +24,8 @@ from trainer.core.parameters.network import Network, is_pytorch
 from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.model import HasDefaults
 from trainer.core.protocols.spec import DataSpec
-from trainer.core.protocols.task import Task
+from trainer.core.protocols.task import Reward, Task
+from trainer.core.protocols.text import TextCodec
 
 # A built-in's name is only short for its import path.
 BUILT_IN = {
@@ -35,6 +38,7 @@ BUILT_IN = {
         "examples": "trainer.core.data.examples:ExampleData",
         "tokens": "trainer.core.data.tokens:TokenData",
         "mixture": "trainer.core.data.mixture:Mixture",
+        "prompts": "trainer.core.data.prompts:PromptData",
         "stream": "trainer.core.data.stream:StreamData",
     },
     "model": {
@@ -52,6 +56,7 @@ BUILT_IN = {
         "regression": "trainer.core.tasks.regression:Regression",
         "language": "trainer.core.tasks.language:Language",
         "dpo": "trainer.core.tasks.dpo:DPO",
+        "grpo": "trainer.core.tasks.grpo:GRPO",
         "dqn": "trainer.core.tasks.dqn:DQN",
     },
     "hook": {"samples": "trainer.core.tasks.sampling:samples"},
@@ -88,7 +93,7 @@ def read_model(table: Model, key: str = "model") -> Bound:
 def is_annotated(factory: Any, argument: str, kind: type) -> bool:
     """Whether it has this argument with one of our types, so that it is no plain setting."""
     wanted = parameters_of(factory).get(argument) if callable(factory) else None
-    return wanted is not None and kind.__name__ in str(wanted.annotation)
+    return wanted is not None and bool(re.search(rf"\b{kind.__name__}\b", str(wanted.annotation)))
 
 
 def _takes_key(factory: Any, arguments: Mapping[str, Any]) -> bool:
@@ -181,11 +186,31 @@ def build_task(
     if isinstance(env := task.arguments.get("env"), str) and ":" in env:
         found = plugins.resolve(env, "task.env")
         offered["env"] = found() if callable(found) else found
+    if is_annotated(task.factory, "reward", Reward):
+        offered["reward"] = _rewards(task.arguments["reward"])
     curves = {name: each for name, each in task.arguments.items() if isinstance(each, Curve)}
     offered = {name: value for name, value in offered.items() if task.asks_for(name)}
     make = partial(task.factory, **task.arguments | offered)
     first = make(**{name: curve.at(0) for name, curve in curves.items()})
     return FullTask(first, functions, make if curves else None)
+
+
+def _rewards(given: Any) -> Any:
+    if isinstance(given, list):
+        return list(map(_rewards, given))
+    found = plugins.resolve(given, "task.reward") if isinstance(given, str) else None
+    if not (callable(found) and len(parameters_of(found)) >= 2):
+        raise RecipeError("task.reward: must name a function of (prompts, completions, ...).")
+    return found
+
+
+def with_tokenizer(part: Bound, codec: Callable[[], TextCodec | None]) -> Bound:
+    if not part.requires("tokenizer") or "tokenizer" in part.arguments:
+        return part
+    if (tokenizer := codec()) is None:
+        name = getattr(part.factory, "__name__", "your code")
+        raise RecipeError(f"data.kind: {name} asks for `tokenizer`, but this data has none.")
+    return replace(part, arguments=part.arguments | {"tokenizer": tokenizer})
 
 
 def needs_data(model: Bound) -> bool:
@@ -223,6 +248,14 @@ def build_network(
 
 
 def _bind(factory: Any, table: Component, key: str, supplied: list[str]) -> Bound:
+    wanted = parameters_of(factory).get("tokenizer") if callable(factory) else None
+    is_model = isinstance(table, Model)
+    if (
+        wanted
+        and wanted.default is wanted.empty
+        and not (is_model or "tokenizer" in table.arguments)
+    ):
+        supplied = [*supplied, "tokenizer"]
     return bind(factory, table.arguments, key, supplied=supplied, fields=type(table).model_fields)
 
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+import jax
+import numpy as np
+
 from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError
 from trainer.core.assembly import components, optimizers
@@ -21,6 +24,7 @@ from trainer.core.devices.sharding import Layout
 from trainer.core.learner.curves import Curve
 from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.guard import Guard
+from trainer.core.learner.rollouts import Rollouts
 from trainer.core.learner.step import Learner
 from trainer.core.learner.task import FullTask
 from trainer.core.parameters.lora import left_alone
@@ -28,7 +32,7 @@ from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataSchema, Dataset, Inherited
 from trainer.core.protocols.model import HasShardingRules
-from trainer.core.protocols.spec import DataSpec
+from trainer.core.protocols.spec import DataSpec, batch_of
 from trainer.core.sparse.optimizer import optimizer_of
 from trainer.core.storage.formats import FORMAT
 from trainer.core.storage.metadata import Seen
@@ -101,15 +105,19 @@ class Experiment:
 
     @cached_property
     def settings(self) -> Settings:
-        return settings_of(
-            self.recipe, self.steps, bool(self.data.heldout or self.data.sets or self.hooks)
-        )
+        evaluates = bool(self.data.heldout or self.data.sets or self.hooks)
+        settings = settings_of(self.recipe, self.steps, evaluates)
+        rollouts = self.learner.rollouts
+        period = rollouts.updates if rollouts.is_on_host else None
+        return replace(settings, cadence=replace(settings.cadence, collect_every=period))
 
     def with_table(self, table: str, other: schema.Recipe) -> ModelAndTask:
         """Its model and task as they would be with this table from an `other` recipe."""
         spec = self.data.schema.spec
         resolved = resolve_components(self.recipe.with_values({table: other.as_dict().get(table)}))
-        return build_model_and_task(resolved, spec, resolved.build_task(spec), self.layout)[0]
+        return build_model_and_task(
+            resolved, spec, resolved.build_task(self.data.schema), self.layout
+        )[0]
 
     def with_microbatches(self, count: int) -> "Experiment":
         recipe = self.recipe.with_values({"run.microbatches": count})
@@ -190,9 +198,14 @@ def assemble(
         Guard(skips_nonfinite, tolerance) if skips_nonfinite or tolerance else None,
         layout.spread,
         layout.hardware.platform,
+        Rollouts(model_and_task, task.updates),
     )
+    if task.updates:
+        state = jax.eval_shape(learner.init, np.uint32(0), {})
+        batch = batch_of(data.schema.spec, recipe.run.batch_size) if data.train else {}
+        learner = replace(learner, rollouts=learner.rollouts.placed(state, batch))
     counted = sum(p.size for p in learnable if p.name not in uncounted)
-    hooks = [h.partial for h in resolved.hooks]
+    hooks = resolved.build_hooks(data.schema)
     return Experiment(
         recipe,
         resolved.model,

@@ -148,12 +148,33 @@ def teachers_weights(experiment: Experiment, known: Collection[str] = ()) -> dic
                     f"describe that under [targets.{name}.model]."
                 )
             found[name] = {p.name: offered[p.name].astype(p.dtype, copy=False) for p in wanted}
+        elif settings.model and name not in known:
+            found[name] = _pretrained_teacher(experiment, name, settings.model)
     for name, run in _teacher_runs(experiment.recipe).items():
         if _inputs(run.data_schema.encoder) != _inputs(experiment.data.schema.encoder):
             notices.warn(
                 f"targets.{name}: its run encoded the data in another way than this one does."
             )
     return found
+
+
+def _pretrained_teacher(experiment: Experiment, name: str, table: schema.Model) -> HostWeights:
+    key = f"targets.{name}.model.pretrained"
+    model = components.find("model", table.kind)
+    own = model.pretrained_weights(table.arguments) if isinstance(model, Pretrained) else None
+    if not own:
+        raise RecipeError(f"{key}: {table.kind} has no `pretrained_weights` to load.")
+    wanted = experiment.learner.model_and_task.teachers[name].parameters
+    own = _without_other_heads(own, wanted, experiment.data.schema.spec.outputs)
+    loaded = _take(own, wanted, table.arguments["pretrained"], key)
+    if lacking := [p.name for p in wanted if p.learnable and p.name not in loaded]:
+        raise RecipeError(f"{key}: it has no {listing(lacking, 3)} that fits this run's data.")
+    tokenizer = str(experiment.recipe.as_dict().get("data", {}).get("tokenizer", ""))
+    if tokenizer and not tokenizer.startswith(table.arguments["pretrained"]):
+        notices.warn(
+            f"{key}: the data is read with {tokenizer}. Check that its tokens are the same."
+        )
+    return loaded
 
 
 def _inputs(encoder: Any) -> list[Any]:

@@ -51,7 +51,7 @@ def _named(value: Any, at: tuple[str, ...]) -> Any:
         return {key: _named(item, (*at, key)) for key, item in value.items()}
     if isinstance(value, _PLAIN):
         return value
-    if at[-1] in ("kind", "env"):
+    if at[-1] in ("kind", "env") or ("reward" in at[-2:] and callable(value)):
         return _path_of(value, ".".join(at))
     if is_component and at[-2:] != ("mesh", "model"):
         return {"kind": _path_of(value, ".".join((*at, "kind")))}

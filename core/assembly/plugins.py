@@ -67,12 +67,14 @@ def file_of(kind: object) -> Path | None:
 
 def plugin_files(recipe: Recipe) -> dict[str, str]:
     """The recipe's import paths that name a file, by dotted key."""
-    flat = flatten(recipe.as_dict()).items()
+    flat = flatten(recipe.as_dict())
+    if isinstance(rewards := flat.get("task.reward"), list):
+        flat |= {f"task.reward.{number}": each for number, each in enumerate(rewards)}
     tables = r"\w+|(optimizer\.groups|losses|eval\.hooks|augment)\.\d+|targets\.[\w-]+\.model"
     tables += r"|(data|(data\.sources|eval\.sets)\.\d+)(\.(eval_)?source)?|log\.logger"
     tables += r"|schedules\.\d+|optimizer(\.groups\.\d+)?\.schedule"
-    key_of_a_table = rf"({tables})\.({'|'.join(IMPORT_KEYS)})"
-    return {k: v for k, v in flat if re.fullmatch(key_of_a_table, k) and file_of(v)}
+    key_of_a_table = rf"({tables})\.({'|'.join(IMPORT_KEYS)})|task\.reward\.\d+"
+    return {k: v for k, v in flat.items() if re.fullmatch(key_of_a_table, k) and file_of(v)}
 
 
 def with_neighbours(file: Path) -> list[Path]:

@@ -7,6 +7,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,16 +20,17 @@ from trainer.config.validation import validate
 from trainer.core.assembly import components, optimizers
 from trainer.core.assembly.arguments import Bound
 from trainer.core.assembly.curves import following, of_table, read_curves
-from trainer.core.assembly.data import data_defaults, open_as, read_data, read_sets
+from trainer.core.assembly.data import data_defaults, open_as, read_data, read_sets, serving_kind
 from trainer.core.assembly.logger import read_logger
 from trainer.core.host import notices
 from trainer.core.learner.curves import Curve
 from trainer.core.learner.schedules import ENDING
 from trainer.core.learner.task import FullTask
-from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inherited
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, HasText, Inherited
 from trainer.core.protocols.model import Pinned
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.protocols.task import HasLabel, HasSpec, Prepares
+from trainer.core.protocols.text import TextCodec
 from trainer.core.storage.metadata import Seen
 from trainer.core.tasks.supervised import takes
 
@@ -52,9 +54,22 @@ class Resolved:
     wishes: dict[str, Any]
     logger: Callable[..., Any] | None = None
 
-    def build_task(self, spec: DataSpec) -> FullTask:
-        given = spec if self.data else None
-        return components.build_task(self.task, self.losses, given, self.recipe.run.batch_size)
+    def build_task(self, schema: DataSchema) -> FullTask:
+        codec = partial(self._codec, schema)
+        task = self.task and components.with_tokenizer(self.task, codec)
+        losses = {
+            name: components.with_tokenizer(each, codec) for name, each in self.losses.items()
+        }
+        spec = schema.spec if self.data else None
+        return components.build_task(task, losses, spec, self.recipe.run.batch_size)
+
+    def build_hooks(self, schema: DataSchema) -> list[Callable[..., Any]]:
+        codec = partial(self._codec, schema)
+        return [components.with_tokenizer(hook, codec).partial for hook in self.hooks]
+
+    def _codec(self, schema: DataSchema) -> TextCodec | None:
+        kind = serving_kind(self.data) if self.data else None
+        return kind.text_codec(schema) if isinstance(kind, HasText) else None
 
 
 def resolve(recipe: Recipe) -> Resolved:
@@ -110,6 +125,18 @@ def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
     return recipe.with_defaults(model.defaults), model, wishes
 
 
+def _with_pretrained_teachers(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
+    """The recipe with their tables filled in, and the tokenizer that they would have it use."""
+    wishes: dict[str, Any] = {}
+    for name, target in recipe.targets.items():
+        if target.model and not target.path:
+            alone = recipe.with_values({"model": target.model.model_dump(), "lora": None})
+            alone, _, own = resolve_model(alone)
+            recipe = recipe.with_values({f"targets.{name}.model": alone.as_dict()["model"]})
+            wishes |= {key: value for key, value in own.items() if key == "data.tokenizer"}
+    return recipe, wishes
+
+
 def read_wishes(recipe: Recipe) -> dict[str, Any]:
     """The kind of data that the task prefers. A stored recipe holds the other wishes itself."""
     task = components.find("task", recipe.task.kind) if recipe.task.kind else None
@@ -122,6 +149,9 @@ def resolve_components(recipe: Recipe) -> Resolved:
     wishes: dict[str, Any] = {}
     with problems.collect():
         recipe, model, wishes = resolve_model(recipe)
+    with problems.collect():
+        recipe, theirs = _with_pretrained_teachers(recipe)
+        wishes = theirs | wishes
     with problems.collect():
         if recipe.task.kind:
             wishes |= components.defaults_from(
@@ -184,7 +214,7 @@ def open_data(
             raise RecipeError('data: is required to train. Add [data] with path = "...".')
         if recipe.eval.sets:
             raise RecipeError("eval.sets: this task has no [data], so it cannot score a file.")
-        task = resolved.build_task(DataSpec({}))
+        task = resolved.build_task(DataSchema(DataSpec({})))
         count = task.episodes if task.evaluates else 0
         spec = task.own.spec if isinstance(task.own, HasSpec) else None
         heldout = Episodes(0, count) or None
@@ -206,7 +236,7 @@ def open_data(
     data = open_as(settings, resolved.data, request)
     if bound or resolved.losses:
         data = replace(data, sets=read_sets(recipe, resolved.wishes, data))
-        return recipe, data, resolved.build_task(data.schema.spec)
+        return recipe, data, resolved.build_task(data.schema)
     y = data.schema.spec.example.get("y")
     kind = "classification" if y is not None and y.dtype.kind in "iub" else "regression"
     notices.say(f'Going by the label, task.kind = "{kind}".')

@@ -60,7 +60,9 @@ def build_targets(
         parameters = (teacher or model_and_task.network).parameters
         names = select(parameters, settings.include or [""], f"{key}.include")
         names -= select(parameters, settings.exclude, f"{key}.exclude")
-        if not settings.path:  # A frozen weight never moves, so a copy would only take memory.
+        if not (
+            settings.path or teacher
+        ):  # A frozen weight never moves, so a copy would only take memory.
             names -= frozen
         copied = [p for p in parameters if p.name in names]
         every, rate = _MOTIONS[settings.kind](

@@ -1,14 +1,17 @@
 """`trainer.load`: a trained model with its encoders, and no need of its training data."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
+from trainer.core.inference.completing import Completer, Drawing
 from trainer.core.inference.predictor import Predictor
 from trainer.core.inference.trained import TrainedModel
+from trainer.core.protocols.text import Prompt
 from trainer.core.storage.stored import Step, StoredRun
 
 
@@ -50,6 +53,31 @@ class Trained:
         inputs = (arrays for _, arrays in self._predictor.read(data).parts)
         parts = list(map(self._predictor.columns, inputs)) or [self._predictor.columns(None)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    @cached_property
+    def _completer(self) -> Completer:
+        return Completer(self._trained, self._weights)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        tokens: int = 200,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        chat: bool | None = None,
+    ) -> list[str]:
+        """What a language model writes after each prompt, which is text or a list of messages.
+
+        Args:
+            chat: Whether text is asked through the chat template; by default, as in training.
+        """
+        codec = self._completer.codec
+        is_one = isinstance(prompts, str) or any(isinstance(each, dict) for each in prompts)
+        given: Any = [prompts] if is_one else prompts
+        ids = [codec.ask(prompt, codec.is_chat if chat is None else chat) for prompt in given]
+        return self._completer.answers(ids, Drawing(tokens, temperature, top_k, top_p, seed))
 
     def __repr__(self) -> str:
         return f"<model from {self._trained.run.folder.path}, step {self.step}>"

@@ -11,12 +11,14 @@ import pyarrow as pa
 
 from trainer.config.errors import InputError, suggestion
 from trainer.config.overrides import Overrides
+from trainer.core.commands.answering import answer_file
 from trainer.core.commands.outputs import check_output
 from trainer.core.data import inputs
 from trainer.core.data.table.cells import looks_numeric
 from trainer.core.host import files, notices
+from trainer.core.inference.completing import Drawing
 from trainer.core.inference.predictor import Predictor
-from trainer.core.inference.trained import TrainedModel
+from trainer.core.inference.trained import TrainedModel, text_codec
 from trainer.core.storage.stored import Step, StoredRun
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -30,9 +32,13 @@ def predict_file(
     weights: str | None = None,
     step: Step = None,
     set: Overrides | None = None,
+    how: Drawing | None = None,
 ) -> dict[str, Any]:
     """Write CSV or Parquet, by `out`'s ending, with the input's columns `keep` in front."""
     run = StoredRun.open(path, set)
+    is_array = Path(file).is_dir() or Path(file).suffix in (".npz", ".npy")
+    if not is_array and text_codec(run):
+        return answer_file(run, file, out, how or Drawing(temperature=0), weights, step)
     data = run.recipe.as_dict().get("data", {})
     training: list[Path] = []
     for key in data.keys() & {"path", "eval_path"}:

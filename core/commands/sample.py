@@ -12,14 +12,13 @@ from trainer.config.errors import InputError
 from trainer.config.recipe import in_recipe
 from trainer.core.commands.outputs import check_empty_folder
 from trainer.core.host import files
+from trainer.core.inference.completing import Completer, Drawing, codec_of
 from trainer.core.inference.scoring import chosen_state, scorer_of
-from trainer.core.inference.trained import TrainedModel, text_codec
+from trainer.core.inference.trained import TrainedModel
 from trainer.core.loop.hooks import run_hook
-from trainer.core.protocols.model import HasContext
 from trainer.core.storage.media import write_media
 from trainer.core.storage.store import Store
 from trainer.core.storage.stored import Step, StoredRun
-from trainer.core.tasks.sampling import Sampler, generate
 
 
 @dataclass(frozen=True)
@@ -39,31 +38,18 @@ def sample_text(
 ) -> dict[str, Any]:
     """The prompt continued or, in a chat, its answer. `stream` gets that text as it comes."""
     run = StoredRun.open(path)
-    if not (codec := text_codec(run)):
-        advice = " To run a hook, add --hook 0 --out FOLDER." if run.recipe.eval.hooks else ""
-        raise InputError(
-            f"{run.folder.path} was not trained on text, so it has no tokenizer.{advice}"
-        )
+    codec = codec_of(run)
     if asked.system and not asked.chat:
         raise InputError("--system: a system message needs --chat.")
-    tokenizer = codec.tokenizer
     ids = codec.prompt(asked.prompt, asked.chat, asked.system)
     trained, on_device = TrainedModel.load(run, weights, step)
-    key = jax.random.key(asked.seed)
-    model = trained.network.bind(on_device, key, batched=True)
-    context = codec.context
+    completer = Completer(trained, on_device)
     del on_device
-    if trained.recipe.model.arguments.get("pretrained") and isinstance(model, HasContext):
-        context = model.context  # It has seen longer rows than this run's.
-    sampler = Sampler(tokenizer.size, asked.temperature, asked.top_k, asked.top_p)
+    how = Drawing(asked.tokens, asked.temperature, asked.top_k, asked.top_p, asked.seed)
     shown = [] if asked.chat else codec.encode(asked.prompt)
-    written = []
-    text = tokenizer.decode(shown)
-    stream(sent := text)
-    for token in generate(model, ids, asked.tokens, context, sampler, key, codec.end_tokens):
-        written.append(token)
-        if token not in codec.end_tokens:
-            text = tokenizer.decode(shown + written)
+    stream(sent := codec.decode(shown))
+    for written in completer.stream(ids, how):
+        text = codec.decode(shown + [token for token in written if token not in codec.end_tokens])
         if not text.endswith("\ufffd"):  # The rest of a character may be in the next token.
             stream(text[len(sent) :])
             sent = text

@@ -51,7 +51,7 @@ def _for_kind(table: str, kind: str, common: dict[str, Any]) -> dict[str, Any]:
     factory = components.find(table, kind)
     keys: dict[str, Any] = {name: {} for name in common}
     for name, parameter in parameters_of(factory).items():
-        if name not in _SUPPLIED:
+        if name not in _SUPPLIED and (table, name) != ("task", "tokenizer"):
             keys[name] = {}
             with suppress(PydanticUserError):
                 keys[name] = type_of(factory, parameter, {}).json_schema()

@@ -117,7 +117,7 @@ class ChatData:
 
     def inputs(self, data: Any, schema: DataSchema) -> Inputs:
         raise InputError(
-            "This is a language model. Use `trainer sample --chat`, or `trainer eval --data`."
+            "This is a language model. Use `generate`, `trainer sample` or `trainer predict`."
         )
 
     def open(self, request: DataRequest) -> Dataset:

@@ -91,6 +91,19 @@ class Reading:
             found.append(Conversation(messages, trained, tools, is_plain))
         return found
 
+    def question(self) -> str | list[Message]:
+        """What is asked: text if it is no more than that, and otherwise messages."""
+        if not (self._has(_MESSAGES) or self._has(_PROMPT)):
+            raise InputError(
+                f'it has no "prompt" or "messages", but {listing(self.fields) or "nothing"}.'
+            )
+        is_plain = not self._has(_MESSAGES) and self._is_text(_PROMPT)
+        messages = self._messages(_MESSAGES) if self._has(_MESSAGES) else self._prompt()
+        messages = _with_system(messages, self._take(_SYSTEM))
+        if is_plain and len(messages) == 1:
+            return messages[0]["content"]
+        return messages[:-1] if messages[1:] and messages[-1]["role"] == "assistant" else messages
+
     def _single(self) -> tuple[list[Message], int, bool]:
         if self._has(_MESSAGES):
             messages = self._messages(_MESSAGES)

@@ -3,17 +3,18 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 from trainer.core.data.template import Template
 from trainer.core.data.tokenizer import StoredTokenizer, load_tokenizer
 from trainer.core.protocols.data import DataSchema
-from trainer.core.protocols.text import TextCodec
+from trainer.core.protocols.text import Prompt, TextCodec
 
 
 class StoredCodec(TextCodec):
-    def __init__(self, schema: DataSchema) -> None:
+    def __init__(self, schema: DataSchema, context: int | None = None) -> None:
         self._encoder = schema.encoder
-        self.context = schema.spec.example["x"].shape[-1]
+        self.context = context or schema.spec.example["x"].shape[-1]
         self.is_chat = bool(self._encoder.get("turns"))
 
     @cached_property
@@ -32,13 +33,21 @@ class StoredCodec(TextCodec):
 
     def prompt(self, text: str, chat: bool, system: str | None = None) -> list[int]:
         if chat:
-            messages = [{"role": "system", "content": system}] if system else []
+            messages: Any = [{"role": "system", "content": system}] if system else []
             messages.append({"role": "user", "content": text})
-            template = Template(self._encoder)
-            tokens = self.encode(template.render(template.fitted(messages), True))
+            tokens = self.ask(messages, chat)
         else:
             tokens = [*self.tokenizer.opening, *self.encode(text)]
         return tokens or [self.tokenizer.separator]
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self._encoder)
+
+    def ask(self, prompt: Prompt, chat: bool) -> list[int]:
+        if isinstance(prompt, str) or not (chat or "template" in self._encoder):
+            return super().ask(prompt, chat)
+        return self.encode(self._template.render(self._template.fitted(prompt), True))
 
     def files(self) -> Mapping[str, str]:
         """In a form that transformers 4 and 5 both read."""

@@ -104,7 +104,9 @@ class Replay:
         for step in range(self.progress.step + 1, self.step + 1):
             self.advance(step - 1)
             if step not in self.skips or step == self.step:
-                losses, parameters = self._probe(self.state, self.plan.feed.take(step - 1, 1))
+                feed = self.plan.feed.take(step - 1, 1)
+                state = self.learner.rollouts.on_host(self.state, step - 1, feed)
+                losses, parameters = self._probe(state, feed)
                 number = jax.device_put(ordinary_step, self.state.step.sharding)
                 controls, _ = self._probe(self.state._replace(step=number), control)
                 yield Look(step, losses[name], controls[name], parameters)
@@ -112,7 +114,9 @@ class Replay:
     def advance(self, until: int) -> None:
         progress = self.progress
         cadence = self.plan.experiment.settings.cadence
-        cadence = Cadence(cadence.steps, cadence.log_every, stop_at=until)
+        cadence = Cadence(
+            cadence.steps, cadence.log_every, stop_at=until, collect_every=cadence.collect_every
+        )
         feed = self.plan.feed
         chunks = Chunks(feed, cadence, math.inf, lambda: self.skips.edges)
         start = progress.step
@@ -122,8 +126,9 @@ class Replay:
                 if progress.step + 1 in self.skips:
                     self.state, metrics = passed_over(self.state, chunk.length)
                 else:
+                    state = self.learner.rollouts.on_host(self.state, progress.step, chunk.batches)
                     wait = self._stepper.start(
-                        {0: self.state}, chunk.batches, chunk.is_logged, chunk.length
+                        {0: state}, chunk.batches, chunk.is_logged, chunk.length
                     )
                     self.state, metrics = wait()[0]
                     chunks.resize(1, 0)

@@ -8,7 +8,7 @@ from trainer.core.assembly import components
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.sources import ArraySource
 from trainer.core.host import notices
-from trainer.core.inference.trained import TrainedModel, can_import, data_kind
+from trainer.core.inference.trained import TrainedModel, can_import, data_kind, text_codec
 from trainer.core.parameters.network import Weights
 from trainer.core.protocols import checks
 from trainer.core.protocols.data import Arrays, DecodesLabels, Inputs, ReadsInputs
@@ -39,6 +39,7 @@ class Predictor:
         elif kind and isinstance(components.find("task", kind), Predicts):
             with in_recipe(run.source):
                 task = components.read_task(run.recipe)
+                task = task and components.with_tokenizer(task, lambda: text_codec(run))
                 spec = self._schema.spec if run.recipe.data else None
                 losses = components.read_losses(run.recipe)
                 own = components.build_task(task, losses, spec, run.recipe.run.batch_size).own

@@ -31,7 +31,7 @@ def scorer_of(
     recipe = run.recipe_at(step).with_values(changes or {})
     schema = run.data_schema
     resolved = resolve_components(recipe)
-    hooks = [hook.partial for hook in resolved.hooks]
+    hooks = resolved.build_hooks(schema)
     data = Dataset(None, None, schema)
     task = None
     if path is None or any("data" in asked_for(hook, 1) for hook in hooks):
@@ -44,7 +44,7 @@ def scorer_of(
             raise InputError(f"--data {path}: this run's data does not come from a file.")
         source = kind.read(path, schema)
         data = replace(data, parts={}, sets={})
-    task = task or resolved.build_task(schema.spec)
+    task = task or resolved.build_task(schema)
     resolved = replace(resolved, recipe=on_fewer_devices(resolved.recipe))
     model_and_task, layout = build_model_and_task(
         resolved, schema.spec, task, machine.find_layout(resolved.recipe.devices)

@@ -51,7 +51,7 @@ class ModelAndTask:
     @property
     def spike_tolerance(self) -> float:
         """An agent's loss leaps a hundredfold when it meets something new, which is sound."""
-        if not self.has_data:
+        if not self.has_data or self.task.updates:
             return 10_000
         return 1 if self.task.is_stationary else 20
 

@@ -5,7 +5,7 @@ import zlib
 import jax
 
 # They lie far above the counters with which NNX folds the same key to draw the first weights.
-INIT, TRAIN, EVALUATE, HOOK = range(2**30, 2**30 + 4)
+INIT, TRAIN, EVALUATE, HOOK, COLLECT = range(2**30, 2**30 + 5)
 
 
 def key_for(run_key: jax.Array, purpose: int, number: jax.Array | int) -> jax.Array:

@@ -21,7 +21,7 @@ def look_at_step(learner: Learner, state: TrainState, batch: Batch) -> tuple[PyT
 
     `dead` is the share of a parameter's units, along its last axis, with no gradient at all.
     """
-    state, batch, key = learner.prepare(state, batch)
+    state, batch, key = learner.prepare(learner.rollouts.in_step(state, batch), batch)
     losses = {}
     statistics = {}
     for objective in learner.objectives:

@@ -17,6 +17,7 @@ from trainer.core.learner.gradients import Forward, differentiate
 from trainer.core.learner.guard import Guard
 from trainer.core.learner.metrics import StepMetrics, combine, measure
 from trainer.core.learner.optimizer import Gradients, Optimizer, UpdateContext, gradient_norm
+from trainer.core.learner.rollouts import Rollouts
 from trainer.core.learner.state import TrainState, overwritten
 from trainer.core.learner.targets import Target, when
 from trainer.core.parameters.network import Weights
@@ -45,6 +46,7 @@ class Learner:
 
     Attributes:
         optimizer: The groups of all the objectives.
+        rollouts: The task's own gathering of data, if it has one.
         guard: What leaves out an update that is not finite, or a spike. Without one every update
             is made, and the host answers a bad one once it sees the metrics.
         shard_batch: Splits a batch over the devices.
@@ -59,6 +61,7 @@ class Learner:
     guard: Guard | None
     shard_batch: Callable[[Batch], Batch]
     platform: str
+    rollouts: Rollouts
 
     @property
     def loss_names(self) -> list[str]:
@@ -88,6 +91,7 @@ class Learner:
         self, state: TrainState, batch: Batch, is_logged: jax.Array | bool
     ) -> tuple[TrainState, StepMetrics]:
         """One step. The norms in its metrics are measured only if it `is_logged`."""
+        state = self.rollouts.in_step(state, batch)
         old_carry = jax.tree.map(lambda array: array, state.carry)  # `prepare` may change a dict.
         state, batch, loss_key = self.prepare(state, batch)
         number = state.step + 1

@@ -38,8 +38,8 @@ class Context(NamedTuple):
     carry: PyTree
     state: PyTree = None
 
-    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        offered = self._replace(targets=Targets(self.targets))._asdict()
+    def call(self, function: Callable[..., Result], *arguments: object, **more: object) -> Result:
+        offered = self._replace(targets=Targets(self.targets))._asdict() | more
         if self.state is None:
             del offered["state"]
         return call(function, *arguments, **offered)
@@ -105,6 +105,7 @@ class FullTask:
         self.modes = {f"{prefix}loss": "min" for prefix in self.losses}
         self.modes |= own.modes if isinstance(own, parts.HasModes) else {}
         self.batched = isinstance(own, parts.Batched) and own.batched
+        self.updates = _updates_of(own)
         self.evaluates = isinstance(own, parts.Evaluates)
         self.episodes = own.episodes if isinstance(own, parts.HasEpisodes) else 1
         self.tokens_per_example = (
@@ -134,12 +135,12 @@ class FullTask:
         result = context.call(self._own_at(context.step).prepare, carry, batch, model)
         if not (isinstance(result, tuple) and len(result) == 2 and jax.tree.leaves(result[1])):
             raise RecipeError("task.kind: prepare must return the new carry and a batch of arrays.")
-        was, now = (jax.tree.map(_form, definite(each)) for each in (carry, result[0]))
-        if was != now:
-            raise RecipeError(
-                f"task.kind: init made a carry of the form {was}, but prepare returns {now}."
-            )
-        return definite(result[0]), result[1]
+        return _like(carry, result[0], "prepare"), result[1]
+
+    def collect(self, carry: PyTree, model: Model, batch: Batch, context: Context) -> PyTree:
+        own = jax.tree.map(lambda array: array, carry)  # `collect` may change a dict.
+        collect = self._own_at(context.step).collect
+        return _like(carry, context.call(collect, own, model, batch=batch), "collect")
 
     def loss(self, prefix: str, model: Model, batch: Batch, context: Context) -> Loss:
         function = self._own_at(context.step).loss if self._has_own_loss else self.losses[prefix]
@@ -159,6 +160,24 @@ class FullTask:
 
     def _own_at(self, step: jax.Array) -> PyTree:
         return _at_step(self._remake, step)() if self._remake else self.own
+
+
+def _like(old: PyTree, new: PyTree, maker: str) -> PyTree:
+    was, now = (jax.tree.map(_form, definite(each)) for each in (old, new))
+    if was != now:
+        raise RecipeError(
+            f"task.kind: init made a carry of the form {was}, but {maker} returns {now}."
+        )
+    return definite(new)
+
+
+def _updates_of(own: object) -> int | None:
+    """A method called `collect` is the task's own affair unless it has `updates` too."""
+    if not isinstance(own, parts.Collects):
+        return None
+    if not (isinstance(own.updates, int) and own.updates > 0 and isinstance(own, parts.HasCarry)):
+        raise RecipeError("task.kind: `collect` needs `init`, and a whole number of `updates`.")
+    return own.updates
 
 
 def _form(array: jax.Array) -> str:

@@ -18,6 +18,7 @@ class Cadence:
     snapshot_every: Mapping[str, int] = field(default_factory=dict)
     save_seconds: float = float("inf")
     stop_at: int | None = None
+    collect_every: int | None = None
 
     @property
     def end(self) -> int:
@@ -41,7 +42,7 @@ class Cadence:
         periods = [
             *self.save_every,
             *self.snapshot_every.values(),
-            *([self.eval_every] if self.eval_every else []),
+            *filter(None, [self.eval_every, self.collect_every]),
         ]
         pauses = [self.end - step, *(period - step % period for period in periods)]
         if self.layers_every:  # The step that is measured is a chunk of its own.

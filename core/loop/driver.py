@@ -68,8 +68,7 @@ class Driver:
             if self.recorders[run].skips_next_step:
                 self._skip(run, chunk)
             else:
-                self.recorders[run].look_ahead(self.states[run])
-                training[run] = self.states[run]
+                training[run] = self.recorders[run].before_chunk(self.states[run], chunk.batches)
         if training:
             self._train(training, chunk, began)
 

@@ -52,11 +52,13 @@ class Scorer:
         for name in also:
             other = overlay(state.weights, state.targets.get(name, {}))
             metrics |= _under(name, self.score(state._replace(chosen=other), stop))
+        shown: dict[str, Image | str] = {k: v for k, v in metrics.items() if isinstance(v, str)}
+        metrics = {name: value for name, value in metrics.items() if name not in shown}
         if not self.hooks:
-            return metrics, {}
+            return metrics, shown
         stop.check()
         numbers, media = run_hooks(self.hooks, self.model_and_task, state, self.data, metrics)
-        return metrics | numbers, media
+        return metrics | numbers, shown | media
 
     def score(self, state: EvalState, stop: Stop) -> Metrics:
         """The task's metrics on the held-out data, and by name on its parts and on other sets."""

@@ -21,6 +21,7 @@ from trainer.core.loop.rewinding import passed_over
 from trainer.core.loop.saving import Saver
 from trainer.core.loop.watch import Watch
 from trainer.core.parameters.tables import overlay
+from trainer.core.protocols.spec import Batch
 from trainer.core.protocols.task import Metrics
 from trainer.core.storage import arrays
 from trainer.core.storage.folder import RunFolder
@@ -80,11 +81,13 @@ class Recorder:
     def skips_next_step(self) -> bool:
         return self.progress.step + 1 in self.watch.skips
 
-    def look_ahead(self, state: TrainState) -> None:
-        """Measure the layers in the coming step, if it is due."""
+    def before_chunk(self, state: TrainState, batches: Batch) -> TrainState:
+        """The state with a new rollout, if one is due. The coming step's layers may be measured."""
         step = self.progress.step
+        state = self._learner.rollouts.on_host(state, step, batches)
         if self._cadence.measures_layers(step + 1):
             _, self._layers = self.probe(state, self.saver.feed.take(step, 1))
+        return state
 
     def record(
         self, state: TrainState, metrics: StepMetrics, is_logged: np.ndarray, seconds_a_step: float

@@ -3,6 +3,7 @@
 Its constructor gets the keys of [task], and may ask for the data's `spec` and the `batch_size`. The
 object must not change afterwards. `loss`, `prepare` and `evaluate` may have more arguments, by
 which they ask for `targets`, `key`, `step`, `training`, `carry` or an Equinox model's `state`.
+The constructor, a loss function and a hook may ask for the run's `tokenizer`.
 """
 
 from collections.abc import Callable, Mapping
@@ -62,6 +63,34 @@ class Prepares(Protocol):
 
 
 @runtime_checkable
+class Collects(Protocol):
+    """It gathers its own data before the first step, and again after each `updates` steps."""
+
+    updates: int
+
+    @property
+    def collect(self) -> Callable[..., PyTree]:
+        """`collect(carry, model)` gives the new carry. It may also ask for the data's `batch`."""
+
+
+@runtime_checkable
+class CollectsOnHost(Protocol):
+    """If true, `collect` is plain Python. Otherwise it is compiled, if it can be traced."""
+
+    collects_on_host: bool
+
+
+class Reward(Protocol):
+    """A task's argument `reward` with this annotation is given as "file.py:name", or a list."""
+
+    __name__: str
+
+    def __call__(
+        self, prompts: list[Json], completions: list[str], **fields: list[Json]
+    ) -> Json: ...
+
+
+@runtime_checkable
 class Evaluates(Protocol):
     @property
     def evaluate(self) -> Callable[..., Loss | Batch | tuple[Loss | Batch, Batch]]:
@@ -71,7 +100,7 @@ class Evaluates(Protocol):
 @runtime_checkable
 class Summarizes(Protocol):
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> Metrics:
-        """The whole held-out set's metrics, on the host, from what `evaluate` gave."""
+        """The held-out set's metrics, on the host, from what `evaluate` gave. Text is shown."""
 
 
 @runtime_checkable

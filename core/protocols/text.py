@@ -7,6 +7,8 @@ import numpy as np
 
 from trainer.config.errors import InputError
 
+Prompt = str | list[dict[str, object]]  # Text, or the messages of a conversation.
+
 
 class Tokenizer(Protocol):
     """Its ids run from 0 to `size - 1`. The `end_token` ends a text, if it has one."""
@@ -39,6 +41,27 @@ class TextCodec:
     def end_tokens(self) -> list[int]:
         """Those at which generation stops."""
         return [] if self.tokenizer.end_token is None else [self.tokenizer.end_token]
+
+    @property
+    def size(self) -> int:
+        return self.tokenizer.size
+
+    @property
+    def end_token(self) -> int | None:
+        return self.tokenizer.end_token
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode([int(token) for token in ids if token >= 0])
+
+    def answer(self, ids: Sequence[int]) -> str:
+        """What the model has written, without its end token."""
+        return self.decode([token for token in ids if token not in self.end_tokens])
+
+    def ask(self, prompt: Prompt, chat: bool) -> list[int]:
+        """As `prompt` does, for text or for a whole conversation."""
+        if not isinstance(prompt, str):
+            raise InputError("it is a conversation, and this run's data has no chat template.")
+        return self.prompt(prompt, chat)
 
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.tokenizer.encode(text)]

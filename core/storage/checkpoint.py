@@ -1,6 +1,7 @@
 """One checkpoint folder: its manifest, and whether its files are what the manifest says."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -120,7 +121,8 @@ class Checkpoint:
 
 
 def hash_files(folder: Store) -> dict[str, dict[str, Any]]:
-    return {
-        name: {"bytes": (folder / name).status().size, "sha256": (folder / name).sha256()}
-        for name in folder.files()
-    }
+    def entry(name: str) -> tuple[str, dict[str, Any]]:
+        return name, {"bytes": (folder / name).status().size, "sha256": (folder / name).sha256()}
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(pool.map(entry, folder.files()))

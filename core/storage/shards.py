@@ -27,6 +27,7 @@ Contents = dict[str, list[tuple[str, Box]]]  # For each file, its pieces in orde
 
 SHARDS = "shards"
 _FILE_BYTES = 128 * 2**20
+_AT_ONCE = 4
 
 
 def start_writing(folder: Path, arrays: Mapping[str, jax.Array]) -> Callable[[], Contents]:
@@ -44,8 +45,8 @@ def start_writing(folder: Path, arrays: Mapping[str, jax.Array]) -> Callable[[],
         copies = jax.device_get(owned)
 
     def write() -> Contents:
-        for name in list(copies):
-            _write(folder / name, copies.pop(name))
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(lambda name: _write(folder / name, copies.pop(name)), list(copies)))
         return contents
 
     return write
@@ -89,7 +90,7 @@ def read(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> dict[str, Any]:
         parts = sharding.addressable_devices_indices_map(shape).values() if sharding else [()]
         boxes = [_box(index, shape) for index in parts]
         needed |= {f for f, _, box in pieces[name] if any(_meet(box, own) for own in boxes)}
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
         paths = dict(zip(needed, pool.map(checkpoint.fetch, needed), strict=True))
     opened = {file: open_safetensors(path) for file, path in paths.items()}
 

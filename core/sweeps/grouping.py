@@ -58,6 +58,9 @@ def group(sweep: Sweep, trials: list[Trial]) -> list[list[Lane] | Trial]:
                 if experiment.data.stream or experiment.data.workers:
                     alone[trial] = "its data is read in order, by a stream or by workers"
                     continue
+                if experiment.learner.rollouts.is_on_host:
+                    alone[trial] = "it collects its rollouts on the host"
+                    continue
                 written = flatten(experiment.recipe.as_dict()).items()
                 shared = [
                     pair

@@ -1,119 +1,114 @@
-"""Drawing tokens from a language model, for `trainer sample` and for the hook `samples`."""
+"""Generation from the host: for `sample`, `predict`, `load(...).generate` and hooks."""
 
-import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import Count, Fraction, NonNegative
 from trainer.core.protocols.hook import HookData
-from trainer.core.protocols.model import Cached, Model
+from trainer.core.protocols.model import HasContext, Model
+from trainer.core.protocols.spec import PyTree
+from trainer.core.protocols.text import Prompt, TextCodec
+from trainer.core.tasks.generation import PADDING, Sampler, Writer, Writing, compiled_with
 
-_BLOCK = 32  # A prompt is read in blocks of this length, so that any needs the same two programs.
-
-
-@dataclass(frozen=True)
-class Sampler:
-    """How to draw one of the first `size` tokens. A temperature of 0 always takes the likeliest."""
-
-    size: int
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
-
-    def __call__(self, logits: jax.Array, key: jax.Array) -> jax.Array:
-        logits = logits[: self.size].astype(jnp.float32)
-        choices = jnp.arange(self.size)
-        if self.temperature == 0:
-            return logits.argmax()
-        if self.top_k or self.top_p is not None:
-            logits, choices = jax.lax.top_k(logits, min(self.top_k or self.size, self.size))
-        logits /= self.temperature
-        if self.top_p is not None:  # The fewest tokens that together are so likely.
-            chances = jax.nn.softmax(logits)
-            is_kept = (jnp.cumsum(chances) - chances < self.top_p).at[0].set(True)
-            logits = jnp.where(is_kept, logits, -jnp.inf)
-        return choices[jax.random.categorical(key, logits)]
+_ROWS = 16
+_ROOM_STEP = 32  # Rows are so many tokens long or a multiple, so that few programs serve them all.
 
 
-def generate(
+def writer_for(model: Model, codec: TextCodec, sampler: Sampler, is_pretrained: bool) -> Writer:
+    """A pretrained model has seen longer rows than the run's."""
+    limits = [model.context] if isinstance(model, HasContext) else []
+    limits += [] if is_pretrained and limits else [codec.context]
+    return Writer(sampler, tuple(codec.end_tokens), min(limits))
+
+
+def written(
     model: Model,
-    prompt: Sequence[int],
+    writer: Writer,
+    prompts: Sequence[Sequence[int]],
+    keys: jax.Array,
     count: int,
-    context: int,
-    sampler: Sampler,
-    key: jax.Array,
-    ends: Collection[int],
-) -> Iterator[int]:
-    """Up to `count` tokens, one of the `ends` being the last. The model sees the last `context`."""
-    is_cached = isinstance(model, Cached) and isinstance(model, nnx.Module)
-    room = min(context, -(-(len(prompt) + count) // (8 * _BLOCK)) * 8 * _BLOCK)
-    read = (_with_cache if is_cached else _by_windows)(model, room)
-    tokens = list(prompt)
-    for index in range(count):
-        tokens.append(int(_draw(sampler, read(tokens), key, index)))
-        yield tokens[-1]
-        if tokens[-1] in ends:
+    stride: int = 16,
+) -> Iterator[list[list[int]]]:
+    """The answers so far, after each `stride` of tokens. An end token is an answer's last."""
+    longest = max(map(len, prompts)) + count
+    room = -(-longest // _ROOM_STEP) * _ROOM_STEP
+    if writer.context and longest <= writer.context:
+        room = min(room, writer.context)
+    rows = np.full((len(prompts), room), PADDING, np.int32)
+    for row, prompt in zip(rows, prompts, strict=True):
+        row[: len(prompt)] = prompt
+    rebuild, arrays = compiled_with(model)
+    writing = _start(writer, rebuild, arrays, rows, keys)
+    for done in range(0, max(count, 1), stride):
+        writing = _advance(writer, rebuild, arrays, writing, min(done + stride, count))
+        tokens, is_answer, _ = map(np.array, writing.so_far)
+        yield [row[own].tolist() for row, own in zip(tokens, is_answer, strict=True)]
+        if not np.array(writing.is_open).any():
             return
 
 
-@partial(jax.jit, static_argnums=0)
-def _draw(sampler: Sampler, logits: jax.Array, key: jax.Array, index: jax.Array) -> jax.Array:
-    return sampler(logits, jax.random.fold_in(key, index))
-
-
-def _with_cache(model: Any, room: int) -> Callable[[list[int]], jax.Array]:
-    """Gives the logits after a growing list of tokens, reading only those that are new."""
-    graph, state = nnx.split(model)
-    arrays, structure = jax.tree.flatten(state)
-    cache = model.empty_cache(room)
-    known = 0
-
-    def read(tokens: list[int]) -> jax.Array:
-        nonlocal cache, known
-        if len(tokens) > room:  # The window slides, which changes every position in it.
-            tokens = tokens[-room:]
-            known = 0
-        while known < len(tokens):
-            size = 1 if len(tokens) - known == 1 else min(_BLOCK, room)
-            start = min(known, room - size)
-            some = tokens[start : start + size]
-            padded = np.array(some + [0] * (size - len(some)), np.int32)
-            logits, cache = _extend(graph, structure, arrays, cache, padded, start, len(some) - 1)
-            known = start + len(some)
-        return logits
-
-    return read
+@partial(jax.jit, static_argnums=(0, 1))
+def _start(
+    writer: Writer, rebuild: Callable[..., Model], arrays: PyTree, *given: PyTree
+) -> Writing:
+    return writer.start(rebuild(arrays), *given)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def _extend(graph: Any, structure: Any, arrays: list[jax.Array], *given: Any) -> Any:
-    return nnx.merge(graph, jax.tree.unflatten(structure, arrays), copy=True).extend(*given)
+def _advance(
+    writer: Writer, rebuild: Callable[..., Model], arrays: PyTree, writing: Writing, until: int
+) -> Writing:
+    return writer.advance(rebuild(arrays), writing, until)
 
 
-def _by_windows(model: Any, room: int) -> Callable[[list[int]], jax.Array]:
-    """One window, padded on the right, serves every token: a causal model cannot see that."""
-    is_nnx = isinstance(model, nnx.Module)
-    graph, state = nnx.split(model) if is_nnx else (None, None)
+def answers(
+    model: Model,
+    writer: Writer,
+    prompts: Sequence[Sequence[int]],
+    key: jax.Array,
+    count: int,
+    done: Callable[[int], object] = int,
+) -> list[list[int]]:
+    """In batches of like length. A prompt's key comes from its tokens, and not from its place."""
+    seen: Counter[int] = Counter()
+    keys = []
+    for prompt in prompts:
+        seen[name := zlib.crc32(np.array(prompt, np.int32).tobytes())] += 1
+        keys.append(jax.random.fold_in(jax.random.fold_in(key, name), seen[name]))
+    order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+    size = min(_ROWS, 1 << max(len(prompts) - 1, 0).bit_length())
+    found: dict[int, list[int]] = {}
+    for start in range(0, len(order), size):
+        some = (order[start : start + size] * size)[:size]
+        own = jnp.stack([keys[number] for number in some])
+        *_, whole = written(model, writer, [prompts[number] for number in some], own, count)
+        found |= dict(zip(some, whole, strict=True))
+        done(len(found))
+    return [found[number] for number in range(len(prompts))]
 
-    @jax.jit
-    def logits(state: Any, window: jax.Array, last: jax.Array) -> jax.Array:
-        return (nnx.merge(graph, state, copy=True) if graph else copy.copy(model))(window[None])[
-            0, last
-        ]
 
-    def read(tokens: list[int]) -> jax.Array:
-        recent = np.array(tokens[-room:], np.int32)
-        return logits(state, np.pad(recent, (0, room - len(recent))), len(recent) - 1)
-
-    return read
+def complete(
+    model: Model,
+    tokenizer: TextCodec,
+    prompts: Sequence[Prompt],
+    key: jax.Array,
+    tokens: int = 64,
+    temperature: float = 1.0,
+    top_p: float | None = None,
+    chat: bool | None = None,
+) -> list[str]:
+    """What the model writes after each prompt. This runs on the host, as a hook does."""
+    chat = tokenizer.is_chat if chat is None else chat
+    writer = writer_for(model, tokenizer, Sampler(tokenizer.size, temperature, None, top_p), False)
+    ids = [tokenizer.ask(prompt, chat) for prompt in prompts]
+    return list(map(tokenizer.answer, answers(model, writer, ids, key, tokens)))
 
 
 def samples(
@@ -129,14 +124,7 @@ def samples(
     """A hook that logs what the model writes after each of the `prompts`."""
     if (codec := data.text_codec) is None:
         raise RecipeError("eval.hooks: samples needs text or chat data.")
-    tokenizer = codec.tokenizer
     chat = codec.is_chat if chat is None else chat
-    sampler = Sampler(tokenizer.size, temperature, top_p=top_p)
-    texts = []
-    for index, prompt in enumerate(prompts):
-        ids = codec.prompt(prompt, chat)
-        own = jax.random.fold_in(key, index)
-        written = generate(model, ids, tokens, codec.context, sampler, own, codec.end_tokens)
-        words = tokenizer.decode([token for token in written if token not in codec.end_tokens])
-        texts.append(f"> {prompt}\n{words}" if chat else prompt + words)
-    return {"samples": "\n\n".join(texts)}
+    found = complete(model, codec, prompts, key, tokens, temperature, top_p, chat)
+    pairs = zip(prompts, found, strict=True)
+    return {"samples": "\n\n".join(f"> {p}\n{words}" if chat else p + words for p, words in pairs)}

@@ -10,6 +10,8 @@ from typing import Any
 
 from benchmarks.harness import TRAINER, Bench, Row, steps_a_second
 
+from trainer.cli.process import ALLOCATOR
+
 MODEL = os.environ.get("BENCHMARK_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 LORA = f"""
 run = {{ steps = 8 }}
@@ -26,6 +28,19 @@ times = []
 note = lambda text: times.append(time.perf_counter())
 sample_text(Path("tuned"), Request("Once upon", int(sys.argv[1]), 0), None, None, note)
 print((len(times) - 5) / (times[-2] - times[3]))
+"""
+
+
+BATCH = """
+import json, sys, time, jax, trainer
+from trainer.core.tasks import generation, sampling
+model = trainer.load("tuned").model
+prompts = json.load(open("prompts.json"))
+writer = generation.Writer(generation.Sampler(temperature=0), (), model.context)
+for _ in range(2):
+    began = time.perf_counter()
+    sampling.answers(model, writer, prompts, jax.random.key(0), int(sys.argv[1]))
+print(len(prompts) * int(sys.argv[1]) / (time.perf_counter() - began))
 """
 
 
@@ -54,8 +69,26 @@ def lora(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     yield "The host's peak memory", peer, found["ours"][1] / 1e9, found["peft"][1] / 1e9, "GB"
 
 
-def sampling(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    """Greedy decoding of the pretrained model in float32, once its programs are ready."""
+def batches(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Sixteen prompts of 17 to 32 tokens get 64 each. The peer has the better of its two caches."""
+    _store_pretrained(bench)
+    prompts = [list(range(100 + n, 117 + 2 * n)) for n in range(16)]
+    (bench.folder / "prompts.json").write_text(json.dumps(prompts))
+    peer = partial(bench.peer_figure, "batch_transformers", MODEL, 64)
+    ours = [sys.executable, "-c", BATCH, 64]
+    found = bench.medians(
+        {
+            "ours": lambda: float(bench.process(ours, GLIBC_TUNABLES=ALLOCATOR).output),
+            "dynamic": partial(peer, "dynamic"),
+            "static": partial(peer, "static"),
+        }
+    )
+    theirs = max(found["dynamic"], found["static"])
+    yield "Generation, 16 prompts", "transformers", found["ours"], theirs, "tokens/s"
+
+
+def _store_pretrained(bench: Bench) -> None:
+    shutil.rmtree(bench.folder / "tuned", ignore_errors=True)
     _write(bench)
     (bench.folder / "plain.toml").write_text(LORA.replace("lora =", "# lora ="))
     bench.process(
@@ -72,6 +105,11 @@ def sampling(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
             "--set=run.batch_size=1",
         ]
     )
+
+
+def sampling(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """Greedy decoding of the pretrained model in float32, once its programs are ready."""
+    _store_pretrained(bench)
 
     def ours(tokens: int) -> float:
         return float(bench.process([sys.executable, "-c", SAMPLE, tokens]).output)

@@ -250,6 +250,24 @@ def generate_transformers(folder: Path, model: str, tokens: str) -> float:
     return (len(times) - 4) / (times[-1] - times[3])
 
 
+def batch_transformers(folder: Path, model: str, tokens: str, cache: str) -> float:
+    """Tokens a second for the prompts of prompts.json, with their cost, once it is warm."""
+    import torch
+
+    loaded = _pretrained(model, "float32")
+    prompts = json.loads((folder / "prompts.json").read_text())
+    longest = max(map(len, prompts))
+    ids = torch.tensor([[0] * (longest - len(p)) + p for p in prompts], device=loaded.device)
+    settings = {"min_new_tokens": int(tokens), "max_new_tokens": int(tokens), "do_sample": False}
+    seconds = []
+    for _ in range(2):
+        began = time.perf_counter()
+        with torch.inference_mode():
+            loaded.generate(ids, attention_mask=ids > 0, cache_implementation=cache, **settings)
+        seconds.append(time.perf_counter() - began)
+    return len(prompts) * int(tokens) / min(seconds)
+
+
 def jpegs_torch(folder: Path, workers: str) -> float:
     """Images a second from a DataLoader that does what torchvision's Resize and CenterCrop do."""
     import torch
@@ -357,6 +375,31 @@ def dqn_rejax(folder: Path, seeds: str = "1") -> float:
         train, keys = jax.pmap(jax.vmap(train)), keys.reshape(jax.device_count(), -1, 2)
         return float(train(keys)[1][1].mean())
     _, (_, returns) = jax.jit(train)(keys)
+    return float(returns.mean())
+
+
+def ppo_rejax(folder: Path) -> float:
+    """The recipe's networks and settings. rejax has no schedule, which can only save it time."""
+    import jax
+    import rejax
+
+    algorithm = rejax.PPO.create(
+        env="CartPole-v1",
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+        total_timesteps=99_840,
+        eval_freq=99_840,
+        num_envs=8,
+        num_steps=32,
+        num_epochs=20,
+        num_minibatches=1,
+        learning_rate=1e-3,
+        max_grad_norm=0.5,
+        gamma=0.98,
+        gae_lambda=0.8,
+        ent_coef=0.0,
+        skip_initial_evaluation=True,
+    )
+    _, (_, returns) = jax.jit(algorithm.train)(jax.random.PRNGKey(0))
     return float(returns.mean())
 
 

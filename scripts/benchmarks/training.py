@@ -192,6 +192,22 @@ def rows_ema(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     )
 
 
+def ppo(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    found = bench.medians(
+        {
+            "ours": lambda: bench.run("ppo")[0].seconds,
+            "rejax": lambda: bench.peer("ppo_rejax", PJRT_NPROC="1").seconds,
+        }
+    )
+    yield (
+        "CartPole PPO, whole process",
+        "rejax",
+        60 / found["ours"],
+        60 / found["rejax"],
+        "runs/min",
+    )
+
+
 def sac(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     """Each trains on one thread with a warm compilation cache, and evaluates once."""
     contenders = {

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from trainer.core.protocols.spec import DataSpec as DataSpec
     from trainer.core.protocols.task import Loss as Loss
     from trainer.core.sparse.embedding import SparseEmbed as SparseEmbed
+    from trainer.core.tasks.generation import generate as generate
+    from trainer.core.tasks.sampling import complete as complete
 
 __version__ = "0.1.0"
 
@@ -30,7 +32,9 @@ _HOMES = {
     "Loss": "core.protocols.task",
     "RunError": "config.errors",
     "SparseEmbed": "core.sparse.embedding",
+    "complete": "core.tasks.sampling",
     "count_params": "core.commands.count_params",
+    "generate": "core.tasks.generation",
     "load": "core.commands.load",
     "resume": "core.commands.resume",
     "run": "core.commands.run",

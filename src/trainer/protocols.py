@@ -40,6 +40,8 @@ from trainer.core.protocols.model import (
 from trainer.core.protocols.spec import Batch
 from trainer.core.protocols.task import (
     Batched,
+    Collects,
+    CollectsOnHost,
     CountsTokens,
     Decides,
     Evaluates,
@@ -50,6 +52,7 @@ from trainer.core.protocols.task import (
     HasSpec,
     Predicts,
     Prepares,
+    Reward,
     Summarizes,
     Task,
 )
@@ -62,6 +65,8 @@ __all__ = [
     "Batched",
     "Batches",
     "Cached",
+    "Collects",
+    "CollectsOnHost",
     "CountsTokens",
     "DataKind",
     "DataRequest",
@@ -98,6 +103,7 @@ __all__ = [
     "Pretrained",
     "ReadsFiles",
     "ReadsInputs",
+    "Reward",
     "Source",
     "Stream",
     "Summarizes",

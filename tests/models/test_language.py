@@ -123,7 +123,10 @@ def test_sampling_continues_the_text_and_compiles_nothing_for_each_token(sh, mon
         sh("sample", "runs/r", "--prompt", "abc", "--tokens", 15, "--temperature", 0).out
         == TEXT[:18] + "\n"
     )
-    assert len(traces) == 2  # For a block of tokens, and for one.
+    assert sh("sample", "runs/r", "--prompt", "a", "--tokens", 5, "--top-k", 1).out == "abcdef\n"
+    assert (
+        len(traces) == 2
+    )  # For a block of tokens, and for one. A window that slides has no cache.
     hot = ["sample", "runs/r", "--temperature", 5, "--tokens", 27]
     assert sh(*hot, "--top-k", 1).out == TEXT[:27] + "\n"
     assert sh(*hot).out == sh(*hot).out != sh(*hot, "--seed", 1).out

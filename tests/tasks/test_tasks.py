@@ -96,6 +96,18 @@ RECIPES = {
         "accuracy",
         0.5,
     ),
+    "ppo": ({"run.steps": 600, "task.episodes": 8}, "return", 100),
+    "sorting": (
+        {
+            "run.steps": 60,
+            "model.layers": 1,
+            "model.width": 16,
+            "optimizer.learning_rate": 0.02,
+            "optimizer.schedule.warmup_steps": 1,
+        },
+        "reward",
+        0.2,
+    ),
     "regression": (
         {"run.steps": 200, "data.label": "body_mass_g", "task.kind": "regression", **SMALL},
         "r2",
@@ -117,11 +129,12 @@ RECIPES = {
         0.7,
     ),
 }
+ELSEWHERE = {"distill", "pendulum"}  # One needs a download, and the other is a case of ppo.
 BASES = {"regression": "penguins", "cnn": "digits"}
 
 
 def test_the_suite_covers_every_shipped_recipe():
-    assert {path.stem for path in SHIPPED.glob("*.toml")} == set(RECIPES) - set(BASES)
+    assert {path.stem for path in SHIPPED.glob("*.toml")} - ELSEWHERE == set(RECIPES) - set(BASES)
 
 
 @pytest.mark.parametrize("name", RECIPES)

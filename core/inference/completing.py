@@ -1,0 +1,54 @@
+"""A stored language model, ready to write."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from trainer.config.errors import InputError
+from trainer.core.host import notices
+from trainer.core.inference.trained import TrainedModel, text_codec
+from trainer.core.parameters.network import Weights
+from trainer.core.protocols.text import TextCodec
+from trainer.core.storage.stored import StoredRun
+from trainer.core.tasks import sampling
+from trainer.core.tasks.generation import Sampler, Writer
+
+
+@dataclass(frozen=True)
+class Drawing:
+    tokens: int = 200
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+
+
+def codec_of(run: StoredRun) -> TextCodec:
+    if codec := text_codec(run):
+        return codec
+    advice = " To run a hook, add --hook 0 --out FOLDER." if run.recipe.eval.hooks else ""
+    raise InputError(f"{run.folder.path} was not trained on text, so it has no tokenizer.{advice}")
+
+
+class Completer:
+    def __init__(self, trained: TrainedModel, weights: Weights) -> None:
+        self.codec = codec_of(trained.run)
+        self._model = trained.network.bind(weights, jax.random.key(0), batched=True)
+        self._is_pretrained = bool(trained.recipe.model.arguments.get("pretrained"))
+
+    def stream(self, prompt: list[int], how: Drawing) -> Iterator[list[int]]:
+        """One prompt's answer as it grows."""
+        keys = jax.random.key(how.seed)[None]
+        grown = sampling.written(self._model, self._writer(how), [prompt], keys, how.tokens, 1)
+        return (answer for (answer,) in grown)
+
+    def answers(self, prompts: Sequence[list[int]], how: Drawing) -> list[str]:
+        key = jax.random.key(how.seed)
+        with notices.progress("Generating", len(prompts)) as done:
+            found = sampling.answers(self._model, self._writer(how), prompts, key, how.tokens, done)
+        return list(map(self.codec.answer, found))
+
+    def _writer(self, how: Drawing) -> Writer:
+        sampler = Sampler(self.codec.size, how.temperature, how.top_k, how.top_p)
+        return sampling.writer_for(self._model, self.codec, sampler, self._is_pretrained)
