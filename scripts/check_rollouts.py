@@ -45,7 +45,7 @@ def recipe_in(folder: Path, **tables: dict) -> dict:
         "run": {"steps": 30, "batch_size": 2},
         "data": {"path": str(folder / "sums.jsonl"), "holdout": 1 / 3},
         "model": {"kind": "llama", "pretrained": MODEL},
-        "task": {"kind": "grpo", "reward": f"{__file__}:exact", "tokens": 4},
+        "task": {"kind": "grpo", "reward": "check_rollouts:exact", "tokens": 4},
         "optimizer": {"kind": "adamw", "learning_rate": 5e-4, "clip_norm": 1.0},
         "eval": {"batch_size": 16},
         "log": {"every": 5},
@@ -138,9 +138,8 @@ def learning(folder: Path) -> None:
     trainer.run(recipe_in(folder, lora={"match": "attention/"}), folder / "run", stop_at=0)
     before = evaluate_run(folder / "run")["reward"]
     after = trainer.resume(folder / "run").metrics["eval/reward"]
-    print(
-        f"The held-out reward went from {before:.3f} to {after:.3f} in {time.monotonic() - began:.0f} s."
-    )
+    seconds = time.monotonic() - began
+    print(f"The held-out reward went from {before:.3f} to {after:.3f} in {seconds:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ def pipeline_of(run: StoredRun) -> str:
     example = run.data_schema.spec.example
     if "words" in example:
         return "text-classification"
-    is_text = example["x"].dtype.kind == "i" and example["x"].shape == example["y"].shape
+    is_text = example["x"].dtype.kind == "i" or text_codec(run)
     return "text-generation" if is_text else "image-classification"
 
 
