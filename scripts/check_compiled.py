@@ -106,7 +106,7 @@ def language_recipe(features: list[str], count: int) -> Recipe:
 
 def shipped_recipe(name: str, precision: str, count: int) -> Recipe:
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 20_000)
-    overrides = {"data.path": "text.txt"} if name.startswith("shakespeare") else {}
+    overrides = {"data.path": "text.txt"} if name.startswith(("shakespeare", "distill")) else {}
     recipe = read_recipe(SHIPPED / f"{name}.toml", overrides | {"run.precision": precision})
     sizes = {"run.batch_size": recipe.run.batch_size * count, "eval.batch_size": 2 * count}
     return recipe.with_values(sizes)

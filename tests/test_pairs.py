@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 import tomli_w
 from numpy.testing import assert_array_equal
+from obstore.store import MemoryStore
 
 from trainer.config.overrides import apply_overrides
+from trainer.core.storage.bucket import client
 
 TEXT = {"data": {"kind": "text", "path": "t.txt"}, "task.kind": "language", "data.context": 4}
 ROWS = {"kind": "stream", "source": {"kind": "own.py:rows"}, "eval_examples": 20}
@@ -48,6 +50,8 @@ FEATURES = {
         "eval.also": "model",
         "data": BLOBS_ALONE,
     },
+    "bucket": {},
+    "rollouts": {"task": {"kind": "own.py:Pooled"}},
     "dropout": {"model.dropout": 0.3},
 }
 # Pairs that cannot work, with words of the refusal.
@@ -56,6 +60,12 @@ OWN = """
 import jax
 def rows(): return (([n / 9, n % 3], n % 3) for n in range(99))
 def look(model, key): return {"draw": jax.random.uniform(key), "note": "seen"}
+class Pooled:
+    updates = 2
+    def init(self, key): return jax.numpy.zeros(())
+    def collect(self, carry, model, key): return carry / 2 + jax.random.normal(key)
+    def loss(self, model, batch, carry):
+        return (model(batch["x"], **{n: batch[n] for n in ["ids"] if n in batch}) - carry) ** 2
 def swap(batch, key): return batch | {"x": jax.random.permutation(key, batch["x"])}
 """
 
@@ -64,7 +74,7 @@ def drawn():
     every = [
         p
         for p in itertools.combinations(FEATURES, 2)
-        if FEATURES[p[0]].keys().isdisjoint(FEATURES[p[1]])
+        if FEATURES[p[0]].keys().isdisjoint(FEATURES[p[1]]) and p != ("language", "rollouts")
     ]
     if (seed := os.environ.get("PAIRS", "0")) == "all":
         return every
@@ -77,7 +87,10 @@ def drawn():
 
 
 @pytest.mark.parametrize("pair", drawn(), ids=" + ".join)
-def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair):
+def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair, monkeypatch):
+    memory = MemoryStore()
+    monkeypatch.setattr(client, "connect", lambda url: memory)
+    parts = "s3://b/parts" if "bucket" in pair else "parts"
     Path("own.py").write_text(OWN)
     Path("t.txt").write_text("abcdefg\n" * 20)
     Path("t.csv").write_text("a,id,y\n" + "".join(f"{n},u{n % 7},{n % 2}\n" for n in range(50)))
@@ -89,8 +102,8 @@ def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair):
         assert REFUSED[pair] in sh("run", "r.toml", status=2).err
         return
     last = sh.json("run", "r.toml", "--dir", "whole")["metrics"]
-    sh("run", "r.toml", "--dir", "parts", "--stop-at", 3)
-    sh("resume", "parts", "--dir", "fork", "--stop-at", 3)
+    sh("run", "r.toml", "--dir", parts, "--stop-at", 3)
+    sh("resume", parts, "--dir", "fork", "--stop-at", 3)
     sh("resume", "fork")
     assert sh.digest("fork") == sh.digest("whole")
     assert sh.history("fork") == sh.history("whole")

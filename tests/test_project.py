@@ -54,7 +54,7 @@ def test_a_runs_files_are_touched_only_through_the_store():
     found = [
         p.name for r in rooms for p in r.glob("*.py") if re.search(direct, p.read_text(), re.M)
     ]
-    assert sorted(found) == ["arrays.py", "store.py"]  # The first makes links for Orbax.
+    assert sorted(found) == ["arrays.py", "shards.py", "store.py"]  # Two write arrays by path.
 
 
 def test_a_launch_and_the_loop_read_no_key_of_the_recipe():
@@ -112,6 +112,7 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
             "learning_rate",
             *("batch", "key", "model", "data"),
         }
+    expected["grpo"].remove("tokenizer")  # The run gives it.
     found = documented()
     assert {name: found.get(name) for name in expected} == expected
 

@@ -33,6 +33,7 @@ COMMANDS = [
     "explain runs/r",
     "predict runs/r blobs.npz --out p.csv",
     "export runs/r --out w.safetensors",
+    "export runs/r --format jax --out portable",
     "sample text --tokens 1",
     "sweep r.toml --dir sweep",
     "compare runs/r sweep",
