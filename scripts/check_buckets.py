@@ -182,7 +182,7 @@ def writers(server: Server, options: argparse.Namespace) -> None:
     for turn in range(5):
         run = f"{BUCKET}/paused-{turn}"
         first = training("a", run)
-        wait_for("step ", first)
+        wait_for("examples/s", first)
         first.wait(chance.uniform(0, 0.5))
         os.kill(first.pid, signal.SIGSTOP)
         second = training("b", run)
@@ -198,7 +198,7 @@ def outage(server: Server, options: argparse.Namespace) -> None:
     longer = "--set=run.steps=100000000", "--set=log.every=500", "--set=eval.every=2000"
     longer += ("--set=checkpoint.every=2000",)
     command = training("a", f"{BUCKET}/outage", *longer)
-    wait_for("step ", command)
+    wait_for("examples/s", command)
     command.wait(3)
     server.stop()
     command.wait(60)

@@ -176,6 +176,9 @@ def assemble(
         targets = build_targets(
             recipe, model_and_task, frozen, optimizer.partly_updated if initial_format > 1 else ()
         )
+    for first, last in recipe.run.skip_steps or ():
+        if first == 1 and last % (task.updates or 1):
+            problems.add("run.skip_steps", "that skips the first rollout, but not all its updates.")
     if recipe.eval.metric and not (data.heldout or data.sets or resolved.hooks):
         problems.add(
             "eval.metric", "there is no held-out data. Set data.holdout or data.eval_path."

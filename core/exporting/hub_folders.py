@@ -119,8 +119,9 @@ def pipeline_of(run: StoredRun) -> str:
     example = run.data_schema.spec.example
     if "words" in example:
         return "text-classification"
-    is_text = example["x"].dtype.kind == "i" or text_codec(run)
-    return "text-generation" if is_text else "image-classification"
+    x = example.get("x")
+    is_pictures = x is not None and "y" in example and x.ndim > 1 and example["y"].shape != x.shape
+    return "image-classification" if is_pictures else "text-generation"
 
 
 def _labels(run: StoredRun) -> dict[str, Any]:

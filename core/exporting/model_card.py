@@ -55,5 +55,5 @@ def _without_folders(value: Any) -> Any:
         return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_folders, value))
-    is_path = isinstance(value, str) and value.startswith("/") and value.count("/") > 1
-    return Path(value).name if is_path and not value.endswith(("/", "$")) else value
+    is_path = isinstance(value, str) and re.match(r"/[^/]+/|(s3|gs)://", value)
+    return Path(value).name if is_path and not re.search(r"[$^|(]", value) else value

@@ -22,7 +22,7 @@ def write_onnx(program: Program, path: Path) -> tuple[float, list[str]]:
     """Returns how far the written model is from the run's, and the names of its inputs."""
     runtime = notices.import_extra("onnxruntime", "--format onnx", "trainer[export]")
     graph = Graph()
-    translator = Translator(graph)
+    translator = Translator(graph, program.is_seeded)
     has_seed = program.is_seeded
     example: dict[str, Any] = {
         name: program.examples[name][0]

@@ -33,7 +33,8 @@ class Translator:
             values that JAX drew for them.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_seeded: bool) -> None:
+        self._is_seeded = is_seeded
         self._graph = graph
         self.noise: dict[str, np.ndarray] = {}
 
@@ -65,7 +66,7 @@ class Translator:
         given = equation.params
         forms = [variable.aval for variable in equation.outvars]
         if name in _CALLS and given.get("name") in _DRAWS:
-            return [self._noise(_DRAWS[given["name"]], equation, operands)]
+            return [self._draw(_DRAWS[given["name"]], equation, operands)]
         if name in _CALLS:
             return self._walk(given.get("jaxpr") or given["call_jaxpr"], operands)
         if name == "scan":
@@ -87,8 +88,19 @@ class Translator:
         result = RULES[name](self._graph, forms[0], *operands, **given)
         return [Value(result, forms[0].shape, forms[0].dtype)]
 
-    def _noise(self, kind: str, equation: Any, operands: list[Any]) -> Value:
+    def _draw(self, kind: str, equation: Any, operands: list[Any]) -> Any:
+        """Without a seed, a draw is a constant. A uniform input runs from 0 to 1."""
+        if kind != "uniform":
+            return self._noise(kind, equation, operands)
+        key, low, high = operands
+        ends = np.zeros(low.shape, low.dtype), np.ones(high.shape, high.dtype)
+        unit = self._noise(kind, equation, [key, *ends])
+        return self.call(lambda unit, low, high: unit * (high - low) + low, unit, low, high)
+
+    def _noise(self, kind: str, equation: Any, operands: list[Any]) -> Any:
         (drawn,) = _computed(equation, operands)
+        if not self._is_seeded:
+            return drawn
         name = f"{kind}_{len(self.noise)}"
         self.noise[name] = drawn[0] if drawn.shape[:1] == (1,) else drawn
         given = self._graph.input(name, self.noise[name].shape, drawn.dtype)

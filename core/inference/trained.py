@@ -10,7 +10,7 @@ from trainer.core.assembly.data import is_data_kind, read_data, serving_kind
 from trainer.core.assembly.resolve import read_wishes, resolve_model
 from trainer.core.data.mixture import Mixture
 from trainer.core.devices.sharding import hardware_of
-from trainer.core.parameters.network import Network, Weights
+from trainer.core.parameters.network import PORTABLE, Network, Weights
 from trainer.core.protocols.data import DataKind, DecodesLabels, HasColumns, HasText, ReadsInputs
 from trainer.core.protocols.model import HostWeights
 from trainer.core.protocols.text import TextCodec
@@ -31,7 +31,7 @@ class TrainedModel:
         with in_recipe(run.source):
             self.recipe, self.model, _ = resolve_model(run.recipe_at(step))
             spec = self.data_schema.spec
-            precision = "float32" if is_portable else self.recipe.run.precision
+            precision = PORTABLE if is_portable else self.recipe.run.precision
             hardware = None if is_portable else hardware_of(jax.local_devices()[0])
             self.network = components.build_network(
                 self.model, spec, precision, self.recipe.lora, hardware

@@ -18,6 +18,8 @@ from trainer.core.parameters.tables import Relative, overlay
 from trainer.core.protocols.model import Model, WrapsTorch
 from trainer.core.protocols.spec import PyTree
 
+PORTABLE = "portable"  # A precision in which even weights of bfloat16 compute in float32.
+
 
 def is_pytorch(model: Any) -> bool:
     torch = sys.modules.get("torch")
@@ -53,7 +55,7 @@ class Network:
 
     def __init__(self, build: Callable[[jax.Array], Any], precision: str = "float32") -> None:
         self._build = build
-        self._compute_dtype = jnp.bfloat16 if precision == "bfloat16" else None
+        self._compute_dtype = {"bfloat16": jnp.bfloat16, PORTABLE: jnp.float32}.get(precision)
         self._held: set[str] = set()
         self.initialize = jax.jit(self._construct)
         self.initialize.eval_shape(jax.eval_shape(jax.random.key, 0))

@@ -117,6 +117,7 @@ def readied(
     recipe = changes.inherit(recipe, run) if run else recipe
     threads = start_jax(recipe, run)
     cluster.join(controls.membership, timeout_of(recipe))
+    folder.is_thorough |= cluster.is_alone()
     with ExitStack() as held, in_recipe(source):
         if in_place:
             cluster.by_leader(lambda: held.enter_context(folder.store.locked()))
@@ -195,6 +196,8 @@ def train(
         except InputError as error:
             # A data source can turn out to be wrong only now, when the folder has changed.
             raise RunError(*error.problems) from None
+        for run in runs.values():  # Here, where a signal does not cut an upload short.
+            run.folder.store.flush(waits_out_faults=False)
     return cause or stop.signal, divergences
 
 

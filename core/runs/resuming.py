@@ -129,6 +129,13 @@ class Resumption:
     def _carry(self, checkpoint: Checkpoint, plan: Plan) -> None:
         """Begin a new state from the old one. Nothing that was measured on that compares."""
         self._carrying = Carrying(self.run, checkpoint, plan)
+        updates = plan.experiment.learner.rollouts.updates or 1
+        fresh = [*self._carrying.sorted.made, *self._carrying.sorted.grown]
+        if checkpoint.step % updates and any(name.startswith("carry") for name in fresh):
+            raise InputError(
+                f"This fork would have no rollout until its next is due. Fork at a multiple of "
+                f"{updates} steps, or use [warm_start]."
+            )
         original, copy = (
             Checkpoint(folder.checkpoints / checkpoint.step, checkpoint.manifest)
             for folder in (self.run.folder, RunFolder(self._folder.parent.path))

@@ -14,6 +14,7 @@ from trainer.config.errors import InputError
 from trainer.config.grid import Span
 from trainer.core.host import notices
 from trainer.core.runs.launch import make_plan
+from trainer.core.storage.bucket.client import BucketError
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history
 from trainer.core.storage.stores import store_at
@@ -105,7 +106,10 @@ class Pruner:
         rule = self._study.optuna.pruners.PercentilePruner(
             _PERCENTILE, n_startup_trials=_FINISHED_BEFORE_PRUNING
         )
-        asked = self._study.create(pruner=rule).ask()
+        try:
+            asked = self._study.create(pruner=rule).ask()
+        except BucketError:  # The other trials cannot be read just now.
+            return False
         # Only the latest value, as Optuna would go by the best of all that it is told.
         for step, value in list(self._study.curve(folder).items())[-1:]:
             asked.report(value, step)

@@ -124,6 +124,7 @@ OPERATIONS = {
     "filled": lambda x: jnp.take(jnp.arange(5.0), (9 * x).astype(int), fill_value=-1),
     "scan": lambda x: jax.lax.scan(lambda c, row: (c + row, c * row), x[0], x, reverse=True)[1],
     "shapes": lambda x: jnp.tile(jnp.stack(jnp.split(jnp.pad(x, 1).cumsum(1), 2)), (1, 2, 1, 1)),
+    "fixed draws": lambda x: jax.random.uniform(jax.random.key(1), x.shape, minval=-5, maxval=x),
     "resize": lambda x: jax.image.resize(x, (8, 6, 3), "bilinear"),
 }
 

@@ -29,5 +29,28 @@ class Noisy(Net):
         return self.head(x + torch.randn(x.shape))
 
 
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.view_as(x))
+    backward = staticmethod(lambda context, gradient: -gradient)
+
+
+class Reversed(Net):
+    def forward(self, x):
+        return self.head(Reversal.apply(x))
+
+
+class Stopping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key, self.adapter, self.head = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 3)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls.data.add_(1)
+        with torch.no_grad():
+            h = self.key(x)
+        return self.head(h + self.adapter(x).data)
+
+
 def features(model, batch):
     return (model.body(batch["x"]) ** 2).mean() + model.head.bias.sum()

@@ -96,6 +96,17 @@ def test_what_cannot_be_traced_is_named(sh):
     said = sh("run", sh.recipe(model=model("Branching")), status=2).err
     assert "__bool__ cannot be traced" in said
     assert "modules.py:" in said
+    assert "autograd.Function" in sh("run", sh.recipe(model=model("Reversed")), status=2).err
+
+
+def test_no_grad_and_data_stop_the_gradient(sh):
+    sh("run", sh.recipe(model=model("Stopping")), "--stop-at", 0)
+    before = sh.weights("runs/r")
+    sh("resume", "runs/r")
+    after = sh.weights("runs/r")
+    moved = {name for name in after if (after[name] != before[name]).any()}
+    assert moved == {"calls", "head/bias", "head/weight"}
+    assert trainer.load("runs/r").model.adapter(np.ones((1, 4), "f")).shape == (1, 4)
 
 
 def test_fsdp_gives_the_same_losses(sh, monkeypatch):

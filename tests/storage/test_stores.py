@@ -290,5 +290,14 @@ def test_a_sweep_is_watched_and_reported(sh, place):
     assert "scores/watched/loss" in Path("r.html").read_text()
 
 
+@in_buckets
+def test_what_a_killed_writer_had_not_uploaded_is_kept(sh, place):
+    sh("run", sh.recipe(), "--dir", place, "--stop-at", 5)
+    (home,) = (each for each in Path("cache/buckets").iterdir() if "reader" not in each.name)
+    sh("run", "r.toml", "--dir", home / "writer-dead", "--stop-at", 9)
+    assert "had not uploaded its step 9" in sh("resume", place).err
+    assert sh.json("inspect", home / "killed")["step"] == 9
+
+
 def test_an_address_may_hold_no_secret(sh):
     assert "SECRET" not in sh("run", sh.recipe(), "--dir", "s3://id:SECRET@b/k", status=2).err

@@ -55,7 +55,7 @@ class TorchAdapter(Adapter):
         return TorchModel(dict(values), key, self, training, tuple(sorted(held)))
 
     def read(self, model: Any) -> Mapping[str, Any]:
-        return model.weights if isinstance(model, TorchModel) else self._first_weights(model)
+        return model._weights if isinstance(model, TorchModel) else self._first_weights(model)
 
     def gather_on_use(self, gathers: Mapping[str, Gather]) -> None:
         self.gathers = gathers
@@ -83,54 +83,57 @@ class TorchAdapter(Adapter):
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["weights", "key"],
-    meta_fields=["adapter", "training", "held", "uses_adapters"],
+    data_fields=["_weights", "_key"],
+    meta_fields=["_adapter", "training", "_held", "_uses_adapters"],
 )
 @dataclass(eq=False)
 class TorchModel:
-    """The module as a function of JAX arrays. Its layers and methods are such functions too."""
+    """The module as a function of JAX arrays. Its layers and methods are such functions too.
 
-    weights: Weights = field(repr=False)
-    key: jax.Array
-    adapter: TorchAdapter
+    Its own fields begin with an underscore, to leave every other name to the module.
+    """
+
+    _weights: Weights = field(repr=False)
+    _key: jax.Array
+    _adapter: TorchAdapter
     training: bool
-    held: tuple[str, ...]
-    uses_adapters: bool = True
+    _held: tuple[str, ...]
+    _uses_adapters: bool = True
 
     @property
     def call_parameters(self) -> dict[str, inspect.Parameter]:
-        if self.adapter.wrapper is None:
-            return dict(inspect.signature(self.adapter.module.forward).parameters)
-        return dict(list(inspect.signature(self.adapter.wrapper).parameters.items())[1:])
+        if self._adapter.wrapper is None:
+            return dict(inspect.signature(self._adapter.module.forward).parameters)
+        return dict(list(inspect.signature(self._adapter.wrapper).parameters.items())[1:])
 
     def without_adapters(self) -> "TorchModel | None":
-        if self.adapter.lora is None or self.adapter.lora.train:
+        if self._adapter.lora is None or self._adapter.lora.train:
             return None
-        return replace(self, weights=dict(self.weights), training=False, uses_adapters=False)
+        return replace(self, _weights=dict(self._weights), training=False, _uses_adapters=False)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        module = _Part(self, self.adapter.module, "")
-        if self.adapter.wrapper is None:
-            return module(*lowered(arguments[:1], self.adapter.dtype), *arguments[1:], **named)
-        return self.adapter.wrapper(module, *arguments, **named)
+        module = _Part(self, self._adapter.module, "")
+        if self._adapter.wrapper is None:
+            return module(*lowered(arguments[:1], self._adapter.dtype), *arguments[1:], **named)
+        return self._adapter.wrapper(module, *arguments, **named)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "adapter":
+        if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(_Part(self, self.adapter.module, ""), name)
+        return getattr(_Part(self, self._adapter.module, ""), name)
 
-    def run(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        self.key, key = jax.random.split(self.key)
-        with tracing(key, self.adapter.hardware), self._installed(), self._adapted():
+    def _run(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self._key, key = jax.random.split(self._key)
+        with tracing(key, self._adapter.hardware), self._installed(), self._adapted():
             return to_jax(function(*to_torch(arguments), **to_torch(named)))
 
     @contextmanager
     def _installed(self) -> Iterator[None]:
         """The module holds our arrays meanwhile, and what it does to its buffers is kept."""
-        adapter = self.adapter
+        adapter = self._adapter
         traced: dict[str, Any] = {}
         for parameter in adapter.parameters:
-            value = self.weights[parameter.name]
+            value = self._weights[parameter.name]
             gather = adapter.gathers.get(parameter.name)
             traced |= dict.fromkeys(
                 parameter.names, to_torch(gather(None, value) if gather else value)
@@ -138,7 +141,7 @@ class TorchModel:
         slots = list(_tensors(adapter.module))
         modes = {layer: layer.training for layer in adapter.module.modules()}
         adapter.module.train(self.training)
-        for name in self.held:
+        for name in self._held:
             adapter.module.get_submodule(name.replace("/", ".")).eval()
         try:
             for name, table, slot, _ in slots:
@@ -146,7 +149,7 @@ class TorchModel:
             yield
             buffers = {p.name for p in adapter.parameters if not p.learnable}
             if self.training:
-                self.weights |= {n: to_jax(t[slot]) for n, t, slot, _ in slots if n in buffers}
+                self._weights |= {n: to_jax(t[slot]) for n, t, slot, _ in slots if n in buffers}
         finally:
             for _, table, slot, original in slots:
                 table[slot] = original
@@ -157,15 +160,15 @@ class TorchModel:
     def _adapted(self) -> Iterator[None]:
         def add_change(prefix: str, layer: Any, inputs: Any, output: Any) -> Any:
             x, y = to_jax((inputs[0], output))
-            a, b = (self.weights[prefix + part] for part in (lora.A, lora.B))
+            a, b = (self._weights[prefix + part] for part in (lora.A, lora.B))
             change = (scale * (x.reshape(-1, x.shape[-1]).astype(a.dtype) @ a)) @ b
             return to_torch(y + change.reshape(y.shape).astype(y.dtype))
 
-        scale = lora.scale_of(self.adapter.lora) if self.adapter.lora else 0
+        scale = lora.scale_of(self._adapter.lora) if self._adapter.lora else 0
         hooks = [
             layer.register_forward_hook(partial(add_change, name.removesuffix("weight")))
-            for name, layer in self.adapter.adapted.items()
-            if self.uses_adapters
+            for name, layer in self._adapter.adapted.items()
+            if self._uses_adapters
         ]
         try:
             yield
@@ -183,7 +186,7 @@ class _Part:
     prefix: str
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        return self.model.run(self.part, *arguments, **named)
+        return self.model._run(self.part, *arguments, **named)
 
     def __getitem__(self, index: int | str) -> "_Part":
         return _Part(self.model, self.part[index], f"{self.prefix}{index}/")
@@ -191,8 +194,8 @@ class _Part:
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.part, name)
         if isinstance(found, torch.Tensor):
-            owners = [p for p in self.model.adapter.parameters if self.prefix + name in p.names]
-            return self.model.weights[owners[0].name] if owners else to_jax(found)
+            owners = [p for p in self.model._adapter.parameters if self.prefix + name in p.names]
+            return self.model._weights[owners[0].name] if owners else to_jax(found)
         return _Part(self.model, found, f"{self.prefix}{name}/") if callable(found) else found
 
 
@@ -226,16 +229,18 @@ def _describe(module: torch.nn.Module) -> list[Parameter]:
 
 
 def _linear_layers(module: torch.nn.Module) -> dict[str, torch.nn.Linear]:
-    """MultiheadAttention reads its output layer's weights without calling that layer."""
+    """Not a tied one, whose adapter could not be merged, nor one that attention never calls."""
+    tied = {name for p in _describe(module) if p.names[1:] for name in p.names}
     layers = dict(module.named_modules())
     unused = [
         each.out_proj for each in layers.values() if type(each) is torch.nn.MultiheadAttention
     ]
-    return {
+    linear = {
         f"{path}.weight".lstrip(".").replace(".", "/"): layer
         for path, layer in layers.items()
         if isinstance(layer, torch.nn.Linear) and layer not in unused
     }
+    return {name: layer for name, layer in linear.items() if name not in tied}
 
 
 def _drawn(parameter: Parameter, key: jax.Array) -> jax.Array:

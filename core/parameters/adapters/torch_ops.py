@@ -122,6 +122,12 @@ def batch_norm(
     return jnp.moveaxis(x, -1, 1).astype(input.dtype), running_mean, running_var
 
 
+def instance_norm(input: Array, running_mean: Array | None = None, *more: Any, **named: Any) -> Any:
+    if running_mean is not None:
+        raise RecipeError("model.kind: InstanceNorm cannot keep running statistics here.")
+    return NotImplemented
+
+
 def gelu(input: Array, approximate: str = "none") -> Array:
     if approximate == "tanh":
         return jax.nn.gelu(input)
@@ -207,6 +213,7 @@ OWN: dict[Callable[..., Any], Callable[..., Any]] = {
     F.conv2d: conv2d,
     F.layer_norm: layer_norm,
     F.batch_norm: batch_norm,
+    F.instance_norm: instance_norm,
     F.gelu: gelu,
     F.dropout: dropout,
     F.scaled_dot_product_attention: scaled_dot_product_attention,

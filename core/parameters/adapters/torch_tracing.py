@@ -66,7 +66,7 @@ def tracing(key: jax.Array, hardware: Hardware) -> Iterator[None]:
     """Within it, PyTorch's operations act on JAX arrays and draw from `key`."""
     mode = _OwnOperations(hardware)
     try:
-        with _one_at_a_time, torch.no_grad(), _ENV, _ENV.override_property(prng=key), mode:
+        with _one_at_a_time, torch.enable_grad(), _ENV, _ENV.override_property(prng=key), mode:
             yield
     except TrainerError:
         raise
@@ -91,7 +91,10 @@ class _OwnOperations(torch.overrides.TorchFunctionMode):
     ) -> Any:
         self.failed = None
         try:
-            return self._call(func, list(args), dict(kwargs or {}))
+            if func == torch.Tensor.data.__get__ and isinstance(args[0], torchax.tensor.Tensor):
+                return _Data(args[0])
+            result = self._call(func, list(args), dict(kwargs or {}))
+            return result if torch.is_grad_enabled() else _without_gradient(result, args)
         except Exception:
             self.failed = torch.overrides.resolve_name(func) or func.__name__
             raise
@@ -121,7 +124,43 @@ class _OwnOperations(torch.overrides.TorchFunctionMode):
             for name, value in zip(("running_mean", "running_var"), statistics, strict=True):
                 if value is not None:
                     given[name].copy_(to_torch(value))
+        if kwargs.get("inplace"):
+            return args[0].copy_(to_torch(result))
         return to_torch(result)
+
+
+class _Data(torchax.tensor.Tensor):  # type: ignore[name-defined]
+    """`tensor.data`, which gives the tensor no gradient but does change it."""
+
+    def __new__(cls, tensor: Any) -> Any:
+        return super().__new__(cls, tensor.jax(), _ENV)
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+        self._env = _ENV
+
+    @property
+    def _elem(self) -> jax.Array:
+        return jax.lax.stop_gradient(self._tensor.jax())
+
+    @_elem.setter
+    def _elem(self, value: jax.Array) -> None:
+        self._tensor._elem = jax.lax.stop_gradient(value)
+
+
+def _without_gradient(result: Any, given: Sequence[Any]) -> Any:
+    """Under `torch.no_grad`, which is also how an autograd.Function runs its `forward`."""
+    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        raise RecipeError(
+            "model.kind: the `backward` of a torch.autograd.Function cannot be traced. Write its "
+            "effect with detach(), as in x + (x.round() - x).detach()."
+        )
+
+    def detached(leaf: Any) -> Any:
+        is_new = isinstance(leaf, torchax.tensor.Tensor) and not any(leaf is old for old in given)
+        return leaf.detach() if is_new else leaf
+
+    return _map(detached, result)
 
 
 def _with_constants_traced(leaf: Any) -> Any:

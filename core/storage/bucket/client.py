@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
 from trainer.config.errors import InputError, RunError
@@ -61,7 +61,12 @@ class Bucket:
         found = self._read(
             lambda: self._library.list(self._store, prefix, chunk_size=1000).collect()
         )
-        return {each["path"]: _meta(each) for each in found}
+        # Some tools mark each folder with an empty object.
+        folders = {
+            prefix,
+            *(str(up) for each in found for up in PurePosixPath(each["path"]).parents),
+        }
+        return {e["path"]: _meta(e) for e in found if e["size"] or e["path"] not in folders}
 
     def children(self, prefix: str) -> tuple[set[str], set[str]]:
         """The keys of the files, and of the folders, directly in a folder."""

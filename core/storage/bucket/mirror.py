@@ -14,6 +14,7 @@ from trainer.core.storage.bucket.client import Bucket, Version
 from trainer.core.storage.store import LOCK, Status, Store
 
 _HELD = ".uploading"
+_KEPT_HERE = 8
 _PRIVATE = (".staging", _HELD, LOCK, ".lease")
 
 
@@ -83,7 +84,10 @@ class Mirror:
                     self.away[name] = Entry(stamp, source=name)
         self.orphans = self.uploaded.keys() - self.away.keys()
         for name in [name for name in self.away if not order.is_bulk(name)]:
-            self.fetch(name)
+            try:
+                self.fetch(name)
+            except FileNotFoundError:  # It only marks an empty folder.
+                del self.away[name], self.uploaded[name]
 
     def away_under(self, name: str) -> list[str]:
         with self.lock:
@@ -131,10 +135,13 @@ class Mirror:
             if entry.path and entry.path.parent.name == _HELD:
                 entry.path.unlink(missing_ok=True)
 
-    def free_space(self, needed: list[int]) -> None:
-        """Remove from the disk the uploaded arrays that a resume would not need."""
+    def free_space(self) -> None:
+        """Remove from the disk the uploaded arrays that no resume or rewind is likely to need."""
         with self.lock:
-            for name in filter(order.is_bulk, self._local_names()):
+            names = self._local_names()
+            steps = sorted(order.step_of(name) or 0 for name in names if order.is_manifest(name))
+            needed = [*order.needed_steps(names, self.root.joinpath), *steps[-_KEPT_HERE:]]
+            for name in filter(order.is_bulk, names):
                 is_old = order.step_of(name) not in (None, *needed)
                 if is_old or name.startswith(("snapshots/", "discarded/")):
                     entry = Entry(_stamp(self.root / name), source=name)

@@ -8,6 +8,7 @@ from pathlib import Path
 from trainer.core.storage.checkpoint import MANIFEST
 
 _METADATA = "run.json"
+_NOT_URGENT = ("discarded/", "damaged/", "tensorboard/", "profile/")
 
 
 def step_of(name: str) -> int | None:
@@ -34,6 +35,11 @@ def needed_steps(names: Collection[str], path_of: Callable[[str], Path]) -> list
     return sorted({best, max(steps)} & steps.keys())
 
 
+def latest_step(names: Collection[str]) -> int:
+    """-1 if there is no checkpoint."""
+    return max((step_of(name) or 0 for name in names if is_manifest(name)), default=-1)
+
+
 def upload_order(names: Collection[str], needed: list[int]) -> list[list[str]]:
     """Stages, each of which must be complete before the next begins."""
 
@@ -41,13 +47,15 @@ def upload_order(names: Collection[str], needed: list[int]) -> list[list[str]]:
         own = [name for name in names if step_of(name) == step]
         return [[n for n in own if not is_manifest(n)], [n for n in own if is_manifest(n)]]
 
-    shared = [name for name in names if step_of(name) is None and name != _METADATA]
+    later = [name for name in names if name.startswith(_NOT_URGENT)]
+    shared = [n for n in names if step_of(n) is None and n not in (_METADATA, *later)]
     others = {step for name in names if (step := step_of(name)) is not None} - set(needed)
     stages = [
         shared,
         *(stage for step in needed for stage in checkpoint(step)),
         [_METADATA] * (_METADATA in names),
         *(stage for step in sorted(others) for stage in checkpoint(step)),
+        later,
     ]
     return [stage for stage in stages if stage]
 

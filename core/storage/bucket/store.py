@@ -2,11 +2,9 @@
 
 import atexit
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,16 +12,20 @@ from typing import BinaryIO, NamedTuple
 
 from trainer.config.errors import RunError
 from trainer.config.places import cache_folder
-from trainer.core.host import files
+from trainer.core.host import files, notices
 from trainer.core.storage.bucket import order
 from trainer.core.storage.bucket.client import Bucket, BucketError, Meta, repeated
 from trainer.core.storage.bucket.lease import LEASE, Lease, is_held
 from trainer.core.storage.bucket.mirror import Entry, Mirror, Stamp
 from trainer.core.storage.bucket.uploader import Uploader
-from trainer.core.storage.store import Status, Store
+from trainer.core.storage.store import LOCK, Status, Store
 
 PATIENCE = 120.0  # The seconds for which a run that has ended waits for a bucket that is down.
 _AT_ONCE = 8
+_HOW_TO_KEEP = (
+    "Unless several processes trained it, that folder is a run, less the snapshots and pictures "
+    "that only the bucket has. To go on from there: trainer resume {} --dir NEW"
+)
 
 
 class _Writer(NamedTuple):
@@ -169,7 +171,6 @@ class BucketStore(Store):
         lease.take(waits=tries > 0)
         try:
             with self._mirrored(lease) as writer:
-                writer.mirror.load()
                 _writers[self.path] = writer
                 try:
                     yield
@@ -190,13 +191,18 @@ class BucketStore(Store):
     @contextmanager
     def _mirrored(self, lease: Lease | None) -> Iterator[_Writer]:
         home = Store(cache_folder() / "buckets" / files.sha256_text(str(self))[:16])
-        for name in home.names() if lease else ():  # What killed writers have left.
-            if name.startswith("writer-") and not (home / name).is_locked():
-                (home / name).discard()
-        root = home / f"writer-{os.urandom(4).hex()}"
+        role = "writer" if lease else "helper"
+        root = home / f"{role}-{os.urandom(4).hex()}"
         with root.locked():
             mirror = Mirror(self._bucket, self._key, root.path)
             uploader = Uploader(mirror, lease, str(self))
+            if lease:
+                mirror.load()
+            for left in _abandoned(home, role):
+                if lease and order.latest_step(left.files()) > order.latest_step(mirror.uploaded):
+                    _keep_what_was_killed(left)
+                left.discard()
+            uploader.start()
             try:
                 yield _Writer(mirror, uploader)
             finally:
@@ -208,15 +214,12 @@ class BucketStore(Store):
                 uploader.flush(PATIENCE)
         except RunError as error:
             risk = uploader.at_risk()
-            if not any(map(order.step_of, root.files())):
+            if order.latest_step(root.files()) < 0:
                 root.discard()
                 raise
             kept = root.parent / root.name.replace("writer", "unsent")
             root.move_to(kept)
-            raise BucketError(
-                f"{error} {risk}: {kept}. That folder is a run, unless several processes trained "
-                f"it. To keep its work: trainer resume {kept} --dir NEW"
-            ) from None
+            raise BucketError(f"{error} {risk}: {kept}. {_HOW_TO_KEEP.format(kept)}") from None
         finally:
             uploader.close()
         root.discard()
@@ -280,10 +283,33 @@ class Helper(NamedTuple):
     uploader: Uploader
 
 
+def _abandoned(home: Store, role: str) -> list[Store]:
+    """The folders of processes that were killed. A live one holds a lock on its own."""
+    folders = [home / name for name in home.names() if name.startswith(f"{role}-")]
+    return [each for each in folders if (each / LOCK).exists() and not each.is_locked()]
+
+
+def _keep_what_was_killed(left: Store) -> None:
+    """Only the furthest, so that a job which is killed again and again does not fill the disk."""
+    kept = left.parent / "killed"
+    step = order.latest_step(left.files())
+    if step > order.latest_step(kept.files()):
+        kept.discard()
+        left.move_to(kept)
+        notices.say(
+            f"A killed writer had not uploaded its step {step:,}, which is in {kept}. "
+            f"{_HOW_TO_KEEP.format(kept)}"
+        )
+
+
 @cache
 def _reading_room(cache: Path) -> Path:
-    with files.writing(cache):
-        (cache / "buckets").mkdir(parents=True, exist_ok=True)
-        room = tempfile.mkdtemp(prefix="reader-", dir=cache / "buckets")
-    atexit.register(shutil.rmtree, room, ignore_errors=True)
-    return Path(room)
+    home = Store(cache / "buckets")
+    for left in _abandoned(home, "reader"):
+        left.discard()
+    room = home / f"reader-{os.urandom(4).hex()}"
+    held = ExitStack()
+    held.enter_context(room.locked())
+    held.callback(room.discard)
+    atexit.register(held.close)
+    return room.path

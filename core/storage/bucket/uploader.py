@@ -50,8 +50,11 @@ class Uploader:
         self._is_hurried = False
         self._is_closed = False
         self.fault: RunError | None = None
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+        self._under_way: set[str] = set()
+
+    def start(self) -> None:
+        """Only once the mirror has been loaded, or the bucket would be made as empty as that."""
+        threading.Thread(target=self._work, daemon=True).start()
 
     def check(self) -> None:
         if self._lease and self._lease.is_lost:
@@ -67,7 +70,8 @@ class Uploader:
             self._progressed = time.monotonic()
             while self._done < wanted and (waits_out_faults or not self.fault):
                 self.check()
-                is_late = time.monotonic() - self._progressed > patience
+                is_stuck = self.fault or not self._under_way  # A request has its own time limit.
+                is_late = is_stuck and time.monotonic() - self._progressed > patience
                 if is_late or isinstance(self.fault, RefusedError):
                     raise self.fault or BucketError(f"{self._place} has stopped taking uploads.")
                 mirror.lock.wait(0.1)
@@ -83,12 +87,12 @@ class Uploader:
         snapshot = mirror.snapshot()
         mirror.let_go(snapshot)
         size = sum(e.stamp.size for name, e in snapshot.items() if mirror.is_new(name, e))
-        theirs, ours = (
-            max((order.step_of(n) or 0 for n in names if order.is_manifest(n)), default=None)
-            for names in (list(mirror.uploaded), snapshot)
+        theirs = order.latest_step(
+            [n for n, u in list(mirror.uploaded.items()) if u.stamp.size >= 0]
         )
-        saved = "no checkpoint" if theirs is None else f"step {theirs:,}"
-        waiting = "" if ours in (None, theirs) else f", up to step {ours:,},"
+        ours = order.latest_step(snapshot)
+        saved = "no checkpoint" if theirs < 0 else f"step {theirs:,}"
+        waiting = f", up to step {ours:,}," if ours > theirs else ""
         return f"The bucket has {saved}, and {notices.size_text(size)}{waiting} is only here"
 
     def _work(self) -> None:
@@ -120,7 +124,7 @@ class Uploader:
             is_milestone = bool(mirror.milestones)
             snapshot = mirror.milestones[0] if is_milestone else mirror.snapshot()
         try:
-            needed = self._bring_to(snapshot, None if is_milestone else changes)
+            self._bring_to(snapshot, None if is_milestone else changes)
         finally:
             if not is_milestone:
                 mirror.let_go(snapshot)
@@ -130,14 +134,13 @@ class Uploader:
         if self._said:
             notices.say(f"{self._place} has caught up.")
         with mirror.lock:
-            if changes == mirror.changes:
-                mirror.free_space(needed)
+            mirror.free_space()
             self._done = changes
             self._failing_since = self.fault = None
             self._said = 0
             mirror.lock.notify_all()
 
-    def _bring_to(self, snapshot: Snapshot, changes: int | None) -> list[int]:
+    def _bring_to(self, snapshot: Snapshot, changes: int | None) -> None:
         """One pass. Whatever part of it is done leaves a whole run in the bucket."""
         mirror = self._mirror
         needed = order.needed_steps(snapshot, lambda name: snapshot[name].path or mirror.root)
@@ -154,13 +157,16 @@ class Uploader:
                 if self._lease and any(map(order.is_manifest, names)):
                     self._lease.renew()  # Only the server can say for sure that it is still ours.
                 list(pool.map(partial(self._request, action, changes), names))
-        return needed
 
     def _request(self, action: Callable[[str], None], changes: int | None, name: str) -> None:
         is_stale = changes is not None and changes < self._mirror.changes
         if self._is_closed or (self._is_hurried and is_stale):
             raise _NotYet  # A stop is near, so the newest checkpoint must go first.
-        action(name)
+        self._under_way.add(name)
+        try:
+            action(name)
+        finally:
+            self._under_way.discard(name)
         self._progressed = time.monotonic()
 
     def _check_lease(self) -> None:
