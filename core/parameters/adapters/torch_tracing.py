@@ -91,8 +91,6 @@ class _OwnOperations(torch.overrides.TorchFunctionMode):
     ) -> Any:
         self.failed = None
         try:
-            if func == torch.Tensor.data.__get__ and isinstance(args[0], torchax.tensor.Tensor):
-                return _Data(args[0])
             result = self._call(func, list(args), dict(kwargs or {}))
             return result if torch.is_grad_enabled() else _without_gradient(result, args)
         except Exception:
@@ -146,6 +144,10 @@ class _Data(torchax.tensor.Tensor):  # type: ignore[name-defined]
     @_elem.setter
     def _elem(self, value: jax.Array) -> None:
         self._tensor._elem = jax.lax.stop_gradient(value)
+
+
+# torchax's own gives the tensor itself.
+torchax.tensor.Tensor.data = torchax.tensor.Tensor.data.getter(_Data)
 
 
 def _without_gradient(result: Any, given: Sequence[Any]) -> Any:
