@@ -105,7 +105,8 @@ def read_sets(recipe: schema.Recipe, wishes: Mapping[str, Any], data: Dataset) -
 def _table_like(
     own: schema.EvalSet, data: schema.Data, wishes: Mapping[str, Any]
 ) -> dict[str, Any]:
-    tables = list(_source_tables(data, wishes).values()) if data.kind == "mixture" else [data]
+    is_mixture = components.find("data", str(data.kind)) is Mixture
+    tables = list(_source_tables(data, wishes).values()) if is_mixture else [data]
     ending = Path(own.path).suffix
 
     def likeness(table: schema.Data) -> tuple[bool, bool, bool]:
@@ -189,7 +190,7 @@ def _source_tables(data: schema.Data, wishes: Mapping[str, Any]) -> dict[str, sc
         if (factory := components.find("data", str(kind))) is Mixture:
             raise RecipeError(f"{key}.kind: a source cannot be a mixture. List its sources here.")
         taken = {*parameters_of(factory), *_RUNNERS, "balance"}
-        if "eval_path" in own or kind == "stream":  # Neither holds out a share.
+        if not data_defaults(_checked(own | {"kind": kind}, key), wishes)["data.holdout"]:
             taken -= {"holdout"}
         tables[name] = _checked(
             {k: v for k, v in shared.items() if k in taken} | own | {"kind": kind}, key

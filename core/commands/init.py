@@ -14,7 +14,7 @@ from trainer.core.assembly.arguments import bind
 from trainer.core.assembly.experiment import assemble
 from trainer.core.assembly.resolve import resolve
 from trainer.core.commands.drafts import check_new, write_draft
-from trainer.core.commands.init_encoder import TEXT_MODEL, draft_text
+from trainer.core.commands.init_encoder import TEXT_MODEL, draft_text, wants_encoder
 from trainer.core.data.table import survey
 from trainer.core.data.table.doubts import total_row
 from trainer.core.data.table.options import TableOptions
@@ -57,11 +57,10 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
             if s.name in used and not set(values[s.name].counts) & set(roles.missing)
         ]
         survey.settle(checked, table.separator, {})
-    kind = overrides.get("model.kind", "transformers" if "model.pretrained" in overrides else None)
-    if kind == "transformers":
+    if wants_encoder(overrides, by_default=False):
         texts = options.text or roles.texts or _wordiest(values, label)
         return draft_text({"path": data, "label": label, "text": texts}, task, out, overrides)
-    if roles.texts and not kind:
+    if roles.texts and "model.kind" not in overrides:
         roles.notes.append(
             f"To fine-tune a pretrained model on the text, add --set model.pretrained={TEXT_MODEL}."
         )

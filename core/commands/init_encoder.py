@@ -14,12 +14,14 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.overrides import apply_overrides
 from trainer.config.recipe import in_recipe
 from trainer.config.validation import validate
+from trainer.core.assembly import components
 from trainer.core.assembly.experiment import Experiment, assemble
 from trainer.core.assembly.resolve import resolve
 from trainer.core.commands.drafts import check_new, write_draft
 from trainer.core.data import pictures
 from trainer.core.data.images import splits_in
 from trainer.core.host import notices
+from trainer.core.protocols.model import WrapsTorch
 from trainer.core.protocols.spec import batch_of
 from trainer.core.tasks.supervised import forward
 
@@ -34,6 +36,12 @@ _CPU_OPERATIONS = 3e13  # Some five minutes on two cores.
 _SMALL_SIDE = 64
 
 
+def wants_encoder(overrides: Mapping[str, Any], by_default: bool) -> bool:
+    if "model.kind" in overrides:
+        return isinstance(components.find("model", str(overrides["model.kind"])), WrapsTorch)
+    return by_default or "model.pretrained" in overrides
+
+
 def draft_pictures(folder: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     check_new(out)
     train, tests = splits_in(Path(folder))
@@ -43,8 +51,7 @@ def draft_pictures(folder: str, out: Path, overrides: Mapping[str, Any]) -> dict
     raw: dict[str, Any] = {"run": {}, "data": data, "task": {"kind": "classification"}}
     raw["model"] = {"kind": "transformers", "pretrained": PICTURES_MODEL}
     raw["augment"] = [{"kind": "resized_crop", "smallest": 0.7}]
-    kind = overrides.get("model.kind", "transformers")
-    if kind != "transformers" or not (find_spec("torchax") or "model.pretrained" in overrides):
+    if not wants_encoder(overrides, by_default=bool(find_spec("torchax"))):
         notices.say(
             "This trains from scratch. With trainer[torch], init drafts a pretrained model."
         )
@@ -70,7 +77,7 @@ def _draft(raw: dict[str, Any], out: Path, overrides: Mapping[str, Any]) -> dict
     with in_recipe(Path("init")):
         trial = assemble(resolve(validate(changed(chosen))))
     is_cpu = trial.layout.hardware.platform == "cpu"
-    is_pretrained = trial.recipe.model.kind == "transformers"
+    is_pretrained = isinstance(trial.model.factory, WrapsTorch)
     shorter = _shorter(trial, is_cpu) if is_pretrained else {}
     try:
         with notices.hushed():
@@ -81,7 +88,7 @@ def _draft(raw: dict[str, Any], out: Path, overrides: Mapping[str, Any]) -> dict
         with in_recipe(Path("init")):
             operations = _operations(trial)
     rows = len(trial.data.train or ())
-    has_pictures = raw["data"]["kind"] == "images"
+    has_pictures = "augment" in raw
     affordable = _CPU_OPERATIONS / operations if is_cpu else math.inf
     # A text encoder's frozen features are poor, so it is better trained on part of the data.
     is_frozen = has_pictures and (rows < _FEW or affordable / 3 < _FEWEST_STEPS * _BATCH)

@@ -12,6 +12,7 @@ from trainer.core.assembly import components
 from trainer.core.assembly.arguments import parameters_of, type_of
 from trainer.core.assembly.optax_rules import known_optimizers
 from trainer.core.commands.outputs import check_output
+from trainer.core.data.mixture import Mixture
 from trainer.core.host import files
 
 _SUPPLIED = ("rngs", "spec", "hardware", "batch_size", "batch", "key", "model", "data")
@@ -42,7 +43,8 @@ def recipe_schema() -> dict[str, Any]:
         table = tables[name.title()]
         table["properties"]["kind"]["examples"] = list(kinds)
         table["properties"] |= {"balance": {"type": "boolean"}} if name == "data" else {}
-        closed = [kind for kind in kinds if kind != "mixture"]  # That takes its sources' keys.
+        # A mixture also takes its sources' keys.
+        closed = [kind for kind in kinds if components.find(name, kind) is not Mixture]
         table["allOf"] = [_for_kind(name, kind, table["properties"]) for kind in closed]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **whole}
 

@@ -31,6 +31,8 @@ class Transformers:
         mean, std: Those with which its image processor normalizes values from 0 to 1.
     """
 
+    torch_module: Any = None
+
     def __init__(
         self,
         pretrained: str,

@@ -12,7 +12,7 @@ from trainer.core.host import files, notices
 from trainer.core.storage.checkpoint import FROZEN, MANIFEST, Checkpoint, DamagedError
 from trainer.core.storage.history import history_fault
 from trainer.core.storage.metadata import Metadata, read_metadata, write_metadata
-from trainer.core.storage.store import LOCK, Store
+from trainer.core.storage.store import LEASE, LOCK, Store
 from trainer.core.storage.stores import store_at
 
 Result = TypeVar("Result")
@@ -129,7 +129,7 @@ class RunFolder:
                 "or choose another folder with --dir."
             )
         has_trained = self.metadata.is_file() and self.steps()
-        has_entries = self.store.is_file() or set(self.store.names()) - {LOCK}
+        has_entries = self.store.is_file() or set(self.store.names()) - {LOCK, LEASE}
         if has_trained or (has_entries and not (self._unfinished.exists() or self.parent.exists())):
             raise InputError(f"{self.path} is not empty. Choose another folder with --dir.")
 

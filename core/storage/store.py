@@ -15,6 +15,7 @@ from trainer.config.errors import InputError, RunError
 from trainer.core.host import files, notices
 
 LOCK = ".lock"
+LEASE = ".lease"  # A bucket's lock, which a sync tool copies with the rest.
 
 
 class InUseError(InputError):

@@ -20,6 +20,7 @@ from trainer.core.protocols.model import HostWeights
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.metadata import Metadata
+from trainer.core.storage.store import Store
 from trainer.core.storage.weights import read_weights
 
 Step = int | str | None
@@ -159,10 +160,10 @@ class FoundWeights(NamedTuple):
 def weights_at(source: str, weights: str | None) -> FoundWeights:
     """The weights of a file, a run or `RUN:TARGET`."""
     path, colon, name = source.rpartition(":")
-    if not colon or "/" in name or (not as_url(source) and user_path(source).exists()):
+    if not colon or "/" in name or (not as_url(source) and Store(user_path(source)).exists()):
         path = source
         name = ""
-    if Path(path).is_file() or path.endswith(".safetensors"):
+    if Store(Path(path)).is_file() or path.endswith(".safetensors"):
         arrays = read_safetensors(Path(path))
         return FoundWeights(arrays, None, lora_scale_in(Path(path), arrays))
     run = StoredRun.open(path)

@@ -37,7 +37,7 @@ from trainer.core.protocols.model import (
     Pretrained,
     WrapsTorch,
 )
-from trainer.core.protocols.spec import Batch
+from trainer.core.protocols.spec import Batch, Json
 from trainer.core.protocols.task import (
     Batched,
     Collects,
@@ -56,7 +56,7 @@ from trainer.core.protocols.task import (
     Summarizes,
     Task,
 )
-from trainer.core.protocols.text import TextCodec, Tokenizer
+from trainer.core.protocols.text import Prompt, TextCodec, Tokenizer
 
 __all__ = [
     "Adaptable",
@@ -92,6 +92,7 @@ __all__ = [
     "HasText",
     "Inherited",
     "Inputs",
+    "Json",
     "MapsLogits",
     "Model",
     "Origin",
@@ -101,6 +102,7 @@ __all__ = [
     "Preprocesses",
     "Preprocessing",
     "Pretrained",
+    "Prompt",
     "ReadsFiles",
     "ReadsInputs",
     "Reward",

@@ -1,5 +1,6 @@
 """A kind of data needs nothing of the runner but its public names."""
 
+import codecs
 import importlib
 import re
 import shutil
@@ -27,6 +28,18 @@ RECIPES = {
     "stream": ({"data": SOURCE | {"holdout": None}}, "blobs.npz"),
     "text": ({"data": {"path": "text.txt"}, **LANGUAGE}, None),
     "chat": ({"data": {"path": "chats.jsonl", "holdout": 0}, **LANGUAGE}, None),
+    "tokens": (
+        {"data": {"path": "ids.npy", "tokenizer": "bytes", "context": 32}, **LANGUAGE},
+        None,
+    ),
+    "prompts": (
+        {
+            "data": {"path": "chats.jsonl", "holdout": 0},
+            "model": GPT,
+            "task": {"kind": "grpo", "reward": "rows.py:length", "generations": 2, "tokens": 2},
+        },
+        None,
+    ),
 }
 
 
@@ -55,12 +68,16 @@ def mine(tmp_path_factory):
         file.write_text(code)
     sys.path.append(str(package.parent))
     importlib.invalidate_caches()
+    handler = codecs.lookup_error("trainer-windows-1252")  # The copy registers its own.
     yield
+    codecs.register_error("trainer-windows-1252", handler)
     sys.path.remove(str(package.parent))
 
 
 def test_every_built_in_kind_is_copied():
-    assert set(RECIPES) == set(BUILT_IN["data"])
+    assert {*RECIPES, "mixture"} == set(
+        BUILT_IN["data"]
+    )  # That one is made by the runner, of these.
 
 
 @pytest.mark.parametrize("kind", RECIPES)
@@ -69,7 +86,11 @@ def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
     Path("t.csv").write_text("size,town,kind\n" + "".join(rows))
     Path("text.txt").write_text("abcdefgh\n" * 99)
     Path("chats.jsonl").write_text('{"prompt": "a", "completion": "b"}')
-    Path("rows.py").write_text("def rows(): return [([n / 9] * 4, n % 3) for n in range(100)]")
+    Path("rows.py").write_text(
+        "def rows(): return [([n / 9] * 4, n % 3) for n in range(100)]\n"
+        "def length(completions): return list(map(len, completions))"
+    )
+    np.save("ids.npy", np.arange(999, dtype=np.uint16) % 99)
     for n in range(20):
         Path(f"pictures/{n % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.full((2, 2), 9 * n, np.uint8)).save(f"pictures/{n % 2}/{n}.png")
@@ -86,6 +107,7 @@ def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
             return [*found, scores, Path("p.csv").read_text()]
         sh("export", run, "--out", f"{run}-out", "--format", "transformers")
         exported = {path.name: content for path, content in sh.contents(f"{run}-out").items()}
+        del exported["README.md"]  # It quotes the recipe.
         return [*found, sh("sample", run, "--tokens", 5).out, exported]
 
     copy = BUILT_IN["data"][kind].replace("trainer.core", "mine")

@@ -124,7 +124,7 @@ class Noisy:
 
 
 def test_each_workers_copy_of_a_data_set_draws_its_own_numbers(sh):
-    with pytest.warns(UserWarning, match="another example each time"):
+    with pytest.warns(UserWarning, match="differs at each read"):
         sent = pickle.dumps(ExampleData(Bound(Noisy, {}, {})).open(DataRequest()).train)
     first, second = (everything(pickle.loads(sent))["x"] for _ in range(2))
     assert (first != second).all()

@@ -46,8 +46,8 @@ class Run:
     def announce(self, event):
         self.happens.get(("announce", event.step), int)()
 
-    def look_ahead(self, state):
-        pass
+    def before_chunk(self, state, batches):
+        return state
 
     def rewind(self, error):
         return None

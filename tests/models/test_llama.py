@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import trainer
 from trainer.core.data.tokenizer import Characters
-from trainer.core.tasks import sampling
+from trainer.core.tasks.generation import Sampler
 
 LLAMAS = Path(__file__).parent / "llamas"
 LETTERS = "\nabcdefghijklmnopqrs"
@@ -44,9 +44,10 @@ def test_each_family_gives_transformers_logits_whole_cached_packed_and_exported(
     whole, together = jax.jit(lambda: (model(tokens), model(*packed)))()
     assert_allclose(whole, logits, atol=1e-4)
     assert_allclose(together[0], np.concatenate([logits[0, :9], logits[1, :20]]), atol=1e-4)
-    read = sampling._with_cache(model, 40)
-    for length in (35, 36, 37):
-        assert_allclose(read(tokens[0, :length].tolist()), logits[0, length - 1], atol=1e-4)
+    extend, cache = jax.jit(lambda *given: model.extend(*given)), model.empty_cache(40)
+    for start, end in ((0, 35), (35, 36), (36, 37)):
+        last, cache = extend(cache, tokens[0, start:end], start, end - start - 1)
+        assert_allclose(last, logits[0, end - 1], atol=1e-4)
 
     sh("export", "runs/r", "--out", "out", "--format", "transformers")
     theirs = {
@@ -134,5 +135,5 @@ def test_lora_adapts_any_linear_layer_and_warm_start_renames(sh):
 
 def test_top_p_keeps_the_fewest_tokens_that_are_so_likely():
     logits, keys = np.log([0.1, 0.5, 0.15, 0.25]), jax.random.split(jax.random.key(0), 3000)
-    drawn = jax.vmap(sampling.Sampler(4, top_p=0.7), (None, 0))(logits, keys)
+    drawn = jax.vmap(Sampler(4, top_p=0.7), (None, 0))(logits, keys)
     assert_allclose(np.bincount(drawn, minlength=4) / 3000, [0, 2 / 3, 0, 1 / 3], atol=0.03)

@@ -6,6 +6,7 @@ scripts/check_buckets.py starts a server, and names its bucket in TRAINER_TEST_B
 import itertools
 import json
 import os
+import random
 import threading
 import time
 import uuid
@@ -21,7 +22,7 @@ from trainer.config.places import user_path
 from trainer.core.storage.bucket import client, lease, uploader
 from trainer.core.storage.bucket import store as bucket_store
 from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.store import InUseError
+from trainer.core.storage.store import LEASE, InUseError
 from trainer.core.storage.stores import store_at
 
 SERVER = os.environ.get("TRAINER_TEST_BUCKET")
@@ -156,7 +157,7 @@ def test_the_bucket_is_a_whole_run_after_every_write(sh, place, wire, monkeypatc
     states = []
 
     def note(kind, key):
-        if kind in ("put", "delete", "copy") and not key.endswith(lease.LEASE):
+        if kind in ("put", "delete", "copy") and not key.endswith(LEASE):
             bucket = client.connect("/".join(place.split("/")[:3]))
             keys = [each["path"] for each in bucket.list(key.split("/r/")[0]).collect()]
             states.append({k.split("/r/")[1]: bytes(bucket.get(k).bytes()) for k in keys})
@@ -183,14 +184,15 @@ def test_the_bucket_is_a_whole_run_after_every_write(sh, place, wire, monkeypatc
 @in_buckets
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_failing_each_request_in_turn_loses_nothing(sh, place, wire, when):
-    """Without a server, one pass fails every fifth request."""
+    """Without a server, one pass fails a fifth of the requests."""
     sh("run", sh.recipe(run={"steps": 4}, checkpoint={"every": 2, "keep": 1}), "--dir", "local")
     expected = sh.digest("local")
+    chance = random.Random(0)
     for failed in itertools.count():
         numbers = itertools.count()
 
         def fails(kind, key, numbers=numbers, failed=failed):
-            is_due = next(numbers) == failed if SERVER else next(numbers) % 5 == 0
+            is_due = next(numbers) == failed if SERVER else chance.random() < 0.2
             return when if is_due else None
 
         wire.fails = fails
@@ -215,7 +217,7 @@ def test_a_writer_that_has_lost_its_lease_changes_nothing(place, wire):
         wire.fails = lambda kind, key: None if threading.current_thread() is main else "before"
         (root / "file").delete()
         (root / "late").put("late")
-        second = lease.Lease(root._bucket, f"{root._key}/{lease.LEASE}", "second")
+        second = lease.Lease(root._bucket, f"{root._key}/{LEASE}", "second")
         second.take(waits=True)
         wire.fails = lambda kind, key: None
         root.flush()

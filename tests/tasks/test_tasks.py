@@ -99,10 +99,10 @@ RECIPES = {
     "ppo": ({"run.steps": 600, "task.episodes": 8}, "return", 100),
     "sorting": (
         {
-            "run.steps": 60,
+            "run.steps": 150,
             "model.layers": 1,
             "model.width": 16,
-            "optimizer.learning_rate": 0.02,
+            "optimizer.learning_rate": 0.005,
             "optimizer.schedule.warmup_steps": 1,
         },
         "reward",

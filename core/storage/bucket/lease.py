@@ -22,7 +22,6 @@ from trainer.core.storage.bucket.client import (
 )
 from trainer.core.storage.store import InUseError
 
-LEASE = ".lease"
 _TERM = 30.0
 # For each lease of another's, its content and since when this process has seen that.
 _watched: dict[str, tuple[bytes, float]] = {}

@@ -15,10 +15,10 @@ from trainer.config.places import cache_folder
 from trainer.core.host import files, notices
 from trainer.core.storage.bucket import order
 from trainer.core.storage.bucket.client import Bucket, BucketError, Meta, repeated
-from trainer.core.storage.bucket.lease import LEASE, Lease, is_held
+from trainer.core.storage.bucket.lease import Lease, is_held
 from trainer.core.storage.bucket.mirror import Entry, Mirror, Stamp
 from trainer.core.storage.bucket.uploader import Uploader
-from trainer.core.storage.store import LOCK, Status, Store
+from trainer.core.storage.store import LEASE, LOCK, Status, Store
 
 PATIENCE = 120.0  # The seconds for which a run that has ended waits for a bucket that is down.
 _AT_ONCE = 8
