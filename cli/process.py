@@ -29,6 +29,8 @@ def prepare() -> None:
     """Call before JAX is imported. The user's own environment variables win."""
     # Importing and tracing make millions of objects that live on, so collect less often.
     gc.set_threshold(100_000, 10, 10)
+    if _trains():
+        gc.disable()  # Until `end_imports`.
     # Compiled programs are trusted as code, so they live with the user and never in a run folder.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -41,6 +43,13 @@ def prepare() -> None:
         logging.getLogger(name).disabled = True
     logging.getLogger("jax._src.xla_bridge").addFilter(_is_not_about_a_missing_gpu)
     sys.unraisablehook = _report_unless_from_a_failed_write
+
+
+def end_imports() -> None:
+    """Collect garbage again, but never look at what the imports have made."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
 
 
 def _is_not_about_a_missing_gpu(record: logging.LogRecord) -> bool:

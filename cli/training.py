@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from trainer.cli import text
+from trainer.cli import process, text
 from trainer.cli.output import Result
 from trainer.cli.progress import TrainingDisplay, is_training_loss
 from trainer.cli.text import number, tell
@@ -36,6 +36,7 @@ def watched(
     from trainer.core.devices.launchers import Membership
     from trainer.core.runs.outcome import Controls
 
+    process.end_imports()
     with TrainingDisplay() as display:
         began = context.obj or time.monotonic()
         return train(Controls(stop_at, profile, Membership(*cluster), display, began))

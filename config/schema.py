@@ -324,6 +324,7 @@ class Devices(Table):
     platform: Literal["cpu", "gpu", "tpu"] | None = None
     count: Count | None = None
     threads: Annotated[Count, Field(le=4096)] | None = None
+    kernels: Literal["native", "jax"] | None = None
     sharding: Literal["data", "fsdp"] = "data"
     mesh: dict[Annotated[str, AfterValidator(_word)], Count] | None = None
     rules: list[ShardingRule] | None = None

@@ -1,14 +1,18 @@
-# Sourced by the scripts beside it. `install TARGET` makes $VENV, and installs when pyproject.toml
-# or the target has changed. PYTHON and VENV choose another interpreter and folder.
+# Sourced by the scripts beside it. `install TARGET` makes $VENV, and installs when pyproject.toml,
+# the C++ code or the target has changed. PYTHON and VENV choose another interpreter and folder.
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=${VENV:-$ROOT/.venv}
+
+sources() {
+  cat "$ROOT/pyproject.toml" "$ROOT/setup.py" "$ROOT"/core/native/*.{cc,h}
+}
 
 install() {
   local stamp
   stamp="$VENV/installed-$(echo "$*" | cksum | cut -d' ' -f1)"
-  cmp -s "$ROOT/pyproject.toml" "$stamp" && return
+  sources | cmp -s - "$stamp" && return
   [ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"
   echo "Installing into $VENV" >&2
   "$VENV/bin/pip" install --quiet --editable "$@" >&2
-  cp "$ROOT/pyproject.toml" "$stamp"
+  sources > "$stamp"
 }

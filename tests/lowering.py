@@ -54,13 +54,11 @@ def program(closed, seen):
 
 
 def lower_once(traced, **options):
-    if options:
-        return lower(traced, **options)
     placed = [(a.sharding, a.committed) for a in traced._meta_tys_flat]
     trees = traced.in_tree, traced.out_tree
-    key = repr(describe([list(traced._params.items()), traced._consts, placed, trees], {}))
+    key = repr(describe([list(traced._params.items()), traced._consts, placed, trees, options], {}))
     if key not in known:
-        known[key] = lower(traced)
+        known[key] = lower(traced, **options)
     return known[key]
 
 

@@ -5,6 +5,8 @@ from trainer.cli.output import Result
 from trainer.config.errors import listing
 from trainer.core.host.notices import size_text
 
+_NOT_BUILT = "JAX; for the quicker native ones, install g++ and then trainer again"
+
 
 def command() -> Any:
     """Check that this machine's compiler and devices compute correctly."""
@@ -23,11 +25,13 @@ def show(result: Result) -> None:
         for d in result["devices"]
     ]
     rates = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in result["gflops"].items())
+    native = result["native_kernels"]
     text.pairs(
         [
             ("versions", text.versions(result)),
             ("devices", listing(devices)),
             ("cores", result["cores"]),
+            ("CPU kernels", f"native, with {native}" if native else _NOT_BUILT),
             ("matrix product", rates),
             ("float32 products keep", f"{result['float32_product_bits']} of 24 bits"),
         ]

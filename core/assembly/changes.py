@@ -60,6 +60,7 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     settled = {
         "task.kind": before.task.kind,
         "devices.platform": run.metadata.devices.get("platform"),
+        "devices.kernels": before.devices.kernels or "jax",
     }
     if (recipe.eval.metric or "loss").removeprefix("eval/") == before.eval.metric:
         settled["eval.mode"] = before.eval.mode
@@ -141,7 +142,8 @@ def differences(before: schema.Recipe, after: schema.Recipe) -> Changes:
     old = flatten(before.as_dict())
     new = flatten(after.as_dict())
     ignored = ["devices.platform", "devices.count"]
-    ignored += ["model.revision"] * ("model.revision" not in old)  # Before format 3, none had it.
+    # Before format 3, no run had these.
+    ignored += [key for key in ("model.revision", "devices.kernels") if key not in old]
     keys = (key for key in {**old, **new} if key not in ignored)
     return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
 

@@ -27,6 +27,7 @@ from trainer.core.learner.guard import Guard
 from trainer.core.learner.rollouts import Rollouts
 from trainer.core.learner.step import Learner
 from trainer.core.learner.task import FullTask
+from trainer.core.native import library
 from trainer.core.parameters.lora import left_alone
 from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
@@ -150,6 +151,7 @@ def assemble(
     layout = layout or machine.find_layout(resolved.recipe.devices)
     _check_batch(resolved.recipe.run, layout.shards)
     recipe, data, task = open_data(resolved, past.schema, past.inherited)
+    recipe = recipe.with_defaults({"devices.kernels": "native" if library.is_built() else "jax"})
     recipe, steps = settle(recipe, data, task, past.seen)
     model_and_task, layout = build_model_and_task(resolved, data.schema.spec, task, layout)
     network = model_and_task.network
@@ -171,6 +173,7 @@ def assemble(
             initial_format,
             resolved.curves,
             recipe.params.layer_decay,
+            layout.hardware.native,
         )
         # A run of format 1 has whole copies of its tables' averages, and goes on with them.
         targets = build_targets(

@@ -19,7 +19,9 @@ from trainer.core.host import notices
 from trainer.core.learner.curves import Curve
 from trainer.core.learner.optimizer import Group, Optimizer
 from trainer.core.learner.schedules import build_schedule
+from trainer.core.native import adam
 from trainer.core.parameters.names import Parameter, select
+from trainer.core.sparse.native import NativeRowGroup
 from trainer.core.sparse.optimizer import RowGroup, optimizer_of
 from trainer.core.sparse.rows import ROW_RULES, RowRule
 from trainer.core.storage.formats import FORMAT
@@ -37,6 +39,7 @@ class Rule:
     settings: schema.Rule
     names_kind: bool = True
     curves: Mapping[str, Curve] = field(default_factory=dict)
+    native: bool = False
 
     @cached_property
     def by_rows(self) -> bool:
@@ -58,6 +61,8 @@ class Rule:
             factory, bound.arguments, members, factor, initial_format
         )
         made = optax_rules.mended(factory, bound(learning_rate=rate, **arguments))
+        if self.native:
+            made = adam.with_kernel(factory, made, rate, bound.arguments | arguments)
         if not (self.by_rows or isinstance(made, optax.GradientTransformation)):
             raise RecipeError(f"{self.key}.kind: it must return an optax.GradientTransformation.")
         return (
@@ -107,11 +112,13 @@ def build_optimizer(
     initial_format: int = FORMAT,
     curves: Mapping[str, Curve] | None = None,
     layer_decay: schema.LayerDecay | None = None,
+    native: bool = False,
 ) -> Optimizer:
     problems = Problems()
     curves = dict(curves or {})
     clip_norm = curves.pop("optimizer.clip_norm", settings.clip_norm)
     rules = _with_curves(read_rules(settings)[0], settings, curves)
+    rules = [replace(rule, native=native) for rule in rules]
     learnable = [p for p in parameters if p.learnable]
     trained = [p for p in learnable if p.name not in frozen]
     if not trained:
@@ -246,7 +253,7 @@ def _groups(
             settings = settings.model_copy(update={"learning_rate": rate})
         taken = (*_OURS, *(own.arguments if own else ()))
         curves = {name: curve for name, curve in rule.curves.items() if name in taken}
-        default = Rule(rule.key, "sparse_adam", bound, settings, curves=curves)
+        default = Rule(rule.key, "sparse_adam", bound, settings, curves=curves, native=rule.native)
         shares = {label: (rule, dense), f"{label}_tables": (default, tables)}
     return {name: _group(*share, initial_format) for name, share in shares.items() if share[1]}
 
@@ -263,7 +270,8 @@ def _group(rule: Rule, members: list[Parameter], initial_format: int) -> Group:
             f"{rule.key}: {rule.kind} makes its own warm-up, so it starts at the peak rate."
         )
         schedule = partial(lambda curve, step: curve(jnp.maximum(step, warmup)), schedule)
-    return (RowGroup if rule.by_rows else Group)(
+    of_rows = NativeRowGroup if rule.native else RowGroup
+    return (of_rows if rule.by_rows else Group)(
         kind=rule.kind,
         names=tuple(p.name for p in members),
         make=partial(rule.make, members, initial_format),

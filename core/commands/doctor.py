@@ -14,6 +14,7 @@ import numpy as np
 from trainer.config import schema
 from trainer.core.devices import machine, memory, probes
 from trainer.core.host import files
+from trainer.core.native import library
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint, hash_files
 from trainer.core.storage.metadata import versions
@@ -34,6 +35,7 @@ def examine() -> dict[str, Any]:
             for d in devices
         ],
         "cores": os.cpu_count(),
+        "native_kernels": library.instructions(),
         "gflops": {dtype: matrix_rate(dtype) / 1e9 for dtype in ("float32", "bfloat16")},
         "float32_product_bits": _product_bits(),
         "checks": checks,

@@ -13,11 +13,9 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 
-def lower(traced: jax.stages.Traced, platform: str) -> jax.stages.Lowered:
-    if platform != "cpu" or not _convolves(traced.jaxpr.jaxpr, set()):
-        return traced.lower()
-    rules = ((lax.conv_general_dilated_p, _with_channels_last),)
-    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
+def rules_for(traced: jax.stages.Traced) -> list[tuple[core.Primitive, Any]]:
+    convolves = _convolves(traced.jaxpr.jaxpr, set())
+    return [(lax.conv_general_dilated_p, _with_channels_last)] * convolves
 
 
 def _convolves(program: core.Jaxpr, seen: set[int]) -> bool:

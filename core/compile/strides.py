@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.core.compile import convolutions
+from trainer.core.compile.lowering import lowered
 from trainer.core.host.background import in_background
 from trainer.core.learner.metrics import StepMetrics
 from trainer.core.learner.state import TrainState
+from trainer.core.protocols.hardware import Hardware
 from trainer.core.protocols.spec import Batch, PyTree
 
 Step = Callable[[TrainState, Batch, jax.Array | bool], tuple[TrainState, StepMetrics]]
@@ -76,10 +77,10 @@ class DynamicLoop:
         programs: All that are compiled before the first step, that one first.
     """
 
-    def __init__(self, step: Step, shapes: Shapes, platform: str) -> None:
+    def __init__(self, step: Step, shapes: Shapes, hardware: Hardware) -> None:
         is_logged = np.zeros(shapes.capacity, bool)
         self.traced = shapes.trace(partial(_loop, step), is_logged, np.int32(0))
-        self.programs = [convolutions.lower(self.traced, platform)]
+        self.programs = [lowered(self.traced, hardware, in_loop=True)]
 
     def compiled(self, compile: Compile) -> Advance:
         steps = compile(self.programs[0])

@@ -13,6 +13,7 @@ from trainer.core.devices import cluster
 from trainer.core.devices.launchers import has_gpu
 from trainer.core.devices.sharding import Layout
 from trainer.core.host import notices
+from trainer.core.native import library
 from trainer.core.protocols.hardware import Hardware
 
 _INSTALL = {
@@ -140,7 +141,18 @@ def find_devices(settings: Devices) -> list[Any]:
 
 
 def find_layout(settings: Devices, under_vmap: bool = False) -> Layout:
-    return Layout(find_devices(settings), settings.sharding == "fsdp", settings.mesh, under_vmap)
+    layout = Layout(find_devices(settings), settings.sharding == "fsdp", settings.mesh, under_vmap)
+    if settings.kernels == "jax" or not layout.hardware.is_one_cpu or under_vmap:
+        return layout
+    if library.is_built():
+        return layout.with_native_kernels()
+    if settings.kernels:
+        notices.warn(
+            'devices.kernels is "native", but this installation has no C++ kernels. The JAX code '
+            "takes their place, which is slower and may differ in the last bits. To build them, "
+            'install g++ and then trainer again. To silence this, set devices.kernels = "jax".'
+        )
+    return layout
 
 
 def mention_precision(hardware: Hardware, precision: str) -> None:

@@ -71,6 +71,11 @@ class Layout:
         mesh = self._mesh if len(devices) > 1 else None
         self.hardware = replace(hardware_of(devices[0]), mesh=mesh, under_vmap=under_vmap)
 
+    def with_native_kernels(self) -> "Layout":
+        layout = copy.copy(self)
+        layout.hardware = replace(self.hardware, native=True)
+        return layout
+
     def with_splits(self, splits: Splits) -> "Layout":
         layout = copy.copy(self)
         layout._splits = splits

@@ -71,6 +71,7 @@ class Replay:
     def __init__(self, run: StoredRun, step: int) -> None:
         start_jax(run.recipe, run)
         recipe = changes.inherit_device_count(changes.on_fewer_devices(run.recipe), run)
+        recipe = changes.inherit(recipe, run)
         self.plan = plan = Plan(build(recipe, run))
         self.learner = plan.experiment.learner
         self.step = step

@@ -1,18 +1,22 @@
 """Causal attention for the transformers: packed rows, shared keys, a window, and a cache.
 
-Whole rows get one of three kernels. cuDNN's stores no scores. Where an accelerator cannot use it,
-the scores are made for a block of queries at a time. A CPU makes them all at once.
+Whole rows get one of four kernels. cuDNN's stores no scores. Where an accelerator cannot use it,
+the scores are made for a block of queries at a time, as they are in our C++ kernel. Without that, a
+CPU makes them all at once.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from trainer.core.native.derivatives import Kernel
+from trainer.core.native.library import call
 from trainer.core.protocols.hardware import DATA, Hardware
 
 Cache = tuple[jax.Array, jax.Array]  # Keys and values, each (batch, heads, room, size).
@@ -103,11 +107,33 @@ def _whole_rows(
         fits_cudnn = fits_cudnn and length % 2 == 0 and not hardware.under_vmap
     if fits_cudnn and hardware.compute_capability >= 8 and length > 1:
         return _by_cudnn(q, k, v, segments, window)
+    if hardware.native and q.dtype == k.dtype == v.dtype == jnp.float32:
+        return _by_native_kernel(q, k, v, segments, window)
     q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
     if hardware.platform != "cpu" and length > 2 * _BLOCK:
         return _by_blocks(q, k, v, segments, window).swapaxes(1, 2)
     places = jnp.arange(length)
     return _mix(q, k, v, _visible(places, places, segments, window)).swapaxes(1, 2)
+
+
+def _by_native_kernel(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int | None
+) -> jax.Array:
+    segments = jnp.zeros(q.shape[:2]) if segments is None else segments
+    return _native_kernel(window or q.shape[1])(q, k, v, jnp.float32(segments))
+
+
+@lru_cache
+def _native_kernel(window: int) -> Kernel:
+    def forward(q: jax.Array, *others: jax.Array) -> jax.Array:
+        return call("attend", q, q, *others, window=np.int64(window))
+
+    def backward(gradient: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        *parts, segments = arrays
+        gradients = call("attend_backward", parts, gradient, *arrays, window=np.int64(window))
+        return [*gradients, jnp.zeros_like(segments)]
+
+    return Kernel(partial(_whole_rows, hardware=Hardware(), window=window), forward, backward)
 
 
 def _by_cudnn(

@@ -15,6 +15,7 @@ from trainer.config.schema import Recipe
 from trainer.core.assembly.experiment import Experiment, Past, assemble
 from trainer.core.assembly.first_weights import first_weights, inherited_encoder, with_teachers
 from trainer.core.assembly.resolve import resolve
+from trainer.core.compile.lowering import lowered
 from trainer.core.compile.options import compile_for, compile_steps
 from trainer.core.compile.strides import (
     DynamicLoop,
@@ -93,7 +94,7 @@ class Plan:
             self._shardings,
         )
         self.compile_other: Callable[[jax.stages.Traced], Any] = lambda traced: compile_for(
-            traced.lower(), layout.hardware.platform
+            lowered(traced, layout.hardware), layout.hardware.platform
         )
         if settings.metric and experiment.own_metric not in learner.model_and_task.task.modes:
             self._check_metric(experiment.own_metric)
@@ -106,9 +107,9 @@ class Plan:
         return self.trace_steps(self.experiment.learner.step, shapes)
 
     def trace_steps(self, step: Step, shapes: Shapes) -> DynamicLoop | FixedScan:
-        platform = self.experiment.layout.hardware.platform
-        if platform != "gpu":
-            return DynamicLoop(step, shapes, platform)
+        hardware = self.experiment.layout.hardware
+        if hardware.platform != "gpu":
+            return DynamicLoop(step, shapes, hardware)
         settings = self.experiment.settings
         quiet = 0 if settings.deterministic else settings.cadence.log_every - 1
         return FixedScan(step, shapes, min(quiet, shapes.capacity, _LONGEST_STRIDE))

@@ -19,6 +19,8 @@ from trainer.config.errors import RecipeError
 from trainer.core.parameters.tables import RowLookup
 from trainer.core.protocols import checks
 
+Read = Callable[[jax.Array], jax.Array]  # From ids to their rows.
+
 DENSE_REMEDY = (
     "To train it like any other weight, add an optimizer group that matches it and names a "
     'dense kind, such as kind = "adam".'
@@ -56,7 +58,7 @@ class SparseEmbed(RowLookup):
         self.learning = False
         self.dtype = None
         # In a target, a way to its rows that does not work out the whole table.
-        self.quick_rows: Callable[[jax.Array], jax.Array] | None = None
+        self.quick_rows: Read | None = None
         self.table = nnx.Param(
             jax.random.uniform(
                 rngs.params(), (rows, features), jnp.float32, -init_range, init_range
@@ -91,7 +93,7 @@ class Tape:
     """One forward pass. `ids` has, for each table that is trained by rows, each lookup's ids."""
 
     def __init__(
-        self, tables: Mapping[str, jax.Array], probes: Mapping[str, Sequence[jax.Array]] | None
+        self, tables: Mapping[str, Read], probes: Mapping[str, Sequence[jax.Array]] | None
     ) -> None:
         self.ids: dict[str, list[jax.Array]] = {name: [] for name in tables}
         self._tables = tables
@@ -108,7 +110,7 @@ class Tape:
                 "cannot be recorded. Look the ids up outside (they may have any shape) and pass "
                 f"the vectors in. {DENSE_REMEDY}"
             )
-        vectors = gather(self._tables[name], ids)
+        vectors = self._tables[name](ids)
         if self._probes is not None:
             vectors += self._probes[name][len(self.ids[name])].reshape(vectors.shape)
         self.ids[name].append(ids.reshape(-1))
@@ -120,10 +122,10 @@ _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
 @contextmanager
 def recording(
-    tables: Mapping[str, jax.Array],
+    tables: Mapping[str, Read],
     probes: Mapping[str, Sequence[jax.Array]] | None = None,
 ) -> Iterator[Tape]:
-    """Record lookups. Those of `tables` read the arrays given here, and add `probes` in order."""
+    """Record lookups. Those of `tables` are read as given here, and add `probes` in order."""
     tape = Tape(tables, probes)
     token = _tape.set(tape)
     try:

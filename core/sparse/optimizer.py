@@ -1,6 +1,7 @@
 """An optimizer some of whose tables get their gradients, and their updates, by rows."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -29,21 +30,26 @@ def optimizer_of(groups: Mapping[str, Group], clip_norm: Curve | float | None = 
 class SparseOptimizer(Optimizer):
     @property
     def partly_updated(self) -> list[str]:
+        return list(self._group_of)
+
+    @property
+    def _group_of(self) -> dict[str, "RowGroup"]:
         groups = [group for group in self.groups.values() if isinstance(group, RowGroup)]
-        return [name for group in groups for name in group.names]
+        return {name: group for group in groups for name in group.names}
 
     def gradient(
         self, loss: Callable[[Weights], tuple[jax.Array, Aux]], params: Weights
     ) -> tuple[Gradients, Aux]:
         tables = {name: params[name] for name in self.partly_updated}
+        reads = {n: partial(group.gather, tables[n]) for n, group in self._group_of.items()}
         dense = optax.tree.cast({n: p for n, p in params.items() if n not in tables}, jnp.float32)
 
         def recorded(dense: Weights, probes: PyTree) -> tuple[jax.Array, PyTree]:
-            with embedding.recording(tables, probes) as tape:
+            with embedding.recording(reads, probes) as tape:
                 value, aux = loss(dense | tables)
             return value, (aux, tape.ids)
 
-        probes = _probes(lambda held: loss(dense | held), tables)
+        probes = _probes(lambda held: loss(dense | held), tables, reads)
         (grads, rows), (aux, ids) = jax.grad(recorded, (0, 1), has_aux=True)(dense, probes)
         for name, table in tables.items():
             padding = Rows(jnp.full(1, len(table)), jnp.zeros((1, table.shape[1])))
@@ -53,12 +59,12 @@ class SparseOptimizer(Optimizer):
 
     def consolidate(self, grads: Gradients, params: Weights, platform: str) -> Gradients:
         return grads | {
-            name: merge_repeats(grads[name], len(params[name]), platform)
-            for name in self.partly_updated
+            name: group.merge(grads[name], len(params[name]), platform)
+            for name, group in self._group_of.items()
         }
 
 
-def _probes(forward: Callable[[Weights], object], tables: Weights) -> dict[str, list[jax.Array]]:
+def _probes(forward: Callable[[Weights], object], tables: Weights, reads: Mapping[str, embedding.Read]) -> dict[str, list[jax.Array]]:
     """Zeros in the shape of each lookup, found by tracing the forward pass.
 
     In that trace the model holds stand-ins while its lookups read the real tables, so any use of
@@ -66,7 +72,7 @@ def _probes(forward: Callable[[Weights], object], tables: Weights) -> dict[str, 
     """
 
     def lookups(stand_ins: Weights) -> dict[str, list[jax.Array]]:
-        with embedding.recording(tables) as tape:
+        with embedding.recording(reads) as tape:
             forward(stand_ins)
         return tape.ids
 
@@ -108,7 +114,7 @@ class RowGroup(Group):
         for name in self.names:
             rule = self.make(rate * self.scales[name] if name in self.scales else rate)
             averages = {t: c[name] for t, c in targets.items() if isinstance(c.get(name), LazyEMA)}
-            tables[name], rows, averages, (squares, square_gains[name]) = self._apply(
+            tables[name], rows, averages, (squares, square_gains[name]) = self.apply(
                 rule, grads[name], row_states.get(name), state.params[name], averages, context
             )
             changes[name] = jnp.sqrt(squares)
@@ -118,7 +124,13 @@ class RowGroup(Group):
         state = state.with_group(label, tables, {"rows": row_states})._replace(targets=targets)
         return Update(state, changes, {}, square_gains)
 
-    def _apply(
+    def gather(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+        return embedding.gather(table, ids)
+
+    def merge(self, gradient: Rows, rows: int, platform: str) -> Rows:
+        return merge_repeats(gradient, rows, platform)
+
+    def apply(
         self,
         rule: RowRule,
         gradient: Rows,

@@ -5,7 +5,7 @@ their state, which is one float32 array so that a row costs one trip to memory.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +24,15 @@ class Rows(NamedTuple):
 
 
 class RowRule(NamedTuple):
-    """`init(features)` is a row's first state; `update(g, state, w)` gives a change and a state."""
+    """`init(features)` is a row's first state; `update(g, state, w)` gives a change and a state.
+
+    Attributes:
+        kernel: The rule's name in core/native, and then its settings.
+    """
 
     init: Callable[[int], jax.Array]
     update: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+    kernel: tuple[Any, ...] | None = None
 
 
 def sparse_sgd(learning_rate: float, weight_decay: NonNegative = 0.0) -> RowRule:
@@ -36,7 +41,7 @@ def sparse_sgd(learning_rate: float, weight_decay: NonNegative = 0.0) -> RowRule
     def update(g: jax.Array, state: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         return -learning_rate * (g + weight_decay * w), state
 
-    return RowRule(lambda features: jnp.zeros(0), update)
+    return RowRule(lambda features: jnp.zeros(0), update, ("sgd", learning_rate, weight_decay))
 
 
 def sparse_adagrad(
@@ -49,7 +54,8 @@ def sparse_adagrad(
         change = -learning_rate * (g * scale + weight_decay * w)
         return change, state + jnp.mean(g * g, axis=1, keepdims=True)
 
-    return RowRule(lambda features: jnp.zeros(1), update)
+    kernel = "adagrad", learning_rate, weight_decay, initial_g2sum
+    return RowRule(lambda features: jnp.zeros(1), update, kernel)
 
 
 def sparse_adam(
@@ -76,7 +82,8 @@ def sparse_adam(
         state = jnp.concatenate([m, v, p1 * b1, p2 * b2], axis=1)
         return -learning_rate * (direction + weight_decay * w), state
 
-    return RowRule(init, update)
+    kernel = "adam", learning_rate, weight_decay, b1, 1 - b1, b2, 1 - b2, eps
+    return RowRule(init, update, kernel)
 
 
 ROW_RULES = {rule.__name__: rule for rule in (sparse_sgd, sparse_adagrad, sparse_adam)}
