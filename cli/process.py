@@ -29,7 +29,7 @@ def prepare() -> None:
     """Call before JAX is imported. The user's own environment variables win."""
     # Importing and tracing make millions of objects that live on, so collect less often.
     gc.set_threshold(100_000, 10, 10)
-    if _trains():
+    if _trains() and "--dry-run" not in sys.argv:
         gc.disable()  # Until `end_imports`.
     # Compiled programs are trusted as code, so they live with the user and never in a run folder.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))

@@ -19,8 +19,10 @@ from benchmarks.works import WORKS
 import trainer
 
 # rejax does not run on later releases of gymnax, and ml_dtypes 0.7.0 can be slow to import.
+# Each release of FBGEMM is built for one of torch.
 PEERS = [
-    "torch",
+    "torch==2.13.0",
+    "fbgemm-gpu-cpu==1.8.0",
     "keras",
     "lightning",
     "peft",

@@ -115,7 +115,7 @@ def shipped_recipe(name: str, precision: str, count: int) -> Recipe:
 def compiled(recipe: Recipe, count: int, is_fused: bool) -> Programs:
     devices, settings = KINDS["h100"].devices(count), recipe.devices
     own = devices[:1] if is_fused else devices
-    layout = Layout(own, settings.sharding == "fsdp", settings.mesh, under_vmap=is_fused)
+    layout = Layout(own, settings.sharding == "fsdp", settings.mesh, is_fused=is_fused)
     plan = Plan(build(recipe, None, layout))
     steps = plan.steps
     if is_fused:  # Two trials for each device.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 RECORD = Path(__file__).with_suffix(".json")
-COMMON = ["run.steps=60", "eval.every=30", "devices.threads=1"]
+COMMON = ["run.steps=60", "eval.every=30", "devices.threads=1", "devices.kernels=jax"]
 RECIPES = {
     "digits": [],
     "penguins": [],

@@ -52,6 +52,7 @@ FEATURES = {
     },
     "bucket": {},
     "rollouts": {"task": {"kind": "own.py:Pooled"}},
+    "JAX kernels": {"devices.kernels": "jax"},
     "dropout": {"model.dropout": 0.3},
 }
 # Pairs that cannot work, with words of the refusal.

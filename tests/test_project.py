@@ -1,5 +1,6 @@
 """The wheel, the public surface, and the docs that must follow the code."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -21,18 +22,18 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = ("cli", "config", "core", "recipes")
 
 
-def test_the_wheel_holds_every_file_and_nothing_else(tmp_path):
-    ignore = shutil.ignore_patterns("__pycache__", "*.egg-info")
+def test_the_wheel_holds_every_file_and_needs_no_compiler(tmp_path):
+    ignore = shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so")
     for name in (*FOLDERS, "src"):
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=ignore)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
     wanted = {
         f"trainer/{p.relative_to(tmp_path)}" for f in FOLDERS for p in (tmp_path / f).rglob("*.*")
     }
-    subprocess.run(
-        [sys.executable, "-m", "build", "-wn", tmp_path], check=True, capture_output=True
-    )
+    build = [sys.executable, "-m", "build", "-wnx", tmp_path]
+    missing = dict.fromkeys(["CC", "CXX"], "no-such-compiler")
+    subprocess.run(build, check=True, capture_output=True, env=os.environ | missing)
     (wheel,) = tmp_path.glob("dist/*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert packed == wanted | {

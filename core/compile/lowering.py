@@ -1,5 +1,7 @@
 """Lowering a traced program. On a CPU, a few operations are lowered in ways of our own."""
 
+from typing import Any
+
 import jax
 from jax.interpreters import mlir
 
@@ -15,5 +17,6 @@ def lowered(
     rules += [random_bits.rule(in_loop)] * hardware.native
     if not rules:
         return traced.lower()
-    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))
+    overrides: Any = tuple(rules)
+    parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
     return traced.lower(_private_parameters=parameters)

@@ -140,9 +140,9 @@ def find_devices(settings: Devices) -> list[Any]:
     return devices[:count]
 
 
-def find_layout(settings: Devices, under_vmap: bool = False) -> Layout:
-    layout = Layout(find_devices(settings), settings.sharding == "fsdp", settings.mesh, under_vmap)
-    if settings.kernels == "jax" or not layout.hardware.is_one_cpu or under_vmap:
+def find_layout(settings: Devices, is_fused: bool = False) -> Layout:
+    layout = Layout(find_devices(settings), settings.sharding == "fsdp", settings.mesh, is_fused)
+    if settings.kernels == "jax" or not layout.hardware.is_one_cpu:
         return layout
     if library.is_built():
         return layout.with_native_kernels()

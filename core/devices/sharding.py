@@ -58,7 +58,7 @@ class Layout:
         devices: Sequence[Any],
         fsdp: bool = False,
         sizes: Mapping[str, int] | None = None,
-        under_vmap: bool = False,
+        is_fused: bool = False,
     ) -> None:
         # Data comes first, so that the other axes, which talk more, stay within a host.
         self.sizes = {DATA: 1, **sizes} if sizes else {DATA: len(devices)}
@@ -69,7 +69,7 @@ class Layout:
         self._splits: Splits = {}
         self.replicated = NamedSharding(self._mesh, PartitionSpec())
         mesh = self._mesh if len(devices) > 1 else None
-        self.hardware = replace(hardware_of(devices[0]), mesh=mesh, under_vmap=under_vmap)
+        self.hardware = replace(hardware_of(devices[0]), mesh=mesh, is_fused=is_fused)
 
     def with_native_kernels(self) -> "Layout":
         layout = copy.copy(self)

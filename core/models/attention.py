@@ -104,7 +104,7 @@ def _whole_rows(
     _, length, _, size = q.shape
     fits_cudnn = q.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128
     if segments is not None:  # JAX cannot map a mask, and cuDNN wants its length even.
-        fits_cudnn = fits_cudnn and length % 2 == 0 and not hardware.under_vmap
+        fits_cudnn = fits_cudnn and length % 2 == 0 and not hardware.is_fused
     if fits_cudnn and hardware.compute_capability >= 8 and length > 1:
         return _by_cudnn(q, k, v, segments, window)
     if hardware.native and q.dtype == k.dtype == v.dtype == jnp.float32:

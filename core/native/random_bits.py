@@ -26,7 +26,7 @@ def _lower(context: Any, *operands: Any) -> Any:
 
 
 def _lower_in_loop(context: Any, *operands: Any) -> Any:
-    """XLA compiles a small loop, such as an environment's, as one piece unless it calls a kernel."""
+    """XLA compiles a small loop, such as an environment's, whole, unless it calls a kernel."""
     if context.avals_out[0].size >= _FEWEST_IN_LOOP:
         return _lower(context, *operands)
     module = context.module_context

@@ -17,14 +17,14 @@ class Hardware:
         platform: "cpu", "gpu" or "tpu".
         compute_capability: That of an NVIDIA GPU, such as 9.0, and 0 for any other device.
         mesh: None for one device. Batches are split along its axis "data".
-        under_vmap: Whether the step will be mapped over the trials of a fused sweep.
+        is_fused: Whether the step serves a fused sweep, which on an accelerator is under `vmap`.
         native: Whether the C++ kernels are to be used, which run on one CPU device.
     """
 
     platform: str = "cpu"
     compute_capability: float = 0.0
     mesh: Mesh | None = None
-    under_vmap: bool = False
+    is_fused: bool = False
     native: bool = False
 
     @property

@@ -135,7 +135,7 @@ def readied(
                 held.enter_context(folder.store.locked())
             metadata = plan.experiment.metadata | {"threads": threads}
             step = resumed.progress.step if resumed else 0
-            launch = this_launch(source, step, plan.experiment.layout.hardware.under_vmap)
+            launch = this_launch(source, step, plan.experiment.layout.hardware.is_fused)
             metadata["launches"] = [*(run.metadata.launches if run else ()), launch]
             resumed.take_over(plan, metadata) if resumed else _create(folder, plan, metadata)
             folder.store.flush()
@@ -241,7 +241,7 @@ def _recorder(
     settings = experiment.settings
     held.enter_context(closing(plan.feed)).go_on_from(progress.step, progress.position)
     staging = staging_for(folder, held)
-    saver = (DeferringSaver if experiment.layout.hardware.under_vmap else Saver)(
+    saver = (DeferringSaver if experiment.layout.hardware.is_fused else Saver)(
         experiment.learner,
         schedule_free.eval_weights(experiment.learner, plan.feed.sample),
         plan.feed,

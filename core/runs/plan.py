@@ -197,7 +197,7 @@ class Plan:
         experiment = self.experiment
         devices = self.experiment.layout.devices
         examples = experiment.settings.batch_size
-        peak = None if experiment.layout.hardware.under_vmap else peak_of(devices[0].device_kind)
+        peak = None if experiment.layout.hardware.is_fused else peak_of(devices[0].device_kind)
         tokens = experiment.learner.model_and_task.task.tokens_per_example
         return Speeds(
             examples,

@@ -47,7 +47,9 @@ class NativeRowGroup(RowGroup):
         given = table, rows, ids, gradient.values, settings
         table, rows, changes, squares = call("update_rows", results, *given, in_place=2, rule=name)
         moved = {
-            target: LazyEMA(call("move_averages", gaps, gaps, clock, ids, changes, in_place=1), clock)
+            target: LazyEMA(
+                call("move_averages", gaps, gaps, clock, ids, changes, in_place=1), clock
+            )
             for target, (gaps, clock) in averages.items()
         }
         return table, None if state is None else rows, moved, squares

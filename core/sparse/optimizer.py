@@ -64,7 +64,9 @@ class SparseOptimizer(Optimizer):
         }
 
 
-def _probes(forward: Callable[[Weights], object], tables: Weights, reads: Mapping[str, embedding.Read]) -> dict[str, list[jax.Array]]:
+def _probes(
+    forward: Callable[[Weights], object], tables: Weights, reads: Mapping[str, embedding.Read]
+) -> dict[str, list[jax.Array]]:
     """Zeros in the shape of each lookup, found by tracing the forward pass.
 
     In that trace the model holds stand-ins while its lookups read the real tables, so any use of

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
-from trainer.core.compile.fusion import FusedStep, FusedStepper, stacked
+from trainer.core.compile.fusion import TRIALS, AllAtOnce, FusedStep, TakingTurns, stacked
 from trainer.core.compile.programs import Program
 from trainer.core.compile.strides import DynamicLoop, FixedScan, Shapes
 from trainer.core.devices.sharding import Layout
@@ -28,7 +29,9 @@ def train_fused(
 ) -> int | None:
     """Train those that have not ended, and return the signal that stopped them, if one did."""
     plan = lanes[0].plan
-    steps, shapes, feed = trace_lanes(lanes, jax.devices(plan.experiment.learner.platform))
+    steps, shapes, feed = trace_lanes(
+        lanes, jax.devices(plan.experiment.layout.devices[0].platform)
+    )
     shared = _SharedPrograms(plan.compile_other)
     runs = {}
     with ExitStack() as held:
@@ -47,7 +50,8 @@ def train_fused(
                 runs[number] = ready
         if not runs:
             return None
-        cause, _ = train(runs, lambda: FusedStepper(steps.compiled(plan.compile), shapes), feed)
+        stepper = TakingTurns if TRIALS in shapes.feed else AllAtOnce
+        cause, _ = train(runs, lambda: stepper(steps.compiled(plan.compile), shapes), feed)
     return int(cause) if cause > OUT_OF_TIME else None
 
 
@@ -58,7 +62,8 @@ def trace_lanes(
     plan = lanes[0].plan
     experiment = plan.experiment
     layout = Layout(devices[: len(lanes)])
-    count = math.ceil(len(lanes) / layout.shards) * layout.shards
+    is_cpu = experiment.learner.platform == "cpu"
+    count = layout.shards if is_cpu else math.ceil(len(lanes) / layout.shards) * layout.shards
     lanes = lanes + lanes[-1:] * (count - len(lanes))
     orders = [lane.plan.experiment.settings.order for lane in lanes]
     distinct = list(dict.fromkeys(orders))
@@ -82,8 +87,11 @@ def trace_lanes(
         )
         for name, a in feeds[0].shapes.items()
     }
+    if is_cpu:
+        batches[TRIALS] = placed(np.empty((feeds[0].capacity, count), np.int32), layout.replicated)
     shapes = Shapes(state, batches, feeds[0].capacity, layout.replicated)
-    step = FusedStep([lane.trace for lane in lanes], list(map(distinct.index, orders)))
+    cores = layout.replicated.mesh if is_cpu else None
+    step = FusedStep([lane.trace for lane in lanes], list(map(distinct.index, orders)), cores)
     return plan.trace_steps(step, shapes), shapes, StackedFeed(feeds)
 
 

@@ -92,7 +92,7 @@ def group(sweep: Sweep, trials: list[Trial]) -> list[list[Lane] | Trial]:
 def _lane(trial: Trial, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
     run = trial.run
     recipe = trial.recipe
-    layout = machine.find_layout(recipe.devices, under_vmap=True)
+    layout = machine.find_layout(recipe.devices, is_fused=True)
     experiment = build(changes.inherit(recipe, run) if run else recipe, run, layout)
     # Trials on the same data hold one copy of it, and seeds of one setting share one trace.
     content = json.dumps(

@@ -317,6 +317,38 @@ def rows_torch(folder: Path, rows: str) -> float:
     return rate(work, len(y) / 1024)
 
 
+def rows_fbgemm(folder: Path, rows: str, rule: str) -> float:
+    """FBGEMM's pooled lookup, whose backward pass updates the rows. `rule` is one of its own."""
+    import torch
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+
+    ids, y = (torch.tensor(np.load(folder / f"rows{rows}/{name}.npy")) for name in "xy")
+    place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+    table = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        [(int(rows), 16, *place)], optimizer=fbgemm.OptimType[rule], learning_rate=1e-3
+    )
+    head = torch.nn.Linear(16, 1)
+    optimizer = torch.optim.Adam(head.parameters(), fused=True)
+    ids, offsets = ids.long(), torch.arange(1025) * ids.shape[1]
+
+    def work() -> None:
+        for some_ids, some_y in zip(ids.split(1024), y.split(1024), strict=True):
+            (head(table(some_ids.view(-1), offsets))[:, 0] - some_y).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return rate(work, len(y) / 1024)
+
+
+def random_reads(folder: Path) -> float:
+    """Lines of 64 bytes a second, read at random from 2 GB by all the cores."""
+    import torch
+
+    table, read = torch.ones(2**25, 16), torch.empty(2**14, 16)
+    batches = torch.randint(len(table), (256, len(read)))
+    return rate(lambda: [torch.index_select(table, 0, ids, out=read) for ids in batches], 2**22)
+
+
 def rows_optax(folder: Path, rows: str) -> float:
     """Dense Adam on the same table, in a bare step with donated state."""
     import jax

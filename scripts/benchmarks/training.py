@@ -17,7 +17,7 @@ optimizer = { kind = "adamw", learning_rate = 1e-3 }
 targets = { ema = { kind = "ema", decay = 0.999 } }
 """
 ROWS = f"""
-run = {{ steps = 500, batch_size = 1024 }}
+run = {{ steps = 1500, batch_size = 1024 }}
 data = {{ kind = "arrays", holdout = 0 }}
 model = {{ kind = '{HERE}/plugins.py:Bags' }}
 task = {{ kind = "regression" }}
@@ -65,14 +65,14 @@ def mlp(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 def mlp_default(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     write_mlp(bench)
-    found = bench.medians(
-        {"ours": partial(bench.speed, "mlp.toml"), "hand": partial(bench.peer_figure, "mlp_jax")}
-    )
+    hand = partial(bench.peer_figure, "mlp_jax")
+    ours = partial(bench.speed, "mlp.toml")
+    found = bench.medians({"ours": ours, "hand": hand, "one": partial(hand, PJRT_NPROC="1")})
     yield (
         "MLP, at default settings",
         "a hand-written JAX loop",
         found["ours"],
-        found["hand"],
+        max(found["hand"], found["one"]),
         "steps/s",
     )
 
@@ -151,10 +151,29 @@ def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         "PyTorch SparseAdam": partial(bench.peer_figure, "rows_torch", 10**7),
         "dense Optax Adam": partial(bench.peer_figure, "rows_optax", 10**7),
         "itself on 100k rows": partial(ours, 10**5),
+        "itself without the C++ kernels": partial(ours, 10**7, "devices.kernels=jax"),
     }
     found = bench.medians({"ours": partial(ours, 10**7), **others})
     for other in others:
         yield "Row Adam, 10M x 16", other, found["ours"], found[other], "steps/s"
+
+
+def rows_adagrad(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """FBGEMM has no Adam on a CPU. Its row-wise Adagrad has the state of ours, one number a row."""
+    rule = 'optimizer.groups=[{match="table", kind="sparse_adagrad"}]'
+    ours = partial(_write_rows(bench), 10**7, rule)
+    peer = partial(bench.peer_figure, "rows_fbgemm", 10**7, "EXACT_ROWWISE_ADAGRAD")
+    found = bench.medians({"ours": ours, "fbgemm": peer})
+    yield "Row Adagrad, 10M x 16", "FBGEMM, fused", found["ours"], found["fbgemm"], "steps/s"
+
+
+def rows_limit(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """A step reads each distinct row, of one line of the cache, and its state, of three."""
+    ours = partial(_write_rows(bench), 10**7)
+    batches = np.load(bench.folder / f"rows{10**7}/x.npy").reshape(32, -1)
+    lines = 4 * np.mean([len(np.unique(ids)) for ids in batches])
+    found = bench.medians({"ours": ours, "reads": partial(bench.peer_figure, "random_reads")})
+    yield "Row Adam", "random reads", found["ours"] * lines / 1e6, found["reads"] / 1e6, "M lines/s"
 
 
 def dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:

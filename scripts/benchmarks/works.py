@@ -21,6 +21,8 @@ WORKS = {
         sweeps.fused,
         sweeps.fused_dqn,
         training.rows,
+        training.rows_adagrad,
+        training.rows_limit,
         training.rows_ema,
         training.dqn,
         training.ppo,

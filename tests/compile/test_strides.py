@@ -12,8 +12,8 @@ from scipy.special import log_softmax
 
 from trainer.config.recipe import find_recipe, read_recipe
 from trainer.core.compile.lowering import lowered
-from trainer.core.protocols.hardware import Hardware
 from trainer.core.devices import peaks, utilization
+from trainer.core.protocols.hardware import Hardware
 from trainer.core.runs.launch import make_plan
 from trainer.core.tasks.language import token_losses
 
@@ -151,7 +151,9 @@ def test_convolutions_in_a_loop_are_lowered_with_channels_last_and_stay_right(gr
     random = np.random.default_rng(0)
     pair = random.random((3, 4, 7, 5), "f"), random.random((6, 4 // groups, 3, 2), "f")
     program = lowered(
-        jax.jit(lambda p: jax.lax.fori_loop(0, 1, lambda _, p: descend(p), p)).trace(pair), Hardware(), True
+        jax.jit(lambda p: jax.lax.fori_loop(0, 1, lambda _, p: descend(p), p)).trace(pair),
+        Hardware(),
+        True,
     )
     assert set(re.findall(r"dim_numbers = (\S+ \S+ \S+ \S+)", program.as_text())) == {
         "[b, 0, 1, f]x[0,"

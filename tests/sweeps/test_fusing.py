@@ -62,7 +62,9 @@ def assert_alike(sh, fused, alone):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_fused_trial_is_the_trial_alone(sh, case):
+def test_a_fused_trial_is_the_trial_alone(sh, case, gpu_programs):
+    if case in ("a table", "dqn"):  # These run under vmap, and the others take turns.
+        gpu_programs()
     recipe, words = CASES[case]
     ended = sh("sweep", recipe, *words, *STEPS, "--seeds", 2, "--fuse", "--dir", "fused", "--json")
     assert "Group 1: 4 trials as one program" in ended.err
