@@ -93,7 +93,7 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     if shown := _media(best.folder.media):
         whose = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
         parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
-    if best.progress and best.recipe.get("task", {}).get("kind") != "language":
+    if best.progress and not best.metadata.tokens_per_step:
         parts += diagnose(best.folder.path)
     parts += ["<h2>Curves</h2>", *_trouble(best) * (len(runs) == 1)]
     parts += [f'<div class="charts">{"".join(curves)}</div>', *_layers(best)]

@@ -7,7 +7,12 @@ from typing import Any
 from jax.extend import core
 
 # cuDNN's attention stands for two products going forward and four going back.
-_ATTENTION = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 4}
+_ATTENTION = {
+    "trainer_attend": 2,
+    "trainer_attend_backward": 4,
+    "dot_product_attention_fwd_wrapper": 2,
+    "dot_product_attention_bwd_wrapper": 4,
+}
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,8 @@ def _is_repeated(equation: Any) -> bool:
 
 
 def _operations(equation: Any) -> float:
-    name = equation.primitive.name
     params = equation.params
+    name = params.get("target_name", equation.primitive.name)
     shapes: Any = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
     if name == "dot_general":
         summed = math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])

@@ -1,6 +1,7 @@
 """Optax's `adam` and `adamw`, with the same state, in one pass over each weight."""
 
 from collections.abc import Mapping
+from inspect import signature
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ def with_kernel(factory: Any, rule: Any, rate: Any, arguments: Mapping[str, Any]
     others = [value for name, value in arguments.items() if name not in _TAKEN]
     if factory not in (optax.adam, optax.adamw) or any(others):
         return rule
+    defaults = {name: each.default for name, each in signature(factory).parameters.items()}
+    arguments = {**defaults, **arguments}
 
     def update(grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
         moments, *rest = state

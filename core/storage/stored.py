@@ -20,7 +20,6 @@ from trainer.core.protocols.model import HostWeights
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.metadata import Metadata
-from trainer.core.storage.store import Store
 from trainer.core.storage.weights import read_weights
 
 Step = int | str | None
@@ -160,15 +159,21 @@ class FoundWeights(NamedTuple):
 def weights_at(source: str, weights: str | None) -> FoundWeights:
     """The weights of a file, a run or `RUN:TARGET`."""
     path, colon, name = source.rpartition(":")
-    if not colon or "/" in name or (not as_url(source) and Store(user_path(source)).exists()):
+    if not colon or "/" in name or (not as_url(source) and user_path(source).exists()):
         path = source
         name = ""
-    if Store(Path(path)).is_file() or path.endswith(".safetensors"):
+    if path.endswith(".safetensors") or _is_file(path):
         arrays = read_safetensors(Path(path))
         return FoundWeights(arrays, None, lora_scale_in(Path(path), arrays))
     run = StoredRun.open(path)
     names = {name: each.names for name, each in run.metadata.parameters.items()}
     return FoundWeights(run.weights(name or weights or "model")[1], names, run.lora_scale)
+
+
+def _is_file(path: str) -> bool:
+    with suppress(OSError):  # Opening it as a run then says what is wrong with it.
+        return Path(path).is_file()
+    return False
 
 
 def lora_scale_in(file: Path, names: Iterable[str]) -> float | None:

@@ -44,7 +44,7 @@ for name, count, mesh in (
         },
         "task": {"kind": "language"},
         "optimizer": {"kind": "sgd"},
-        "devices": {"count": count, "mesh": mesh, "sharding": "fsdp"},
+        "devices": {"count": count, "mesh": mesh, "sharding": "fsdp", "kernels": "jax"},
     }
     plan = make_plan(recipe_from(recipe, {}))
     found[name] = {"step": work(plan.steps.programs[0])}

@@ -21,7 +21,8 @@ ON = "run", "r.toml", "--dry-run", "--on", "h100"
 
 def wide(sh, **run):
     """Its activations take far more memory than its weights."""
-    sh.recipe(run={"batch_size": 512, "steps": 2, **run}, model={"hidden": [2048]}, eval=None)
+    tables = {"model": {"hidden": [2048]}, "eval": None, "devices": {"kernels": "jax"}}
+    sh.recipe(run={"batch_size": 512, "steps": 2, **run}, **tables)
 
 
 def needs(sh, microbatches):

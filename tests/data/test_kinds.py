@@ -88,7 +88,7 @@ def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
     Path("chats.jsonl").write_text('{"prompt": "a", "completion": "b"}')
     Path("rows.py").write_text(
         "def rows(): return [([n / 9] * 4, n % 3) for n in range(100)]\n"
-        "def length(completions): return list(map(len, completions))"
+        "def length(prompts, completions): return list(map(len, completions))"
     )
     np.save("ids.npy", np.arange(999, dtype=np.uint16) % 99)
     for n in range(20):

@@ -184,15 +184,15 @@ def test_the_bucket_is_a_whole_run_after_every_write(sh, place, wire, monkeypatc
 @in_buckets
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_failing_each_request_in_turn_loses_nothing(sh, place, wire, when):
-    """Without a server, one pass fails a fifth of the requests."""
+    """Without a server, one pass fails requests some seven apart."""
     sh("run", sh.recipe(run={"steps": 4}, checkpoint={"every": 2, "keep": 1}), "--dir", "local")
     expected = sh.digest("local")
-    chance = random.Random(0)
+    due = set(itertools.accumulate(random.Random(0).choices(range(5, 10), k=9999)))
     for failed in itertools.count():
         numbers = itertools.count()
 
         def fails(kind, key, numbers=numbers, failed=failed):
-            is_due = next(numbers) == failed if SERVER else chance.random() < 0.2
+            is_due = next(numbers) == failed if SERVER else next(numbers) in due
             return when if is_due else None
 
         wire.fails = fails

@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from trainer.core.compile.strides import DynamicLoop
 from trainer.core.loop.saving import DeferringSaver, Saver
 
 RATES = "optimizer.learning_rate=0.01,0.03"
@@ -135,6 +137,23 @@ def test_a_crash_in_a_fused_sweep_is_noted_and_costs_no_trial_its_steps(sh):
     runs = sh.json("ls", "s")["runs"]
     assert [(run["status"], run["error"]) for run in runs] == [("failed", "the logger broke")] * 2
     assert [run["step"] for run in runs] == [10, 10]
+
+
+def test_a_trial_that_has_ended_takes_no_more_turns(sh, monkeypatch):
+    calls = []
+    compiled = DynamicLoop.compiled
+
+    def counting(loop, compile):
+        advance = compiled(loop, compile)
+        return lambda *given: calls.append(given[-1]) or advance(*given)
+
+    monkeypatch.setattr(DynamicLoop, "compiled", counting)
+    devices = jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda platform=None: devices)
+    sh.recipe(eval={"every": 2, "metric": "loss", "patience": 1})
+    sh("sweep", "r.toml", "optimizer.learning_rate=0.0,0.02", "--fuse", "--dir", "s")
+    assert [run["step"] for run in sh.json("ls", "s")["runs"]] == [4, 20]
+    assert sum(calls) == 24
 
 
 def test_lanes_spread_over_devices(sh):

@@ -142,7 +142,7 @@ class Mirror:
             steps = sorted(order.step_of(name) or 0 for name in names if order.is_manifest(name))
             needed = [*order.needed_steps(names, self.root.joinpath), *steps[-_KEPT_HERE:]]
             for name in filter(order.is_bulk, names):
-                is_old = order.step_of(name) not in (None, *needed)
+                is_old = order.step_of(name) in set(steps) - set(needed)
                 if is_old or name.startswith(("snapshots/", "discarded/")):
                     entry = Entry(_stamp(self.root / name), source=name)
                     if not self.is_new(name, entry):
