@@ -33,10 +33,7 @@ from trainer.config.schema import Recipe  # noqa: E402
 from trainer.core.compile import hlo  # noqa: E402
 from trainer.core.compile.gpus import KINDS  # noqa: E402
 from trainer.core.devices.sharding import Layout  # noqa: E402
-from trainer.core.runs.plan import (  # noqa: E402
-    Plan,
-    build,
-)
+from trainer.core.runs.plan import Plan, build  # noqa: E402
 from trainer.core.sweeps.fusing import trace_lanes  # noqa: E402
 from trainer.core.sweeps.grouping import Lane, trace_step  # noqa: E402
 
@@ -54,9 +51,17 @@ FEATURES: dict[str, dict[str, Any]] = {
     "fusion": {},
     "odd": {},
     "scan": {"model.scan": True},
+    "skip": {"run.on_spike": "skip"},
+    "schedules": {
+        "schedules": [{"key": "optimizer.weight_decay", "points": [[0, 0.0], [100, 0.1]]}],
+        "params.layer_decay": {"rate": 0.9, "layers": r"blocks/(\d+)"},
+        "optimizer.kind": "adamw",
+    },
+    "mixture": {},
 }
-# A trial that is itself spread over devices is never fused, and pairs of answers are not packed.
-APART = [{"fusion", "fsdp"}, {"fusion", "mesh"}, {"dpo", "packing"}]
+# A trial that is itself spread over devices is never fused, nor is a mixture, and pairs of answers
+# are not packed.
+APART = [{"fusion", "fsdp"}, {"fusion", "mesh"}, {"dpo", "packing"}, {"fusion", "mixture"}]
 LARGE, FEWEST = 0.01, 2**20  # A large product's share of the arithmetic, and its operations.
 # Every copy of a table needs the rows that all devices looked up, so this cannot be otherwise.
 GATHERS_ROWS = ("clicks",)
@@ -71,7 +76,8 @@ def covering() -> list[tuple[str, ...]]:
     def pairs(chosen: tuple[str, ...]) -> set[Any]:
         return set(itertools.combinations([(name, name in chosen) for name in FEATURES], 2))
 
-    sets = (c for n in range(len(FEATURES) + 1) for c in itertools.combinations(FEATURES, n))
+    draws = np.random.default_rng(0).random((4096, len(FEATURES))) < 0.5
+    sets = (tuple(itertools.compress(FEATURES, draw)) for draw in draws)
     possible = {c: pairs(c) for c in sets if not any(apart <= set(c) for apart in APART)}
     left, cases = set().union(*possible.values()), []
     while left:
@@ -98,6 +104,8 @@ def language_recipe(features: list[str], count: int) -> Recipe:
         "optimizer": {"clip_norm": 1.0},
         "eval": {"batch_size": batch},
     }
+    if "mixture" in features:
+        raw["data"] = {"sources": [raw["data"] | {"name": name} for name in "ab"]}
     overrides = {key: value for name in features for key, value in FEATURES[name].items()}
     if "mesh" in features and count > 1:
         overrides["devices.mesh"] = {"data": count // 4, "model": 4}

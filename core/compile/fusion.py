@@ -108,7 +108,7 @@ class TakingTurns:
         turns = []
         for first in range(0, len(runs), lanes):
             trials = np.resize(runs[first : first + lanes], lanes).tolist()
-            whole = jax.tree.map(lambda *arrays: np.stack(arrays), *(states[n] for n in trials))
+            whole = jax.tree.map(_side_by_side, *(states[n] for n in trials))
             whole = jax.device_put(whole._replace(step=whole.step[0]), self._shardings)
             feed: PyTree = batches | {TRIALS: np.full((len(is_logged), lanes), trials, np.int32)}
             turns.append((trials, *self._advance(whole, feed, is_logged, count)))
@@ -170,6 +170,12 @@ def stacked(state: TrainState, lanes: int) -> TrainState:
     """A state with this one in every lane."""
     whole = jax.tree.map(lambda a: jnp.broadcast_to(a, (lanes, *a.shape)), state)
     return whole._replace(step=state.step)
+
+
+def _side_by_side(*arrays: jax.Array) -> PyTree:
+    """NumPy is far quicker at this than JAX, but cannot hold random keys."""
+    is_key = jnp.issubdtype(arrays[0].dtype, jax.dtypes.prng_key)
+    return jnp.stack(arrays) if is_key else np.stack(arrays)
 
 
 def _metrics_of(metrics: StepMetrics, lane: int) -> StepMetrics:

@@ -44,7 +44,7 @@ def first_operation(function: Callable[..., PyTree], *arguments: PyTree) -> dict
     frame = frame or next((f for f in frames if _is_in(f, _BUILT_INS)), None)
     names = " ".join(str(equation.source_info.name_stack) for equation in blame)
     return {
-        "name": blame[0].primitive.name,
+        "name": blame[0].params.get("target_name", blame[0].primitive.name),
         "in_gradient": "transpose" in names,
         "file": frame and frame.file_name,
         "line": frame and frame.line_num,

@@ -45,7 +45,8 @@ def scorer_of(
         source = kind.read(path, schema)
         data = replace(data, parts={}, sets={})
     task = task or resolved.build_task(schema)
-    resolved = replace(resolved, recipe=on_fewer_devices(resolved.recipe))
+    as_trained = resolved.recipe.with_defaults({"devices.kernels": "jax"})  # Before format 3.
+    resolved = replace(resolved, recipe=on_fewer_devices(as_trained))
     model_and_task, layout = build_model_and_task(
         resolved, schema.spec, task, machine.find_layout(resolved.recipe.devices)
     )

@@ -1,6 +1,7 @@
 """What counts as a spike, and the test inside the step that leaves a bad update out."""
 
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 
 import jax
@@ -79,3 +80,11 @@ class Guard:
             "streak": jnp.where(continues, memory["streak"] + 1, 0),
         }
         return is_applied, is_spike, memory
+
+
+def kept_sound(applied: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
+    """The `new` carry if its step was applied and put no NaN into it, and else the `old` one."""
+    for before, after in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+        if jnp.issubdtype(after.dtype, jnp.inexact):
+            applied &= ~(jnp.isnan(after) & ~jnp.isnan(before)).any()
+    return jax.tree.map(partial(jax.lax.select, applied), new, old)

@@ -19,7 +19,8 @@ Statistics = dict[str, dict[str, PyTree]]
 def look_at_step(learner: Learner, state: TrainState, batch: Batch) -> tuple[PyTree, Statistics]:
     """The next step's losses, and for each parameter the norms that the log has of them all.
 
-    `dead` is the share of a parameter's units, along its last axis, with no gradient at all.
+    `dead` is the share of a parameter's units, along its last axis, with no gradient at all. A
+    loss that sits this step out is measured too, but the losses after it see no change.
     """
     state, batch, key = learner.prepare(learner.rollouts.in_step(state, batch), batch)
     losses = {}
@@ -28,19 +29,25 @@ def look_at_step(learner: Learner, state: TrainState, batch: Batch) -> tuple[PyT
         grads, result = learner.gradient(objective, batch, keys.named(key, objective.prefix), state)
         context = UpdateContext(result.loss.mean, True, learner.platform)
         update = objective.optimizer.update(grads, state, context)
-        before = state.params
-        state = update.state
         losses[f"{objective.prefix}loss"] = result.metrics["loss"].mean
         for name, gradient in grads.items():
             values = jnp.atleast_1d(jax.tree.leaves(gradient)[-1])
             statistics[name] = {
                 "grad_norm": gradient_norm({name: gradient}),
                 "update_norm": jnp.sqrt(sum_of_squares(update.changes[name])),
-                "weight_norm": jnp.sqrt(sum_of_squares(state.params[name])),
-                "start_norm": jnp.sqrt(sum_of_squares(before[name])),
+                "weight_norm": jnp.sqrt(sum_of_squares(update.state.params[name])),
+                "start_norm": jnp.sqrt(sum_of_squares(state.params[name])),
                 "dead": (values == 0).all(axis=range(values.ndim - 1)).mean(),
             }
+        moved = update.state._replace(buffers=state.buffers | result.buffers)
+        state = _if_due(objective.every, state, moved)
     return losses, statistics
+
+
+def _if_due(period: int, state: TrainState, moved: TrainState) -> TrainState:
+    if period == 1:
+        return moved
+    return jax.lax.cond((state.step + 1) % period == 0, lambda: moved, lambda: state)
 
 
 def results_of_step(learner: Learner, state: TrainState, batch: Batch) -> list[PyTree]:

@@ -14,7 +14,7 @@ import optax
 from trainer.core.learner import keys
 from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.gradients import Forward, differentiate
-from trainer.core.learner.guard import Guard
+from trainer.core.learner.guard import Guard, kept_sound
 from trainer.core.learner.metrics import StepMetrics, combine, measure
 from trainer.core.learner.optimizer import Gradients, Optimizer, UpdateContext, gradient_norm
 from trainer.core.learner.rollouts import Rollouts
@@ -108,7 +108,7 @@ class Learner:
         applied: jax.Array | bool = True
         if self.guard:
             applied = metrics.finite
-            state = state._replace(carry=_kept_sound(applied, state.carry, old_carry))
+            state = state._replace(carry=kept_sound(applied, state.carry, old_carry))
         targets = {
             name: target.advance(state.targets[name], state.weights, number, applied, self.platform)
             for name, target in self.targets.items()
@@ -159,14 +159,6 @@ class Learner:
         rate = objective.optimizer.rate(state.step)
         state, metrics = measure(objective.prefix, grads, result, update, context, rate, is_logged)
         return state, metrics._replace(spiked=spiked)
-
-
-def _kept_sound(applied: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
-    """The `new` carry if its step was applied and put no NaN into it, and else the `old` one."""
-    for before, after in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
-        if jnp.issubdtype(after.dtype, jnp.inexact):
-            applied &= ~(jnp.isnan(after) & ~jnp.isnan(before)).any()
-    return jax.tree.map(partial(jax.lax.select, applied), new, old)
 
 
 def _every(

@@ -17,8 +17,8 @@ from trainer.core.devices.sharding import Layout
 from trainer.core.protocols.data import Arrays, Batches, Dataset, Origin
 from trainer.core.protocols.spec import Batch, DataSpec, Json, batch_of
 
-_CHUNK_BYTES = 8 * 2**20
-_CHUNK_STEPS = 512
+_CHUNK_BYTES = 16 * 2**20
+_CHUNK_STEPS = 1024
 
 
 class Feed:

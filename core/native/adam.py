@@ -15,10 +15,11 @@ _TAKEN = {"b1", "b2", "eps", "eps_root", "weight_decay"}
 
 def with_kernel(factory: Any, rule: Any, rate: Any, arguments: Mapping[str, Any]) -> Any:
     """The `rule` that `factory` made from these `arguments`, quicker if the kernel can do it."""
-    others = [value for name, value in arguments.items() if name not in _TAKEN]
-    if factory not in (optax.adam, optax.adamw) or any(others):
+    if factory not in (optax.adam, optax.adamw):
         return rule
     defaults = {name: each.default for name, each in signature(factory).parameters.items()}
+    if any(arguments[name] is not defaults[name] for name in arguments.keys() - _TAKEN):
+        return rule
     arguments = {**defaults, **arguments}
 
     def update(grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:

@@ -67,7 +67,9 @@ def _differentiated(operands: Any, tangents: Any, kernel: Kernel) -> Any:
     return jax.jvp(partial(_tangent_in_jax, kernel=kernel), tuple(operands), tangents)
 
 
-def _mapped(_: Any, operands: Any, axes: Any, kernel: Kernel) -> tuple[jax.Array, int]:
+def _mapped(_: Any, operands: Any, axes: Any, kernel: Kernel) -> tuple[jax.Array, int | None]:
+    if all(axis is None for axis in axes):
+        return _tangent.bind(*operands, kernel=kernel), None
     return jax.vmap(partial(_tangent_in_jax, kernel=kernel), tuple(axes))(*operands), 0
 
 

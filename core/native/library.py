@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from trainer.core.host import notices
+
 _KERNELS = (
     *("gather_rows", "merge_rows", "update_rows", "move_averages"),
     *("attend", "attend_backward", "adam_step", "threefry"),
@@ -19,9 +21,13 @@ def _library() -> ctypes.CDLL | None:
     spec = find_spec("trainer.core.native._kernels")
     if spec is None:
         return None
-    library = ctypes.CDLL(spec.origin)
-    for name in _KERNELS:
-        handler = jax.ffi.pycapsule(getattr(library, name))
+    try:
+        library = ctypes.CDLL(spec.origin)
+        handlers = {name: jax.ffi.pycapsule(getattr(library, name)) for name in _KERNELS}
+    except (OSError, AttributeError) as error:
+        notices.warn(f"The C++ kernels cannot be loaded ({error}). Install trainer again.")
+        return None
+    for name, handler in handlers.items():
         jax.ffi.register_ffi_target(f"trainer_{name}", handler, platform="cpu")
     return library
 

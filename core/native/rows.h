@@ -3,7 +3,9 @@
 constexpr int64_t kAhead = 12;
 constexpr int32_t kPadding = INT32_MAX;
 
-inline void prefetch(const Lookups& lookups, int64_t place, const float* array, int64_t width) {
+// Unless it is inlined, GCC finds that it has no effect, and drops the calls.
+[[gnu::always_inline]] inline void prefetch(const Lookups& lookups, int64_t place,
+                                            const float* array, int64_t width) {
   if (width == 0 || !lookups.has(place)) return;
   const float* row = array + lookups.ids[place] * width;
   for (int64_t at = 0; at < width; at += 16) __builtin_prefetch(row + at);

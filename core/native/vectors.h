@@ -48,6 +48,16 @@ struct View {
   View transposed() const { return {data, across, down}; }
 };
 
+// These lanes of the two vectors, taken end to end.
+template <size_t... lane>
+inline Floats picked(Floats first, Floats second) {
+#ifdef __clang__
+  return __builtin_shufflevector(first, second, lane...);
+#else
+  return __builtin_shuffle(first, second, Words{lane...});
+#endif
+}
+
 // Transposes a square. Each round interleaves the rows of its upper half with those of its lower.
 template <size_t... lane>
 inline void transpose_square(View from, View to, std::index_sequence<lane...>) {
@@ -58,8 +68,8 @@ inline void transpose_square(View from, View to, std::index_sequence<lane...>) {
 #pragma GCC unroll 8
     for (int i = 0; i < kLanes / 2; ++i) {
       const Floats upper = old[i], lower = old[i + kLanes / 2];
-      rows[2 * i] = __builtin_shufflevector(upper, lower, lane / 2 + lane % 2 * kLanes...);
-      rows[2 * i + 1] = __builtin_shufflevector(upper, lower, (lane + kLanes) / 2 + lane % 2 * kLanes...);
+      rows[2 * i] = picked<lane / 2 + lane % 2 * kLanes...>(upper, lower);
+      rows[2 * i + 1] = picked<(lane + kLanes) / 2 + lane % 2 * kLanes...>(upper, lower);
     }
   }
   ((at(to.row(lane)) = rows[lane]), ...);

@@ -180,9 +180,9 @@ class Plan:
 
     def compile(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
         learner = self.experiment.learner
-        return compile_steps(
-            program, learner.platform, by_rows=bool(learner.optimizer.partly_updated)
-        )
+        by_rows = bool(learner.optimizer.partly_updated)
+        is_native = self.experiment.layout.hardware.native
+        return compile_steps(program, learner.platform, by_rows and not is_native)
 
     @property
     def frozen(self) -> list[str]:

@@ -161,6 +161,7 @@ def test_attention_has_every_other_derivative_and_passes_a_nan_on():
             jax.grad(lambda q: (jax.grad(size)(q) ** 2).sum())(q),
             jax.grad(lambda many: jax.vmap(size)(many).sum())(many),
             jax.vmap(jax.grad(size))(many),
+            jax.grad(lambda q: jax.vmap(lambda scale: scale * size(q))(jnp.ones(2)).sum())(q),
             size(q.at[0, 1, 0, 0].set(jnp.nan)),
         )
 
@@ -187,6 +188,12 @@ def adam_inputs():
 
 def test_adam():
     assert_agree(partial(adam_steps, True), partial(adam_steps, False), adam_inputs())
+
+
+@pytest.mark.parametrize("given", [{"mask": False}, {"nesterov": True}, {"mu_dtype": "bfloat16"}])
+def test_other_kinds_of_adam_are_left_to_optax(given):
+    rule = optax.adamw(0.1, **given)
+    assert adam.with_kernel(optax.adamw, rule, 0.1, given) is rule
 
 
 @pytest.mark.parametrize("in_loop", [False, True])

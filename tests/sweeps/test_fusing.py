@@ -156,6 +156,20 @@ def test_a_trial_that_has_ended_takes_no_more_turns(sh, monkeypatch):
     assert sum(calls) == 24
 
 
+def test_a_carry_may_hold_a_random_key(sh):
+    Path("own.py").write_text(
+        "import jax\n"
+        "class Noisy:\n"
+        "    def init(self, key): return key\n"
+        "    def prepare(self, carry, batch): return jax.random.fold_in(carry, 1), batch\n"
+        "    def loss(self, model, batch, carry):\n"
+        "        return (model(batch['x']) - jax.random.normal(carry)) ** 2\n"
+    )
+    sh("sweep", sh.recipe(task={"kind": "own.py:Noisy"}), "--seeds", 2, "--fuse", "--dir", "s")
+    sh("run", "r.toml", "--set", "run.seed=1")
+    assert_alike(sh, max(Path("s").glob("*seed=*")), "runs/r")
+
+
 def test_lanes_spread_over_devices(sh):
     command = [
         sys.executable,

@@ -1,4 +1,4 @@
-"""Run folders of format 2, each stopped at step 3 of 6. They are never made again."""
+"""Run folders of formats 2 and 3, each stopped at step 3 of 6. They are never made again."""
 
 import json
 import shutil
@@ -10,17 +10,21 @@ import pytest
 
 from trainer.core.data.table import words
 
-FOLDERS = Path(__file__).parents[1] / "format-2"
-EXPECTED = json.loads((FOLDERS / "expected.json").read_text())
+FOLDERS = Path(__file__).parents[1]
+EXPECTED = {
+    f"{folder}/{name}": expected
+    for folder in ("format-2", "format-3")
+    for name, expected in json.loads((FOLDERS / folder / "expected.json").read_text()).items()
+}
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
-    shutil.copytree(FOLDERS, "old")
-    run, expected = f"old/{name}", EXPECTED[name]
+    shutil.copytree((FOLDERS / name).parent, "old")
+    run, expected = f"old/{Path(name).name}", EXPECTED[name]
     assert sh.json("inspect", run, "--verify")["digest"] == expected["digest"]
-    key = expected.get("key", "data.path")
-    moved = [f"--set={key}=old/{expected['data']}"] if "data" in expected else []
+    keys = expected.get("key", "data.path").split()
+    moved = [f"--set={key}=old/{expected['data']}" for key in keys if "data" in expected]
     rounding = expected.get("tolerance", 0)  # For bfloat16.
     scores = sh.json("eval", run, *moved)
     losses = {key: scores[key] for key in expected["loss"]}
@@ -31,7 +35,7 @@ def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
 
 
 def test_a_fused_sweep_ranks_as_it_did(sh):
-    rows = sh.json("compare", FOLDERS / "sweep")["rows"]
+    rows = sh.json("compare", FOLDERS / "format-2/sweep")["rows"]
     assert [row["values"] for row in rows] == [[0.7073035836219788], [0.851159143447876]]
 
 
