@@ -1,4 +1,4 @@
-"""Run folders of formats 2 and 3, each stopped at step 3 of 6. They are never made again."""
+"""Run folders of formats 2 and 3, each stopped before its end. They are never made again."""
 
 import json
 import shutil
@@ -29,7 +29,7 @@ def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
     scores = sh.json("eval", run, *moved)
     losses = {key: scores[key] for key in expected["loss"]}
     assert losses == pytest.approx(expected["loss"], rounding or 1e-4)
-    assert sh.json("resume", run, *moved)["step"] == 6
+    assert sh.json("resume", run, *moved)["step"] == expected.get("steps", 6)
     for record, then in zip(sh.history(run), expected["history"], strict=True):
         assert all(record[k] == (v and pytest.approx(v, rounding or 1e-3)) for k, v in then.items())
 

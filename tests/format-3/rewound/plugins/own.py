@@ -2,7 +2,7 @@
 
 
 def fails_once(model, batch, step):
-    return (model(batch["x"]) ** 2).mean() / (step != 1)
+    return (model(batch["x"]) ** 2).mean() / (step != 10)
 
 
 def first_letter(prompts, completions):
