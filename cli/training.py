@@ -86,7 +86,8 @@ def show_outcome(result: Result) -> None:
     if best := result["best"]:
         text.say(f"Best {best['metric']}: {number(best['value'])} at step {best['step']:,}.")
     if skipped := [each["skip_steps"] for each in result["rewinds"]]:
-        text.say(f"It went back {len(skipped)} time(s), and skipped the steps {skipped}.")
+        stretches = ", ".join(f"{first:,} to {last:,}" for first, last in skipped)
+        text.say(f"Rewinding has left out the steps {stretches}.")
     if "heldout" in result:
         _show_heldout(result["heldout"])
     if result["doubts"]:

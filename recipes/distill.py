@@ -14,7 +14,7 @@ def loss(
     """The KL divergence from the teacher, with the plain cross-entropy beside it."""
     logits = model(batch["x"])
     theirs = targets["teacher"](batch["x"])[..., : logits.shape[-1]]
-    divergence = optax.kl_divergence_with_log_targets(
+    divergence = optax.losses.kl_divergence_with_log_targets(
         jax.nn.log_softmax(logits / temperature), jax.nn.log_softmax(theirs / temperature)
     )
     entropy = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])

@@ -31,9 +31,9 @@ QUESTIONS = [
 
 
 def exact(prompts: list[str], completions: list[str], answer: list[str]) -> list[float]:
-    """Half for the right sum anywhere in the answer, and half for giving it before any word."""
-    pairs = zip(answer, completions, strict=True)
-    return [(right in given) / 2 + given.strip().startswith(right) / 2 for right, given in pairs]
+    """0 without the right sum. With it, the fewer characters come before it the better."""
+    places = (given.find(right) for right, given in zip(answer, completions, strict=True))
+    return [10 / (10 + place) if place >= 0 else 0 for place in places]
 
 
 def recipe_in(folder: Path, **tables: dict) -> dict:
@@ -42,13 +42,13 @@ def recipe_in(folder: Path, **tables: dict) -> dict:
     system = {"system": "Be brief."}
     (folder / "sums.jsonl").write_text("\n".join(json.dumps(r | system) for r in records))
     return {
-        "run": {"steps": 30, "batch_size": 2},
+        "run": {"steps": 24, "batch_size": 2},
         "data": {"path": str(folder / "sums.jsonl"), "holdout": 1 / 3},
         "model": {"kind": "llama", "pretrained": MODEL},
-        "task": {"kind": "grpo", "reward": "check_rollouts:exact", "tokens": 4},
-        "optimizer": {"kind": "adamw", "learning_rate": 5e-4, "clip_norm": 1.0},
+        "task": {"kind": "grpo", "reward": "check_rollouts:exact", "tokens": 12},
+        "optimizer": {"kind": "adamw", "learning_rate": 1e-3, "clip_norm": 1.0},
         "eval": {"batch_size": 16},
-        "log": {"every": 5},
+        "log": {"every": 2},
     } | tables
 
 

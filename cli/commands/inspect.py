@@ -35,7 +35,7 @@ def show(result: Result) -> None:
         pairs += [
             ("step", f"{result['step']:,} of {result['steps']:,}"),
             ("best", "-" if best is None else f"{number(result['best_value'])} at step {best:,}"),
-            ("size", f"{size_text(result['bytes'])}, format {result['format']}"),
+            ("checkpoint", f"{size_text(result['bytes'])}, format {result['format']}"),
             (
                 "written by",
                 f"{result['devices']} x {result['device_kind']}, {text.versions(result)}",

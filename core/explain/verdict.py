@@ -132,7 +132,10 @@ def _high_rate(ordinary: Look, looks: list[Look]) -> Verdict:
         f"their size, and the loss of an ordinary batch went from {ordinary.loss:.4g} to "
         f"{looks[-1].control:.4g}. No example stands out as the cause."
     )
-    advice = "Lower optimizer.learning_rate. A warm-up and optimizer.clip_norm help too."
+    advice = (
+        "Lower optimizer.learning_rate or, if a schedule has raised it here, that schedule. A "
+        "warm-up and optimizer.clip_norm help too."
+    )
     return Verdict("rate", finding, advice)
 
 

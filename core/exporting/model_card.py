@@ -17,13 +17,18 @@ def model_card(run: StoredRun, step: int, weights: str, pipeline: str) -> str:
     base = recipe["model"].get("pretrained")
     header = {"library_name": "transformers", "pipeline_tag": pipeline}
     header |= {"base_model": base} if base and not Path(base).is_absolute() else {}
+    rewound = [[each.first, each.last] for each in run.metadata.rewinds if each.first <= step]
+    if rewound:  # So that the recipe gives these weights.
+        recipe["run"]["skip_steps"] = [*recipe["run"].get("skip_steps", ()), *rewound]
+    parent = run.metadata.parent
+    forked = f" It was forked from another run at step {parent.step:,}." if parent else ""
     text = recipe_text(_without_folders(recipe))
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
         "---\n",
-        f"Trained with `trainer` for {step:,} steps. These are the weights `{weights}`.\n",
+        f"Trained with `trainer` for {step:,} steps.{forked} These are the weights `{weights}`.\n",
         "```python",
         "from transformers import pipeline\n",
         f'model = pipeline("{pipeline}", model="path/to/this/folder")',

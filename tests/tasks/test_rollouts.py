@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
 
 import trainer
+from trainer.config.recipe import SHIPPED
 from trainer.core.models.llama import Llama
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.weights import read_copy
@@ -159,7 +160,6 @@ def test_the_loss_of_grpo():
 
 
 def test_a_pretrained_teacher_needs_no_run_and_no_files_afterwards(sh):
-    Path("own.py").write_text(OWN)
     Path("t.txt").write_text("abcdefgh\n" * 9)
     data = {"kind": "text", "path": "t.txt", "holdout": 0, "context": 8}
     sh(
@@ -170,7 +170,8 @@ def test_a_pretrained_teacher_needs_no_run_and_no_files_afterwards(sh):
     )
     sh("export", "t", "--format", "transformers", "--out", "published")
     teacher = {"kind": "frozen", "model": {"kind": "gpt", "pretrained": "published"}}
-    sh.recipe(data=data, model=TINY, task={"kind": "own.py:loss"}, targets={"teacher": teacher})
+    task = {"kind": f"{SHIPPED}/distill.py:loss"}
+    sh.recipe(data=data, model=TINY, task=task, targets={"teacher": teacher})
     sh("run", "r.toml", "--stop-at", 2)
     Path("published/model.safetensors").unlink()
     sh("run", "r.toml", "--resume")

@@ -55,7 +55,10 @@ class Lease:
                     "to end, or stop it."
                 )
             if first is None:
-                notices.say(f"Waiting to see whether the last writer of {self._place} is alive.")
+                notices.say(
+                    f"Waiting up to {json.loads(seen or '{}').get('seconds', self._term):g} s to "
+                    f"see whether the last writer of {self._place} is alive."
+                )
             first = seen
             time.sleep(self._term / 30)
         repeated(self._check_conditions)

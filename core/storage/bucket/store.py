@@ -293,12 +293,13 @@ def _keep_what_was_killed(left: Store) -> None:
     """Only the furthest, so that a job which is killed again and again does not fill the disk."""
     kept = left.parent / "killed"
     step = order.latest_step(left.files())
-    if step > order.latest_step(kept.files()):
+    if step > max(order.latest_step(kept.files()), 0):
         kept.discard()
         left.move_to(kept)
         notices.say(
-            f"A killed writer had not uploaded its step {step:,}, which is in {kept}. "
-            f"{_HOW_TO_KEEP.format(kept)}"
+            f"A killed writer had not uploaded its step {step:,}, which is in {kept}. This run "
+            "goes on from what the bucket has, and once it is past that step you may delete the "
+            f"folder. {_HOW_TO_KEEP.format(kept)}"
         )
 
 
