@@ -161,7 +161,7 @@ def test_a_carry_may_hold_a_random_key(sh):
         "import jax\n"
         "class Noisy:\n"
         "    def init(self, key): return key\n"
-        "    def prepare(self, carry, batch): return jax.random.fold_in(carry, 1), batch\n"
+        "    def prepare(self, key, batch, model): return jax.random.fold_in(key, 1), batch\n"
         "    def loss(self, model, batch, carry):\n"
         "        return (model(batch['x']) - jax.random.normal(carry)) ** 2\n"
     )
