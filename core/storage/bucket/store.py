@@ -59,7 +59,9 @@ class BucketStore(Store):
         return sorted({key.rpartition("/")[2] for key in keys} - {LEASE})
 
     def folders(self) -> list[str]:
-        return sorted(key.rpartition("/")[2] for key in self._bucket.children(self._key)[1])
+        """Some servers go on listing a folder whose files have all gone."""
+        keys = self._bucket.children(self._key)[1]
+        return sorted(key.rpartition("/")[2] for key in keys if any(self._bucket.children(key)))
 
     def committed(self, manifest: str) -> list[str]:
         if self._writer:
