@@ -1,5 +1,8 @@
 """Taking a run's files back to an earlier step, for a resume, a fork or a rewind."""
 
+from contextlib import suppress
+
+from trainer.core.storage.checkpoint import MANIFEST, DamagedError
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.history import read_history, read_records, write_history
 from trainer.core.storage.media import media_at, media_steps
@@ -41,10 +44,11 @@ def complete_rewind(folder: RunFolder) -> None:
     aside = RunFolder((folder.discarded / len(metadata.rewinds)).path)
     step = recorded = rewind.to or 0
     if rewind.to is not None:
-        recorded = last_recorded(step, folder.open(step).progress["pending"])
+        with suppress(DamagedError):  # A resume then goes on from the checkpoint before it.
+            recorded = last_recorded(step, folder.open(step).progress["pending"])
     for later in reversed(folder.steps()):
         if later > metadata.last_step_to_keep:
-            (folder.checkpoints / later).move_to(aside.checkpoints / later)
+            _set_aside(folder.checkpoints / later, aside.checkpoints / later)
     for file in (folder.history, folder.layers, folder.spikes):
         if not (aside.store / file.name).exists():
             file.copy_to(aside.store / file.name)
@@ -56,6 +60,15 @@ def complete_rewind(folder: RunFolder) -> None:
     done = rewind.model_copy(update={"done": True})
     folder.update_metadata(rewinds=[*metadata.rewinds[:-1], done])
     folder.store.milestone()
+
+
+def _set_aside(checkpoint: Store, place: Store) -> None:
+    """A bucket moves by copying and then deleting, so after a kill both may be there in part."""
+    if place.exists() and not (checkpoint / MANIFEST).exists():
+        checkpoint.delete()
+    else:
+        place.delete()
+        checkpoint.move_to(place)
 
 
 def _shown(folder: RunFolder, step: int, recorded: int) -> dict[Store, bool]:

@@ -5,6 +5,7 @@ scripts/check_buckets.py starts a server, and names its bucket in TRAINER_TEST_B
 
 import itertools
 import json
+import math
 import os
 import random
 import threading
@@ -174,9 +175,16 @@ def test_the_bucket_is_a_whole_run_after_every_write(sh, place, wire, monkeypatc
         whole = [s for s in folder.steps() if (folder.checkpoints / s / "checkpoint.json").exists()]
         assert whole or not has_saved
         has_saved = bool(whole)
+        if whole and (target := folder.read_metadata().last_step_to_keep) < math.inf:
+            assert target in whole
+            rewinding = number
         for step in (s for s in whole if s <= folder.read_metadata().last_step_to_keep):
             assert not folder.history_fault(folder.open(step).verify())
-    for number in range(0, len(states), 1 if SERVER else len(states) // 4):
+    RunFolder(Path(str(rewinding))).store.copy_to(store_at(Path("lost")))
+    lost = RunFolder(Path("lost"))
+    (lost.checkpoints / lost.read_metadata().last_step_to_keep / "checkpoint.json").delete()
+    some = {rewinding, *range(0, len(states), 1 if SERVER else len(states) // 3)}
+    for number in ["lost", *sorted(some)]:
         sh("run", "r.toml", "--dir", number, "--resume")
         assert sh.digest(number) == expected
 

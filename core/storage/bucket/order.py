@@ -53,8 +53,8 @@ def upload_order(names: Collection[str], needed: list[int]) -> list[list[str]]:
     stages = [
         shared,
         *(stage for step in needed for stage in checkpoint(step)),
-        [_METADATA] * (_METADATA in names),
         *(stage for step in sorted(others) for stage in checkpoint(step)),
+        [_METADATA] * (_METADATA in names),  # It may name any of them, as where a rewind goes.
         later,
     ]
     return [stage for stage in stages if stage]
