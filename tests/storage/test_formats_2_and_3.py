@@ -31,7 +31,10 @@ def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
     assert losses == pytest.approx(expected["loss"], rounding or 1e-4)
     assert sh.json("resume", run, *moved)["step"] == expected.get("steps", 6)
     for record, then in zip(sh.history(run), expected["history"], strict=True):
-        assert all(record[k] == (v and pytest.approx(v, rounding or 1e-3)) for k, v in then.items())
+        # GRPO's first loss on a rollout is 0 but for rounding.
+        for key, value in then.items():
+            wanted = None if value is None else pytest.approx(value, rounding or 1e-3, 1e-6)
+            assert record[key] == wanted
 
 
 def test_a_fused_sweep_ranks_as_it_did(sh):
