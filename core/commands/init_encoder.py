@@ -56,19 +56,20 @@ def draft_pictures(folder: str, out: Path, overrides: Mapping[str, Any]) -> dict
             "This trains from scratch. With trainer[torch], init drafts a pretrained model."
         )
         raw["model"] = {"kind": "resnet"}
-    return _draft(raw, out, overrides)
+    return _draft(raw, out, overrides, has_pictures=True)
 
 
 def draft_text(
     data: Mapping[str, Any], task: str, out: Path, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
     raw = {"run": {}, "data": {"kind": "table", **data}, "task": {"kind": task}}
-    return _draft(
-        raw | {"model": {"kind": "transformers", "pretrained": TEXT_MODEL}}, out, overrides
-    )
+    raw["model"] = {"kind": "transformers", "pretrained": TEXT_MODEL}
+    return _draft(raw, out, overrides, has_pictures=False)
 
 
-def _draft(raw: dict[str, Any], out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _draft(
+    raw: dict[str, Any], out: Path, overrides: Mapping[str, Any], has_pictures: bool
+) -> dict[str, Any]:
     def changed(changes: Mapping[str, Any]) -> dict[str, Any]:
         paths = {f"data.{key}": raw["data"][key] for key in raw["data"] if key.endswith("path")}
         return apply_overrides(apply_overrides(raw, paths | dict(changes)), overrides)
@@ -88,7 +89,6 @@ def _draft(raw: dict[str, Any], out: Path, overrides: Mapping[str, Any]) -> dict
         with in_recipe(Path("init")):
             operations = _operations(trial)
     rows = len(trial.data.train or ())
-    has_pictures = "augment" in raw
     affordable = _CPU_OPERATIONS / operations if is_cpu else math.inf
     # A text encoder's frozen features are poor, so it is better trained on part of the data.
     is_frozen = has_pictures and (rows < _FEW or affordable / 3 < _FEWEST_STEPS * _BATCH)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-# cuDNN's attention stands for two products going forward and four going back.
+# An attention kernel, ours or cuDNN's, stands for two products going forward and four going back.
 _ATTENTION = {
     "trainer_attend": 2,
     "trainer_attend_backward": 4,

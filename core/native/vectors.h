@@ -36,7 +36,7 @@ inline int64_t rounded_up(int64_t count, int64_t unit) { return (count + unit - 
 // The first place from here that begins a line of the cache.
 inline float* on_a_line(float* data) { return data + -reinterpret_cast<uintptr_t>(data) % 64 / 4; }
 
-// A view of part of a matrix. Only the left factor of a product may have `across` other than 1.
+// A view of part of a matrix. Only a left factor or the source of a copy may be transposed.
 struct View {
   float* data;
   int64_t down, across = 1;

@@ -46,7 +46,7 @@ def test_a_loss_may_map_the_mlp_over_examples_with_categories(sh):
 def test_a_nan_in_the_data_is_not_blamed_on_the_learning_rate(sh):
     np.savez("a.npz", x=np.where(np.arange(100)[:, None] == 17, np.nan, PIXELS), y=LABELS)
     err = sh("run", sh.recipe(data={"path": "a.npz", "holdout": 0, "shuffle": False}), status=1).err
-    assert "step 3" in err and "'x' at position 0" in err and "learning_rate" not in err
+    assert "step 3" in err and "holds NaN in 'x'" in err and "learning_rate" not in err
 
 
 def test_predict_explains_that_it_needs_x(sh):
