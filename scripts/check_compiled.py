@@ -2,8 +2,9 @@
 
     python scripts/check_compiled.py [NAME]...
 
-It needs the `cuda` extra, and no GPU. Each case's steps and evaluations are compiled for one H100,
-for eight and for sixteen, with a batch that grows with the devices. It checks three things:
+It needs the `cuda` extra, and no GPU. With the `torch` extra it takes a `transformers` model too.
+Each case's steps and evaluations are compiled for one H100, for eight and for sixteen, with a batch
+that grows with the devices. It checks three things:
 
 - A bfloat16 model has no large float32 product.
 - Each of eight devices does as much arithmetic as the one does alone.
@@ -19,6 +20,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
+from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -112,6 +114,23 @@ def language_recipe(features: list[str], count: int) -> Recipe:
     return recipe_from(raw, overrides)
 
 
+def transformers_recipe(precision: str, count: int) -> Recipe:
+    """The same Llama as a PyTorch module."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=512,
+        intermediate_size=1024,
+        num_hidden_layers=2,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained("llama")
+    model = {"kind": "transformers", "pretrained": str(Path("llama").absolute())}
+    return language_recipe([], count).with_values({"model": model, "run.precision": precision})
+
+
 def shipped_recipe(name: str, precision: str, count: int) -> Recipe:
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 20_000)
     overrides = {"data.path": "text.txt"} if name.startswith(("shakespeare", "distill")) else {}
@@ -169,6 +188,8 @@ def check(case: str) -> list[str]:
     first, *rest = words = case.split()
     if first == "llama":
         make = partial(language_recipe, rest)
+    elif first == "transformers":
+        make = partial(transformers_recipe, *rest)
     else:
         make = partial(shipped_recipe, first, *rest)
     warnings.simplefilter("ignore")
@@ -184,6 +205,8 @@ def check(case: str) -> list[str]:
 
 def main() -> None:
     names = sorted(path.stem for path in SHIPPED.glob("*.toml"))
+    if find_spec("torchax"):
+        names.append("transformers")
     cases = [" ".join(("llama", *features)) for features in covering()]
     cases += [f"{name} {precision}" for name in names for precision in ("float32", "bfloat16")]
     cases = [case for case in cases if set(sys.argv[1:]) <= set(case.split())]

@@ -1,4 +1,4 @@
-"""Features in pairs, each pair through a stop, a resume, a fork, an evaluation and an export.
+"""Features in pairs, each pair through a stop, a fork, a replay, a cooldown and an export.
 
 A new feature joins by a line in FEATURES. Every feature is drawn at least once; PAIRS=all takes
 every pair, and PAIRS=N draws with another seed.
@@ -10,6 +10,7 @@ import random
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tomli_w
 from numpy.testing import assert_array_equal
@@ -18,12 +19,26 @@ from obstore.store import MemoryStore
 from trainer.config.overrides import apply_overrides
 from trainer.core.storage.bucket import client
 
-TEXT = {"data": {"kind": "text", "path": "t.txt"}, "task.kind": "language", "data.context": 4}
+GPT = {"kind": "gpt", "layers": 1, "heads": 1, "width": 4}
+LLAMA = {"kind": "llama", "layers": 2, "heads": 1, "width": 4, "scan": True}
+TEXT = {"kind": "text", "path": "t.txt", "context": 4}
+IDS = {"kind": "tokens", "path": "ids.npy", "context": 4, "tokenizer": "bytes"}
+TEXTS = {"sources": [TEXT | {"name": "a", "tokenizer": "bytes"}, IDS | {"name": "b"}]}
+LANGUAGE = {"task": {"kind": "language"}, "model": GPT}
+MODULE = {"kind": f"{Path(__file__).parent}/pytorch/modules.py:Net"}
 ROWS = {"kind": "stream", "source": {"kind": "own.py:rows"}, "eval_examples": 20}
 BLOBS_ALONE = {"kind": "arrays", "path": "blobs.npz", "balance": True}
 BLOBS = {"name": "a", "path": "blobs.npz"}
 FEATURES = {
-    "language": TEXT | {"model": {"kind": "gpt", "layers": 1, "heads": 1, "width": 4}},
+    "language": LANGUAGE | {"data": TEXT},
+    "tokens": LANGUAGE | {"data": IDS, "run.steps": None, "run.tokens": 6 * 8 * 4},
+    "scanned mixture": LANGUAGE | {"data": TEXTS, "model": LLAMA},
+    "grpo": {
+        "data": {"kind": "prompts", "path": "p.jsonl", "tokenizer": "characters"},
+        "model": GPT | {"context": 8},
+        "task": {"kind": "grpo", "reward": "own.py:reward", "generations": 2, "tokens": 2},
+    },
+    "pytorch": {"model": MODULE},
     "table": {"data": {"kind": "table", "path": "t.csv", "label": "y", "hashed": {"id": 1001}}},
     "stream": {"data": ROWS},
     "ema": {"targets.ema": {"kind": "ema", "decay": 0.5}, "eval.weights": "ema"},
@@ -32,6 +47,8 @@ FEATURES = {
     "freezing": {"params.freeze": ["bias"]},
     "bfloat16": {"run.precision": "bfloat16"},
     "microbatches": {"run.microbatches": 2},
+    "auto microbatches": {"run.microbatches": "auto"},
+    "layer decay": {"params.layer_decay": {"rate": 0.5, "layers": r"(\d+)/"}},
     "skipping": {"run.on_nonfinite": "skip"},
     "skip spikes": {"run.on_spike": "skip"},
     "skip steps": {"run.on_spike": "rewind", "run.skip_steps": [[3, 4]], "log.layers": 2},
@@ -67,6 +84,7 @@ class Pooled:
     def collect(self, carry, model, key): return carry / 2 + jax.random.normal(key)
     def loss(self, model, batch, carry):
         return (model(batch["x"], **{n: batch[n] for n in ["ids"] if n in batch}) - carry) ** 2
+def reward(prompts, completions): return [each.count("1") for each in completions]
 def swap(batch, key): return batch | {"x": jax.random.permutation(key, batch["x"])}
 """
 
@@ -75,7 +93,7 @@ def drawn():
     every = [
         p
         for p in itertools.combinations(FEATURES, 2)
-        if FEATURES[p[0]].keys().isdisjoint(FEATURES[p[1]]) and p != ("language", "rollouts")
+        if FEATURES[p[0]].keys().isdisjoint(FEATURES[p[1]])
     ]
     if (seed := os.environ.get("PAIRS", "0")) == "all":
         return every
@@ -89,11 +107,15 @@ def drawn():
 
 @pytest.mark.parametrize("pair", drawn(), ids=" + ".join)
 def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair, monkeypatch):
+    if "pytorch" in pair:
+        pytest.importorskip("torchax")
     memory = MemoryStore()
     monkeypatch.setattr(client, "connect", lambda url: memory)
     parts = "s3://b/parts" if "bucket" in pair else "parts"
     Path("own.py").write_text(OWN)
     Path("t.txt").write_text("abcdefg\n" * 20)
+    np.save("ids.npy", np.arange(160) % 7)
+    Path("p.jsonl").write_text("".join(f'{{"prompt": "{n}="}}\n' for n in range(10, 50)))
     Path("t.csv").write_text("a,id,y\n" + "".join(f"{n},u{n % 7},{n % 2}\n" for n in range(50)))
     sh.recipe(run={"steps": 6}, optimizer={"kind": "sgd"}, log={"every": 2})
     keys = FEATURES[pair[0]] | FEATURES[pair[1]]
@@ -114,3 +136,6 @@ def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair, monkeypatch)
     expected = sh.weights("whole")
     for name, array in sh.weights("fork").items():
         assert_array_equal(array, expected[name])
+    assert sh.json("explain", "whole", "--step", 6)["reproduced"]
+    sh("resume", parts, "--dir", "cooled", "--cooldown", 2)
+    assert sh.history("cooled")[-1]["step"] == 5

@@ -42,14 +42,15 @@ def command(
     ] = None,
 ) -> Any:
     """Generate text from a language model, or run one of a run's hooks."""
-    from trainer.core.commands.sample import Request, sample_hook, sample_text
+    from trainer.core.commands.sample import Question, sample_hook, sample_text
+    from trainer.core.inference.completing import Drawing
 
     if hook is not None and out is not None:
         return sample_hook(run, hook, parse_overrides(set), seed, weights, step, out)
     if hook is not None or out or set:
         raise InputError("--hook and --out go together, and --set goes with them.")
-    asked = Request(prompt, tokens, temperature, top_k, top_p, seed, chat, system)
-    return sample_text(run, asked, weights, step, _stream)
+    how = Drawing(tokens, temperature, top_k, top_p, seed)
+    return sample_text(run, Question(prompt, chat, system), how, weights, step, _stream)
 
 
 def _stream(words: str) -> None:

@@ -60,7 +60,7 @@ def inherit(recipe: schema.Recipe, run: StoredRun) -> schema.Recipe:
     settled = {
         "task.kind": before.task.kind,
         "devices.platform": run.metadata.devices.get("platform"),
-        "devices.kernels": before.devices.kernels or "jax",
+        "devices.kernels": run.kernels,
     }
     if (recipe.eval.metric or "loss").removeprefix("eval/") == before.eval.metric:
         settled["eval.mode"] = before.eval.mode

@@ -193,7 +193,6 @@ def assemble(
     optimizer = optimizer_of(
         {name: group for o in objectives for name, group in o.optimizer.groups.items()}
     )
-    skips_nonfinite = recipe.run.on_nonfinite == "skip"
     tolerance = model_and_task.spike_tolerance if recipe.run.on_spike == "skip" else None
     learner = Learner(
         model_and_task,
@@ -201,7 +200,7 @@ def assemble(
         optimizer,
         targets,
         recipe.run.microbatch_count,
-        Guard(skips_nonfinite, tolerance) if skips_nonfinite or tolerance else None,
+        Guard(recipe.run.on_nonfinite == "skip", tolerance),
         layout.spread,
         layout.hardware.platform,
         Rollouts(model_and_task, task.updates),

@@ -22,19 +22,19 @@ from trainer.core.storage.stored import Step, StoredRun
 
 
 @dataclass(frozen=True)
-class Request:
+class Question:
     prompt: str = ""
-    tokens: int = 200
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int = 0
     chat: bool = False
     system: str | None = None
 
 
 def sample_text(
-    path: Path, asked: Request, weights: str | None, step: Step, stream: Callable[[str], None]
+    path: Path,
+    asked: Question,
+    how: Drawing,
+    weights: str | None,
+    step: Step,
+    stream: Callable[[str], None],
 ) -> dict[str, Any]:
     """The prompt continued or, in a chat, its answer. `stream` gets that text as it comes."""
     run = StoredRun.open(path)
@@ -45,7 +45,6 @@ def sample_text(
     trained, on_device = TrainedModel.load(run, weights, step)
     completer = Completer(trained, on_device)
     del on_device
-    how = Drawing(asked.tokens, asked.temperature, asked.top_k, asked.top_p, asked.seed)
     shown = [] if asked.chat else codec.encode(asked.prompt)
     stream(sent := codec.decode(shown))
     for written in completer.stream(ids, how):

@@ -45,7 +45,7 @@ def scorer_of(
         source = kind.read(path, schema)
         data = replace(data, parts={}, sets={})
     task = task or resolved.build_task(schema)
-    as_trained = resolved.recipe.with_defaults({"devices.kernels": "jax"})  # Before format 3.
+    as_trained = resolved.recipe.with_defaults({"devices.kernels": run.kernels})
     resolved = replace(resolved, recipe=on_fewer_devices(as_trained))
     model_and_task, layout = build_model_and_task(
         resolved, schema.spec, task, machine.find_layout(resolved.recipe.devices)

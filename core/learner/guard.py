@@ -1,12 +1,19 @@
 """What counts as a spike, and the test inside the step that leaves a bad update out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from trainer.core.learner.gradients import Forward
+from trainer.core.learner.optimizer import Gradients, gradient_norm
+from trainer.core.learner.state import TrainState
+from trainer.core.parameters.network import Weights
 from trainer.core.protocols.spec import PyTree
 
 WINDOW = 128
@@ -37,9 +44,17 @@ def _summary(recent: PyTree, xp: ModuleType) -> tuple[PyTree, PyTree, PyTree]:
     return quantiles[..., 0], quantiles[..., 1] - quantiles[..., 0], count
 
 
+class Verdict(NamedTuple):
+    """What becomes of one update. `buffers` are those of its forward pass, if it is applied."""
+
+    is_applied: jax.Array | bool
+    is_spike: jax.Array | None
+    buffers: Weights
+
+
 @dataclass(frozen=True)
 class Guard:
-    """Which updates are left out.
+    """Which updates are left out. If none are, the host answers a bad one when it sees the metrics.
 
     Attributes:
         tolerance: A factor on the margin of a spike, or None if spikes are trained on.
@@ -48,14 +63,44 @@ class Guard:
     skips_nonfinite: bool
     tolerance: float | None
 
-    def init(self) -> PyTree:
-        """What it remembers of one loss: rows of that loss and the gradient's norm."""
+    @property
+    def is_on(self) -> bool:
+        return self.skips_nonfinite or bool(self.tolerance)
+
+    def init(self, loss_names: Sequence[str]) -> PyTree:
+        """What it remembers of each loss: rows of that loss and the gradient's norm."""
+        return {name: self._blank() for name in loss_names} if self.is_on else None
+
+    def before_update(
+        self, state: TrainState, loss_name: str, grads: Gradients, result: Forward
+    ) -> tuple[TrainState, Verdict]:
+        """The state with what it now remembers, and the verdict on these gradients."""
+        if not self.is_on:
+            return state, Verdict(True, None, result.buffers)
+        loss = result.metrics["loss"].mean
+        is_applied, is_spike, memory = self._judge(
+            state.guard[loss_name], loss, gradient_norm(grads)
+        )
+        before = {name: state.buffers[name] for name in result.buffers}
+        buffers = optax.tree.where(is_applied, result.buffers, before)
+        state = state._replace(guard=state.guard | {loss_name: memory})
+        return state, Verdict(is_applied, is_spike, buffers)
+
+    def after_step(
+        self, state: TrainState, old_carry: PyTree, is_applied: jax.Array
+    ) -> tuple[TrainState, jax.Array | bool]:
+        """The state with a sound carry, and whether all of the step's updates were applied."""
+        if not self.is_on:
+            return state, True
+        return state._replace(carry=_kept_sound(is_applied, state.carry, old_carry)), is_applied
+
+    def _blank(self) -> PyTree:
         if self.tolerance is None:
             return None
         recent = jnp.full((WINDOW, 2), jnp.nan)
         return {"recent": recent, "first": recent[0], "streak": jnp.int32(0)}
 
-    def judge(
+    def _judge(
         self, memory: PyTree, loss: jax.Array, norm: jax.Array
     ) -> tuple[jax.Array, jax.Array | None, PyTree]:
         """Whether to apply this update, whether it is a spike, and the new memory."""
@@ -82,7 +127,7 @@ class Guard:
         return is_applied, is_spike, memory
 
 
-def kept_sound(applied: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
+def _kept_sound(applied: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
     """The `new` carry if its step was applied and put no NaN into it, and else the `old` one."""
     for before, after in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
         if jnp.issubdtype(after.dtype, jnp.inexact):

@@ -9,19 +9,18 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from trainer.core.learner import keys
 from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.gradients import Forward, differentiate
-from trainer.core.learner.guard import Guard, kept_sound
+from trainer.core.learner.guard import Guard
 from trainer.core.learner.metrics import StepMetrics, combine, measure
-from trainer.core.learner.optimizer import Gradients, Optimizer, UpdateContext, gradient_norm
+from trainer.core.learner.optimizer import Gradients, Optimizer, UpdateContext
 from trainer.core.learner.rollouts import Rollouts
 from trainer.core.learner.state import TrainState, overwritten
 from trainer.core.learner.targets import Target, when
 from trainer.core.parameters.network import Weights
-from trainer.core.protocols.spec import Batch, PyTree, definite
+from trainer.core.protocols.spec import Batch, definite
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +46,7 @@ class Learner:
     Attributes:
         optimizer: The groups of all the objectives.
         rollouts: The task's own gathering of data, if it has one.
-        guard: What leaves out an update that is not finite, or a spike. Without one every update
-            is made, and the host answers a bad one once it sees the metrics.
+        guard: What leaves out an update that is not finite or a spike, if the recipe asks for that.
         shard_batch: Splits a batch over the devices.
         platform: "cpu", "gpu" or "tpu". Some updates have a quicker form on one of them.
     """
@@ -58,7 +56,7 @@ class Learner:
     optimizer: Optimizer
     targets: Mapping[str, Target]
     microbatches: int
-    guard: Guard | None
+    guard: Guard
     shard_batch: Callable[[Batch], Batch]
     platform: str
     rollouts: Rollouts
@@ -80,12 +78,9 @@ class Learner:
         run_key = jax.random.key_data(key)
         carry = self.model_and_task.task.init(keys.key_for(run_key, keys.INIT, 0))
         optimizer = self.optimizer.init(params)
-        guard = self.first_guard()
+        guard = self.guard.init(self.loss_names)
         state = TrainState(jnp.int32(0), run_key, params, buffers, optimizer, targets, carry, guard)
         return definite(state)
-
-    def first_guard(self) -> PyTree:
-        return self.guard and {name: self.guard.init() for name in self.loss_names}
 
     def step(
         self, state: TrainState, batch: Batch, is_logged: jax.Array | bool
@@ -105,10 +100,7 @@ class Learner:
         metrics = combine(reports)
 
         # If any loss's update was skipped, the carry and the averages sit this step out.
-        applied: jax.Array | bool = True
-        if self.guard:
-            applied = metrics.finite
-            state = state._replace(carry=kept_sound(applied, state.carry, old_carry))
+        state, applied = self.guard.after_step(state, old_carry, metrics.finite)
         targets = {
             name: target.advance(state.targets[name], state.weights, number, applied, self.platform)
             for name, target in self.targets.items()
@@ -143,22 +135,13 @@ class Learner:
     ) -> tuple[TrainState, StepMetrics]:
         """One update of all that this loss trains, and of nothing else."""
         grads, result = self.gradient(objective, batch, key, state)
-
-        ok: jax.Array | bool = True
-        spiked = None
-        buffers = result.buffers
-        if self.guard:
-            name = objective.prefix + "loss"
-            loss = result.metrics["loss"].mean
-            ok, spiked, memory = self.guard.judge(state.guard[name], loss, gradient_norm(grads))
-            state = state._replace(guard=state.guard | {name: memory})
-            buffers = optax.tree.where(ok, buffers, {name: state.buffers[name] for name in buffers})
-        state = state._replace(buffers=state.buffers | buffers)
-        context = UpdateContext(result.loss.mean, ok, self.platform)
+        state, verdict = self.guard.before_update(state, f"{objective.prefix}loss", grads, result)
+        state = state._replace(buffers=state.buffers | verdict.buffers)
+        context = UpdateContext(result.loss.mean, verdict.is_applied, self.platform)
         update = objective.optimizer.update(grads, state, context)  # It holds the new state.
         rate = objective.optimizer.rate(state.step)
         state, metrics = measure(objective.prefix, grads, result, update, context, rate, is_logged)
-        return state, metrics._replace(spiked=spiked)
+        return state, metrics._replace(spiked=verdict.is_spike)
 
 
 def _every(

@@ -1,6 +1,7 @@
 """The loop on the host: take a chunk of steps, record it, evaluate, save, and see whether to stop.
 
-It drives one run, or all the trials of a fused sweep. Each has a number, a state and a recorder.
+It drives one run, or all the trials of a fused sweep. Each has a number, a state, a recorder
+and a saver.
 """
 
 import time
@@ -13,6 +14,7 @@ from trainer.core.devices.stopping import Interrupted, Stop
 from trainer.core.learner.state import TrainState
 from trainer.core.loop.chunks import Chunk, Chunks
 from trainer.core.loop.recorder import Recorder
+from trainer.core.loop.saving import Saver
 
 
 class Driver:
@@ -31,12 +33,14 @@ class Driver:
         chunks: Chunks,
         states: dict[int, TrainState],
         recorders: Mapping[int, Recorder],
+        savers: Mapping[int, Saver],
         stop: Stop,
     ) -> None:
         self.stepper = stepper
         self.chunks = chunks
         self.states = states
         self.recorders = recorders
+        self.savers = savers
         self.stop = stop
 
     def run(self) -> float:
@@ -61,7 +65,7 @@ class Driver:
     def _take_chunk(self) -> None:
         """Advance the runs that are furthest behind. Trials may stand at different steps."""
         began = time.monotonic()
-        steps = {run: self.recorders[run].progress.step for run in self.states}
+        steps = {run: self.recorders[run].step for run in self.states}
         chunk = self.chunks.after(min(steps.values()))
         training = {}
         for run in (run for run in steps if steps[run] == chunk.start):
@@ -106,17 +110,18 @@ class Driver:
         """Evaluate, save or end the run, as its step calls for."""
         state = self.states[run]
         recorder = self.recorders[run]
+        saver = self.savers[run]
         if recorder.owes_evaluation:
             if recorder.is_at_last_step:
-                recorder.saver.save(state)  # So that a crash in this evaluation costs no steps.
+                saver.save(state)  # So that a crash in this evaluation costs no steps.
             event = recorder.evaluate(state, self.stop)
-            if recorder.progress.best_step == event.step:
-                recorder.saver.save_best(state)
+            if recorder.is_at_best_step:
+                saver.save_best(state)
             recorder.announce(event)
         if recorder.is_over:
             self._save_and_end(run)
-        elif recorder.saver.is_due():
-            recorder.saver.save(state)
+        elif saver.is_due():
+            saver.save(state)
 
     def _save_and_end(self, run: int) -> None:
         self.recorders[run].finish(self.states.pop(run))
@@ -128,7 +133,7 @@ class Driver:
             yield
         except DivergedError as error:
             self.states.pop(run, None)
-            if earlier := self.recorders[run].watch.rewind(error):
+            if earlier := self.recorders[run].rewind(error):
                 self.states[run] = earlier
             else:
                 self.recorders[run].abandon(error)
@@ -136,6 +141,6 @@ class Driver:
     def _complete_saves(self) -> None:
         """If an error such as a logger's has cut runs short, save them. Then wait for all saves."""
         for run, state in self.states.items():
-            self.recorders[run].saver.rescue(state)
-        for recorder in self.recorders.values():
-            recorder.saver.settle()  # No save may outlive the lock on its folder.
+            self.savers[run].rescue(state)
+        for saver in self.savers.values():
+            saver.settle()  # No save may outlive the lock on its folder.

@@ -20,7 +20,7 @@ class Fault(DivergedError):
 
 def sound_steps(learner: Learner, metrics: StepMetrics) -> int:
     """How many steps came before the first that was not finite, or failed a check."""
-    good = metrics.finite | bool(learner.guard and learner.guard.skips_nonfinite)
+    good = metrics.finite | learner.guard.skips_nonfinite
     if metrics.spiked is not None:
         good = good | metrics.spiked
     for results in metrics.checks.values():

@@ -65,25 +65,38 @@ class Recorder:
         self._layers: list[Record] = []
 
     @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def edges(self) -> list[int]:
+        """The steps at which a chunk must end for this run."""
+        return [self.step, *self.watch.skips.edges]
+
+    @property
     def owes_evaluation(self) -> bool:
         return bool(self.progress.pending and self.scorer)
 
     @property
     def is_at_last_step(self) -> bool:
-        return self.progress.step == self._cadence.steps
+        return self.step == self._cadence.steps
+
+    @property
+    def is_at_best_step(self) -> bool:
+        return self.step == self.progress.best_step
 
     @property
     def is_over(self) -> bool:
-        at_end = self.progress.step >= self._cadence.end
+        at_end = self.step >= self._cadence.end
         return at_end or self._is_pruned or self.progress.out_of_patience(self.goal)
 
     @property
     def skips_next_step(self) -> bool:
-        return self.progress.step + 1 in self.watch.skips
+        return self.step + 1 in self.watch.skips
 
     def before_chunk(self, state: TrainState, batches: Batch) -> TrainState:
         """The state with a new rollout, if one is due. The coming step's layers may be measured."""
-        step = self.progress.step
+        step = self.step
         state = self._learner.rollouts.on_host(state, step, batches)
         if self._cadence.measures_layers(step + 1):
             _, self._layers = self.probe(state, self.saver.feed.take(step, 1))
@@ -96,24 +109,24 @@ class Recorder:
         self._keep_layers()
         speeds = self.speeds(seconds_a_step)
         if fault := self.watch.first_fault(metrics):
-            sound = fault.spike.step - 1 - self.progress.step
+            sound = fault.spike.step - 1 - self.step
             self.saver.log(self.progress.absorb(metrics, is_logged[:sound], speeds))
             raise fault
         records = self._advance(state, metrics, is_logged, speeds)
         losses = {name: metrics.means(name) for name in self._learner.loss_names}
         means = {name: float(each.mean()) for name, each in losses.items() if each.size}
-        return ChunkEnded(self.progress.step, means, records)
+        return ChunkEnded(self.step, means, records)
 
     def skip(self, state: TrainState, is_logged: np.ndarray) -> tuple[TrainState, ChunkEnded]:
-        if any(each.first == self.progress.step + 1 for each in self.watch.skips.rewinds):
+        if any(each.first == self.step + 1 for each in self.watch.skips.rewinds):
             self.saver.save(state)  # If the spike goes on, the next rewind has not far to go.
         state, nothing = passed_over(state, len(is_logged))
         records = self._advance(state, nothing, is_logged, {})
-        return state, ChunkEnded(self.progress.step, {}, records)
+        return state, ChunkEnded(self.step, {}, records)
 
     def evaluate(self, state: TrainState, stop: Stop) -> ChunkEnded:
         """Score the state, which moves `progress.best_step` here if it is the best so far."""
-        step = self.progress.step
+        step = self.step
         chosen = state.for_evaluation(self.evaluated, self.saver.eval_weights(state))
         metrics, media = self.scorer(chosen, stop, self.also)
         if media:
@@ -141,6 +154,10 @@ class Recorder:
             finished = self.progress.is_finished(self._cadence.steps, self.goal)
             self.folder.update_metadata(finished=finished, pruned=self._is_pruned)
         self.on_end(None)
+
+    def rewind(self, error: DivergedError) -> TrainState | None:
+        """The earlier state from which the run goes on, if it may."""
+        return self.watch.rewind(error)
 
     def abandon(self, error: DivergedError) -> None:
         """End the run with the checkpoints that it has."""
@@ -182,7 +199,7 @@ class Recorder:
 
     def _keep_snapshots(self, state: TrainState) -> None:
         """Each holds all of its target that can change, and comes before this step's checkpoint."""
-        step = self.progress.step
+        step = self.step
         for target, period in self._cadence.snapshot_every.items():
             if step % period == 0:
                 whole = overlay(state.weights, state.targets[target])

@@ -135,7 +135,7 @@ def readied(
                 held.enter_context(folder.store.locked())
             metadata = plan.experiment.metadata | {"threads": threads}
             step = resumed.progress.step if resumed else 0
-            launch = this_launch(source, step, plan.experiment.layout.hardware.is_fused)
+            launch = this_launch(source, step, plan.is_fused)
             metadata["launches"] = [*(run.metadata.launches if run else ()), launch]
             resumed.take_over(plan, metadata) if resumed else _create(folder, plan, metadata)
             folder.store.flush()
@@ -185,14 +185,15 @@ def train(
             stepper = stop.abandonable(compiling.result)
         except Interrupted as interruption:
             return interruption.cause, []
+        savers = {number: _saver(run, states[number], held) for number, run in runs.items()}
         recorders = {
-            number: _recorder(run, states[number], partial(end, number), held)
+            number: _recorder(run, savers[number], partial(end, number), held)
             for number, run in runs.items()
         }
-        cadence = recorders[min(runs)].saver.cadence
+        cadence = savers[min(runs)].cadence
         chunks = Chunks(feed, cadence, stepper.chunk_seconds, partial(_edges, recorders))
         try:
-            cause = Driver(stepper, chunks, states, recorders, stop).run()
+            cause = Driver(stepper, chunks, states, recorders, savers, stop).run()
         except InputError as error:
             # A data source can turn out to be wrong only now, when the folder has changed.
             raise RunError(*error.problems) from None
@@ -202,11 +203,7 @@ def train(
 
 
 def _edges(recorders: Mapping[int, Recorder]) -> list[int]:
-    return [
-        step
-        for each in recorders.values()
-        for step in (each.progress.step, *each.watch.skips.edges)
-    ]
+    return [step for recorder in recorders.values() for step in recorder.edges]
 
 
 def _first_state(run: Ready, stop: Stop) -> TrainState:
@@ -230,18 +227,13 @@ def _restore(run: Ready, stop: Stop, start: Checkpoint | None) -> TrainState:
     return state
 
 
-def _recorder(
-    run: Ready,
-    state: TrainState,
-    on_end: Callable[[DivergedError | None], None],
-    held: ExitStack,
-) -> Recorder:
+def _saver(run: Ready, state: TrainState, held: ExitStack) -> Saver:
     plan, folder, start, progress, controls = run
     experiment = plan.experiment
     settings = experiment.settings
     held.enter_context(closing(plan.feed)).go_on_from(progress.step, progress.position)
     staging = staging_for(folder, held)
-    saver = (DeferringSaver if experiment.layout.hardware.is_fused else Saver)(
+    saver = (DeferringSaver if plan.is_fused else Saver)(
         experiment.learner,
         schedule_free.eval_weights(experiment.learner, plan.feed.sample),
         plan.feed,
@@ -256,6 +248,16 @@ def _recorder(
     if plan.loads_weights or controls.stop_at == 0:
         held.callback(saver.settle)
         saver.write(state)
+    return saver
+
+
+def _recorder(
+    run: Ready, saver: Saver, on_end: Callable[[DivergedError | None], None], held: ExitStack
+) -> Recorder:
+    plan = run.plan
+    folder = run.folder
+    experiment = plan.experiment
+    settings = experiment.settings
     skips = Skips(settings.skip_steps, folder.read_metadata().rewinds)
     return Recorder(
         folder,
@@ -269,7 +271,7 @@ def _recorder(
         plan.speeds(),
         experiment.settings_at,
         [*map(held.enter_context, _listeners(run)), partial(_tell, run)],
-        partial(controls.should_prune, folder),
+        partial(run.controls.should_prune, folder),
         on_end,
     )
 

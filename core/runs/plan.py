@@ -62,11 +62,13 @@ class Plan:
 
     Attributes:
         shapes: The state's shapes, dtypes and shardings.
+        is_fused: Whether it is a trial of a fused sweep.
         loads_weights: Whether some of its first weights are not drawn at random.
     """
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
+        self.is_fused = experiment.layout.hardware.is_fused
         self.loads_weights = False
         self._loaded: dict[str, HostWeights] | None = None
         self._rest: Callable[[], Weights] = dict
@@ -180,9 +182,10 @@ class Plan:
 
     def compile(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
         learner = self.experiment.learner
-        by_rows = bool(learner.optimizer.partly_updated)
-        is_native = self.experiment.layout.hardware.native
-        return compile_steps(program, learner.platform, by_rows and not is_native)
+        tables = [self.shapes.params[name] for name in learner.optimizer.partly_updated]
+        if self.experiment.layout.hardware.native:  # Its kernels take the float32 tables.
+            tables = [table for table in tables if table.dtype != jnp.float32]
+        return compile_steps(program, learner.platform, by_rows=bool(tables))
 
     @property
     def frozen(self) -> list[str]:
@@ -197,7 +200,7 @@ class Plan:
         experiment = self.experiment
         devices = self.experiment.layout.devices
         examples = experiment.settings.batch_size
-        peak = None if experiment.layout.hardware.is_fused else peak_of(devices[0].device_kind)
+        peak = None if self.is_fused else peak_of(devices[0].device_kind)
         tokens = experiment.learner.model_and_task.task.tokens_per_example
         return Speeds(
             examples,
@@ -259,8 +262,8 @@ class Plan:
         wanted = to_leaves(self.shapes)
         leaves = arrays.restore(start, {n: like for n, like in wanted.items() if n in start.arrays})
         if len(leaves) < len(wanted):
-            blank = jax.jit(
-                self.experiment.learner.first_guard, out_shardings=self._shardings.guard
-            )
+            learner = self.experiment.learner
+            init = partial(learner.guard.init, learner.loss_names)
+            blank = jax.jit(init, out_shardings=self._shardings.guard)
             leaves = to_leaves(self.shapes._replace(guard=blank())) | leaves
         return from_leaves(leaves, self.shapes)

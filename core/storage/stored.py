@@ -65,6 +65,11 @@ class StoredRun:
         return read_recipe(self.source, self.overrides, self.recipe_text)
 
     @property
+    def kernels(self) -> str:
+        """Those that it trains with. Before format 3 there was only the JAX code."""
+        return self.recipe.devices.kernels or "jax"
+
+    @property
     def lora_scale(self) -> float | None:
         return lora.scale_of(self.recipe.lora) if self.recipe.lora else None
 

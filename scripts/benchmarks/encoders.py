@@ -34,8 +34,10 @@ def _compare(bench: Bench, name: str, model: str, data: str, batch: int) -> Iter
     found = bench.medians(
         {
             "ours": lambda: bench.speed("encoder.toml"),
-            "PyTorch, eager": lambda: bench.peer_figure("encoder_torch", model, batch),
-            "transformers' Trainer": lambda: bench.peer_figure("encoder_trainer", model, batch),
+            "PyTorch, eager": lambda: bench.peer_figure("encoders.encoder_torch", model, batch),
+            "transformers' Trainer": lambda: bench.peer_figure(
+                "encoders.encoder_trainer", model, batch
+            ),
         }
     )
     ours = found.pop("ours")

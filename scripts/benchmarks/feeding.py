@@ -36,7 +36,7 @@ def jpegs(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     counts = 0, machine["cores"]
     found = bench.medians(
         {f"ours/{n}": partial(ours, n) for n in counts}
-        | {f"torch/{n}": partial(bench.peer_figure, "jpegs_torch", n) for n in counts}
+        | {f"torch/{n}": partial(bench.peer_figure, "files.jpegs_torch", n) for n in counts}
     )
     best = [max(found[f"{name}/{n}"] for n in counts) for name in ("ours", "torch")]
     yield "Feeding JPEGs at 128 x 128", "PyTorch's DataLoader", *best, "images/s"

@@ -70,7 +70,7 @@ class Bench:
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         return self.process(
-            [self.peers, HERE / "peers.py", name, self.folder, *arguments],
+            [self.peers, HERE / "peers", name, self.folder, *arguments],
             **_MALLOC,
             **cache,
             **environment,

@@ -23,10 +23,11 @@ log = {{ every = 1 }}
 SAMPLE = """
 import sys, time
 from pathlib import Path
-from trainer.core.commands.sample import Request, sample_text
+from trainer.core.commands.sample import Question, sample_text
+from trainer.core.inference.completing import Drawing
 times = []
 note = lambda text: times.append(time.perf_counter())
-sample_text(Path("tuned"), Request("Once upon", int(sys.argv[1]), 0), None, None, note)
+sample_text(Path("tuned"), Question("Once upon"), Drawing(int(sys.argv[1]), 0), None, None, note)
 print((len(times) - 5) / (times[-2] - times[3]))
 """
 
@@ -61,7 +62,7 @@ def lora(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         return batch * context * steps_a_second(arrivals), ended.peak
 
     def theirs() -> tuple[float, int]:
-        ended = bench.peer("lora_peft", MODEL, dtype, batch, context)
+        ended = bench.peer("language.lora_peft", MODEL, dtype, batch, context)
         return json.loads(ended.output.splitlines()[-1]), ended.peak
 
     found, peer = bench.medians({"ours": ours, "peft": theirs}), "transformers with PEFT"
@@ -74,7 +75,7 @@ def batches(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     _store_pretrained(bench)
     prompts = [list(range(100 + n, 117 + 2 * n)) for n in range(16)]
     (bench.folder / "prompts.json").write_text(json.dumps(prompts))
-    peer = partial(bench.peer_figure, "batch_transformers", MODEL, 64)
+    peer = partial(bench.peer_figure, "language.batch_transformers", MODEL, 64)
     ours = [sys.executable, "-c", BATCH, 64]
     found = bench.medians(
         {
@@ -118,7 +119,7 @@ def sampling(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         {
             "short": partial(ours, 100),
             "long": partial(ours, 400),
-            "peer": partial(bench.peer_figure, "generate_transformers", MODEL, 100),
+            "peer": partial(bench.peer_figure, "language.generate_transformers", MODEL, 100),
         }
     )
     shutil.rmtree(bench.folder / "tuned")
@@ -146,11 +147,11 @@ def to_loss(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         return ended.seconds, json.loads(ended.output)["metrics"]["eval/loss"]
 
     def theirs(mode: str) -> tuple[float, float]:
-        ended = bench.peer("nanogpt_torch", mode, text)
+        ended = bench.peer("language.nanogpt_torch", mode, text)
         return ended.seconds, json.loads(ended.output)
 
     ours()
-    bench.peer("gpt_torch", "compiled", "float32", "4,4,128,64,65,12")
+    bench.peer("language.gpt_torch", "compiled", "float32", "4,4,128,64,65,12")
     found = bench.medians(
         {"ours": ours} | {mode: partial(theirs, mode) for mode in ("eager", "compiled")}
     )

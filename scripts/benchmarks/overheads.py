@@ -66,7 +66,7 @@ def saving(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         stall = later[0] - batch / arrivals[before, 2]
         return stall, later.sum() - after * np.median(earlier), ended.peak
 
-    found = bench.medians({"ours": ours, "orbax": partial(bench.peer_figure, "save_orbax")})
+    found = bench.medians({"ours": ours, "orbax": partial(bench.peer_figure, "files.save_orbax")})
     stall, cost, peak = found["ours"]
     their_stall, their_whole = found["orbax"]
     yield "Stall to save 100M parameters", "Orbax, in the background", stall, their_stall, "s"

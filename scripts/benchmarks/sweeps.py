@@ -37,7 +37,7 @@ def fused_dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     found = bench.medians(
         {
             "ours": partial(_sweep, bench, "cartpole", "--seeds", 16, "--fuse", *keys),
-            "rejax": lambda: bench.peer("dqn_rejax", 16, **devices).seconds,
+            "rejax": lambda: bench.peer("agents.dqn_rejax", 16, **devices).seconds,
         }
     )
     yield (

@@ -39,10 +39,10 @@ def mlp(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     """Each runs on one thread and on all, and counts with the quicker."""
     write_mlp(bench)
     peers = {
-        "a hand-written JAX loop": ("mlp_jax",),
-        "Keras, steps_per_execution=100": ("mlp_keras", 100),
-        "Keras by default": ("mlp_keras", 1),
-        "PyTorch Lightning": ("mlp_lightning",),
+        "a hand-written JAX loop": ("mlp.mlp_jax",),
+        "Keras, steps_per_execution=100": ("mlp.mlp_keras", 100),
+        "Keras by default": ("mlp.mlp_keras", 1),
+        "PyTorch Lightning": ("mlp.mlp_lightning",),
     }
     counts, contenders = sorted({1, machine["cores"]}), {}
     for count in counts:
@@ -65,7 +65,7 @@ def mlp(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 def mlp_default(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     write_mlp(bench)
-    hand = partial(bench.peer_figure, "mlp_jax")
+    hand = partial(bench.peer_figure, "mlp.mlp_jax")
     ours = partial(bench.speed, "mlp.toml")
     found = bench.medians({"ours": ours, "hand": hand, "one": partial(hand, PJRT_NPROC="1")})
     yield (
@@ -94,7 +94,9 @@ def _gpt(
     settings += ["data.path=text.txt", "data.holdout=0", "run.steps=150", "log.every=10"]
     settings += [f"run.batch_size={batch}", f"run.precision={dtype}"]
     peers = {
-        mode: partial(bench.peer_figure, "gpt_torch", mode, dtype, ",".join(map(str, shape)))
+        mode: partial(
+            bench.peer_figure, "language.gpt_torch", mode, dtype, ",".join(map(str, shape))
+        )
         for mode in modes
     }
     found = bench.medians(
@@ -148,8 +150,8 @@ def _write_rows(bench: Bench) -> Callable[..., float]:
 def rows(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     ours = _write_rows(bench)
     others = {
-        "PyTorch SparseAdam": partial(bench.peer_figure, "rows_torch", 10**7),
-        "dense Optax Adam": partial(bench.peer_figure, "rows_optax", 10**7),
+        "PyTorch SparseAdam": partial(bench.peer_figure, "rows.rows_torch", 10**7),
+        "dense Optax Adam": partial(bench.peer_figure, "rows.rows_optax", 10**7),
         "itself on 100k rows": partial(ours, 10**5),
         "itself without the C++ kernels": partial(ours, 10**7, "devices.kernels=jax"),
     }
@@ -162,7 +164,7 @@ def rows_adagrad(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     """FBGEMM has no Adam on a CPU. Its row-wise Adagrad has the state of ours, one number a row."""
     rule = 'optimizer.groups=[{match="table", kind="sparse_adagrad"}]'
     ours = partial(_write_rows(bench), 10**7, rule)
-    peer = partial(bench.peer_figure, "rows_fbgemm", 10**7, "EXACT_ROWWISE_ADAGRAD")
+    peer = partial(bench.peer_figure, "rows.rows_fbgemm", 10**7, "EXACT_ROWWISE_ADAGRAD")
     found = bench.medians({"ours": ours, "fbgemm": peer})
     yield "Row Adagrad, 10M x 16", "FBGEMM, fused", found["ours"], found["fbgemm"], "steps/s"
 
@@ -172,7 +174,7 @@ def rows_limit(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     ours = partial(_write_rows(bench), 10**7)
     batches = np.load(bench.folder / f"rows{10**7}/x.npy").reshape(32, -1)
     lines = 4 * np.mean([len(np.unique(ids)) for ids in batches])
-    found = bench.medians({"ours": ours, "reads": partial(bench.peer_figure, "random_reads")})
+    found = bench.medians({"ours": ours, "reads": partial(bench.peer_figure, "rows.random_reads")})
     yield "Row Adam", "random reads", found["ours"] * lines / 1e6, found["reads"] / 1e6, "M lines/s"
 
 
@@ -186,7 +188,7 @@ def dqn(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
         {
             "ours": lambda: bench.run("cartpole", *alike)[0].seconds,
             "shipped": lambda: bench.run("cartpole")[0].seconds,
-            "rejax": lambda: bench.peer("dqn_rejax", PJRT_NPROC="1").seconds,
+            "rejax": lambda: bench.peer("agents.dqn_rejax", PJRT_NPROC="1").seconds,
         }
     )
     yield (
@@ -215,7 +217,7 @@ def ppo(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     found = bench.medians(
         {
             "ours": lambda: bench.run("ppo")[0].seconds,
-            "rejax": lambda: bench.peer("ppo_rejax", PJRT_NPROC="1").seconds,
+            "rejax": lambda: bench.peer("agents.ppo_rejax", PJRT_NPROC="1").seconds,
         }
     )
     yield (
@@ -231,7 +233,7 @@ def sac(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     """Each trains on one thread with a warm compilation cache, and evaluates once."""
     contenders = {
         "ours": lambda: bench.run("sac", "eval.every=20000")[0].seconds,
-        "rejax": lambda: bench.peer("sac_rejax", PJRT_NPROC="1").seconds,
+        "rejax": lambda: bench.peer("agents.sac_rejax", PJRT_NPROC="1").seconds,
     }
     found = bench.medians(contenders)
     yield (

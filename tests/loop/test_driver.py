@@ -16,7 +16,7 @@ CADENCE = Cadence(steps=12, log_every=1, eval_every=4)
 
 @dataclass
 class Run:
-    """Both a recorder and its saver. A state is the number of its step."""
+    """Both a recorder and a saver. A state is the number of its step."""
 
     start: int = 0
     happens: dict = field(default_factory=dict)
@@ -25,23 +25,22 @@ class Run:
     skips_next_step: bool = False
 
     def __post_init__(self):
-        self.progress = SimpleNamespace(step=self.start, best_step=None)
-        self.saver = self.watch = self
+        self.step = self.start
         self.notes = []
 
-    is_at_last_step = is_over = property(lambda self: self.progress.step == CADENCE.steps)
+    is_at_last_step = is_over = property(lambda self: self.step == CADENCE.steps)
+    is_at_best_step = property(lambda self: self.step in self.best)
 
     def record(self, state, metrics, is_logged, seconds):
-        self.progress.step += len(is_logged)
-        assert state == self.progress.step
+        self.step += len(is_logged)
+        assert state == self.step
         self.happens.get(("record", state), int)()
         self.owes_evaluation = CADENCE.evaluates(state)
-        return self.progress
+        return self
 
     def evaluate(self, state, stop):
         self.owes_evaluation = False
-        self.progress.best_step = state if state in self.best else self.progress.best_step
-        return self.progress
+        return self
 
     def announce(self, event):
         self.happens.get(("announce", event.step), int)()
@@ -67,10 +66,11 @@ def drive(*runs, stop=None):
         return lambda: {run: (state + count, None) for run, state in states.items()}
 
     feed = SimpleNamespace(capacity=4, take=lambda step, count: reads.append(step))
-    chunks = Chunks(feed, CADENCE, 1000, lambda: [run.progress.step for run in runs])
+    chunks = Chunks(feed, CADENCE, 1000, lambda: [run.step for run in runs])
     states = {number: run.start for number, run in enumerate(runs)}
     stepper = SimpleNamespace(start=start)
-    cause = Driver(stepper, chunks, states, dict(enumerate(runs)), stop or Stop()).run()
+    numbered = dict(enumerate(runs))
+    cause = Driver(stepper, chunks, states, numbered, numbered, stop or Stop()).run()
     return cause, reads
 
 

@@ -1,0 +1,16 @@
+"""The rate of a piece of work."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+
+def rate(work: Callable[[], Any], count: float, seconds: float = 3) -> float:
+    """How many a second, where each call of `work` does `count`. The first calls warm up."""
+    work()
+    work()
+    calls, began = 0, time.perf_counter()
+    while calls < 2 or time.perf_counter() - began < seconds:
+        work()
+        calls += 1
+    return calls * count / (time.perf_counter() - began)
