@@ -20,7 +20,7 @@ from trainer.config.overrides import apply_overrides
 from trainer.core.storage.bucket import client
 
 GPT = {"kind": "gpt", "layers": 1, "heads": 1, "width": 4}
-LLAMA = {"kind": "llama", "layers": 2, "heads": 1, "width": 4, "scan": True}
+LLAMA = {"kind": "llama", "layers": 2, "heads": 1, "width": 4, "mlp_bias": True, "scan": True}
 TEXT = {"kind": "text", "path": "t.txt", "context": 4}
 IDS = {"kind": "tokens", "path": "ids.npy", "context": 4, "tokenizer": "bytes"}
 TEXTS = {"sources": [TEXT | {"name": "a", "tokenizer": "bytes"}, IDS | {"name": "b"}]}
@@ -73,7 +73,10 @@ FEATURES = {
     "dropout": {"model.dropout": 0.3},
 }
 # Pairs that cannot work, with words of the refusal.
-REFUSED = {("schedule-free", "schedules"): "unknown key"}
+REFUSED = {
+    ("schedule-free", "schedules"): "unknown key",
+    ("scanned mixture", "dropout"): "unknown key",
+}
 OWN = """
 import jax
 def rows(): return (([n / 9, n % 3], n % 3) for n in range(99))

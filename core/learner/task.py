@@ -117,6 +117,11 @@ class FullTask:
         """Whether its loss should fall. A GAN's or an agent's chases a moving goal."""
         return len(self.losses) == 1 and not isinstance(self.own, parts.HasCarry)
 
+    def promises(self, metric: str) -> bool:
+        """Whether its evaluation can be taken to give this, without tracing that."""
+        may_lack_loss = self.evaluates and not isinstance(self.own, parts.Summarizes)
+        return metric in self.modes and not (metric == "loss" and may_lack_loss)
+
     @property
     def reads_targets(self) -> bool:
         functions: list[Callable[..., object]] = [*self.losses.values()]

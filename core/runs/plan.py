@@ -98,7 +98,7 @@ class Plan:
         self.compile_other: Callable[[jax.stages.Traced], Any] = lambda traced: compile_for(
             lowered(traced, layout.hardware), layout.hardware.platform
         )
-        if settings.metric and experiment.own_metric not in learner.model_and_task.task.modes:
+        if settings.metric and not learner.model_and_task.task.promises(experiment.own_metric):
             self._check_metric(experiment.own_metric)
 
     @cached_property
@@ -159,10 +159,9 @@ class Plan:
         """Refuse a metric that the task does not declare, unless it reports it and has a mode."""
         model_and_task = self.experiment.learner.model_and_task
         if not self.experiment.hooks:  # What those return is known only once they have run.
-            known = {
-                **model_and_task.task.modes,
-                **self.lower_scoring(model_and_task).out_info.sums,
-            }
+            task = model_and_task.task
+            known = dict.fromkeys(filter(task.promises, task.modes))
+            known |= self.lower_scoring(model_and_task).out_info.sums
             if metric not in known:
                 raise RecipeError(
                     f"eval.metric: this task has no {metric!r}. It has: {listing(known)}."

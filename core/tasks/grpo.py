@@ -145,7 +145,9 @@ class GRPO:
         }
         named = zip(self._rewards, parts, strict=True) if parts[1:].size else ()
         each = {f"reward/{reward.__name__}": float(part.mean()) for reward, part in named}
-        return means | {"reward": float(totals.mean())} | each | shown
+        reward = float(totals.mean())
+        # The loss that is trained on stays near 0, so it could not rank checkpoints or runs.
+        return means | {"loss": -reward, "reward": reward} | each | shown
 
     def _texts(self, tokens: np.ndarray, is_answer: np.ndarray) -> list[str]:
         rows = zip(tokens, is_answer, strict=True)

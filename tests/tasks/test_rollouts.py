@@ -117,6 +117,7 @@ def test_grpo_resumes_shows_its_answers_and_answers_a_file(sh):
     assert sh.digest("runs/r") == sh.digest("whole")
     last = sh.history("runs/r")[-1]
     assert {"train/reward", "train/kl", "train/no_signal", "eval/reward/right"} <= set(last)
+    assert last["eval/loss"] == -last["eval/reward"]
     assert last["train/length"] == 2
     assert "(reward" in Path("runs/r/media/6/worst answers.txt").read_text()
     sh("predict", "runs/r", "p.jsonl", "--out", "a.jsonl", "--tokens", 3, "--temperature", 1)
@@ -179,3 +180,10 @@ def test_a_pretrained_teacher_needs_no_run_and_no_files_afterwards(sh):
     kept = read_copy(run.folder.open(20), "teacher")
     for name, array in sh.weights("t").items():
         assert_array_equal(kept[name], array)
+
+
+def test_patience_on_a_task_that_scores_no_loss_is_refused_before_training(sh):
+    refusal = sh("run", "ppo", "--set", "eval={every=400,patience=2}", status=2).err
+    assert "this task has no 'loss'" in refusal
+    assert "return" in refusal
+    assert not Path("runs/ppo").exists()
