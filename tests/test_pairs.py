@@ -25,7 +25,6 @@ TEXT = {"kind": "text", "path": "t.txt", "context": 4}
 IDS = {"kind": "tokens", "path": "ids.npy", "context": 4, "tokenizer": "bytes"}
 TEXTS = {"sources": [TEXT | {"name": "a", "tokenizer": "bytes"}, IDS | {"name": "b"}]}
 LANGUAGE = {"task": {"kind": "language"}, "model": GPT}
-MODULE = {"kind": f"{Path(__file__).parent}/pytorch/modules.py:Net"}
 ROWS = {"kind": "stream", "source": {"kind": "own.py:rows"}, "eval_examples": 20}
 BLOBS_ALONE = {"kind": "arrays", "path": "blobs.npz", "balance": True}
 BLOBS = {"name": "a", "path": "blobs.npz"}
@@ -38,7 +37,7 @@ FEATURES = {
         "model": GPT | {"context": 8},
         "task": {"kind": "grpo", "reward": "own.py:reward", "generations": 2, "tokens": 2},
     },
-    "pytorch": {"model": MODULE},
+    "pytorch": {"model": {"kind": "module.py:Net"}},
     "table": {"data": {"kind": "table", "path": "t.csv", "label": "y", "hashed": {"id": 1001}}},
     "stream": {"data": ROWS},
     "ema": {"targets.ema": {"kind": "ema", "decay": 0.5}, "eval.weights": "ema"},
@@ -75,6 +74,7 @@ FEATURES = {
 # Pairs that cannot work, with words of the refusal.
 REFUSED = {
     ("schedule-free", "schedules"): "unknown key",
+    ("layer decay", "schedule-free"): "cannot be scaled afterwards",
     ("scanned mixture", "dropout"): "unknown key",
 }
 OWN = """
@@ -90,13 +90,22 @@ class Pooled:
 def reward(prompts, completions): return [each.count("1") for each in completions]
 def swap(batch, key): return batch | {"x": jax.random.permutation(key, batch["x"])}
 """
+MODULE = """
+from torch import nn
+class Net(nn.Module):
+    def __init__(self, spec, dropout=0.0):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(dropout))
+        self.output = nn.Linear(4, spec.outputs)
+    def forward(self, x): return self.output(self.body(x[:, :2]))
+"""
 
 
 def drawn():
     every = [
-        p
-        for p in itertools.combinations(FEATURES, 2)
-        if FEATURES[p[0]].keys().isdisjoint(FEATURES[p[1]])
+        (one, other)
+        for one, other in itertools.combinations(FEATURES, 2)
+        if FEATURES[one].keys().isdisjoint(FEATURES[other])
     ]
     if (seed := os.environ.get("PAIRS", "0")) == "all":
         return every
@@ -116,6 +125,7 @@ def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair, monkeypatch)
     monkeypatch.setattr(client, "connect", lambda url: memory)
     parts = "s3://b/parts" if "bucket" in pair else "parts"
     Path("own.py").write_text(OWN)
+    Path("module.py").write_text(MODULE)
     Path("t.txt").write_text("abcdefg\n" * 20)
     np.save("ids.npy", np.arange(160) % 7)
     Path("p.jsonl").write_text("".join(f'{{"prompt": "{n}="}}\n' for n in range(10, 50)))
