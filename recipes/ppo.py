@@ -26,7 +26,7 @@ class Agent(nnx.Module):
                 nnx.Linear(a, b, kernel_init=nnx.initializers.orthogonal(scale), rngs=rngs)
                 for a, b, scale in sizes
             )
-            return nnx.Sequential(first, jnp.tanh, second, jnp.tanh, last)
+            return nnx.Sequential(first, jnp.tanh, second, jnp.tanh, last, jnp.float32)
 
         actions = spec.outputs or 1
         is_discrete = spec.example["action"].dtype == jnp.int32

@@ -65,8 +65,9 @@ FEATURES: dict[str, dict[str, Any]] = {
 # are not packed.
 APART = [{"fusion", "fsdp"}, {"fusion", "mesh"}, {"dpo", "packing"}, {"fusion", "mixture"}]
 LARGE, FEWEST = 0.01, 2**20  # A large product's share of the arithmetic, and its operations.
-# Every copy of a table needs the rows that all devices looked up, so this cannot be otherwise.
-GATHERS_ROWS = ("clicks",)
+# Limits that the manual states, by the words of their faults. Every copy of a table needs the rows
+# that all devices looked up, and every device holds the whole of a task's carry.
+KNOWN = {"clicks": ("sends",), "ppo": ("sends", "work"), "pendulum": ("sends", "work")}
 MORE_ARITHMETIC, MORE_SENT = 1.1, 1.2
 
 Programs = dict[str, list[hlo.Kernel]]
@@ -136,6 +137,8 @@ def shipped_recipe(name: str, precision: str, count: int) -> Recipe:
     overrides = {"data.path": "text.txt"} if name.startswith(("shakespeare", "distill")) else {}
     recipe = read_recipe(SHIPPED / f"{name}.toml", overrides | {"run.precision": precision})
     sizes = {"run.batch_size": recipe.run.batch_size * count, "eval.batch_size": 2 * count}
+    if recipe.task.kind.endswith("PPO"):  # Its batches are cut from a rollout.
+        sizes["task.envs"] = recipe.task.arguments.get("envs", 8) * count
     return recipe.with_values(sizes)
 
 
@@ -213,7 +216,8 @@ def main() -> None:
     failed = 0
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         for case, found in zip(cases, pool.map(check, cases), strict=True):
-            is_known = case.startswith(GATHERS_ROWS) and all("sends" in fault for fault in found)
+            excused = KNOWN.get(case.split()[0], ())
+            is_known = all(any(word in fault for word in excused) for fault in found)
             verdict = "ok" if not found else "known" if is_known else "FAILED"
             print(f"{verdict:<8}{case}", *found, sep="\n    ", flush=True)
             failed += verdict == "FAILED"

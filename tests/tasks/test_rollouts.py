@@ -14,8 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
 
 import trainer
-from trainer.config.recipe import SHIPPED
+from trainer.config.recipe import SHIPPED, read_recipe
 from trainer.core.models.llama import Llama
+from trainer.core.runs.plan import Plan, build
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.weights import read_copy
 from trainer.core.tasks.grpo import GRPO
@@ -187,3 +188,10 @@ def test_patience_on_a_task_that_scores_no_loss_is_refused_before_training(sh):
     assert "this task has no 'loss'" in refusal
     assert "return" in refusal
     assert not Path("runs/ppo").exists()
+
+
+@pytest.mark.parametrize("recipe", ["ppo", "pendulum"])
+def test_ppo_takes_bfloat16(sh, recipe):
+    plan = Plan(build(read_recipe(SHIPPED / f"{recipe}.toml", {"run.precision": "bfloat16"}), None))
+    assert plan.shapes.carry["rollout"]["advantage"].dtype == np.float32
+    assert plan.steps
