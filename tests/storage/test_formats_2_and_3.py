@@ -18,8 +18,10 @@ EXPECTED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*(left|Left) out:trainer.core.host.notices.TrainerWarning")
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
+    pytest.importorskip(EXPECTED[name].get("needs", "trainer"))
     shutil.copytree((FOLDERS / name).parent, "old")
     run, expected = f"old/{Path(name).name}", EXPECTED[name]
     assert sh.json("inspect", run, "--verify")["digest"] == expected["digest"]
