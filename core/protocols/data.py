@@ -77,7 +77,7 @@ class DataSchema:
     spec: DataSpec
     fingerprint: Mapping[str, str] = field(default_factory=dict)
     encoder: Mapping[str, Json] = field(default_factory=dict)
-    version: int = 3
+    version: int = 4
 
     def to_json(self) -> dict[str, Json]:
         forms = self.spec.example.items()

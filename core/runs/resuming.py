@@ -116,6 +116,8 @@ class Resumption:
             changes.report_machine(self.checkpoint, plan.origin)
         if changes.alters_training(changed) or self._has_edited_code:
             self._since = step
+        if changed and step:
+            self._earlier.append({"through": step, "recipe": self.run.recipe_text})
         changes.report(changed, self.run.recipe, experiment, step)
         if self.checkpoint:
             self._review_meaning(effect_of(changed, self.run.recipe, plan), experiment.steps)
@@ -150,7 +152,7 @@ class Resumption:
         self.progress.position = old.position if goes_on else None
         self._scored_after = self._written
         self._since = old.step
-        self._earlier = []
+        self._earlier.append({"through": old.step, "recipe": self.run.recipe_text})
 
     @property
     def is_carried(self) -> bool:
@@ -168,7 +170,6 @@ class Resumption:
                     f"{message}, and no step is left to train them. Raise run.steps too."
                 )
             notices.warn(f"{message}. The earlier checkpoints are still read with the old model.")
-            self._earlier.append({"through": progress.step, "recipe": self.run.recipe_text})
         edited = self._has_edited_code and not at_the_end
         if not (self._point.best_is_lost or effect.rescored or edited):
             return

@@ -7,7 +7,7 @@ from trainer.config.errors import InputError
 from trainer.core.host import files
 from trainer.core.storage.store import Store
 
-FORMAT = 3
+FORMAT = 4
 SEAL = "sha256"
 
 

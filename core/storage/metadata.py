@@ -27,7 +27,7 @@ class StoredParameter(_Strict):
 
 
 class Earlier(_Strict):
-    """The text of the recipe whose model the checkpoints `through` this step were trained with."""
+    """The text of the recipe with which the run trained `through` this step."""
 
     through: int
     recipe: str

@@ -73,13 +73,16 @@ class StoredRun:
     def lora_scale(self) -> float | None:
         return lora.scale_of(self.recipe.lora) if self.recipe.lora else None
 
-    def recipe_at(self, step: int) -> schema.Recipe:
-        """The recipe, with the model that the weights of this step were trained with."""
+    def recipe_in_force(self, step: int) -> schema.Recipe:
+        """The recipe with which this step was trained."""
         for earlier in self.metadata.earlier:
             if step <= earlier.through:
-                model = read_recipe(self.source, text=earlier.recipe).as_dict()["model"]
-                return self.recipe.with_values({"model": model})
+                return read_recipe(self.source, text=earlier.recipe)
         return self.recipe
+
+    def recipe_at(self, step: int) -> schema.Recipe:
+        """The recipe, with the model that the weights of this step were trained with."""
+        return self.recipe.with_values({"model": self.recipe_in_force(step).as_dict()["model"]})
 
     @cached_property
     def data_schema(self) -> DataSchema:

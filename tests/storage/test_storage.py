@@ -187,12 +187,12 @@ def test_the_leftovers_of_a_killed_start_or_save_need_no_cleaning(sh):
 
 def test_a_newer_format_is_refused_by_name(sh, stopped):
     manifest = Checkpoint.open(Store(LATEST)).manifest
-    (LATEST / "checkpoint.json").write_text(sealed(manifest | {"format": 4}))
+    (LATEST / "checkpoint.json").write_text(sealed(manifest | {"format": 5}))
     before = sh.contents("runs")
-    assert "has format 4" in sh("resume", "runs/r", status=2).err
+    assert "has format 5" in sh("resume", "runs/r", status=2).err
     assert sh.contents("runs") == before
-    RunFolder(Path("runs/r")).update_metadata(format=4)
-    assert "has format 4" in sh("inspect", "runs/r", status=2).err
+    RunFolder(Path("runs/r")).update_metadata(format=5)
+    assert "has format 5" in sh("inspect", "runs/r", status=2).err
 
 
 def test_readers_pass_over_a_damaged_best_unless_it_is_asked_for(sh):
