@@ -37,5 +37,7 @@ _COMMANDS = (
     *("run", "resume", "count-params", "init", "eval", "predict", "sample", "inspect", "export"),
     *("explain", "ls", "sweep", "compare", "report", "diff", "average", "ema", "schema", "doctor"),
 )
+_EXECUTING = ("run", "resume", "eval", "predict", "sample", "export", "explain", "sweep", "ema")
 for name in _COMMANDS:
-    app.command(name)(as_command(import_module(f"trainer.cli.commands.{name.replace('-', '_')}")))
+    module = import_module(f"trainer.cli.commands.{name.replace('-', '_')}")
+    app.command(name)(as_command(module, needs_trust=name in _EXECUTING))

@@ -10,6 +10,9 @@ Recipe = Annotated[
 ]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder, or one checkpoint inside it.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
+Trust = Annotated[
+    bool, Option("--trust", help="Agree to run code that a run folder names or holds.")
+]
 Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe. May be repeated."),

@@ -17,22 +17,23 @@ from typing import Any
 import typer
 
 from trainer.cli import process
-from trainer.cli.options import Json
+from trainer.cli.options import Json, Trust
 from trainer.cli.progress import meter
 from trainer.cli.text import tell
 from trainer.config.errors import TrainerError
 from trainer.core.host import notices
+from trainer.core.host.trust import trusting
 
 Result = dict[str, Any]
 
 
-def as_command(module: ModuleType) -> Callable[..., None]:
+def as_command(module: ModuleType, needs_trust: bool) -> Callable[..., None]:
     """The module's `command`, with --json added, its result shown and its errors explained."""
 
     @functools.wraps(module.command)
-    def perform(as_json: bool, **arguments: Any) -> None:
+    def perform(as_json: bool, trust: bool = False, **arguments: Any) -> None:
         try:
-            with _listening(), _stdout_kept_clean(as_json):
+            with _listening(), _stdout_kept_clean(as_json), trusting(trust):
                 result = _plain(module.command(**arguments))
         except TrainerError as error:
             tell(message := str(error), "error: ", "red")
@@ -47,6 +48,8 @@ def as_command(module: ModuleType) -> Callable[..., None]:
 
     flag = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json)
     parameters = [*signature(module.command).parameters.values(), flag]
+    if needs_trust:
+        parameters.append(flag.replace(name="trust", annotation=Trust))
     perform.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return perform
 

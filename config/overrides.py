@@ -10,6 +10,7 @@ from typing import Any
 
 import tomli
 
+from trainer.config import secrets
 from trainer.config.errors import InputError
 from trainer.config.places import absolute, as_url, user_path
 
@@ -104,6 +105,19 @@ def apply_overrides(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[s
     return raw
 
 
+def numbered(recipe: Mapping[str, Any], key: str) -> str:
+    """The dotted key with the number of a loss, a source or a set in place of its name."""
+    table: Any = recipe
+    parts = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    for place, part in enumerate(parts):
+        if isinstance(table, list):
+            names = [each.get("name") if isinstance(each, dict) else None for each in table]
+            parts[place] = str(names.index(part)) if part in names else part
+            table = {str(number): each for number, each in enumerate(table)}
+        table = table.get(parts[place]) if isinstance(table, dict) else None
+    return ".".join(parts)
+
+
 def _alternatives(location: tuple[str, ...]) -> set[str]:
     names = _ALTERNATIVES.get(location[:-1], set())
     return names - {location[-1]} if location[-1] in names else set()
@@ -130,7 +144,7 @@ def anchor_paths(value: Any, folder: Path, location: tuple[str, ...] = ()) -> An
         return {key: anchor_paths(item, folder, (*location, key)) for key, item in value.items()}
     if isinstance(value, list):
         return [anchor_paths(item, folder, location) for item in value]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or secrets.VARIABLE.match(value):
         return value
     if location[:2] in _LIKE_DATA:
         location = ("data", *(part for part in location[2:] if not part.isdecimal()))
@@ -142,6 +156,12 @@ def anchor_paths(value: Any, folder: Path, location: tuple[str, ...] = ()) -> An
     if location[-2:] in _PATHS_IF_PRESENT and os.path.exists(_absolute(value, folder)):
         return value if value in ("characters", "bytes") else _absolute(value, folder)
     return value
+
+
+def value_at(recipe: Any, location: Iterable[str]) -> Any:
+    for part in location:
+        recipe = recipe[int(part)] if isinstance(recipe, list) else recipe[part]
+    return recipe
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
@@ -12,8 +12,17 @@ from typing import Any
 import tomli
 
 from trainer import recipes
+from trainer.config import secrets
 from trainer.config.errors import InputError, RecipeError, listing
-from trainer.config.overrides import TOO_DEEP, anchor_paths, apply_overrides, flatten, merge, plain
+from trainer.config.overrides import (
+    TOO_DEEP,
+    anchor_paths,
+    apply_overrides,
+    flatten,
+    merge,
+    numbered,
+    plain,
+)
 from trainer.config.places import Place, as_url, user_path
 from trainer.config.schema import Recipe
 from trainer.config.validation import validate
@@ -40,19 +49,68 @@ def find_recipe(name: Place) -> Path:
 
 
 def read_recipe(
-    path: Path, overrides: Mapping[str, Any] | None = None, text: str | None = None
+    path: Path,
+    overrides: Mapping[str, Any] | None = None,
+    text: str | None = None,
+    reads_environment: bool = True,
 ) -> Recipe:
     """The recipe in `path`, or this `text` of it, overridden, checked and with absolute paths."""
     raw = _merged(_layers(path, text))
     with in_recipe(path):
-        return validate(apply_overrides(raw, overrides or {}))
+        raw = apply_overrides(raw, overrides or {})
+        recipe = _with_environment(raw) if reads_environment else validate(raw)
+        check_unscheduled(recipe, overrides or {})
+    return recipe
 
 
 def recipe_from(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
     """The recipe in a dict, whose paths are relative to the current folder."""
     layers = _with_bases(FROM_PYTHON, plain(raw, FROM_PYTHON), ())
     with in_recipe(FROM_PYTHON):
-        return validate(apply_overrides(_merged(layers), overrides))
+        recipe = _with_environment(apply_overrides(_merged(layers), overrides))
+        check_unscheduled(recipe, overrides)
+    return recipe
+
+
+def overridden(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    changed = _with_environment(apply_overrides(recipe.as_dict(), overrides)).written_as(recipe)
+    check_unscheduled(changed, overrides)
+    return changed
+
+
+def check_unscheduled(recipe: Recipe, changed: Iterable[str]) -> None:
+    """Refuse a new value for a key that follows a schedule, as it would have no effect."""
+    tables = recipe.as_dict()
+    scheduled = [numbered(tables, curve.key) for curve in recipe.schedules or ()]
+    for key in changed:
+        if (full := numbered(tables, key)) in scheduled:
+            raise RecipeError(
+                f"{key}: it follows a schedule, so a new value would have no effect. Change "
+                f"schedules.{scheduled.index(full)}.points instead."
+            )
+
+
+def _with_environment(raw: dict[str, Any]) -> Recipe:
+    """A path that a variable gives is relative to the current folder.
+
+    One that is not set stays as written, since a trained model needs few of its recipe's keys.
+    """
+    written = {}
+
+    def expanded(at: secrets.Location, text: str) -> str:
+        if not secrets.VARIABLE.search(text):
+            return text
+        value = anchor_paths(secrets.expand(text), Path.cwd(), at)
+        written[at, value] = text
+        return value
+
+    recipe = validate(secrets.map_strings(raw, expanded))
+    for (at, value), text in written.items():
+        # A choice among our own words, such as a precision, is no secret, and must stay readable.
+        with suppress(ValueError):
+            recipe.with_values({".".join(at): text})
+            recipe._written[at, value] = text
+    return recipe
 
 
 @contextmanager
@@ -86,6 +144,7 @@ def _with_bases(path: Path, raw: dict[str, Any], heirs: tuple[Path, ...]) -> lis
     for name in names if isinstance(names, list) else [names]:
         if not isinstance(name, str):
             raise InputError(f"{path}: extends: must be a path, a shipped name or a list of them.")
+        name = secrets.expand(name)
         base = user_path(path.parent / os.path.expanduser(name))
         if not base.is_file():
             base = SHIPPED / f"{name}.toml" if re.fullmatch(r"\w+", name) else base
@@ -116,6 +175,11 @@ def recipe_text(raw: Mapping[str, Any]) -> str:
     if found := re.search(r".*[\ud800-\udfff].*", text):
         raise InputError(f"{found[0].strip()}: a recipe can hold only names that are UTF-8 text.")
     return text
+
+
+def concealed(text: str) -> str:
+    """A stored recipe's text, without any secret."""
+    return recipe_text(secrets.map_strings(tomli.loads(text), secrets.conceal))
 
 
 def recipe_file_text(path: Path) -> str:

@@ -1,5 +1,6 @@
 """What a recipe may say. docs/recipe.md describes every key, and a test holds the two in step."""
 
+import hashlib
 import itertools
 import math
 import re
@@ -7,8 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    model_serializer,
+)
 
+from trainer.config import secrets
 from trainer.config.errors import listing, nearest
 
 RATE_CURVES = ("constant", "linear", "cosine", "warmup_stable_decay", "inverse_sqrt")
@@ -139,6 +149,7 @@ class Run(Table):
     tokens: Annotated[int, BeforeValidator(whole), Field(ge=1)] | None = None
     batch_size: Count = 64
     microbatches: Annotated[int | Literal["auto"], BeforeValidator(_microbatches)] = 1
+    per_microbatch: bool | None = None
     seed: Seed = 0
     precision: Literal["float32", "bfloat16"] = "float32"
     on_nonfinite: Literal["stop", "skip"] = "stop"
@@ -351,10 +362,44 @@ class Recipe(Table):
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     log: Log = Field(default_factory=Log)
     devices: Devices = Field(default_factory=Devices)
+    # For each string that came from the environment, by its place and value, how it was written.
+    _written: dict[tuple[secrets.Location, str], str] = PrivateAttr(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         """The recipe as TOML values, each table's `kind` first."""
         return _kind_first(self.model_dump(exclude_none=True))
+
+    def as_stored(self) -> dict[str, Any]:
+        """The same with no secret, and with each `${env:NAME}` as it was written."""
+
+        def stored(at: secrets.Location, text: str) -> str:
+            return secrets.conceal(at, self._written.get((at, text), text))
+
+        return secrets.map_strings(self.as_dict(), stored)
+
+    def without_secrets(self, text: str) -> str:
+        """A command or a message, without what `as_stored` leaves out of the recipe."""
+        for (_, value), written in self._written.items():
+            text = text.replace(value, written) if value else text
+        for at, value in secrets.strings_in(self.as_dict()).items():
+            for secret in secrets.secrets_in(at, value):
+                text = text.replace(secret, secrets.WITHHELD)
+        return secrets.conceal((), text)
+
+    def hashes_of_environment(self) -> dict[str, str]:
+        """By dotted key, for the values from there that decide what the run computes."""
+        tables = ("model", "task", "losses", "augment", "optimizer", "schedules", "lora", "params")
+        return {
+            ".".join(at): hashlib.sha256(ascii(value).encode()).hexdigest()
+            for at, value in self._written
+            if at[0] in tables and not (at[-1] == "pretrained" or secrets.secrets_in(at, value))
+        }
+
+    def written_as(self, *others: "Recipe") -> "Recipe":
+        """The recipe, knowing which of the `others`' strings came from the environment."""
+        for other in others:
+            self._written.update(other._written)
+        return self
 
     @property
     def rate_schedules(self) -> dict[str, Schedule]:
@@ -385,7 +430,7 @@ class Recipe(Table):
                 table[int(name)] = value
             else:
                 assign(table, name, value)
-        return Recipe.model_validate(raw)
+        return Recipe.model_validate(raw).written_as(self)
 
 
 def _kind_first(value: Any) -> Any:

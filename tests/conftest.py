@@ -79,7 +79,7 @@ class Shell:
 
     def __call__(self, *arguments, status=0):
         result = CliRunner().invoke(app, [str(a) for a in arguments], catch_exceptions=False)
-        assert result.exit_code == status, result.stderr
+        assert status in (None, result.exit_code), result.stderr
         return Ended(result.exit_code, result.stdout, result.stderr)
 
     def json(self, *arguments, status=0):

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from trainer.config import schema
+from trainer.config import schema, secrets
 from trainer.config.errors import Problems
 from trainer.config.validation import unknown_key, wrong_value
 
@@ -74,6 +74,7 @@ def bind(
         fields: The table's other keys, to be suggested for a misspelt one.
         types: Types to check in place of the annotations, by argument.
     """
+    secrets.check_given(given, table)
     problems = Problems()
     if not callable(factory):
         problems.add(f"{table}.kind", f"must name a class or a function, not {factory!r}.")
@@ -113,7 +114,9 @@ def _is_plain(parameter: inspect.Parameter) -> bool:
     default = parameter.default
     items = default if type(default) in (tuple, list) else [default]
     lied = parameter.annotation in (int, "int") and type(default) is not int
-    return all(type(item) in (bool, int, float, str) for item in items) and not lied
+    if lied or (isinstance(default, str) and secrets.secrets_in((parameter.name,), default)):
+        return False
+    return all(type(item) in (bool, int, float, str) for item in items)
 
 
 def type_of(factory: Any, parameter: inspect.Parameter, types: Mapping[str, Any]) -> Any:

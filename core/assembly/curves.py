@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError
+from trainer.config.overrides import numbered, value_at
 from trainer.core.assembly import plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.learner.curves import Curve
-from trainer.core.protocols.spec import Json
 
 _SCHEDULED = re.compile(
     r"(optimizer(\.groups\.\d+)?|task|(losses|augment)\.\d+)\.\w+"
@@ -27,6 +27,9 @@ def read_curves(recipe: schema.Recipe) -> dict[str, Curve]:
             if key in curves:
                 raise RecipeError(f"schedules.{index}.key: {table.key} has a schedule already.")
             curves[key] = _curve(table, f"schedules.{index}")
+            schedule = recipe.optimizer.schedule
+            if key.endswith(".learning_rate") and schedule and schedule.cooldown:
+                curves[key] = replace(curves[key], level_from=schedule.cooldown[0])
     problems.raise_any()
     return curves
 
@@ -65,19 +68,17 @@ def _curve(table: schema.Curve, key: str) -> Curve:
 
 
 def _numbered(recipe: schema.Recipe, key: str, where: str) -> str:
-    table: Json = recipe.as_dict()
-    *parents, name = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
-    for place, part in enumerate(parents):
-        if isinstance(table, list):
-            names = [each.get("name") for each in table]
-            parents[place] = str(names.index(part)) if part in names else part
-            table = dict(zip(map(str, range(len(table))), table, strict=True))
-        if not isinstance(table := table.get(parents[place]), dict | list):
-            raise RecipeError(f"{where}: the recipe has no table {'.'.join(parents[: place + 1])}.")
-    if not _SCHEDULED.fullmatch(numbered := ".".join([*parents, name])):
+    tables = recipe.as_dict()
+    found = numbered(tables, key)
+    *parents, _ = found.split(".")
+    try:
+        value_at(tables, parents)
+    except (LookupError, TypeError, ValueError):
+        raise RecipeError(f"{where}: the recipe has no table {'.'.join(parents)}.") from None
+    if not _SCHEDULED.fullmatch(found):
         raise RecipeError(
             f"{where}: {key} cannot follow a schedule. A float of the optimizer, a group, "
             "the task, a loss or an augmentation can, as can a target's decay and a "
             "source's weight."
         )
-    return numbered
+    return found

@@ -46,12 +46,14 @@ class Past:
     Attributes:
         schema: That which the data must still fit, if the run goes on with the data that it had.
         inherited: Otherwise, the encoder that its first weights were trained with.
+        trained_since: For each weight whose optimizer state began in a fork, that step.
     """
 
     schema: DataSchema | None = None
     inherited: Inherited | None = None
     initial_format: int = FORMAT
     seen: Seen = field(default_factory=Seen)
+    trained_since: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -128,13 +130,17 @@ class Experiment:
     def metadata(self) -> dict[str, Any]:
         """What a run folder records, so that some commands need not run the model's code."""
         learnable = [p for p in self.network.parameters if p.learnable]
-        parameters = {p.name: {"names": list(p.names), "shape": list(p.shape)} for p in learnable}
+        parameters = {
+            p.name: {"names": list(p.names), "shape": list(p.shape), "dtype": p.dtype.name}
+            for p in learnable
+        }
         paths = {each.name: each.path for each in self.recipe.eval.sets or ()}
         return {
             "steps": self.steps,
             "counted": self.counted,
             "parameters": parameters,
             "seen": self.past.seen,
+            "trained_since": dict(self.past.trained_since),
             "tokens_per_step": self.tokens_per_step,
             "eval_sets": {name: content_of(path) for name, path in paths.items()},
         }
@@ -174,6 +180,7 @@ def assemble(
             resolved.curves,
             recipe.params.layer_decay,
             layout.hardware.native,
+            past.trained_since,
         )
         # A run of format 1 has whole copies of its tables' averages, and goes on with them.
         targets = build_targets(

@@ -13,7 +13,8 @@ from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.places import Place, as_url, user_path
 from trainer.core.assembly import components
 from trainer.core.assembly.carrying import say_groups, sort_arrays
-from trainer.core.assembly.experiment import Experiment
+from trainer.core.assembly.experiment import Experiment, assemble
+from trainer.core.assembly.resolve import resolve
 from trainer.core.host import notices
 from trainer.core.host.tensors import Tensor, metadata_of, open_safetensors
 from trainer.core.parameters.lora import SCALE, A, is_adapter, merged, scale_of
@@ -51,12 +52,34 @@ def _models_weights(experiment: Experiment) -> HostWeights:
         origins = _renamed(stored, settings.rename or {})
         offered = _from_pytorch({new: stored[old] for new, old in origins.items()}, origins, wanted)
         loaded |= _take(offered, wanted, settings.path, "warm_start")
-    if loaded and (idle := [n for n in sorted(experiment.frozen) if n not in loaded]):
-        notices.warn(
-            f"{listing(idle, 4)} will stay as drawn at random, being neither loaded nor trained."
-            + (" Name such parameters in lora.train." if recipe.lora else "")
-        )
     return loaded
+
+
+def left_random(experiment: Experiment) -> set[str]:
+    """The parameters that a pretrained model or a warm start does not have."""
+    if not experiment.frozen:
+        return set()
+    with notices.hushed():
+        loaded = _models_weights(experiment)
+    return experiment.frozen - loaded.keys() if loaded else set()
+
+
+def training_too(experiment: Experiment, names: Collection[str]) -> Experiment:
+    """The experiment, in which [lora] no longer freezes these parameters that are partly random."""
+    recipe = experiment.recipe
+    if not (idle := sorted(experiment.frozen.intersection(names))):
+        return experiment
+    frozen = select(experiment.network.parameters, recipe.params.freeze, "params.freeze")
+    if not recipe.lora or frozen.intersection(idle):
+        raise RecipeError(
+            f"params.freeze: {listing(sorted(frozen.intersection(idle)), 4)} would stay as drawn "
+            "at random, being neither loaded nor trained. Leave those out of params.freeze."
+        )
+    notices.say(f"lora.train: {listing(idle, 4)} will be trained too, not being loaded.")
+    train = [*recipe.lora.train, *(f"^{re.escape(name)}$" for name in idle)]
+    with notices.hushed():
+        resolved = resolve(recipe.with_values({"lora.train": train}))
+        return assemble(resolved, experiment.past, experiment.layout)
 
 
 def _without_other_heads(
@@ -112,10 +135,10 @@ def with_teachers(recipe: schema.Recipe, is_trained: bool | None = None) -> sche
             {f"targets.{name}.{key}": value for key, value in form.items()}
         )
     is_trained = bool(recipe.warm_start) if is_trained is None else is_trained
-    return recipe.with_defaults(wished_targets(recipe) if is_trained else {})
+    return recipe.with_defaults(_wished_targets(recipe) if is_trained else {})
 
 
-def wished_targets(recipe: schema.Recipe, only: Collection[str] | None = None) -> dict[str, Any]:
+def _wished_targets(recipe: schema.Recipe) -> dict[str, Any]:
     """The targets with which a task remembers its first weights, where those have adapters.
 
     Otherwise it finds those weights by turning the adapters off.
@@ -123,8 +146,7 @@ def wished_targets(recipe: schema.Recipe, only: Collection[str] | None = None) -
     if not (recipe.lora and recipe.task.kind):
         return {}
     wishes = components.defaults_from(components.find("task", recipe.task.kind), recipe.task)
-    names = [key.removeprefix("targets.") for key in wishes if key.startswith("targets.")]
-    return {f"targets.{n}": wishes[f"targets.{n}"] for n in names if only is None or n in only}
+    return {key: value for key, value in wishes.items() if key.startswith("targets.")}
 
 
 def teachers_weights(experiment: Experiment, known: Collection[str] = ()) -> dict[str, HostWeights]:
@@ -219,7 +241,7 @@ def _has_adapters_of(weights: HostWeights, file: Path, lora: schema.Lora) -> boo
     }
     kernels = [Parameter((f"{n}kernel", f"{n}weight"), (), np.dtype("f")) for n in layers]
     return (
-        (scale is None or float(scale) == scale_of(lora))
+        (float(scale) == scale_of(lora) if scale else lora.alpha is not None)
         and all(shape[-1] == lora.rank for shape in layers.values())
         and all(any(map(kernel.matches, lora.match)) for kernel in kernels)
     )

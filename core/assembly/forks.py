@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from trainer.config import schema
@@ -30,7 +31,8 @@ def cooldown_keys(recipe: schema.Recipe, step: int, length: int) -> dict[str, An
         raise InputError(
             "--cooldown: this run is in a cooldown already. Fork the one it came from."
         )
-    keys = {f"{key}.cooldown": [step, step + length] for key in schedules}
+    keys: dict[str, Any] = {f"{key}.cooldown": [step, step + length] for key in schedules}
+    keys |= {f"{key}.steps": each.steps for key, each in schedules.items() if each.steps}
     return keys | {"run.steps": step + length}
 
 
@@ -48,7 +50,6 @@ def stale_keys(recipe: schema.Recipe, overrides: Mapping[str, Any]) -> list[str]
                 if name not in now
                 or (name in was and value in (was[name].default, _listed(was[name].default)))
             ]
-            stale += ["data.holdout", "data.split"] * (table == "data")
     return [key for key in stale if key not in overrides]
 
 
@@ -70,15 +71,16 @@ def build_fork(recipe: schema.Recipe, run: StoredRun, step: int, position: Json)
     steps = step - metadata.seen.step
     examples = metadata.seen.examples + steps * run.recipe.run.batch_size
     tokens = metadata.seen.tokens + steps * _tokens_per_step(run)
+    past = Past(initial_format=metadata.initial_format, trained_since=metadata.trained_since)
     changed = changes.differences(run.recipe, resolved.recipe)
     if not any(changes.alters_data(key, *values) for key, values in changed.items()):
         is_alike = "run.batch_size" not in changed
         seen = metadata.seen if is_alike else Seen(step=step, examples=examples, tokens=tokens)
         with suppress(DataChangedError):
-            return assemble(resolved, Past(run.data_schema, None, metadata.initial_format, seen))
+            return assemble(resolved, replace(past, schema=run.data_schema, seen=seen))
     inherited = Inherited(run.data_schema.encoder, True, "fork", step, position)
     return assemble(
-        resolved, Past(None, inherited, metadata.initial_format, Seen(step=step, tokens=tokens))
+        resolved, replace(past, inherited=inherited, seen=Seen(step=step, tokens=tokens))
     )
 
 
@@ -136,6 +138,7 @@ def _kind_of(label: str, recipe: schema.Recipe) -> str:
     name = label.rpartition("/")[2]
     if name.endswith("_tables"):
         return "sparse_adam"
+    name = name.partition("@")[0]
     group = None if name == "main" else recipe.optimizer.groups[int(name.removeprefix("group"))]
     kind = (group and group.kind) or recipe.optimizer.kind
     return _SAME_STATE.get(kind, kind.rpartition("/")[2])

@@ -113,6 +113,7 @@ def build_optimizer(
     curves: Mapping[str, Curve] | None = None,
     layer_decay: schema.LayerDecay | None = None,
     native: bool = False,
+    trained_since: Mapping[str, int] | None = None,
 ) -> Optimizer:
     problems = Problems()
     curves = dict(curves or {})
@@ -136,19 +137,34 @@ def build_optimizer(
             matched = select(learnable, [group.match], f"{rule.key}.match")
             members = [p for p in trained if p.name in matched]
             trained = [p for p in trained if p.name not in matched]
-            if not members:
-                notices.warn(
-                    f"{rule.key} ('{group.match}') has no effect: all that it matches is frozen or "
-                    "in an earlier group, and the first match wins."
+            if matched - frozen and not members:
+                raise RecipeError(
+                    f"{rule.key}.match: all that '{group.match}' matches is in an earlier group, "
+                    "and the first match wins. Put this group first, or remove it."
                 )
-            groups |= _groups(f"group{index}", rule, members, group, initial_format)
+            for label, cohort in _cohorts(f"group{index}", members, trained_since or {}).items():
+                groups |= _groups(label, rule, cohort, group, initial_format)
     with problems.collect():
-        groups = _groups("main", rules[0], trained, None, initial_format) | groups
+        for label, cohort in reversed(_cohorts("main", trained, trained_since or {}).items()):
+            groups = _groups(label, rules[0], cohort, None, initial_format) | groups
     problems.raise_any()
     if layer_decay:
         scales = layer_scales(layer_decay, learnable, [rule.kind for rule in rules])
         groups = {label: replace(group, scales=scales) for label, group in groups.items()}
     return optimizer_of(groups, clip_norm)
+
+
+def _cohorts(
+    label: str, members: list[Parameter], since: Mapping[str, int]
+) -> dict[str, list[Parameter]]:
+    """Weights that began to train later count their updates apart, as bias correction needs."""
+    steps = sorted({since.get(p.name, 0) for p in members})
+    return {
+        label if step == steps[0] else f"{label}@{step}": [
+            p for p in members if since.get(p.name, 0) == step
+        ]
+        for step in steps
+    }
 
 
 def _with_curves(
@@ -209,7 +225,7 @@ def _rule(
         types=optax_rules.argument_types(factory),
     )
     if any(bound.arguments[name] != value for name, value in for_schedule.items()):
-        notices.warn(
+        raise RecipeError(
             f"{key}: under a warm-up, {kind} needs {listing(f'{n} = true' for n in for_schedule)}."
         )
     return Rule(key, kind, bound, settings, names_kind)

@@ -112,16 +112,11 @@ def _load_file(file: Path, key: str) -> ModuleType:
         _expose(file.parent, {path.relative_to(file.parent).parts[0] for path in sources[1:]})
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
-    # Bytecode would change a run folder that is only being read.
-    quiet = sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
     try:
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
-    finally:
-        sys.dont_write_bytecode = quiet
     return module
 
 
@@ -135,6 +130,8 @@ def _expose(folder: Path, entries: set[str]) -> None:
             _neighbours.add(name)
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
+    # Bytecode would change a run folder that is only being read, and so its need of trust.
+    sys.dont_write_bytecode = True
 
 
 def _import(name: str, key: str) -> ModuleType:

@@ -92,6 +92,8 @@ def resolve(recipe: Recipe) -> Resolved:
         notices.import_extra("tensorboardX", "log.tensorboard")
     for name, target in recipe.targets.items():
         defaults |= {f"targets.{name}.{k}": v for k, v in schema.TARGET_KEYS[target.kind].items()}
+        if target.kind == "ema" and target.decay is None and target.final_decay is None:
+            defaults[f"targets.{name}.warmup"] = True  # Else a short run's would be its start.
     metric = (recipe.eval.metric or "").removeprefix("eval/") or (recipe.eval.patience and "loss")
     recipe = resolved.recipe.with_defaults(defaults).with_values({"eval.metric": metric})
     return replace(resolved, recipe=recipe, logger=logger)

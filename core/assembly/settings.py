@@ -19,6 +19,7 @@ class Settings:
     Attributes:
         order: The seed of the examples' order, if they are shuffled.
         finds_microbatches: Whether their number is still to be found, as the fewest that fit.
+        per_microbatch: Whether the user means a micro-batch to count as a batch of its own.
         evaluated: "model", or the target whose weights are evaluated.
         also: Others that are scored in each evaluation.
         goal: None unless the `metric` has a mode.
@@ -30,6 +31,7 @@ class Settings:
     order: int | None
     batch_size: int
     finds_microbatches: bool
+    per_microbatch: bool
     precision: str
     deterministic: bool
     eval_batch_size: int
@@ -56,6 +58,7 @@ def settings_of(recipe: schema.Recipe, steps: int, evaluates: bool = True) -> Se
         order=run.seed if recipe.data and recipe.data.shuffle else None,
         batch_size=run.batch_size,
         finds_microbatches=run.microbatches == "auto",
+        per_microbatch=bool(run.per_microbatch),
         precision=run.precision,
         deterministic=recipe.devices.deterministic,
         eval_batch_size=recipe.eval.batch_size or run.batch_size // run.microbatch_count,

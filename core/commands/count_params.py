@@ -7,9 +7,11 @@ from typing import Any
 from flax import nnx
 
 from trainer.config import schema
+from trainer.config.errors import InputError
 from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import user_path
-from trainer.config.recipe import find_recipe, in_recipe, read_recipe
+from trainer.config.recipe import find_recipe, in_recipe, overridden, read_recipe
+from trainer.config.secrets import check_expanded
 from trainer.core.assembly import components, resolve
 from trainer.core.parameters.adapters.nnx import describe
 from trainer.core.parameters.counting import Count, count
@@ -41,15 +43,35 @@ def count_params(
             else adapter(source, None).parameters
         )
         return count(sorted(found, key=lambda p: p.name), schema.Params(), scope, exclude)
-    run = StoredRun.open(source) if _is_run(user_path(source)) else None
-    path = run.source if run else find_recipe(source)
-    recipe = read_recipe(path, parse_overrides(set), run.metadata.recipe if run else None)
+    if _is_run(user_path(source)):
+        return _count_run(StoredRun.open(source), scope, exclude, parse_overrides(set))
+    path = find_recipe(source)
+    recipe = read_recipe(path, parse_overrides(set))
     with in_recipe(path):
+        check_expanded(recipe.model.arguments, "model")
         _, model, _ = resolve.resolve_model(recipe)
-        spec = (
-            run.data_schema.spec if run else _spec(recipe) if components.needs_data(model) else None
-        )
+        spec = _spec(recipe) if components.needs_data(model) else None
         parameters = components.build_network(model, spec, lora=recipe.lora).parameters
+        return count(parameters, recipe.params, scope, exclude, recipe.lora)
+
+
+def _count_run(
+    run: StoredRun, scope: str | None, exclude: list[str], overrides: dict[str, Any]
+) -> Count:
+    """From what the run has recorded, so that none of its code is executed."""
+    with in_recipe(run.source):
+        recipe = overridden(run.stored_recipe, overrides) if overrides else run.stored_recipe
+        if all(key.startswith("params.") for key in overrides):
+            parameters = run.parameters
+        elif run.needs_of_trust(run.recipe_text):
+            raise InputError(
+                f"--set {next(iter(overrides))}: counting a run executes none of its code, so only "
+                f"[params] can change. To execute it, count its recipe: {run.source}"
+            )
+        else:
+            _, model, _ = resolve.resolve_model(recipe)
+            spec = run.data_schema.spec
+            parameters = components.build_network(model, spec, lora=recipe.lora).parameters
         return count(parameters, recipe.params, scope, exclude, recipe.lora)
 
 

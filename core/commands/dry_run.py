@@ -93,7 +93,7 @@ def _describe(footprint: Footprint) -> dict[str, Any]:
         _example(experiment)
         | sources
         | {
-            "recipe": experiment.recipe.as_dict(),
+            "recipe": experiment.recipe.as_stored(),
             "steps": experiment.steps,
             "devices": machine.describe(experiment.layout.devices),
             "parameters": [

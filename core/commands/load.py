@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from trainer.core.host.trust import trusting
 from trainer.core.inference.completing import Completer, Drawing
 from trainer.core.inference.predictor import Predictor
 from trainer.core.inference.trained import TrainedModel
@@ -15,14 +16,18 @@ from trainer.core.protocols.text import Prompt
 from trainer.core.storage.stored import Step, StoredRun
 
 
-def load(run: str | os.PathLike[str], weights: str | None = None, step: Step = None) -> "Trained":
+def load(
+    run: str | os.PathLike[str], weights: str | None = None, step: Step = None, trust: bool = False
+) -> "Trained":
     """Open a run, or one of its checkpoints. This executes the run's plug-in files.
 
     Args:
         weights: "model", a target's name or a safetensors file; by default `eval.weights`.
         step: A number, "latest" or "best"; by default the best, if the recipe names a metric.
+        trust: Agree to run its code, if you have not run the same before.
     """
-    return Trained(StoredRun.open(run), weights, step)
+    with trusting(trust):
+        return Trained(StoredRun.open(run), weights, step)
 
 
 class Trained:

@@ -51,7 +51,8 @@ def _read(folder: RunFolder) -> dict[str, Any]:
         folder.steps()
         and (progress := folder.progress_at(folder.open(step)))["best_step"] is not None
     ):
-        metric = read_recipe(folder.recipe.path, text=metadata.recipe).eval.metric
+        recipe = read_recipe(folder.recipe.path, text=metadata.recipe, reads_environment=False)
+        metric = recipe.eval.metric
         best = {"step": progress["best_step"], "metric": metric, "value": progress["best_value"]}
     parts = folder.metadata, folder.history, folder.checkpoints / step / MANIFEST
     written = [part for part in parts if part.is_file()]

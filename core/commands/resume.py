@@ -8,9 +8,11 @@ from typing import Any
 from trainer.config.errors import InputError
 from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import Place, user_path
-from trainer.config.recipe import in_recipe, read_recipe, recipe_file_text
+from trainer.config.recipe import in_recipe, overridden, recipe_file_text
 from trainer.core.assembly import forks
+from trainer.core.assembly.amending import with_changes
 from trainer.core.commands.closing import explained
+from trainer.core.host.trust import trusting
 from trainer.core.runs.launch import launch
 from trainer.core.runs.outcome import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
@@ -23,14 +25,18 @@ def resume(
     stop_at: int | None = None,
     dir: Place | None = None,
     cooldown: int | None = None,
+    trust: bool = False,
 ) -> Outcome:
     """Continue a run, or one of its checkpoints, as `trainer resume` does.
 
     Args:
         dir: Forks it into this folder, where it may take any change.
         cooldown: The fork's steps, over which its rate falls linearly to 0.
+        trust: Agree to run its code, if you have not run the same before.
     """
-    return pass_signal_on(resume_run(run, parse_overrides(set), dir, Controls(stop_at), cooldown))
+    with trusting(trust):
+        ended = resume_run(run, parse_overrides(set), dir, Controls(stop_at), cooldown)
+    return pass_signal_on(ended)
 
 
 def resume_run(
@@ -62,15 +68,16 @@ def _resume(
     stored: StoredRun, overrides: Mapping[str, Any], dir: Place | None, controls: Controls
 ) -> Outcome:
     path = stored.source
-    before = stored.recipe.eval
+    recipe = before = stored.given_recipe
     file = stored.folder.recipe
-    text = recipe_file_text(file.local()) if file.exists() else stored.metadata.recipe
-    recipe = read_recipe(path, overrides, text)
-    if dir:
-        with in_recipe(path):
-            recipe = recipe.without(forks.stale_keys(stored.recipe, overrides))
-    inherits_mode = recipe.eval.mode == before.mode and "eval.mode" not in overrides
-    if recipe.eval.metric != before.metric and inherits_mode:
+    if file.name in stored.changed_files and file.exists():
+        edited = stored.trusted(recipe_file_text(file.local()))
+        recipe = with_changes(recipe, stored.recipe, edited)
+    with in_recipe(path):
+        recipe = overridden(recipe, overrides)
+        recipe = recipe.without(forks.stale_keys(stored.recipe, overrides))
+    inherits_mode = recipe.eval.mode == before.eval.mode and "eval.mode" not in overrides
+    if recipe.eval.metric != before.eval.metric and inherits_mode:
         recipe = recipe.with_values({"eval.mode": None})  # That one belongs to the old metric.
     folder = RunFolder(user_path(dir)) if dir else stored.folder
     return explained(partial(launch, recipe, path, folder, run=stored), folder, controls)

@@ -13,10 +13,11 @@ from trainer.config.overrides import Overrides, flatten, parse_overrides
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import FROM_PYTHON, find_recipe, read_recipe, recipe_from
 from trainer.core.assembly import live, plugins
-from trainer.core.assembly.changes import as_begun
+from trainer.core.assembly.amending import with_own_plugins
 from trainer.core.commands.bar import progress_bar
 from trainer.core.commands.closing import explained
 from trainer.core.host import notices
+from trainer.core.host.trust import trusting
 from trainer.core.runs.launch import launch
 from trainer.core.runs.outcome import Controls, Outcome, pass_signal_on
 from trainer.core.storage.folder import RunFolder
@@ -30,6 +31,7 @@ def run(
     stop_at: int | None = None,
     resume: bool = False,
     progress: bool | None = None,
+    trust: bool = False,
 ) -> Outcome:
     """Train a recipe, as `trainer run` does.
 
@@ -40,6 +42,7 @@ def run(
         stop_at: Save and return after this step.
         resume: Continue the run in `dir` if there is one.
         progress: Whether to show a progress bar; by default, for a dict.
+        trust: Agree to run what the run in `dir`, or a teacher's, names or holds.
 
     Raises:
         InputError: The input is wrong, and nothing was changed.
@@ -56,7 +59,8 @@ def run(
             source = find_recipe(recipe)
             checked = read_recipe(source, parse_overrides(set))
         controls = Controls(stop_at, watch=bar) if bar else Controls(stop_at)
-        ended = run_recipe(checked, source, dir, resume, controls)
+        with trusting(trust):
+            ended = run_recipe(checked, source, dir, resume, controls)
     return pass_signal_on(ended)
 
 
@@ -86,6 +90,6 @@ def run_recipe(
     folder = RunFolder(user_path(dir or Path("runs", source.stem)))
     stored = StoredRun.open(folder.path) if resume and folder.exists else None
     if stored:
-        recipe = as_begun(recipe, stored)
+        recipe = with_own_plugins(recipe, stored)
         folder = stored.folder
     return explained(partial(launch, recipe, source, folder, run=stored), folder, controls)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.assembly import changes
+from trainer.core.assembly.amending import on_fewer_devices, with_device_count
 from trainer.core.assembly.settings import start_jax
 from trainer.core.devices.stopping import Stop
 from trainer.core.host import notices
@@ -70,8 +70,7 @@ class Replay:
 
     def __init__(self, run: StoredRun, step: int) -> None:
         start_jax(run.recipe, run)
-        recipe = changes.inherit_device_count(changes.on_fewer_devices(run.recipe), run)
-        recipe = changes.inherit(recipe, run)
+        recipe = with_device_count(on_fewer_devices(run.recipe), run)
         self.plan = plan = Plan(build(recipe, run))
         self.learner = plan.experiment.learner
         self.step = step

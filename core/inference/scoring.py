@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 
 from trainer.config.errors import InputError
-from trainer.core.assembly.changes import on_fewer_devices
+from trainer.core.assembly.amending import on_fewer_devices
 from trainer.core.assembly.data import serving_kind
 from trainer.core.assembly.experiment import build_model_and_task
 from trainer.core.assembly.resolve import open_data, resolve_components
@@ -45,8 +45,7 @@ def scorer_of(
         source = kind.read(path, schema)
         data = replace(data, parts={}, sets={})
     task = task or resolved.build_task(schema)
-    as_trained = resolved.recipe.with_defaults({"devices.kernels": run.kernels})
-    resolved = replace(resolved, recipe=on_fewer_devices(as_trained))
+    resolved = replace(resolved, recipe=on_fewer_devices(resolved.recipe))
     model_and_task, layout = build_model_and_task(
         resolved, schema.spec, task, machine.find_layout(resolved.recipe.devices)
     )

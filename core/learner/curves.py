@@ -22,19 +22,28 @@ _SHAPES: dict[str, Callable[[PyTree, ModuleType], PyTree]] = {
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """It runs through its `points` and is level beyond them, unless it is the user's `function`."""
+    """It runs through its `points` and is level beyond them, unless it is the user's `function`.
+
+    Attributes:
+        level_from: The step after which it keeps its value, as a rate does in a cooldown.
+    """
 
     key: str
     points: Sequence[Sequence[float]]
     shape: str = "linear"
     function: Callable[..., PyTree] | None = None
+    level_from: int | None = None
 
     def __call__(self, step: jax.Array | int) -> jax.Array:
         """Inside a compiled step."""
+        if self.level_from is not None:
+            step = jnp.minimum(step, self.level_from)
         value = self.function(step) if self.function else self._between(step, jnp)
         return jnp.asarray(value, jnp.float32)
 
     def at(self, step: int) -> float:
+        if self.level_from is not None:
+            step = min(step, self.level_from)
         return float(self.function(step) if self.function else self._between(step, np))
 
     def _between(self, step: PyTree, xp: ModuleType) -> PyTree:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -10,7 +11,10 @@ import numpy as np
 from trainer.config.errors import InputError, RecipeError
 from trainer.core.assembly import changes, forks
 from trainer.core.assembly.carrying import Sorted, say_groups, sort_arrays
-from trainer.core.assembly.first_weights import teachers_weights
+from trainer.core.assembly.experiment import Experiment, assemble
+from trainer.core.assembly.first_weights import teachers_weights, training_too
+from trainer.core.assembly.resolve import resolve
+from trainer.core.host import notices
 from trainer.core.inference.trained import TrainedModel
 from trainer.core.learner.state import overwritten, to_leaves
 from trainer.core.parameters import lora
@@ -71,6 +75,24 @@ class Carrying:
             n: s for n, s in self._sources.items() if n not in void or n.startswith(teachers)
         }
         return sort_arrays(stored, wanted, self._sources)
+
+    def amended(self, step: int) -> Experiment:
+        """The experiment, with all that is new trained, and counting its updates from here."""
+        experiment = self._plan.experiment
+        random = [*self.sorted.made, *self.sorted.grown]
+        trained = training_too(experiment, [name.removeprefix("model/") for name in random])
+        carried = [re.sub(r"#\d+$", "", n) for n in self._sources if n.startswith("optimizer/")]
+        before = self._run.metadata.trained_since
+        since = {}
+        for name in trained.learner.optimizer.names:
+            has_state = any(each.endswith(f"/{name}") for each in carried)
+            since[name] = before.get(name, 0) if has_state else step
+        since = {name: began for name, began in since.items() if began}
+        if since == trained.past.trained_since:
+            return trained
+        with notices.hushed():
+            past = replace(trained.past, trained_since=since)
+            return assemble(resolve(trained.recipe), past, trained.layout)
 
     def say(self, step: int) -> None:
         kept, grown, made, dropped = self.sorted

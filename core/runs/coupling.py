@@ -1,54 +1,45 @@
-"""Whether a loss couples the examples of a batch, as a contrastive one does.
-
-Such a loss changes with the size of the batch that it is shown, so splitting a batch changes it.
-"""
+"""Whether splitting a batch into micro-batches changes what is trained."""
 
 import copy
 from dataclasses import replace
 
 import numpy as np
 
+from trainer.config.errors import RecipeError
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.data.order import examples_at
-from trainer.core.devices.stopping import Interrupted, Stop
-from trainer.core.host import notices
+from trainer.core.devices.stopping import Stop
 from trainer.core.learner.state import EvalState
 from trainer.core.loop.evaluation import Evaluator
+from trainer.core.runs.plan import Plan
 
 _HALF = 4
 _TRIES = 4
+_IF_MEANT = "If that is meant, set run.per_microbatch = true."
 
 
-def warn_of_lone_examples(experiment: Experiment) -> None:
-    is_lone = experiment.settings.batch_size == experiment.learner.microbatches
-    if is_lone and experiment.network.statistics:
-        notices.warn(
-            "Each micro-batch has one example, so BatchNorm normalizes it against itself alone, "
-            "which leaves nothing of a dense layer's output. Raise run.batch_size, lower "
-            "run.microbatches, or use LayerNorm."
+def check_microbatches(plan: Plan) -> None:
+    experiment = plan.experiment
+    microbatches = experiment.learner.microbatches
+    size = experiment.settings.batch_size // microbatches
+    if experiment.settings.per_microbatch:
+        return
+    if size == 1 and set(experiment.network.statistics) & set(experiment.network.changing):
+        raise RecipeError(
+            "run.batch_size: each micro-batch has one example, so BatchNorm normalizes it against "
+            "itself alone, which leaves nothing of a dense layer's output. Raise run.batch_size, "
+            f"lower run.microbatches, or use LayerNorm. {_IF_MEANT}"
+        )
+    if microbatches == 1 or not experiment.data.train:
+        return
+    if _couples(experiment, plan.random_state().for_evaluation("model", {})):
+        raise RecipeError(
+            "run.microbatches: the loss is not a sum over examples, but compares those of a batch. "
+            f"Showing it {size} at a time would train another loss. {_IF_MEANT}"
         )
 
 
-def warn_of_coupling(experiment: Experiment, state: EvalState, stop: Stop) -> None:
-    batch_size = experiment.settings.batch_size
-    learner = experiment.learner
-    effects = []
-    if learner.microbatches > 1:
-        part = batch_size // learner.microbatches
-        effects.append(f"run.microbatches shows it {part} at a time, which trains another loss")
-    size = experiment.settings.eval_batch_size
-    if size != batch_size and experiment.data.heldout and not learner.model_and_task.task.evaluates:
-        effects.append(
-            f"with an eval.batch_size of {size}, eval/loss is not the loss that is trained"
-        )
-    if effects and experiment.data.train and _couples(experiment, state, stop):
-        notices.warn(
-            "The loss is not a sum over examples: it couples those of a batch. So it depends on "
-            f"seeing all {batch_size} together, but {', and '.join(effects)}."
-        )
-
-
-def _couples(experiment: Experiment, state: EvalState, stop: Stop) -> bool:
+def _couples(experiment: Experiment, state: EvalState) -> bool:
     """A sum over examples has `L(a, b) + L(c, d) == L(a, d) + L(c, b)` for any half-batches."""
     source = experiment.data.train
     model_and_task = experiment.learner.model_and_task
@@ -60,9 +51,7 @@ def _couples(experiment: Experiment, state: EvalState, stop: Stop) -> bool:
     for a, b, c, d in rows:
         try:
             batches = [np.concatenate(pair) for pair in ((a, b), (c, d), (a, d), (c, b))]
-            scores = [evaluator.score(state, batch, 0, stop).sums for batch in batches]
-        except Interrupted:
-            raise
+            scores = [evaluator.score(state, batch, 0, Stop()).sums for batch in batches]
         except Exception:  # It may insist on its own batch size. Any other fault will come again.
             return False
         totals = np.array(

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from trainer.config.errors import DivergedError, InputError, RunError
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
-from trainer.core.assembly import changes
+from trainer.config.secrets import check_expanded
+from trainer.core.assembly.amending import amended, with_device_count
 from trainer.core.assembly.settings import start_jax, timeout_of
 from trainer.core.compile.strides import Stepper
 from trainer.core.data import cache
@@ -35,11 +36,11 @@ from trainer.core.loop.recorder import Recorder
 from trainer.core.loop.rewinding import Skips
 from trainer.core.loop.saving import DeferringSaver, Saver
 from trainer.core.loop.watch import Watch
-from trainer.core.runs.coupling import warn_of_coupling, warn_of_lone_examples
+from trainer.core.runs.coupling import check_microbatches
 from trainer.core.runs.outcome import Controls, Ended, Outcome, Started, outcome, with_doubts
 from trainer.core.runs.plan import Plan, build
 from trainer.core.runs.provenance import now, this_launch
-from trainer.core.runs.recording import record
+from trainer.core.runs.recording import check_plugins_can_be_copied, record
 from trainer.core.runs.resuming import Resumption
 from trainer.core.runs.sizing import sized
 from trainer.core.storage.checkpoint import Checkpoint
@@ -90,12 +91,15 @@ def launch(
 
 def make_plan(recipe: Recipe, resumed: Resumption | None = None, plan: Plan | None = None) -> Plan:
     """Build the recipe, trace its step and read its first weights. A sweep may bring its `plan`."""
+    check_expanded(recipe.as_dict())
     if plan is None:
         plan = sized(Plan(resumed.build(recipe) if resumed else build(recipe, None)))
         assert plan.steps
-    warn_of_lone_examples(plan.experiment)
     if resumed:
-        resumed.review(plan)
+        plan = resumed.review(plan)
+    else:
+        check_microbatches(plan)
+        check_plugins_can_be_copied(plan.experiment)
     if not (resumed and (resumed.checkpoint or resumed.is_carried)):
         plan.read_first_weights()
     return plan
@@ -103,7 +107,7 @@ def make_plan(recipe: Recipe, resumed: Resumption | None = None, plan: Plan | No
 
 @contextmanager
 def readied(
-    recipe: Recipe,
+    given: Recipe,
     source: Path,
     folder: RunFolder,
     controls: Controls,
@@ -114,7 +118,8 @@ def readied(
     in_place = run is not None and run.folder is folder
     if not in_place:
         folder.check_unused()
-    recipe = changes.inherit(recipe, run) if run else recipe
+    with in_recipe(source):
+        recipe = amended(run, given) if run else given
     threads = start_jax(recipe, run)
     cluster.join(controls.membership, timeout_of(recipe))
     folder.is_thorough |= cluster.is_alone()
@@ -123,7 +128,7 @@ def readied(
             cluster.by_leader(lambda: held.enter_context(folder.store.locked()))
             cluster.by_leader(partial(complete_rewind, folder))
         resumed = Resumption(run, folder, controls.stop_at, held) if run else None
-        recipe = changes.inherit_device_count(recipe, run) if run else recipe
+        recipe = with_device_count(recipe, run) if run else recipe
         if resumed and (ended := resumed.outcome_if_unchanged(recipe)):
             yield ended
             return
@@ -135,9 +140,12 @@ def readied(
                 held.enter_context(folder.store.locked())
             metadata = plan.experiment.metadata | {"threads": threads}
             step = resumed.progress.step if resumed else 0
-            launch = this_launch(source, step, plan.is_fused)
+            launch = this_launch(recipe, source, step, plan.is_fused)
             metadata["launches"] = [*(run.metadata.launches if run else ()), launch]
-            resumed.take_over(plan, metadata) if resumed else _create(folder, plan, metadata)
+            if resumed:
+                resumed.take_over(plan, given, metadata)
+            else:
+                _create(folder, plan, given, metadata)
             folder.store.flush()
 
         cluster.by_leader(prepare_folder)
@@ -148,11 +156,16 @@ def readied(
             yield resumed.outcome_under(plan) or ready
 
 
-def _create(folder: RunFolder, plan: Plan, metadata: dict[str, Any]) -> None:
+def _create(folder: RunFolder, plan: Plan, given: Recipe, metadata: dict[str, Any]) -> None:
     with folder.creating():
         folder.data.put_json(plan.experiment.data.schema.to_json())
         write_history(folder.history, [])
-        record(folder, plan.experiment.recipe, metadata | {"versions": versions(), "began": FORMAT})
+        record(
+            folder,
+            plan.experiment.recipe,
+            given,
+            metadata | {"versions": versions(), "began": FORMAT},
+        )
 
 
 def train(
@@ -212,9 +225,7 @@ def _first_state(run: Ready, stop: Stop) -> TrainState:
     step = run.progress.step
     _tell(run, Started(run.folder.path, step, experiment.steps, experiment.counted, devices))
     machine.mention_precision(experiment.layout.hardware, experiment.settings.precision)
-    state = _restore(run, stop, run.start)
-    warn_of_coupling(experiment, state.for_evaluation("model", {}), stop)
-    return state
+    return _restore(run, stop, run.start)
 
 
 def _restore(run: Ready, stop: Stop, start: Checkpoint | None) -> TrainState:
@@ -281,7 +292,7 @@ def _listeners(run: Ready) -> Iterator[AbstractContextManager[listeners.Listener
     if cluster.is_leader() and experiment.settings.tensorboard:
         yield listeners.tensorboard(run.folder)
     if cluster.is_leader() and experiment.logger:
-        logger = experiment.logger(run=run.folder.path, recipe=experiment.recipe.as_dict())
+        logger = experiment.logger(run=run.folder.path, recipe=experiment.recipe.as_stored())
         yield listeners.logging_to(logger)
     if run.controls.profile:
         yield listeners.profiling(run.folder)
@@ -299,7 +310,8 @@ def _noting_failure(unended: Mapping[int, Ready]) -> Iterator[None]:
     except Exception as error:
         field = "diverged" if isinstance(error, DivergedError) else "failed"
         for run in unended.values():
-            _note_end(run.folder, **{field: str(error) or repr(error)})
+            message = run.plan.experiment.recipe.without_secrets(str(error) or repr(error))
+            _note_end(run.folder, **{field: message})
         raise
 
 

@@ -1,16 +1,65 @@
-"""Whether a change of recipe alters what a run's weights compute, or how they score.
+"""What a change of recipe does, found by tracing the run with the old keys and with the new.
 
-No component has to declare that: evaluation is traced with the old tables and with the new, and
-the programs are compared. A new dropout rate thus changes nothing, and a new activation does.
+No component has to declare that. A new dropout rate leaves the evaluation as it was, a new
+activation does not, and a new range of initial values leaves even the training step as it was.
 """
 
 from typing import NamedTuple
 
-from trainer.config.schema import Recipe
-from trainer.core.assembly.changes import Changes
+import jax
+import numpy as np
+
+from trainer.config.errors import RecipeError
+from trainer.config.schema import Group, Optimizer, Recipe
+from trainer.core.assembly.changes import NEW_RUN, Changes, refusal
+from trainer.core.assembly.experiment import Experiment, assemble
+from trainer.core.assembly.resolve import resolve
+from trainer.core.host import notices
+from trainer.core.protocols.spec import batch_of
 from trainer.core.runs.plan import Plan
 
 _CHOOSING = ("eval.metric", "eval.mode", "eval.weights", "task.kind")
+
+
+def initialization_text(experiment: Experiment) -> str:
+    return jax.jit(experiment.learner.init).lower(np.uint32(0), {}).as_text()
+
+
+def step_text(experiment: Experiment) -> str:
+    learner = experiment.learner
+    state = jax.eval_shape(learner.init, np.uint32(0), {})
+    data = experiment.data
+    batch = batch_of(data.schema.spec, experiment.settings.batch_size) if data.train else {}
+    return jax.jit(learner.step, static_argnums=2).lower(state, batch, False).as_text()
+
+
+def check_takes_effect(changed: Changes, experiment: Experiment) -> None:
+    """Refuse a component's argument that only decides how the state begins."""
+    own = {*Optimizer.model_fields, *Group.model_fields}
+    for key, (was, now) in changed.items():
+        is_argument = key.startswith(("model.", "task.", "optimizer."))
+        if (
+            is_argument
+            and own.isdisjoint(key.split(".")[-2:])
+            and _only_begins(experiment, key, was)
+        ):
+            why = "it only decides how the state begins, before the first step"
+            raise RecipeError(refusal(key, was, now, why, NEW_RUN))
+
+
+def _only_begins(experiment: Experiment, key: str, was: object) -> bool:
+    recipe = experiment.recipe
+    try:
+        recipe = recipe.without([key]) if was is None else recipe.with_values({key: was})
+        with notices.hushed():
+            before = assemble(resolve(recipe), experiment.past, experiment.layout)
+        initialization = initialization_text(before)
+        is_drawn_on_host = key.startswith("model.") and "callback" in initialization
+        if initialization == initialization_text(experiment) and not is_drawn_on_host:
+            return False
+        return step_text(before) == step_text(experiment)
+    except Exception:  # The old value need not fit the other changes.
+        return False
 
 
 class Effect(NamedTuple):

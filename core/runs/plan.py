@@ -13,7 +13,13 @@ from trainer.config.errors import RecipeError, RunError, listing
 from trainer.config.recipe import recipe_text
 from trainer.config.schema import Recipe
 from trainer.core.assembly.experiment import Experiment, Past, assemble
-from trainer.core.assembly.first_weights import first_weights, inherited_encoder, with_teachers
+from trainer.core.assembly.first_weights import (
+    first_weights,
+    inherited_encoder,
+    left_random,
+    training_too,
+    with_teachers,
+)
 from trainer.core.assembly.resolve import resolve
 from trainer.core.compile.lowering import lowered
 from trainer.core.compile.options import compile_for, compile_steps
@@ -52,9 +58,14 @@ def build(recipe: Recipe, run: StoredRun | None, layout: Layout | None = None) -
     """Resolve the recipe and build its objects, for a new run or to go on with `run`."""
     recipe_text(recipe.as_dict())  # It must be possible to store it.
     if run:
-        past = Past(run.data_schema, None, run.metadata.initial_format, run.metadata.seen)
+        metadata = run.metadata
+        past = Past(
+            run.data_schema, None, metadata.initial_format, metadata.seen, metadata.trained_since
+        )
         return assemble(resolve(recipe), past, layout)
-    return assemble(resolve(with_teachers(recipe)), Past(None, inherited_encoder(recipe)), layout)
+    past = Past(None, inherited_encoder(recipe))
+    experiment = assemble(resolve(with_teachers(recipe)), past, layout)
+    return training_too(experiment, left_random(experiment))
 
 
 class Plan:
@@ -243,10 +254,16 @@ class Plan:
             return self._restored(start)
         if self._loaded is None:
             self.read_first_weights()
-        seed = np.uint32(self.experiment.settings.seed)
         loaded = self.experiment.layout.place_weights(self._loaded)
         self._loaded = None
-        given = seed, loaded, self._rest()
+        return self._initialized(loaded, self._rest(), stop)
+
+    def random_state(self) -> TrainState:
+        """A state to try the run on, with no weights loaded."""
+        return self._initialized({}, {}, Stop())
+
+    def _initialized(self, loaded: dict[str, Weights], rest: Weights, stop: Stop) -> TrainState:
+        given = np.uint32(self.experiment.settings.seed), loaded, rest
         init = jax.jit(self._made_from, donate_argnums=(1, 2), out_shardings=self._shardings)
         with warnings.catch_warnings():  # An array that has grown cannot be written in place.
             warnings.filterwarnings("ignore", "Some donated buffers")

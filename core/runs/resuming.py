@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from trainer.config import schema
-from trainer.config.errors import InputError, listing
+from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.places import absolute
+from trainer.config.recipe import concealed
 from trainer.core.assembly import changes
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.assembly.forks import build_fork
@@ -20,7 +21,8 @@ from trainer.core.host import notices
 from trainer.core.learner.state import to_leaves
 from trainer.core.loop.progress import Progress
 from trainer.core.runs.carrying import Carrying
-from trainer.core.runs.model_changes import Effect, effect_of
+from trainer.core.runs.coupling import check_microbatches
+from trainer.core.runs.model_changes import Effect, check_takes_effect, effect_of
 from trainer.core.runs.outcome import Outcome, outcome
 from trainer.core.runs.plan import Plan, build
 from trainer.core.runs.recording import record
@@ -33,6 +35,8 @@ from trainer.core.storage.metadata import Parent, Rewind
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.undoing import carry_over, last_recorded
 from trainer.core.storage.writer import retire
+
+_ONLY_FOR_TRAINING = ("optimizer.", "schedules.", "augment.", "targets.", "params.layer_decay.")
 
 
 class Resumption:
@@ -65,7 +69,7 @@ class Resumption:
         self._since = min(run.metadata.since, self.progress.step)
         self._before = settings_of(run.recipe, run.metadata.steps)
         self._earlier = [
-            {"through": min(each.through, self.progress.step), "recipe": each.recipe}
+            {"through": min(each.through, self.progress.step), "recipe": concealed(each.recipe)}
             for each in run.metadata.earlier
         ]
         run.report_changes(resuming=True)
@@ -78,17 +82,23 @@ class Resumption:
         """That of a finished run. This needs no data, so that it, or a refusal, is quick."""
         if self._forked:
             return None
-        changed = changes.compare(self.run.recipe, resolve(recipe).recipe) or self.run.changed_files
+        if self.checkpoint:
+            changes.check_initialization(self.run.recipe, recipe)
+        if changes.differences(self.run.recipe, recipe):
+            recipe = resolve(recipe).recipe
+        changed = changes.compare(self.run.recipe, recipe) or self.run.changed_files
         untouched = not (changed or self._point.damaged or self._point.history_fault)
         return self._outcome_under(self._before) if untouched else None
 
     def build(self, recipe: schema.Recipe) -> Experiment:
+        if self.checkpoint:
+            changes.check_initialization(self.run.recipe, recipe)
         if not self._forked:
             return build(recipe, self.run)
         position = (self.progress.position or [None])[0]
         return build_fork(recipe, self.run, self.progress.step, position)
 
-    def review(self, plan: Plan) -> None:
+    def review(self, plan: Plan) -> Plan:
         """Refuse a plan that cannot go on from here, and tell what it changes."""
         experiment = plan.experiment
         step = self.progress.step
@@ -104,20 +114,23 @@ class Resumption:
                 changed[f"eval.sets.{name}"] = was, now
         if "data.tokenizer" in changed and experiment.past.schema:
             changes.check_encoder(experiment)
+        changes.check_steps_left(changed, experiment, step, self.run.metadata.steps)
+        if "run.microbatches" in changed or "run.batch_size" in changed:
+            check_microbatches(plan)
+        if changed and step:
+            self._earlier.append({"through": step, "recipe": concealed(self.run.recipe_text)})
         wanted = arrays.describe(to_leaves(plan.shapes))
         if self._forked and self.checkpoint:
-            is_new = changes.refusals(changed) or experiment.past.inherited
+            is_new = changes.needing_fork(changed) or experiment.past.inherited
             if is_new or changes.unlike_arrays(self.checkpoint, wanted):
                 changes.report(changed, self.run.recipe, experiment, step)
-                self._carry(self.checkpoint, plan)
-                return
+                return self._carry(self.checkpoint, plan, changed)
         if self.checkpoint:
             changes.check_arrays(self.checkpoint, wanted)
+            check_takes_effect(changed, experiment)
             changes.report_machine(self.checkpoint, plan.origin)
         if changes.alters_training(changed) or self._has_edited_code:
             self._since = step
-        if changed and step:
-            self._earlier.append({"through": step, "recipe": self.run.recipe_text})
         changes.report(changed, self.run.recipe, experiment, step)
         if self.checkpoint:
             self._review_meaning(effect_of(changed, self.run.recipe, plan), experiment.steps)
@@ -127,10 +140,20 @@ class Resumption:
             if for_good := [s for s in steps if s in periodic or s in self.run.metadata.kept]:
                 notices.say(f"The steps that were kept for good stay: {listing(for_good)}.")
                 self._kept.update(for_good)
+        is_over = self.progress.is_finished(experiment.steps, experiment.settings.goal)
+        idle = [key for key in changed if key.startswith(_ONLY_FOR_TRAINING)]
+        if is_over and idle and not self._forked:
+            raise RecipeError(f"{idle[0]}: no step is left for it to change. Raise run.steps too.")
+        return plan
 
-    def _carry(self, checkpoint: Checkpoint, plan: Plan) -> None:
+    def _carry(self, checkpoint: Checkpoint, plan: Plan, changed: changes.Changes) -> Plan:
         """Begin a new state from the old one. Nothing that was measured on that compares."""
         self._carrying = Carrying(self.run, checkpoint, plan)
+        if (amended := self._carrying.amended(checkpoint.step)) is not plan.experiment:
+            plan = Plan(amended)
+            self._carrying = Carrying(self.run, checkpoint, plan)
+        if not self._carrying.sorted.made:
+            check_takes_effect(changed, plan.experiment)
         updates = plan.experiment.learner.rollouts.updates or 1
         fresh = [*self._carrying.sorted.made, *self._carrying.sorted.grown]
         if checkpoint.step % updates and any(name.startswith("carry") for name in fresh):
@@ -152,7 +175,7 @@ class Resumption:
         self.progress.position = old.position if goes_on else None
         self._scored_after = self._written
         self._since = old.step
-        self._earlier.append({"through": old.step, "recipe": self.run.recipe_text})
+        return plan
 
     @property
     def is_carried(self) -> bool:
@@ -169,7 +192,7 @@ class Resumption:
                 raise InputError(
                     f"{message}, and no step is left to train them. Raise run.steps too."
                 )
-            notices.warn(f"{message}. The earlier checkpoints are still read with the old model.")
+            notices.say(f"{message}. The earlier checkpoints are still read with the old model.")
         edited = self._has_edited_code and not at_the_end
         if not (self._point.best_is_lost or effect.rescored or edited):
             return
@@ -191,7 +214,7 @@ class Resumption:
         progress.best_value = None
         progress.stale = 0
 
-    def take_over(self, plan: Plan, metadata: dict[str, Any]) -> None:
+    def take_over(self, plan: Plan, given: schema.Recipe, metadata: dict[str, Any]) -> None:
         """Bring the folder to this point: undo what came after it, and store the new recipe."""
         folder = self._folder
         source = self.run.folder
@@ -200,7 +223,9 @@ class Resumption:
             if self._forked:
                 place = RunFolder(folder.parent.path) if self._carrying else folder
                 self._forked.copy_to(place, {self.progress.step, self.progress.best_step})
-                recipe = _copy_files(source, folder, recipe)
+                source.plugins.copy_to(folder.plugins)
+                source.data.copy_to(folder.data)
+                recipe = _with_plugins_of(folder, source, recipe)
                 if not plan.experiment.past.schema:
                     folder.data.put_json(plan.experiment.data.schema.to_json())
                 metadata = metadata | {"parent": self._parent()}
@@ -229,7 +254,7 @@ class Resumption:
                 "finished": False,
                 "has_saved": bool(self.checkpoint),
             }
-            record(folder, recipe, self.run.metadata.model_dump() | metadata | now)
+            record(folder, recipe, given, self.run.metadata.model_dump() | metadata | now)
         self._tidy(plan.experiment.settings)
 
     def _parent(self) -> Parent:
@@ -286,9 +311,7 @@ class Resumption:
         retire(self._folder, settings.retention, asdict(self.progress))
 
 
-def _copy_files(source: RunFolder, fork: RunFolder, recipe: schema.Recipe) -> schema.Recipe:
-    """Give a fork the run's data schema and plug-ins, and return the recipe that names those."""
-    source.plugins.copy_to(fork.plugins)
-    source.data.copy_to(fork.data)
+def _with_plugins_of(fork: RunFolder, source: RunFolder, recipe: schema.Recipe) -> schema.Recipe:
+    """The recipe, naming the fork's copies of the plug-ins."""
     old, new = (f"{absolute(folder.plugins.path)}/" for folder in (source, fork))
     return recipe.with_values({k: v.replace(old, new, 1) for k, v in plugin_files(recipe).items()})

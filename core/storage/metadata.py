@@ -24,6 +24,7 @@ class _Strict(BaseModel):
 class StoredParameter(_Strict):
     names: list[str]
     shape: list[int]
+    dtype: str | None = None
 
 
 class Earlier(_Strict):
@@ -95,6 +96,9 @@ class Metadata(_Strict):
         since: The step from which it has trained as its recipe now says. No replay begins earlier.
         seen: Where it stood when a fork last changed its batch or its data.
         eval_sets: The fingerprint of each of [[eval.sets]] that is made of files.
+        given: The text of the recipe as the user gave it, before any default was filled in.
+        environment: The hash of each value from there that decides what the run computes.
+        trained_since: For each weight whose optimizer state began in a fork, that step.
     """
 
     format: int
@@ -123,6 +127,9 @@ class Metadata(_Strict):
     seen: Seen = Seen()
     tokens_per_step: int = 0
     eval_sets: dict[str, str] = {}
+    given: str | None = None
+    environment: dict[str, str] = {}
+    trained_since: dict[str, int] = {}
 
     @property
     def last_step_to_keep(self) -> float:

@@ -7,16 +7,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer.config import schema
+import numpy as np
+
+from trainer.config import schema, secrets
 from trainer.config.errors import InputError, RunError
 from trainer.config.overrides import Overrides, parse_overrides, plain
-from trainer.config.places import Place, as_url, user_path
+from trainer.config.places import Place, absolute, as_url, user_path
 from trainer.config.recipe import read_recipe
-from trainer.core.host import notices
+from trainer.core.host import notices, trust
 from trainer.core.host.tensors import metadata_of, read_safetensors
 from trainer.core.parameters import lora
+from trainer.core.parameters.names import Parameter
 from trainer.core.protocols.data import DataSchema
 from trainer.core.protocols.model import HostWeights
+from trainer.core.storage import migrate
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.metadata import Metadata
@@ -38,7 +42,7 @@ class StoredRun:
         """The run at `path`. `reading` overrides keys of [data], for a file in another form."""
         overrides = parse_overrides(reading)
         for key in overrides:
-            if not key.startswith("data."):
+            if not (key.startswith("data.") or secrets.is_secret_key(key.rpartition(".")[2])):
                 raise InputError(f"--set {key}: here only keys of [data] can be set.")
         return cls(*RunFolder.locate(path), overrides)
 
@@ -60,29 +64,73 @@ class StoredRun:
         return self.metadata.recipe or self.folder.recipe.get().decode()
 
     @cached_property
+    def stored_recipe(self) -> schema.Recipe:
+        """The recipe to look at, which needs no trust. Nothing that it names may be executed."""
+        return self._to_look_at(self.recipe_text)
+
+    @cached_property
     def recipe(self) -> schema.Recipe:
         """The recipe that the run trained with, whatever recipe.toml now says."""
-        return read_recipe(self.source, self.overrides, self.recipe_text)
+        recipe = self.trusted(self.recipe_text, self.overrides)
+        for key, digest in recipe.hashes_of_environment().items():
+            if digest != self.metadata.environment.get(key, digest):
+                raise InputError(
+                    f"{self.source}: {key}: its environment variable is not what it was when the "
+                    "run trained. Set it back."
+                )
+        return recipe.with_defaults(migrate.recipe_defaults(self.metadata))
+
+    @cached_property
+    def given_recipe(self) -> schema.Recipe:
+        """The same, without what the run has filled in."""
+        if self.metadata.given is None:
+            return migrate.given_recipe(self.recipe, self.metadata.steps)
+        return self.trusted(self.metadata.given)
+
+    def trusted(self, text: str, overrides: Mapping[str, Any] | None = None) -> schema.Recipe:
+        """A recipe out of the run's folder, if the user trusts all that it would run or read."""
+        trust.require(self.needs_of_trust(text), self.folder.path)
+        return read_recipe(self.source, overrides, text)
+
+    def needs_of_trust(self, text: str) -> trust.Needs:
+        names = [name for name in self.folder.plugins.files() if "/.partial-" not in f"/{name}"]
+        plugins = [self.folder.plugins / name for name in names]
+        hashes = {absolute(file.path): file.sha256() for file in plugins}
+        return trust.needs_of(self._to_look_at(text).as_dict(), hashes)
 
     @property
-    def kernels(self) -> str:
-        """Those that it trains with. Before format 3 there was only the JAX code."""
-        return self.recipe.devices.kernels or "jax"
+    def parameters(self) -> list[Parameter]:
+        """The model's learnable ones."""
+        steps = self.folder.steps()
+        arrays = self.folder.open(steps[-1]).arrays if steps else {}
+        found = []
+        for name, each in self.metadata.parameters.items():
+            dtype = each.dtype or arrays.get(f"model/{name}", {}).get("dtype", "float32")
+            found.append(Parameter(tuple(each.names), tuple(each.shape), np.dtype(dtype)))
+        return found
 
     @property
     def lora_scale(self) -> float | None:
-        return lora.scale_of(self.recipe.lora) if self.recipe.lora else None
+        settings = self.stored_recipe.lora
+        return lora.scale_of(settings) if settings else None
 
     def recipe_in_force(self, step: int) -> schema.Recipe:
-        """The recipe with which this step was trained."""
-        for earlier in self.metadata.earlier:
-            if step <= earlier.through:
-                return read_recipe(self.source, text=earlier.recipe)
-        return self.recipe
+        """To look at: the recipe with which this step was trained."""
+        return self._to_look_at(self._text_in_force(step))
 
     def recipe_at(self, step: int) -> schema.Recipe:
         """The recipe, with the model that the weights of this step were trained with."""
-        return self.recipe.with_values({"model": self.recipe_in_force(step).as_dict()["model"]})
+        if (text := self._text_in_force(step)) == self.recipe_text:
+            return self.recipe
+        return self.recipe.with_values({"model": self.trusted(text).as_dict()["model"]})
+
+    def _text_in_force(self, step: int) -> str:
+        texts = (each.recipe for each in self.metadata.earlier if step <= each.through)
+        return next(texts, self.recipe_text)
+
+    def _to_look_at(self, text: str) -> schema.Recipe:
+        recipe = read_recipe(self.source, text=text, reads_environment=False)
+        return schema.Recipe.model_validate(recipe.as_stored())
 
     @cached_property
     def data_schema(self) -> DataSchema:
@@ -124,8 +172,8 @@ class StoredRun:
         return self.folder.read(self.choose(step), lambda c: (c, self.weights_in(c, which)))
 
     def weights_in(self, checkpoint: Checkpoint, which: str | None) -> HostWeights:
-        name = which or self.recipe.eval.weights
-        targets = self.recipe.targets
+        name = which or self.stored_recipe.eval.weights
+        targets = self.stored_recipe.targets
         if name in targets and targets[name].model:
             raise InputError(
                 f"--weights {name}: that is a model of its own, from {targets[name].path}."
@@ -188,8 +236,8 @@ def lora_scale_in(file: Path, names: Iterable[str]) -> float | None:
     if not any(map(lora.is_adapter, names)):
         return None
     if (scale := metadata_of(file).get(lora.SCALE)) is None:
-        notices.warn(
-            f"{file} does not record the scale of its lora_a and lora_b, so it is taken to be the "
-            "default, alpha = 2 * rank. Export the run again to record it."
+        raise InputError(
+            f"{file} does not record the scale of its lora_a and lora_b. Export its run again or, "
+            "to start from it, give [lora] with that run's match, rank and alpha."
         )
-    return float(scale or 2)
+    return float(scale)

@@ -39,18 +39,17 @@ def test_a_model_that_asks_for_its_mode_is_told(sh, seen, model):
     assert sh.weights("runs/r")["norm/mean"].any()
 
 
-def test_splitting_a_batch_whose_examples_are_coupled_is_pointed_out(sh):
-    def said(loss, *keys):
-        sh.recipe(task={"kind": sh.plugin(loss)}, optimizer=SGD)
-        return sh(
-            "run", "r.toml", "--dir", loss, "--stop-at", 0, *(f"--set={key}" for key in keys)
-        ).err
+def test_splitting_a_batch_whose_examples_are_coupled_is_refused_unless_it_is_meant(sh):
+    def start(loss, *keys, status=0):
+        sh.recipe(task={"kind": sh.plugin(loss)}, optimizer=SGD, run={"microbatches": 2})
+        return sh("run", "r.toml", "--dir", loss, "--stop-at", 0, *keys, status=status).err
 
-    err = said("contrastive", "run.microbatches=2")
-    assert "run.microbatches shows it 4" in err and "eval.batch_size of 20" in err
-    assert "warning" not in said("scaled", "run.microbatches=2")
+    assert "Showing it 4 at a time" in start("contrastive", status=2)
+    assert not Path("contrastive").exists()
+    start("contrastive", "--set=run.per_microbatch=true")
+    start("scaled")
     recipe = sh.recipe(run={"microbatches": 8}, model={"batch_norm": True})
-    assert "BatchNorm normalizes it against itself" in sh("run", recipe, "--dry-run").err
+    assert "BatchNorm normalizes it against itself" in sh("run", recipe, status=2).err
 
 
 def test_bfloat16_rounds_only_what_the_model_reads(sh, seen):

@@ -42,7 +42,8 @@ def test_unfreezing_and_an_added_average_keep_the_optimizers_state(sh):
             for s, g in ((before, "main"), (after, "group0"))
         )
     )
-    assert not after["optimizer/main/state/nu/hidden/layers/0/kernel"].any()
+    assert not after["optimizer/main@10/state/nu/hidden/layers/0/kernel"].any()
+    assert after["optimizer/main@10/state/count"] == 0
     assert_array_equal(after["targets/ema/output/kernel"], before["model/output/kernel"])
     assert sh.json("resume", "fork")["status"] == "finished"
     assert "forked from" in sh("ls", "fork").out

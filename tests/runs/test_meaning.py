@@ -127,3 +127,20 @@ def test_a_loss_of_ones_own_gets_no_made_up_probabilities(sh):
     predicted = loaded.predict({"n": [1.5]})
     assert list(predicted) == ["prediction"]
     assert_allclose(predicted["prediction"], loaded.model(np.zeros((1, 1))), atol=1e-6)
+
+
+def test_what_a_warm_start_does_not_load_is_trained(sh):
+    sh("run", sh.recipe(), "--dir", "first", "--stop-at", 0)
+    start = {"path": "first", "exclude": ["output"]}
+    sh("run", sh.recipe(warm_start=start, lora={"match": "hidden"}), "--stop-at", 5)
+    sh("run", "r.toml", "--resume")
+    was, now = sh.weights("first"), sh.weights("runs/r")
+    assert_allclose(now["hidden/layers/0/kernel"], was["hidden/layers/0/kernel"])
+    assert now["output/bias"].all()  # It begins at 0.
+    frozen = sh.recipe(warm_start=start, params={"freeze": ["bias"]})
+    assert "params.freeze: output/bias" in sh("run", frozen, "--dir", "no", status=2).err
+
+
+def test_a_short_runs_default_average_is_not_its_initial_weights(sh):
+    sh("run", sh.recipe(targets={"ema": {"kind": "ema"}}, eval={"weights": "ema"}))
+    assert sh.history("runs/r")[-1]["eval/accuracy"] > 0.8

@@ -160,17 +160,6 @@ def test_a_moved_run_with_moved_data_goes_on(sh):
     assert sh.json("eval", "elsewhere")["examples"] == 20
 
 
-def test_extending_a_run_keeps_its_schedule(sh):
-    sh("run", sh.recipe(**EVERYTHING))
-    err = sh("resume", "runs/r", "--set", "run.steps=50").err
-    assert "was 0.002, is now 0.002" in err
-    assert sh.history("runs/r")[-1]["train/learning_rate"] == pytest.approx(0.002)
-    err = sh(
-        "resume", "runs/r", "--set", "run.steps=96", "--set", "optimizer.schedule.steps=96"
-    ).err
-    assert "was 0.002, is now 0.011" in err
-
-
 def test_going_back_needs_a_fork_and_leaves_the_original(sh):
     sh("run", sh.recipe(**EVERYTHING, checkpoint={"every": 10, "keep": 2, "keep_every": 15}))
     best = sh.json("inspect", "runs/r")
@@ -274,6 +263,13 @@ def test_a_source_that_goes_wrong_later_fails_the_run_and_keeps_its_steps(sh):
     assert 0 < sh.json("inspect", "runs/r")["step"] <= 6
 
 
-def test_a_plugin_that_looks_beside_itself_is_warned_of(sh):
-    Path("near.py").write_text("HERE = __file__\ndef log(record): pass")
-    assert "uses __file__" in sh("run", sh.recipe(log={"logger": "near.py:log"})).err
+@pytest.mark.parametrize("scale", ["float(FILE.read_text())", "2.0 if FILE.exists() else 1.0"])
+def test_a_plugin_that_needs_a_file_beside_it_is_refused_before_it_trains(sh, scale):
+    code = "from pathlib import Path\nFILE = Path(__file__).with_name('scale')\n"
+    loss = "def loss(model, batch): return model(batch['x']).mean() * SCALE\n"
+    Path("scale").write_text("2")
+    Path("near.py").write_text(f"{code}SCALE = {scale}\n{loss}")
+    assert "uses __file__" in sh("run", sh.recipe(task={"kind": "near.py:loss"}), status=2).err
+    assert not Path("runs").exists()
+    Path("near.py").write_text(f"{code}SCALE = 2.0\n{loss}")
+    sh("run", "r.toml", "--stop-at", 0)

@@ -19,6 +19,7 @@ def old(sh, monkeypatch):
     shutil.copytree(FOLDERS, "old")
     # They began on two threads, which only changes the last bits.
     monkeypatch.setenv("PJRT_NPROC", "2")
+    monkeypatch.setenv("TRAINER_TRUST", "1")
 
 
 def test_a_table_with_sparse_rows_resumes_and_exports(sh):

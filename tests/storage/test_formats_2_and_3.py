@@ -28,7 +28,7 @@ def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
     keys = expected.get("key", "data.path").split()
     moved = [f"--set={key}=old/{expected['data']}" for key in keys if "data" in expected]
     rounding = expected.get("tolerance", 0)  # For bfloat16.
-    scores = sh.json("eval", run, *moved)
+    scores = sh.json("eval", run, *moved, "--trust")
     losses = {key: scores[key] for key in expected["loss"]}
     assert losses == pytest.approx(expected["loss"], rounding or 1e-4)
     assert sh.json("resume", run, *moved)["step"] == expected.get("steps", 6)
