@@ -170,6 +170,7 @@ class Data(Component):
     split: Literal["random", "order", "group"] | None = None
     split_seed: Seed = 0
     shuffle: bool = True
+    assume_unseen: bool | None = None
 
 
 class Model(Component):

@@ -17,6 +17,7 @@ from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.data.balance import balanced
 from trainer.core.data.mixture import Ingredient, Mixture
 from trainer.core.data.plugin import PluginData
+from trainer.core.data.unseen import keep_unseen, without_trained
 from trainer.core.learner.curves import Curve
 from trainer.core.protocols.data import DataKind, DataRequest, Dataset, Factory, ReadsFiles, Source
 
@@ -78,9 +79,8 @@ def open_as(table: schema.Data, bound: Bound, request: DataRequest) -> Dataset:
     """The data, split and drawn as its `table` says."""
     if bound.factory is Mixture:
         return build_data(bound).open(request)
-    data = build_data(bound).open(
-        replace(request, **table.model_dump(include=_RUNNERS, exclude_none=True))
-    )
+    request = replace(request, **table.model_dump(include=_RUNNERS, exclude_none=True))
+    data = keep_unseen(build_data(bound).open(request), request)
     is_balanced = _is_ours(bound.factory, "balance") and table.arguments.get("balance")
     return balanced(data) if is_balanced else data
 
@@ -99,6 +99,8 @@ def read_sets(recipe: schema.Recipe, wishes: Mapping[str, Any], data: Dataset) -
         if not isinstance(kind, ReadsFiles):
             raise RecipeError(f"{key}: this kind of data cannot read another file.")
         sets[own.name] = kind.read(own.path, data.schema)
+        if data.lineage:
+            sets[own.name] = without_trained(sets[own.name], data.lineage, f"{key}.path")
     return sets
 
 

@@ -8,12 +8,10 @@ import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, TrainerError
 from trainer.config.schema import Count, Natural
-from trainer.core.data import inputs
 from trainer.core.data.collating import choose_fields, collate
 from trainer.core.data.labels import IGNORED
-from trainer.core.data.plugin import UNSTEADY, Checked, fingerprint_of, fit_schema, warn_if_unsteady
+from trainer.core.data.plugin import Checked, check_fingerprint, fingerprint_of, fit_schema
 from trainer.core.data.splitting import split
-from trainer.core.data.workers import reseed
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Factory, Source
 
 
@@ -24,13 +22,7 @@ class Collated:
     examples: Any
     fields: Mapping[str, str]
     outputs: int | None = None
-    is_random: bool = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Each worker unpickles a copy, whose random numbers must not be those of the others."""
-        vars(self).update(state)
-        if self.is_random:
-            reseed(self.examples)
+    most_hashed = 2**13  # Each example is read on its own, perhaps from a file.
 
     @property
     def shown_as(self) -> str:
@@ -90,16 +82,12 @@ class ExampleData:
             for prefix, part in parts.items()
             for name, value in fingerprint_of(Checked(part)).items()
         }
-        inputs.check_unchanged(request, fingerprint)
-        warn_if_unsteady(source, fingerprint)
-        source = replace(source, is_random=UNSTEADY in fingerprint.values())
+        check_fingerprint(source, fingerprint, request)
         schema = request.schema or schema_of(source, request, fingerprint)
         data = replace(split(self, Checked(source, schema), schema, request), workers=self._workers)
-        return (
-            replace(data, heldout=Checked(parts["held-out "], schema))
-            if self._eval_source
-            else data
-        )
+        if not self._eval_source:
+            return data
+        return replace(data, heldout=Checked(parts["held-out "], schema), is_heldout_apart=True)
 
     def read(self, path: str, schema: DataSchema) -> Source:
         if not self._source.asks_for("path"):

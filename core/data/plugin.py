@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,7 +12,10 @@ import numpy as np
 
 from trainer.config.errors import InputError, RecipeError
 from trainer.core.data import inputs
+from trainer.core.data.hashing import Hashes, example_bytes, hash_text, hashes_of_arrays
 from trainer.core.data.labels import CATEGORICAL, check_labels, with_labels
+from trainer.core.data.order import mix
+from trainer.core.data.seeding import random_state, seed_for, seeded
 from trainer.core.data.sources import (
     check_example,
     example_of,
@@ -23,6 +28,8 @@ from trainer.core.protocols.spec import DataSpec
 
 _LABEL_SAMPLE = 4096
 _PROBE = 8
+_MOST_HASHED = 2**18
+_MOST_HASHED_BYTES = 2**28
 UNSTEADY = "different at each read"
 
 
@@ -37,10 +44,36 @@ class Checked:
         return len(self.source)
 
     def __getitem__(self, indices: np.ndarray) -> Arrays:
-        if indices.ndim > 1:
-            batches = [self[row] for row in indices]
-            return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
-        batch = self.source[indices]
+        if indices.ndim == 1:
+            return self._batch(indices, 0)
+        batches = [self._batch(row, number) for number, row in enumerate(indices)]
+        return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
+
+    def hashes(self) -> Hashes:
+        return self._hashes
+
+    @cached_property
+    def _hashes(self) -> Hashes:
+        """Reading a large source whole could take as long as training on it."""
+        most = getattr(self.source, "most_hashed", _MOST_HASHED)
+        is_small = len(self) <= min(most, _MOST_HASHED_BYTES // example_bytes(self))
+        if is_small and not self.is_random:
+            return hashes_of_arrays(self)
+        whole = hash_text(str(fingerprint_of(self)))
+        return Hashes(mix(np.arange(len(self), dtype=np.uint64) + whole), are_contents=False)
+
+    @cached_property
+    def is_random(self) -> bool:
+        holder = getattr(self.source, "examples", self.source)
+        with seeded(holder, 0):
+            before = random_state(holder)
+            self.source[np.arange(max(len(self) - _PROBE, 0), len(self))]
+            return random_state(holder) != before
+
+    def _batch(self, indices: np.ndarray, number: int) -> Arrays:
+        holder = getattr(self.source, "examples", self.source)
+        with seeded(holder, seed_for(indices, number)) if self.is_random else nullcontext():
+            batch = self.source[indices]
         where = name_of(self.source)
         if not isinstance(batch, Mapping) or not batch:
             raise InputError(f"{where} must return a dict of arrays, not {type(batch).__name__}.")
@@ -73,8 +106,7 @@ class PluginData:
     def open(self, request: DataRequest) -> Dataset:
         source = self._source()
         fingerprint = fingerprint_of(Checked(source))
-        inputs.check_unchanged(request, fingerprint)
-        warn_if_unsteady(source, fingerprint)
+        check_fingerprint(source, fingerprint, request)
         schema = request.schema or fit_schema(source, request, fingerprint)
         return split(self, Checked(source, schema), schema, request)
 
@@ -110,12 +142,15 @@ def fingerprint_of(source: Checked) -> dict[str, str]:
     }
 
 
-def warn_if_unsteady(source: Any, fingerprint: Mapping[str, str]) -> None:
+def check_fingerprint(source: Any, fingerprint: Mapping[str, str], request: DataRequest) -> None:
+    was = request.schema.fingerprint if request.schema else {}
+    unknown = {name: value for name, value in was.items() if value == UNSTEADY}
+    inputs.check_unchanged(request, {**fingerprint, **unknown})
     if UNSTEADY in fingerprint.values():
         notices.warn(
-            f"The data source {name_of(source)} is not deterministic: the same example differs "
-            "at each read. So a resumed run will not match an unbroken one. For that, move its "
-            "randomness to [[augment]]."
+            f"The data source {name_of(source)} draws from a generator that trainer cannot seed, "
+            "so a resumed run will get other random transforms than an unbroken one. Draw from "
+            "np.random or a generator that the source holds, or use [[augment]]."
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -33,10 +34,11 @@ class ArraySource:
 
 @dataclass(frozen=True)
 class Subset:
-    """Some of a source's examples."""
+    """Some of a source's examples, perhaps with the hashes of their contents."""
 
     source: Source
     rows: np.ndarray | range
+    known_hashes: Any = None
 
     def __len__(self) -> int:
         return len(self.rows)

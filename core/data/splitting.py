@@ -3,8 +3,10 @@
 import numpy as np
 
 from trainer.config.errors import RecipeError
+from trainer.core.data.hashing import Hashes, hashes_of
 from trainer.core.data.order import permute
 from trainer.core.data.sources import Subset
+from trainer.core.data.unseen import choose_held_out
 from trainer.core.protocols.data import DataRequest, DataSchema, Dataset, ReadsFiles, Source
 
 
@@ -21,13 +23,28 @@ def split(kind: ReadsFiles, source: Source, schema: DataSchema, request: DataReq
     """`source` to train on, less its held-out part or with `eval_path` as `kind` reads it."""
     if request.eval_path:
         return Dataset(source, kind.read(request.eval_path, schema), schema)
+    if not request.holdout:
+        return Dataset(source, None, schema)
+    hashes = hashes_of(source) if request.ancestors else None
+    is_held = choose(len(source), hashes, request)
+    train, heldout = (
+        Subset(source, _compact(rows), hashes and hashes.of(rows))
+        for rows in (np.flatnonzero(~is_held), np.flatnonzero(is_held))
+    )
+    return Dataset(train, heldout or None, schema)
+
+
+def choose(count: int, hashes: Hashes | None, request: DataRequest) -> np.ndarray:
+    """Whether each of so many examples is held out."""
     if request.split == "group":
         raise RecipeError('data.split: "group" needs a table. Use "random" or "order".')
-    count = len(source)
-    kept = count - held_out(request.holdout, count)
-    parts: list[np.ndarray | range] = [range(kept), range(kept, count)]
-    if request.split != "order" and kept < count:
-        held = permute(np.arange(count), count, request.split_seed) >= kept
-        parts = [np.flatnonzero(~held), np.flatnonzero(held)]
-    train, heldout = (Subset(source, rows) for rows in parts)
-    return Dataset(train, heldout or None, schema)
+    ranks = np.arange(count)
+    if request.split != "order" and request.holdout:
+        ranks = permute(ranks, count, request.split_seed)
+    usual = ranks >= count - held_out(request.holdout, count)
+    return choose_held_out(hashes, usual, request) if hashes and request.ancestors else usual
+
+
+def _compact(rows: np.ndarray) -> np.ndarray | range:
+    is_range = rows.size and rows[-1] - rows[0] + 1 == len(rows)
+    return range(rows[0], rows[-1] + 1) if is_range else rows

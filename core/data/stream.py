@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import sys
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,9 +15,11 @@ from trainer.config.schema import Count, Natural
 from trainer.core.data import inputs
 from trainer.core.data.collating import choose_fields, collate
 from trainer.core.data.examples import Collated, schema_of
+from trainer.core.data.hashing import are_draws
 from trainer.core.data.held import Held
 from trainer.core.data.order import examples_at, mix
 from trainer.core.data.plugin import Checked, conformed, fingerprint_of
+from trainer.core.data.seeding import GlobalGenerators
 from trainer.core.data.sources import ArraySource, Subset
 from trainer.core.data.workers import in_workers
 from trainer.core.host import notices
@@ -71,15 +72,15 @@ class StreamData:
             )
         skipped = 0 if self._eval_source or request.eval_path else self._held or 0
         whole: Any = self._source(shard=0, shards=1)
-        first = _first(whole, skipped + _SAMPLE)
+        first = _first(whole, skipped + _SAMPLE, seed=0)
         if len(first) <= skipped:
             raise RecipeError(f"data.source: of {len(first):,} examples, none is left.")
         fields = choose_fields(first[0], self._rename, request)
-        start = Collated(first, fields, self._outputs)
-        fingerprint = {"first examples": fingerprint_of(Checked(start))["last examples"]}
+        sample = Collated(first, fields, self._outputs)
+        fingerprint = {"first examples": fingerprint_of(Checked(sample))["last examples"]}
         was = request.schema.fingerprint if request.schema else {}
         inputs.check_unchanged(request, {**was, **fingerprint})
-        schema = request.schema or schema_of(start, request, fingerprint)
+        schema = request.schema or schema_of(sample, request, fingerprint)
         arrays = _in_memory(first, schema)
         heldout: Source | None = Subset(arrays, range(skipped)) or None
         if self._eval_source:
@@ -90,12 +91,13 @@ class StreamData:
             fingerprint["data.eval_path"] = _content(heldout)
             inputs.check_unchanged(request, fingerprint)
             schema = replace(schema, fingerprint=fingerprint)
-        held = Held(first, skipped, schema)
+        held = Held(first, skipped, schema, are_draws(arrays))
         repeats = _is_grain_map(whole) and len(whole) == sys.maxsize
-        if skipped and repeats and not held.recurs and schema.version >= 3:
-            notices.warn(
-                "data.eval_examples: this data set repeats, so training will meet its held-out "
-                "examples again if they are changed at random. Give data.eval_source."
+        is_new = request.schema is None
+        if is_new and skipped and repeats and _has_stage(whole, "RandomMap") and not held.recurs:
+            raise RecipeError(
+                "data.eval_examples: this data set repeats and changes its examples at random, so "
+                "the held-out ones could not be told when they come again. Give data.eval_source."
             )
         if _is_indexed(whole):
             stream: Any = partial(self._indexed, whole, schema, held)
@@ -106,7 +108,10 @@ class StreamData:
             )
         else:
             stream = partial(_InOrder, self._source, schema, held)
-        return Dataset(Subset(arrays, range(skipped, len(first))), heldout, schema, stream=stream)
+        start = [n for n in range(skipped, len(first)) if first[n] not in held]
+        train = Subset(arrays, np.array(start))
+        is_apart = bool(self._eval_source)
+        return Dataset(train, heldout, schema, stream=stream, is_heldout_apart=is_apart)
 
     def read(self, path: str, schema: DataSchema) -> Source:
         if not self._source.asks_for("path"):
@@ -114,7 +119,7 @@ class StreamData:
         return self._held_out(self._source(path=path, shard=0, shards=1), schema)
 
     def _held_out(self, examples: Any, schema: DataSchema) -> Source:
-        first = _first(examples, self._held or _MOST_HELD_OUT + 1)
+        first = _first(examples, self._held or _MOST_HELD_OUT + 1, seed=-1)
         if not first:
             raise RecipeError("data.eval_source: it has no examples.")
         if len(first) > (self._held or _MOST_HELD_OUT):
@@ -191,6 +196,7 @@ class _InOrder:
         self._rows = rows % (size // shards)
         self._count = step * self._size
         self._has_ended = False
+        self._generators = GlobalGenerators(shard)
         self._examples = self._new_pass()
         if position is not None:
             self._examples.set_state(position)
@@ -200,7 +206,7 @@ class _InOrder:
                 f"This stream cannot go straight to its place, so its first {self._count:,} "
                 "examples are read again. A Grain data set needs no such replay."
             )
-        deque(itertools.islice(self._examples, skipped), 0)
+        _next(self._examples, skipped, 0, self._generators)
         self._count = 0
         with notices.progress("Replaying the stream", step) as done:
             for index in range(step):
@@ -227,7 +233,8 @@ class _InOrder:
         return iter(made.repeat() if is_anew and len(made) < sys.maxsize else made)
 
     def _more(self, count: int, number: int) -> list[Any]:
-        return _next((each for each in self._examples if each not in self._held), count, number)
+        examples = (each for each in self._examples if each not in self._held)
+        return _next(examples, count, number, self._generators)
 
     def _take(self) -> list[Any]:
         examples = self._more(self._size, self._count)
@@ -239,7 +246,7 @@ class _InOrder:
                 )
             self._has_ended = True
             self._examples = self._new_pass()
-            deque(itertools.islice(self._examples, self._held.count), 0)
+            _next(self._examples, self._held.count, 0, self._generators)
             if not (more := self._more(self._size - len(examples), self._count + len(examples))):
                 raise InputError(
                     "The stream has ended, and data.source gives no more when called again."
@@ -249,7 +256,7 @@ class _InOrder:
         return examples
 
 
-def _first(examples: Any, count: int) -> list[Any]:
+def _first(examples: Any, count: int, seed: int) -> list[Any]:
     if _is_indexed(examples):
         return [examples[index] for index in range(min(count, len(examples)))]
     try:
@@ -258,16 +265,19 @@ def _first(examples: Any, count: int) -> list[Any]:
         raise RecipeError(
             f"data.source: {type(examples).__name__} cannot be iterated over."
         ) from None
-    found = _next(iterator, count, 0)
+    found = _next(iterator, count, 0, GlobalGenerators(seed))
     getattr(iterator, "close", lambda: None)()
     return found
 
 
-def _next(examples: Iterator[Any], count: int, number: int) -> list[Any]:
+def _next(
+    examples: Iterator[Any], count: int, number: int, generators: GlobalGenerators
+) -> list[Any]:
     """Up to `count` more examples, of which the first has this `number`."""
     found: list[Any] = []
     try:
-        found.extend(itertools.islice(examples, count))
+        with generators.in_use():
+            found.extend(itertools.islice(examples, count))
     except TrainerError:
         raise
     except Exception as error:

@@ -2,14 +2,11 @@
 
 import multiprocessing
 import os
-import random
 import signal
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from trainer.config.errors import InputError, TrainerError
 from trainer.core.host import notices
@@ -59,20 +56,6 @@ def _or_problem(read: Callable[[int], Arrays], number: int) -> Arrays | str:
         return read(number)
     except TrainerError as error:
         return str(error)
-
-
-def reseed(examples: Any) -> None:
-    """Give new seeds to the global generators, and to those that a data set or its parts hold."""
-    np.random.seed()
-    random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.seed()
-    holders = [examples, *getattr(examples, "__dict__", {}).values()]
-    for value in (v for holder in holders for v in getattr(holder, "__dict__", {}).values()):
-        if isinstance(value, np.random.Generator):
-            value.bit_generator.state = type(value.bit_generator)().state
-        elif isinstance(value, np.random.RandomState | random.Random):
-            value.seed()
 
 
 def _ignore_signals(worker: int, workers: int) -> None:

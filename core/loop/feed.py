@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer.core.data.mixing import MixedBatches
 from trainer.core.data.order import examples_at
+from trainer.core.data.seeding import for_steps
 from trainer.core.data.sources import numbered, origins_of
 from trainer.core.data.workers import in_workers
 from trainer.core.devices import cluster
@@ -123,7 +124,10 @@ class Feed:
                 read = partial(_at, self._source, self._seed, size, rows + self._offset)
                 self._batches = in_workers(read, step, self._data.workers)
         self._next = -1  # Until all of these have been read.
-        batches = [next(self._batches) for _ in range(count)]
+        batches = []
+        for number in range(step, step + count):
+            with for_steps(self._seed, number):
+                batches.append(next(self._batches))
         self._next = step + count
         self._positions = {step: self._positions.get(step), self._next: self._batches.position()}
         return {name: np.stack([batch[name] for batch in batches]) for name in self.shapes}
@@ -161,4 +165,5 @@ def _stacked(feeds: list[Batch]) -> Batch:
 
 def _at(source: Any, seed: int | None, size: int, rows: np.ndarray, steps: Any) -> Arrays:
     # A sample may be asked of a step from before a fork's new data began.
-    return source[examples_at(np.abs(steps * size + rows), len(source), seed)]
+    with for_steps(seed, steps):
+        return source[examples_at(np.abs(steps * size + rows), len(source), seed)]

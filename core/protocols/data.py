@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import jax
 import numpy as np
 
+from trainer.core.protocols.lineage import Lineage
 from trainer.core.protocols.spec import Batch, DataSpec, Json
 from trainer.core.protocols.text import TextCodec
 
@@ -109,6 +110,8 @@ class Dataset:
         parts: The parts of `heldout`, if each is to be scored under a name of its own too.
         sets: Other held-out data by name, which the runner adds from [[eval.sets]].
         usage: From a run's steps and batch size, what it will read of each of several sources.
+        is_heldout_apart: Whether `heldout` comes from elsewhere, though there is no `eval_path`.
+        lineage: The examples that the run and its ancestors use, which the runner adds.
     """
 
     train: Source | None
@@ -123,6 +126,8 @@ class Dataset:
     parts: Mapping[str, Source] = field(default_factory=dict)
     sets: Mapping[str, Source] = field(default_factory=dict)
     usage: Callable[[int, int], list[dict[str, Json]]] | None = None
+    is_heldout_apart: bool = False
+    lineage: Lineage | None = None
 
 
 class Inherited(NamedTuple):
@@ -159,6 +164,8 @@ class DataRequest:
         ignored_label: The task's `ignore_label`, if the recipe gives one.
         schema: What the run stored when it began, if it is being continued.
         seed: The run's, for a kind that shuffles its own stream.
+        ancestors: The examples that were used by the runs that the weights come from. It is None
+            for a run that holds examples out by their positions alone.
     """
 
     holdout: float = 0.0
@@ -174,6 +181,8 @@ class DataRequest:
     inherited: Inherited | None = None
     takes_words: bool = False
     seed: int = 0
+    ancestors: Lineage | None = None
+    assume_unseen: bool = False
 
 
 class Inputs(NamedTuple):
