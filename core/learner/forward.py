@@ -7,8 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from trainer.config.errors import RecipeError
-from trainer.core.host import notices
+from trainer.config.errors import RecipeError, listing
 from trainer.core.learner import keys
 from trainer.core.learner.averages import WeightedSum, sum_loss
 from trainer.core.learner.gradients import Forward
@@ -102,11 +101,14 @@ class ModelAndTask:
         context = self.context(state, task_key, model)
         with checks.collecting() as checked:
             loss = self._loss(prefix, model, batch, context)
-        if loss.state is not None:
+        statistics = [name for name in self.network.statistics if name in buffers]
+        if loss.state is not None and loss.state is not context.state:
             model = self.network.adapter.with_state(model, loss.state)
-        elif context.state is not None and set(buffers) & set(self.network.statistics):
-            notices.warn(
-                "The model's state never changes, as the loss does not return (loss, state)."
+        elif context.state is not None and statistics:
+            raise RecipeError(
+                f"{'losses' if prefix else 'task.kind'}: the loss must return (loss, state) with "
+                f"the state that the model gave back, or {listing(statistics, 3)} would never "
+                "change. To keep a layer's statistics as they are, add it to params.freeze."
             )
         return Forward(*sum_loss(loss, _length(batch)), self.network.read(model, buffers), checked)
 

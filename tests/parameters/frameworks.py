@@ -83,6 +83,10 @@ def forgetful_loss(model, batch, state):
     return stateful_loss(model, batch, state)[0]
 
 
+def stale_loss(model, batch, state):
+    return forgetful_loss(model, batch, state), state
+
+
 class Busy(linen.Module):
     @linen.compact
     def __call__(self, x, mask):

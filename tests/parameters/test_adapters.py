@@ -54,10 +54,16 @@ def test_equinox_state_follows_the_data_under_a_built_in_task_and_under_ones_own
     for run in ("built-in", "own"):
         assert_allclose(sh.weights(run)["norm/batch_state_index.0"], x.mean(axis=0), atol=0.15)
     assert trainer.load("own").model.dropout.inference
-    sh.recipe(task={"kind": f"{FILE}:forgetful_loss"}, **own)
-    assert "does not return (loss, state)" in sh("run", "r.toml", "--dry-run").err
     sh("run", sh.recipe(model=model("Stateful"), params={"freeze": ["^norm/"]}), "--dir", "frozen")
     assert not sh.weights("frozen")["norm/batch_state_index.0"].any()
+
+
+@pytest.mark.parametrize("loss", ["forgetful_loss", "stale_loss"])
+def test_a_loss_that_drops_the_new_equinox_state_is_refused_unless_that_is_frozen(sh, loss):
+    sh.recipe(model=model("with_state", rate=0.0), task={"kind": f"{FILE}:{loss}"})
+    assert "must return (loss, state)" in sh("run", "r.toml", status=2).err
+    assert not Path("runs").exists()
+    sh("run", "r.toml", "--dry-run", "--set", "params.freeze=['^norm/']")
 
 
 def test_linen_takes_several_inputs_keeps_other_collections_and_sows(sh):
