@@ -112,7 +112,8 @@ class Tape:
             )
         vectors = self._tables[name](ids)
         if self._probes is not None:
-            vectors += self._probes[name][len(self.ids[name])].reshape(vectors.shape)
+            probe = self._probes[name][len(self.ids[name])]
+            vectors = jnp.float32(vectors) + probe.reshape(vectors.shape)
         self.ids[name].append(ids.reshape(-1))
         return vectors
 

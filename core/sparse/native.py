@@ -34,11 +34,12 @@ class NativeRowGroup(RowGroup):
         table: jax.Array,
         averages: dict[str, LazyEMA],
         context: UpdateContext,
+        key: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array | None, dict[str, LazyEMA], jax.Array]:
         rows = jnp.zeros((len(table), 0), jnp.float32) if state is None else state
         floats = [table, rows, *jax.tree.leaves(averages)]
         if rule.kernel is None or any(array.dtype != jnp.float32 for array in floats):
-            return super().apply(rule, gradient, state, table, averages, context)
+            return super().apply(rule, gradient, state, table, averages, context, key)
         name, *own = rule.kernel
         clip = math.inf if self.clip_value is None else self.clip_value
         settings = jnp.array([clip, *(self.bounds or (-math.inf, math.inf)), *own], jnp.float32)

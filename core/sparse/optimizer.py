@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from trainer.config.errors import RecipeError
+from trainer.core.learner import keys
 from trainer.core.learner.curves import Curve
 from trainer.core.learner.optimizer import Aux, Gradients, Group, Optimizer, Update, UpdateContext
 from trainer.core.learner.state import TrainState
@@ -15,7 +16,7 @@ from trainer.core.parameters.network import Weights
 from trainer.core.protocols.spec import PyTree
 from trainer.core.sparse import embedding
 from trainer.core.sparse.lazy_ema import LazyEMA
-from trainer.core.sparse.rows import PADDING, RowRule, Rows, merge_repeats
+from trainer.core.sparse.rows import PADDING, RowRule, Rows, merge_repeats, round_stochastically
 
 # Row state is padded to a multiple of this, so that it divides among devices whatever the table.
 _ROW_MULTIPLE = 64
@@ -116,8 +117,12 @@ class RowGroup(Group):
         for name in self.names:
             rule = self.make(rate * self.scales[name] if name in self.scales else rate)
             averages = {t: c[name] for t, c in targets.items() if isinstance(c.get(name), LazyEMA)}
+            table = state.params[name]
+            key = None
+            if table.dtype != jnp.float32:
+                key = keys.named(keys.key_for(state.key, keys.TRAIN, state.step), f"round/{name}")
             tables[name], rows, averages, (squares, square_gains[name]) = self.apply(
-                rule, grads[name], row_states.get(name), state.params[name], averages, context
+                rule, grads[name], row_states.get(name), table, averages, context, key
             )
             changes[name] = jnp.sqrt(squares)
             row_states |= {} if rows is None else {name: rows}
@@ -140,11 +145,12 @@ class RowGroup(Group):
         table: jax.Array,
         averages: dict[str, LazyEMA],
         context: UpdateContext,
+        key: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array | None, dict[str, LazyEMA], jax.Array]:
         """The new table, row state and averages, and sums of `change**2` and `new**2 - old**2`.
 
         A CPU takes the rows in blocks: it then stops where the padding starts, and writes each
-        row while that is still in its cache.
+        row while that is still in its cache. The `key` rounds a table of 16 bits.
         """
         count = len(gradient.ids)
         in_blocks = context.platform == "cpu"
@@ -158,14 +164,16 @@ class RowGroup(Group):
             start = jnp.minimum(index * size, count - size)
             ids, g = (jax.lax.dynamic_slice_in_dim(part, start, size) for part in gradient)
             ids = jnp.where(start + jnp.arange(size) >= index * size, ids, PADDING)
-            old = table.at[ids].get(mode="clip")
+            old = jnp.float32(table.at[ids].get(mode="clip"))
             rows = old[:, :0] if state is None else state.at[ids].get(mode="clip")
             change, rows = rule.update(self.clip(g), rows, old)
-            new = self.bound(old + change).astype(table.dtype)
-            change = jnp.where((ids != PADDING)[:, None], jnp.float32(new) - old, 0)
+            new = self.bound(old + change)
+            if key is not None:
+                new = round_stochastically(new, table.dtype, jax.random.fold_in(key, index))
+            change = jnp.where((ids != PADDING)[:, None], new - old, 0)
             squares = jnp.vdot(change, change)
             return (
-                table.at[ids].set(new, mode="drop"),
+                table.at[ids].set(new.astype(table.dtype), mode="drop"),
                 None if state is None else state.at[ids].set(rows, mode="drop"),
                 {target: average.moved(ids, change) for target, average in averages.items()},
                 sums + jnp.stack([squares, squares + 2 * jnp.vdot(change, old)]),

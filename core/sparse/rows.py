@@ -89,6 +89,17 @@ def sparse_adam(
 ROW_RULES = {rule.__name__: rule for rule in (sparse_sgd, sparse_adagrad, sparse_adam)}
 
 
+def round_stochastically(values: jax.Array, dtype: Any, key: jax.Array) -> jax.Array:
+    """Each float32 value as one of its two neighbours that `dtype` holds, and unchanged on average.
+
+    Rounding to the nearest would lose small updates, and a float32 copy would undo the saving.
+    """
+    lost = np.uint32(2 ** (jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant) - 1)
+    noise = jax.random.bits(key, values.shape, jnp.uint32) & lost
+    rounded = ((values.view(jnp.uint32) + noise) & ~lost).view(jnp.float32)
+    return jnp.where(jnp.isfinite(values), rounded, values)
+
+
 def merge_repeats(gradient: Rows, rows: int, platform: str) -> Rows:
     """The same gradient with each id once, in order of first use, and the padding after them."""
     ids, values = gradient

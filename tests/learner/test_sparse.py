@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import trainer
 from trainer.config.recipe import read_recipe
 from trainer.core.runs.launch import make_plan
-from trainer.core.sparse.rows import Rows, merge_repeats
+from trainer.core.sparse.rows import Rows, merge_repeats, round_stochastically
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.store import Store
@@ -98,6 +99,39 @@ def test_rules_match_numpy_over_repeated_and_absent_ids(sh, rule, parts, monkeyp
     assert_array_equal(table[unused], first[unused])
     if first_state is not None:
         assert_array_equal(row_state(20)[unused], first_state[unused])
+
+
+def test_small_updates_add_up_in_a_bfloat16_table(sh):
+    """Each is a twentieth of the gap between 1 and the number below it."""
+    Path("short.py").write_text(
+        "import jax.numpy as jnp, trainer\n"
+        "from flax import nnx\n"
+        "def table(rngs):\n"
+        "    embed = trainer.SparseEmbed(3, 2000, rngs=rngs)\n"
+        "    embed.table = nnx.Param(jnp.ones((3, 2000), jnp.bfloat16))\n"
+        "    return embed\n"
+        "def loss(model, batch):\n"
+        "    return jnp.float32(model(batch['x'][:, 0])).sum(axis=1)\n"
+    )
+    bags(sh, {"kind": "sparse_sgd"}, np.ones((8, 1), int), task="short.py:loss")
+    keys = 'model={kind="short.py:table"}', "optimizer.learning_rate=2e-4"
+    for run, stop in (("whole", 20), ("parts", 7)):
+        sh("run", "r.toml", *(f"--set={key}" for key in keys), "--dir", run, "--stop-at", stop)
+    sh("resume", "parts")
+    assert sh.digest("parts") == sh.digest("whole")
+    table = sh.weights("whole")["table"].astype(float)
+    assert 1 - table[1].mean() == pytest.approx(20 * 2e-4, rel=0.1)
+    assert (table[[0, 2]] == 1).all()
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [("bfloat16", 2**-7), ("float16", 2**-10)])
+def test_rounding_picks_a_neighbour_in_proportion_to_its_nearness(dtype, gap):
+    values = np.float32([1 + gap / 4, -1 - gap / 4, 0, 1, np.inf, np.nan])
+    rounded = round_stochastically(jnp.tile(values, (4000, 1)), dtype, jax.random.key(0))
+    rounded = np.asarray(rounded, float)
+    assert set(np.abs(rounded[:, :2]).ravel()) == {1, 1 + gap}
+    assert_allclose(rounded.mean(axis=0), values, atol=gap / 30)
+    assert_array_equal(rounded[:, 2:], np.tile(values[2:], (4000, 1)))
 
 
 def test_sparse_sgd_matches_dense_sgd(sh):
