@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import InputError, RunError
 from trainer.config.overrides import Overrides
 from trainer.core.commands.eval import evaluate_run
-from trainer.core.host import notices
+from trainer.core.data.inputs import content_of
+from trainer.core.host import files, notices
+from trainer.core.learner.metrics import numbers_in
 from trainer.core.storage import scores
 from trainer.core.storage.bucket.client import BucketError
 from trainer.core.storage.stored import StoredRun
@@ -25,22 +28,27 @@ def watch_run(
 ) -> dict[str, Any]:
     """It returns once the run has ended and its last checkpoint is scored."""
     folder = StoredRun.open(path).folder
-    name = "-".join(filter(None, [Path(data).name.partition(".")[0] if data else "", weights]))
     found = []
+    name = ""
     while True:
         try:
-            metadata = folder.read_metadata()
-            new = scores.unscored(folder, name or "watched")
-            for checkpoint in new:
+            run = StoredRun.open(path, set)  # Anew, as a resume may have changed eval.weights.
+            metadata = run.metadata
+            which = weights or run.recipe.eval.weights
+            if not name or scores.unscored(folder, name):  # Not while it waits, as it reads data.
+                name = _name(run, data, which)
+            for checkpoint in scores.unscored(folder, name):
                 try:
-                    found.append(evaluate_run(path, data, weights, checkpoint.step, set))
+                    found.append(evaluate_run(path, data, which, checkpoint.step, set))
                 except (InputError, RunError):
                     if checkpoint.step in folder.steps():  # Else the run has retired it meanwhile.
                         raise
                     continue
                 finally:
                     checkpoint.folder.forget()
-                scores.write(folder, name or "watched", checkpoint, found[-1])
+                numbers = numbers_in(found[-1])
+                del numbers["step"]
+                scores.write(folder, name, checkpoint, numbers)
                 show(found[-1])
         except RunError as error:
             if not (isinstance(error, BucketError) and error.may_pass):
@@ -50,3 +58,22 @@ def watch_run(
             if metadata.finished or metadata.diverged or metadata.pruned:
                 return {"dir": folder.path, "scores": found}
         time.sleep(_SECONDS)
+
+
+def _name(run: StoredRun, data: str | None, weights: str) -> str:
+    """Scores share a name only if they are of the same weights, on the same data read alike."""
+    if weights not in ("model", *run.recipe.targets):
+        raise InputError(
+            f"--weights {weights}: --watch scores each checkpoint's own weights, so name model or "
+            "a target."
+        )
+    parts = []
+    if data or run.overrides:
+        content = data
+        with suppress(InputError):  # A plug-in's `path` need not be a file.
+            content = data and content_of(data)
+        reading = str([content, sorted(run.overrides.items())])
+        parts += [Path(data or "heldout").stem, files.sha256_text(reading)[:6]]
+    if weights != "model":
+        parts.append(weights)
+    return "-".join(parts) or "watched"

@@ -1,6 +1,7 @@
 """What a step tells the host, at as little cost to the step as possible."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,22 @@ class StepMetrics(NamedTuple):
         checks = dict.fromkeys(self.checks, np.int32(PASSED))
         spiked = None if self.spiked is None else np.False_
         return StepMetrics(sums, gauges, gains, np.True_, checks, spiked)
+
+
+def plain(value: Any) -> Any:
+    """Any kind of number as Python's own, and an array as a list. All else is left as it is."""
+    if isinstance(value, str) or type(value) is int or not hasattr(value, "__float__"):
+        return value
+    return np.asarray(value).tolist() if np.ndim(value) else float(value)
+
+
+def numbers_in(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """An evaluation's metrics that are one number, without its counts of examples."""
+    return {
+        name: float(value)
+        for name, value in metrics.items()
+        if isinstance(value, int | float) and name.rpartition("/")[2] != "examples"
+    }
 
 
 def measure(

@@ -12,6 +12,7 @@ from trainer.core.compile.options import compile_for
 from trainer.core.devices.sharding import Layout
 from trainer.core.devices.stopping import Stop
 from trainer.core.learner.forward import ModelAndTask, Scores
+from trainer.core.learner.metrics import plain
 from trainer.core.learner.state import EvalState
 from trainer.core.loop.hooks import run_hooks
 from trainer.core.parameters.tables import overlay
@@ -52,7 +53,7 @@ class Scorer:
         for name in also:
             other = overlay(state.weights, state.targets.get(name, {}))
             metrics |= _under(name, self.score(state._replace(chosen=other), stop))
-        shown: dict[str, Image | str] = {k: v for k, v in metrics.items() if isinstance(v, str)}
+        shown = {name: value for name, value in metrics.items() if isinstance(value, Image | str)}
         metrics = {name: value for name, value in metrics.items() if name not in shown}
         if not self.hooks:
             return metrics, shown
@@ -126,7 +127,8 @@ class Evaluator:
         means = {name: float(t / w) if w else float("nan") for name, (t, w) in sums.items()}
         whole = {name: np.concatenate(parts) for name, parts in kept.items()}
         examples = sum(length for length, _ in batches)
-        return {"examples": examples, **self._task.summarize(means, whole)}
+        metrics = {"examples": examples, **self._task.summarize(means, whole)}
+        return {name: jax.tree.map(plain, value) for name, value in metrics.items()}
 
     def batch_shapes(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
         """Those of a whole batch, and of the last one if that is shorter."""

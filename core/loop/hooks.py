@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from trainer.config.errors import RunError
 from trainer.core.devices import cluster
 from trainer.core.learner import keys
 from trainer.core.learner.forward import ModelAndTask
+from trainer.core.learner.metrics import plain
 from trainer.core.learner.state import EvalState
 from trainer.core.learner.task import Targets, call
 from trainer.core.protocols.data import Dataset
@@ -37,8 +37,8 @@ def run_hooks(
             if name in found or name in taken or name in _RESERVED:
                 raise RunError(f"eval.hooks.{index}: the name {name!r} is taken. Choose another.")
             found[name] = value
-    numbers = {name: value for name, value in found.items() if isinstance(value, float)}
-    media = {name: value for name, value in found.items() if name not in numbers}
+    media = {name: value for name, value in found.items() if isinstance(value, Image | str)}
+    numbers = {name: value for name, value in found.items() if name not in media}
     return cluster.by_leader(lambda: numbers), media  # All must agree on the best checkpoint.
 
 
@@ -68,16 +68,11 @@ def run_hook(
     for name in result:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise RunError(f"{where}: the name {name!r} is not plain enough to name a file.")
-    return {
-        name: value if isinstance(value, Image | str) else _number(value, name, where)
-        for name, value in result.items()
-    }
-
-
-def _number(value: Any, name: str, where: str) -> float:
-    if np.ndim(value) == 0 and (isinstance(value, int | float) or hasattr(value, "dtype")):
-        return float(value)
-    raise RunError(
-        f"{where}: {name!r} is a {type(value).__name__} of shape {np.shape(value)}. It must be one "
-        "number, a string or a trainer.Image."
-    )
+    found = {name: plain(value) for name, value in result.items()}
+    for name, value in found.items():
+        if not isinstance(value, int | float | Image | str):
+            raise RunError(
+                f"{where}: {name!r} is a {type(result[name]).__name__}. It must be one number, a "
+                "string or a trainer.Image."
+            )
+    return found

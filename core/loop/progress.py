@@ -83,13 +83,13 @@ class Progress:
             f"train/{name}": finite_or_none(v) for name, v in values.items()
         }
 
-    def add_evaluation(self, metrics: Mapping[str, Json], goal: Goal | None) -> Record:
+    def add_evaluation(self, metrics: Mapping[str, float], goal: Goal | None) -> Record:
         """Take in this step's evaluation, and return the record that it completes."""
         assert self.pending is not None
         record = self.pending
         self.pending = None
         if goal:
-            value = metrics.get(goal.metric, math.nan)
+            value = metrics[goal.metric]
             gain = self.best_value is None or goal.cost(value) < goal.cost(self.best_value)
             if math.isnan(value):
                 notices.warn(
@@ -104,8 +104,7 @@ class Progress:
                 self.stale += 1
         if self.out_of_patience(goal) and any(self.counts.values()):
             record |= self.close_window({})
-        numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        return record | {f"eval/{name}": finite_or_none(value) for name, value in numbers.items()}
+        return record | {f"eval/{name}": finite_or_none(value) for name, value in metrics.items()}
 
     def out_of_patience(self, goal: Goal | None) -> bool:
         return goal is not None and goal.patience is not None and self.stale >= goal.patience

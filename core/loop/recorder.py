@@ -9,7 +9,7 @@ import numpy as np
 from trainer.config.errors import DivergedError, RunError, listing
 from trainer.core.devices import cluster
 from trainer.core.devices.stopping import Stop
-from trainer.core.learner.metrics import StepMetrics
+from trainer.core.learner.metrics import StepMetrics, numbers_in
 from trainer.core.learner.state import EvalState, TrainState
 from trainer.core.loop import doubts, faults
 from trainer.core.loop.evaluation import Scorer
@@ -131,12 +131,13 @@ class Recorder:
         metrics, media = self.scorer(chosen, stop, self.also)
         if media:
             cluster.by_leader(partial(write_media, self.folder.media / step, media))
-        if self.goal and not isinstance(metrics.get(self.goal.metric), float):
+        numbers = numbers_in(metrics)
+        if self.goal and self.goal.metric not in numbers:
             raise RunError(
-                f"eval.metric: there is no {self.goal.metric!r} among {listing(metrics)}."
+                f"eval.metric: there is no {self.goal.metric!r} among {listing(numbers)}."
             )
         self.progress.doubts = list(self._doubts(chosen, metrics, stop))
-        record = self.progress.add_evaluation(metrics, self.goal)
+        record = self.progress.add_evaluation(numbers, self.goal)
         self.saver.log([record])
         self._is_pruned = not self.is_over and self.should_prune()
         return ChunkEnded(step, {}, [record])
