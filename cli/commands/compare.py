@@ -20,8 +20,8 @@ def command(
 
 
 def show(result: Result) -> None:
-    from trainer.core.sweeps.ranking import table_of
+    from trainer.core.sweeps.ranking import has_winner, table_of
 
     text.table(*table_of(result))
-    if result["comparable"]:
+    if has_winner(result):
         text.say(f"Best: {listing(result['rows'][0]['runs'], 3)}")

@@ -11,7 +11,7 @@ import numpy as np
 from trainer.core.host import notices
 from trainer.core.loop.layers import by_layer
 from trainer.core.storage.history import read_records
-from trainer.core.sweeps.ranking import RunSummary
+from trainer.core.sweeps.scores import RunSummary
 
 _COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#57534e"]
 _MOST_POINTS = 1000

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.core.sweeps.ranking import compare_runs, find_runs
+from trainer.core.sweeps.ranking import compare_runs
+from trainer.core.sweeps.scores import find_runs
 
 
 def compare(paths: Sequence[Path]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import TrainerError
+from trainer.config.overrides import IMPORT_KEYS, flatten
 from trainer.config.recipe import in_recipe
 from trainer.core.assembly.resolve import open_data, resolve_components
 from trainer.core.commands import charts
@@ -31,14 +32,17 @@ _MOST_COLUMNS = 300
 
 
 def diagnose(path: Path) -> list[str]:
-    """Parts of the page. There are none unless a built-in kind of task was trained on such data."""
+    """Parts of the page. There are none unless built-in kinds alone were trained on such data."""
     try:
         run = StoredRun.open(path)
+        if _names_code(run):
+            return []
         kind = data_kind(run)
         are_pictures = _are_pictures(run.data_schema.spec)
         if not (isinstance(kind, HasColumns) or are_pictures):
             return []
-        predictor = Predictor(*TrainedModel.load(run, None, None))
+        trained, weights = TrainedModel.load(run, None, None)
+        predictor = Predictor(trained, weights)
         with in_recipe(run.source):
             data = open_data(resolve_components(run.recipe), run.data_schema)[1]
     except TrainerError as error:
@@ -71,10 +75,23 @@ def diagnose(path: Path) -> list[str]:
         notices.warn(leak)
     return [
         f"<h2>On {len(outputs):,} held-out {'pictures' if are_pictures else 'rows'}</h2>",
+        f'<p class="lead">Weights {escape(run.recipe.eval.weights)}, step {trained.step:,}</p>',
         f'<p class="warning">{escape(leak)}</p>' * bool(leak),
         f'<div class="charts">{"".join(figures)}{importance}</div>',
         *(_worst(source, rows, arrays, outputs, names) if are_pictures else ()),
     ]
+
+
+def _names_code(run: StoredRun) -> bool:
+    """Whether loading its model and data would execute more than the built-ins."""
+    recipes = [run.recipe, *(run.recipe_in_force(each.through) for each in run.metadata.earlier)]
+    return any(
+        (key.endswith(IMPORT_KEYS) and ":" in str(value))
+        or (key.endswith("trust_remote_code") and value)
+        for recipe in recipes
+        for key, value in flatten(recipe.as_dict()).items()
+        if not key.startswith(("log.", "optimizer."))
+    )
 
 
 def _are_pictures(spec: DataSpec) -> bool:

@@ -19,14 +19,8 @@ from trainer.core.storage import scores
 from trainer.core.storage.history import read_records
 from trainer.core.storage.media import media_at, media_steps
 from trainer.core.storage.store import Store
-from trainer.core.sweeps.ranking import (
-    RunSummary,
-    best_of,
-    compare_runs,
-    find_runs,
-    ranking_of,
-    table_of,
-)
+from trainer.core.sweeps.ranking import best_of, compare_runs, ranking_of, table_of
+from trainer.core.sweeps.scores import RunSummary, find_runs
 
 _MOST_FRAMES = 50
 _PAGE = """<!doctype html>
@@ -62,10 +56,10 @@ _SLIDE = "[...this.nextElementSibling.children].forEach((f, i) => f.hidden = i !
 
 def write_report(path: Path, out: Path) -> dict[str, Any]:
     check_output(out, (".html", ".htm"))
-    runs = [_with_watched_scores(run) for run in find_runs([path])]
+    runs = find_runs([path])
     comparison = compare_runs(runs)
     ranking = ranking_of(runs)
-    by_path = {str(run.folder.path): run for run in runs}
+    by_path = {str(run.folder.path): _with_watched_scores(run) for run in runs}
     settings = [[by_path[path] for path in row["runs"]] for row in comparison["rows"]]
     best = best_of(runs, comparison)
     score = best.score(ranking)
@@ -76,9 +70,11 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     elif score:
         where = f" in {best.folder.path.name}" if len(runs) > 1 else ""
         lead.append(
-            f"{'best' if ranking.best else 'last'} {ranking.metric} {score[1]:.5g} at step "
-            f"{score[0]:,}{where}"
+            f"{'best' if ranking.best else 'last'} {ranking.metric} {score.value:.5g} at step "
+            f"{score.step:,}{where}, with the weights {score.weights!r}"
         )
+        if earlier := comparison["rows"][0]["earlier"]:
+            lead.append(f"after {earlier}")
     lead.append(best.metadata.diverged or f"{best.metadata.counted:,} parameters")
     if len(runs) == 1 and (parent := best.metadata.parent):
         lead.append(f"forked from {parent.dir} at step {parent.step:,}")
@@ -88,12 +84,13 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
         parts += ["<h2>Ranking</h2>", _ranking(comparison)]
     if swept := [charts.against(key, comparison) for key in comparison["keys"][:12]]:
         parts += ["<h2>Settings</h2>", f'<div class="charts">{"".join(swept)}</div>']
-    marked = score[0] if score and ranking.best else None
-    curves = [charts.curves(key, settings, marked) for key in _curve_keys(runs, ranking.metric)]
+    marked = score.step if score and ranking.best else None
+    keys = _curve_keys(list(by_path.values()), ranking.metric)
+    curves = [charts.curves(key, settings, marked) for key in keys]
     if shown := _media(best.folder.media):
         whose = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
         parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
-    if best.progress and not best.metadata.tokens_per_step:
+    if best.latest and not best.metadata.tokens_per_step:
         parts += diagnose(best.folder.path)
     parts += ["<h2>Curves</h2>", *_trouble(best) * (len(runs) == 1)]
     parts += [f'<div class="charts">{"".join(curves)}</div>', *_layers(best)]
@@ -103,10 +100,7 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     ]
     of_best = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
     parts += [f"<h2>Parameters{of_best}</h2>", _table(["name", "shape", "count"], parameters)]
-    parts += [
-        f"<h2>Recipe{of_best}</h2>",
-        f"<pre>{escape(best.metadata.recipe or best.folder.recipe.get().decode())}</pre>",
-    ]
+    parts += _recipe(best, score.step if score else best.metadata.steps, of_best)
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
     return {"out": out, "runs": len(runs)}
@@ -117,12 +111,25 @@ def _with_watched_scores(run: RunSummary) -> RunSummary:
     return replace(run, history=sorted(records, key=lambda record: record["step"]))
 
 
+def _recipe(run: RunSummary, step: int, whose: str) -> list[str]:
+    """The recipe that was in force at the step of the score."""
+    earlier = [each.recipe for each in run.metadata.earlier if step <= each.through]
+    title = f"Recipe{whose}"
+    if run.settings(step) is None:
+        title += f" from step {run.metadata.since + 1:,}, which is not the one that was scored"
+    elif earlier:
+        title += f" at step {step:,}, which has changed since"
+    return [f"<h2>{title}</h2>", f"<pre>{escape([*earlier, run.run.recipe_text][0])}</pre>"]
+
+
 def _trouble(run: RunSummary) -> list[str]:
     notes = []
     if spikes := [record["step"] for record in read_records(run.folder.spikes)]:
         notes.append(f"Red lines mark the spikes, at step {listing(spikes)}.")
     if skipped := [f"{each.first} to {each.last}" for each in run.metadata.rewinds]:
         notes.append(f"Orange bands mark the steps that rewinds skipped: {listing(skipped)}.")
+    if (step := run.metadata.scored_after) > 0:
+        notes.append(f"The scores through step {step:,} do not compare with the later ones.")
     return [f'<p class="warning">{" ".join(notes)}</p>'] if notes else []
 
 

@@ -7,19 +7,22 @@ from typing import Any
 
 import jax
 
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, listing
 from trainer.config.grid import MAX_TRIALS, Span
 from trainer.config.places import user_path
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.assembly.settings import start_jax
 from trainer.core.devices import machine
 from trainer.core.devices.launchers import Membership
+from trainer.core.host import notices
 from trainer.core.runs.launch import make_plan
 from trainer.core.runs.outcome import Controls
 from trainer.core.runs.plan import build
 from trainer.core.storage.folder import RunFolder
+from trainer.core.sweeps.comparability import differences, meaning_of
 from trainer.core.sweeps.grouping import group
-from trainer.core.sweeps.ranking import Ranking, compare_runs, find_runs, winner_of
+from trainer.core.sweeps.ranking import compare_runs, winner_of
+from trainer.core.sweeps.scores import Ranking, find_runs
 from trainer.core.sweeps.search import Pruner, Search, Study
 from trainer.core.sweeps.trials import Sweep, Trial
 from trainer.core.sweeps.worker import Signalled, Work, Worker
@@ -48,7 +51,9 @@ def run_sweep(
     with sweep.about(first):
         experiment = build(first.recipe, first.run)
     ranking = _ranking(experiment, prune)
-    study = Study(ranking, axes) if count or prune else None
+    if count:
+        _check_comparable(sweep, trials, ranking)
+    study = Study(ranking, axes, sweep.seeds) if count or prune else None
     search = Search(sweep, axes, count, study) if count and study else None
     if study:
         study.trials = trials
@@ -122,6 +127,22 @@ def _check(sweep: Sweep, trials: list[Trial], traces: bool) -> None:
             traced.add(setting)
             with sweep.about(trial):
                 make_plan(trial.written)
+
+
+def _check_comparable(sweep: Sweep, trials: list[Trial], ranking: Ranking) -> None:
+    """A search would otherwise go for whatever makes the test easiest."""
+    meanings = []
+    for trial in trials:
+        with sweep.about(trial), notices.hushed():
+            experiment = build(trial.written, None)
+        sets = experiment.metadata["eval_sets"]
+        meaning = meaning_of(ranking.metric, experiment.recipe, experiment.data.schema, sets)
+        meanings.append(meaning | {"eval.metric": _ranking(experiment, prunes=False)})
+    if unlike := differences(meanings):
+        raise InputError(
+            f"--search: {ranking.metric} would not compare between the trials, as they differ in "
+            f"{listing(unlike)}. Keep that fixed, or choose another eval.metric."
+        )
 
 
 def _ranking(experiment: Experiment, prunes: bool) -> Ranking:

@@ -1,5 +1,6 @@
 """Which trials can train as one program: those whose steps, once traced, have one form."""
 
+import hashlib
 import json
 import math
 from collections.abc import Callable
@@ -16,14 +17,18 @@ from trainer.core.assembly import changes
 from trainer.core.compile.programs import Program
 from trainer.core.devices import machine, memory
 from trainer.core.host import notices
+from trainer.core.protocols.data import Dataset
 from trainer.core.runs.plan import Plan, build
 from trainer.core.runs.sizing import sized
+from trainer.core.sweeps.comparability import is_under
 from trainer.core.sweeps.trials import Sweep, Trial
 
 _MOST_LANES = 256  # Each holds files open.
-_IN_STEP = (
-    *("eval.every", "log.every", "log.layers", "checkpoint"),
-    *("run.batch_size", "run.max_time", "devices"),
+_SAMPLED = 8
+# Only these may differ within a group: what they decide is in the traced step, or the first state.
+_OWN = (
+    *("model", "lora", "task", "losses", "augment", "optimizer", "schedules", "targets", "params"),
+    "run.seed",
 )
 
 
@@ -61,16 +66,7 @@ def group(sweep: Sweep, trials: list[Trial]) -> list[list[Lane] | Trial]:
                 if experiment.learner.rollouts.is_on_host:
                     alone[trial] = "it collects its rollouts on the host"
                     continue
-                written = flatten(experiment.recipe.as_dict()).items()
-                shared = [
-                    pair
-                    for pair in written
-                    if pair[0].startswith(_IN_STEP) or "snapshot_every" in pair[0]
-                ]
-                form = lane.traced[0].form, jax.tree.structure(lane.traced[1])
-                alike.setdefault(
-                    (form, experiment.steps, repr(shared), id(experiment.data)), []
-                ).append(lane)
+                alike.setdefault(_shared(lane), []).append(lane)
             done(index)
 
     work: list[list[Lane] | Trial] = []
@@ -95,12 +91,35 @@ def _lane(trial: Trial, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
     layout = machine.find_layout(recipe.devices, is_fused=True)
     experiment = build(changes.inherit(recipe, run) if run else recipe, run, layout)
     # Trials on the same data hold one copy of it, and seeds of one setting share one trace.
-    content = json.dumps(
-        [trial.written.as_dict().get("data"), experiment.data.schema.to_json()], default=str
-    )
+    content = str([_common_keys(trial), _fingerprint(experiment.data)])
     plan = sized(Plan(replace(experiment, data=data.setdefault(content, experiment.data))))
-    setting = repr({key: value for key, value in trial.settings.items() if key != "run.seed"})
+    setting = str([content, {k: v for k, v in trial.settings.items() if k != "run.seed"}])
     return Lane(trial, plan, traces.setdefault(setting, cache(partial(trace_step, plan))))
+
+
+def _shared(lane: Lane) -> tuple[Any, ...]:
+    """All that a group has once for all its trials: the program, the data and the loop."""
+    experiment = lane.plan.experiment
+    program, result = lane.traced
+    loop = str([_common_keys(lane.trial), experiment.settings.cadence])
+    return program.form, jax.tree.structure(result), id(experiment.data), loop
+
+
+def _common_keys(trial: Trial) -> dict[str, Any]:
+    keys = flatten(trial.written.as_dict())
+    return {key: value for key, value in keys.items() if not is_under(key, _OWN)}
+
+
+def _fingerprint(data: Dataset) -> str:
+    """The task, the model and the seed can reach the data too, so each source is sampled."""
+    found = hashlib.sha256(json.dumps(data.schema.to_json(), default=str).encode())
+    for source in (data.train, data.heldout, data.test, *data.parts.values(), *data.sets.values()):
+        found.update(str(source and len(source)).encode())
+        if source:
+            rows = np.linspace(0, len(source) - 1, min(len(source), _SAMPLED), dtype=int)
+            for array in source[rows].values():
+                found.update(np.asarray(array).tobytes())
+    return found.hexdigest()
 
 
 def trace_step(plan: Plan, is_logged: bool | None) -> tuple[Program, Any]:
@@ -144,4 +163,4 @@ def _reason(trial: Trial, firsts: list[Trial], is_overflow: bool) -> str:
         key=len,
     )
     values = listing(f"{key} = {trial.settings[key]}" for key in keys)
-    return f"; {values} changes the shapes, the operations, the data or the intervals"
+    return f"; {values} changes the shapes, the operations, the data or the loop"

@@ -6,7 +6,7 @@ all, so any worker can ask, and a search goes on wherever it was stopped.
 
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,8 @@ from trainer.core.host import notices
 from trainer.core.runs.launch import make_plan
 from trainer.core.storage.bucket.client import BucketError
 from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.history import read_history
 from trainer.core.storage.stores import store_at
-from trainer.core.sweeps.ranking import Ranking
+from trainer.core.sweeps.scores import Ranking, RunSummary
 from trainer.core.sweeps.trials import Sweep, Trial, name_of
 
 Axes = Mapping[str, list[Any] | Span]
@@ -33,10 +32,11 @@ _FINISHED_BEFORE_PRUNING = 3
 class Study:
     """Optuna's view of the trials so far."""
 
-    def __init__(self, ranking: Ranking, axes: Axes) -> None:
+    def __init__(self, ranking: Ranking, axes: Axes, seeds: int) -> None:
         self.optuna = notices.import_extra("optuna", "A search")
-        self._ranking = ranking
+        self.ranking = ranking
         self._axes = axes
+        self._random_trials = _RANDOM_AT_FIRST * seeds
         self.optuna.logging.set_verbosity(self.optuna.logging.ERROR)
         self._ended: dict[Path, Any] = {}
         self.trials: list[Trial] = []
@@ -46,44 +46,44 @@ class Study:
         seed = number * _REDRAWS + attempt
         with warnings.catch_warnings(action="ignore"):  # It calls these two options experimental.
             sampler = samplers.TPESampler(
-                n_startup_trials=_RANDOM_AT_FIRST, multivariate=True, constant_liar=True, seed=seed
+                n_startup_trials=self._random_trials,
+                multivariate=True,
+                constant_liar=True,
+                seed=seed,
             )
-            study = self.create(sampler=samplers.RandomSampler(seed) if attempt > 2 else sampler)
+            sampler = samplers.RandomSampler(seed) if attempt > 2 else sampler
+            study = self.create(self.trials, sampler=sampler)
             drawn = study.ask(self._distributions()).params
         return {key: _value(axis, drawn[key]) for key, axis in self._axes.items()}
 
-    def create(self, **parts: Any) -> Any:
-        direction = "minimize" if self._ranking.mode == "min" else "maximize"
+    def create(self, trials: Iterable[Trial], **parts: Any) -> Any:
+        direction = "minimize" if self.ranking.mode == "min" else "maximize"
         study = self.optuna.create_study(direction=direction, **parts)
-        for trial in self.trials:
+        for trial in trials:
             study.add_trial(self._ended.get(trial.folder.path) or self._told(trial))
         return study
 
     def _told(self, trial: Trial) -> Any:
         states = self.optuna.trial.TrialState
         ending = trial.ending
-        curve = self.curve(trial.folder)
+        run = RunSummary.read(trial.folder)
+        curve = dict(run.points(self.ranking.metric)) if ending else {}
         params = {}
         for key, axis in self._axes.items():
             params[key] = (
                 trial.settings[key] if isinstance(axis, Span) else axis.index(trial.settings[key])
             )
         told = {"state": states.PRUNED if ending else states.RUNNING}  # Divergence ranks last, too.
-        if ending == "finished" and curve:
-            told = {"state": states.COMPLETE, "value": self._ranking.pick([*curve.items()])[1]}
+        if ending == "finished" and (score := run.score(self.ranking)):
+            told = {"state": states.COMPLETE, "value": score.value}
             # One that ran out of patience stands at its last value from then on.
             every = trial.written.eval.every
-            steps = trial.folder.read_metadata().steps
+            steps = run.metadata.steps
             curve |= dict.fromkeys(range(max(curve), steps, every or steps), curve[max(curve)])
         created = self.optuna.trial.create_trial(
             params=params, distributions=self._distributions(), intermediate_values=curve, **told
         )
         return self._ended.setdefault(trial.folder.path, created) if ending else created
-
-    def curve(self, folder: RunFolder) -> dict[int, float]:
-        """The metric at each evaluation."""
-        values = {r["step"]: r.get(self._ranking.metric) for r in read_history(folder.history)}
-        return {step: value for step, value in values.items() if value is not None}
 
     def _distributions(self) -> dict[str, Any]:
         kinds = self.optuna.distributions
@@ -99,21 +99,35 @@ class Study:
 
 
 class Pruner:
+    """Holds a trial against those finished ones whose scores compare with its own."""
+
     def __init__(self, study: Study) -> None:
         self._study = study
+        self._metric = study.ranking.metric
+        self._meanings: dict[Path, dict[str, Any]] = {}
 
     def should_prune(self, folder: RunFolder) -> bool:
         rule = self._study.optuna.pruners.PercentilePruner(
             _PERCENTILE, n_startup_trials=_FINISHED_BEFORE_PRUNING
         )
         try:
-            asked = self._study.create(pruner=rule).ask()
+            meaning = self._meaning(folder)
+            finished = [trial for trial in self._study.trials if trial.ending == "finished"]
+            rivals = [trial for trial in finished if self._meaning(trial.folder) == meaning]
+            asked = self._study.create(rivals, pruner=rule).ask()
+            points = RunSummary.read(folder).points(self._metric)
         except BucketError:  # The other trials cannot be read just now.
             return False
         # Only the latest value, as Optuna would go by the best of all that it is told.
-        for step, value in list(self._study.curve(folder).items())[-1:]:
+        for step, value in points[-1:]:
             asked.report(value, step)
         return bool(asked.should_prune())
+
+    def _meaning(self, folder: RunFolder) -> dict[str, Any]:
+        if folder.path not in self._meanings:
+            run = RunSummary.read(folder)
+            self._meanings[folder.path] = run.meaning(self._metric, run.metadata.steps)
+        return self._meanings[folder.path]
 
 
 class Search:

@@ -21,7 +21,8 @@ from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.store import InUseError, Store
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.stores import store_at
-from trainer.core.sweeps.ranking import INCIDENTAL
+from trainer.core.sweeps.comparability import is_under
+from trainer.core.sweeps.scores import INCIDENTAL
 
 _LONGEST_NAME = 120
 
@@ -99,7 +100,7 @@ class Sweep:
                 keys = changes.compare(
                     run.recipe, resolve(changes.inherit(trial.recipe, run)).recipe
                 )
-                if changed := [key for key in keys if not key.startswith(INCIDENTAL)]:
+                if changed := [key for key in keys if not is_under(key, INCIDENTAL)]:
                     raise InputError(
                         f"{trial.folder.path} began with another {changed[0]}, so its result would "
                         "not compare with the rest. Sweep into a new --dir."

@@ -10,10 +10,9 @@ from trainer.core.host import notices
 from trainer.core.loop.listeners import ChunkEnded
 from trainer.core.runs.launch import launch
 from trainer.core.runs.outcome import Controls, Ended
-from trainer.core.storage.history import read_history
 from trainer.core.sweeps.fusing import train_fused
 from trainer.core.sweeps.grouping import Lane
-from trainer.core.sweeps.ranking import Ranking
+from trainer.core.sweeps.scores import Ranking, RunSummary
 from trainer.core.sweeps.trials import Sweep, Trial
 
 Work = list[Lane] | Trial
@@ -118,12 +117,12 @@ class Worker:
         return f"Trial {list(self._rows).index(trial.name) + 1} of {self._total}: {trial.name}"
 
     def _look(self, trial: Trial) -> Standing:
-        self._rows[trial.name] = Standing(trial.name, "waiting", 0, None)
-        ending = trial.ending
-        for record in read_history(trial.folder.history) if ending else ():
-            self._note(trial, record["step"], record)
-        self._rows[trial.name] = self._rows[trial.name]._replace(state=ending or "waiting")
-        return self._rows[trial.name]
+        row = Standing(trial.name, trial.ending or "waiting", 0, None)
+        if row.state != "waiting" and (run := RunSummary.read(trial.folder)).history:
+            score = run.score(self._ranking)
+            row = row._replace(step=run.history[-1]["step"], value=score.value if score else None)
+        self._rows[trial.name] = row
+        return row
 
     def _note(self, trial: Trial, step: int, record: dict[str, Any]) -> None:
         points = [(step, self._rows[trial.name].value), (step, record.get(self._ranking.metric))]

@@ -8,6 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from trainer.config.grid import Span
+from trainer.core.sweeps.scores import Ranking
+from trainer.core.sweeps.search import Study
+from trainer.core.sweeps.trials import Sweep
+
 SEARCH = "optimizer.learning_rate=loguniform(1e-4,1)", "run.seed=int(0,9)", "--prune", "--dir"
 
 
@@ -35,6 +40,25 @@ def test_a_fused_search_draws_no_setting_twice(sh):
     assert sorted(row["settings"]["optimizer.learning_rate"] for row in rows) == [0.01, 0.02, 0.03]
 
 
+@pytest.mark.parametrize("seeds", [1, 4])
+def test_the_first_eight_settings_are_random_whatever_the_seeds(sh, seeds):
+    """Up to then, no draw depends on how the trials before it have ended."""
+    sweep = Sweep(Path(sh.recipe()), Path("s"), {}, seeds)
+    axes = {"optimizer.learning_rate": Span("uniform", 0, 1)}
+    study, fresh = (Study(Ranking("eval/loss"), axes, seeds) for _ in range(2))
+    study._told = lambda trial: study.optuna.trial.create_trial(
+        params=(point := {key: trial.settings[key] for key in axes}),
+        distributions=study._distributions(),
+        value=sum(point.values()),
+    )
+    are_random = []
+    for number in range(10):
+        point = study.draw(number, 0)
+        are_random.append(point == fresh.draw(number, 0))
+        study.trials += sweep.at(point)
+    assert are_random == [True] * 8 + [False] * 2
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -42,6 +66,7 @@ def test_a_fused_search_draws_no_setting_twice(sh):
         (["model.dropout=uniform(0,2)", "--search=3"], "model.dropout"),
         (["model.dropout=loguniform(0,1)", "--search=3"], "0 < a < b"),
         (["--prune"], "eval.every"),
+        (["data.holdout=uniform(0.1,0.5)", "--search=3"], "differ in data.holdout"),
     ],
 )
 def test_a_search_that_cannot_work_is_refused_before_any_trial(sh, words, message):
