@@ -84,11 +84,11 @@ def diagnose(path: Path) -> list[str]:
 
 def _names_code(run: StoredRun) -> bool:
     """Whether loading its model and data would execute more than the built-ins."""
-    recipes = [run.recipe, *(run.recipe_in_force(each.through) for each in run.metadata.earlier)]
+    steps = [run.metadata.steps + 1, *(each.through for each in run.metadata.earlier)]
     return any(
         (key.endswith(IMPORT_KEYS) and ":" in str(value))
         or (key.endswith("trust_remote_code") and value)
-        for recipe in recipes
+        for recipe in map(run.recipe_in_force, steps)
         for key, value in flatten(recipe.as_dict()).items()
         if not key.startswith(("log.", "optimizer."))
     )

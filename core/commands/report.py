@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer.config.errors import listing
 from trainer.config.places import absolute
+from trainer.config.recipe import recipe_text
 from trainer.core.commands import charts
 from trainer.core.commands.diagnosis import diagnose
 from trainer.core.commands.outputs import check_output
@@ -113,13 +114,13 @@ def _with_watched_scores(run: RunSummary) -> RunSummary:
 
 def _recipe(run: RunSummary, step: int, whose: str) -> list[str]:
     """The recipe that was in force at the step of the score."""
-    earlier = [each.recipe for each in run.metadata.earlier if step <= each.through]
+    recipe = run.run.recipe_in_force(step)
     title = f"Recipe{whose}"
     if run.settings(step) is None:
         title += f" from step {run.metadata.since + 1:,}, which is not the one that was scored"
-    elif earlier:
+    elif recipe != run.recipe:
         title += f" at step {step:,}, which has changed since"
-    return [f"<h2>{title}</h2>", f"<pre>{escape([*earlier, run.run.recipe_text][0])}</pre>"]
+    return [f"<h2>{title}</h2>", f"<pre>{escape(recipe_text(recipe.as_dict()))}</pre>"]
 
 
 def _trouble(run: RunSummary) -> list[str]:

@@ -28,7 +28,7 @@ def _in(table: str, names: str) -> list[str]:
 _TRAINING = [
     *("model", "lora", "optimizer", "params", "warm_start", "checkpoint", "log", "devices"),
     *_in("run", "steps epochs tokens batch_size microbatches seed precision"),
-    *_in("run", "on_nonfinite on_spike skip_steps max_time"),
+    *_in("run", "per_microbatch on_nonfinite on_spike skip_steps max_time"),
     *_in("eval", "every weights metric mode patience batch_size also"),
     *_in("targets", "kind decay every warmup final_decay width snapshot_every include exclude"),
     *_in("data", "shuffle workers"),

@@ -17,12 +17,12 @@ _LEVEL = 0.05
 
 def ranking_of(runs: Sequence[RunSummary]) -> Ranking:
     """The recipes' metric, else the held-out loss, else the training loss (the first one)."""
-    goals = {(each.run.recipe.eval.metric, each.run.recipe.eval.mode) for each in runs}
+    goals = {(each.recipe.eval.metric, each.recipe.eval.mode) for each in runs}
     metric, mode = next(iter(goals))
     if len(goals) == 1 and metric:
         return Ranking(f"eval/{metric}", mode or "min", best=True)
     finished = [run for run in runs if run.status == "finished" and not run.damage] or runs
-    losses = runs[0].run.recipe.losses
+    losses = runs[0].recipe.losses
     loss = f"{losses[0].name}/loss" if losses else "loss"
     return Ranking(
         f"eval/{loss}" if all(t.curve(f"eval/{loss}") for t in finished) else f"train/{loss}"
@@ -102,7 +102,7 @@ def winner_of(runs: Sequence[RunSummary], comparison: dict[str, Any]) -> dict[st
         return None
     best = best_of(runs, comparison)
     longer = {}
-    flat = flatten(best.run.recipe.as_dict())
+    flat = flatten(best.recipe.as_dict())
     if best.status == "finished":
         lengths = ["run.steps", *(key for key in flat if key.endswith("schedule.steps"))]
         longer = dict.fromkeys(lengths, 2 * best.metadata.steps)

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer.config.errors import listing
 from trainer.config.places import user_path
+from trainer.config.schema import Recipe
 from trainer.config.validation import shown
 from trainer.core.assembly import changes
 from trainer.core.host import files, notices
@@ -83,6 +84,11 @@ class RunSummary:
         return "finished" if self.metadata.finished else "unfinished"
 
     @cached_property
+    def recipe(self) -> Recipe:
+        """The one that it would go on with."""
+        return self.run.recipe_in_force(self.metadata.steps + 1)
+
+    @cached_property
     def seed(self) -> int:
         """That of its initialization, which a fork shares with its parent whatever its own."""
         return self.run.recipe_in_force(0).run.seed
@@ -123,7 +129,7 @@ class RunSummary:
             if progress["best_step"] is not None:
                 step, value = progress["best_step"], progress["best_value"]
         side, *parts, _ = ranking.metric.split("/")
-        settings = self.run.recipe.eval
+        settings = self.recipe.eval
         weights = next((name for name in settings.also or () if name in parts), settings.weights)
         meaning = self.meaning(ranking.metric, step)
         return Score(step, value, weights if side == "eval" else "model", meaning)

@@ -28,7 +28,7 @@ TRAINING = ("model", "lora", "optimizer", "params", "warm_start", "augment", "sc
 TRAINING += ("checkpoint", "log", "devices")
 NEUTRAL = {
     "run": "steps epochs tokens batch_size microbatches seed precision on_nonfinite on_spike "
-    "skip_steps max_time",
+    "skip_steps max_time per_microbatch",
     "eval": "every weights metric mode patience batch_size also",
     "targets.a": "kind decay every warmup final_decay width snapshot_every include exclude",
     "data": "shuffle workers path",  # The content stands for the path.
