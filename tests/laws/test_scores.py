@@ -283,6 +283,7 @@ def test_only_different_seeds_are_repeats(sh):
     assert (row["seeds"], len(row["values"]), row["interval"]) == ([0, 0], 1, None)
 
 
+@pytest.mark.slow
 def test_runs_on_other_content_at_one_path_are_not_repeats(sh):
     sh.recipe(run={"steps": 1}, data={"holdout": None, "eval_path": "test.npz"})
     x = np.random.default_rng(1).normal(size=(3, 100, 4))
@@ -334,6 +335,7 @@ def test_any_kind_of_number_is_a_metric(sh):
     assert json.loads(Path("runs/r/scores/watched/20.json").read_text())["metrics"] == expected
 
 
+@pytest.mark.slow
 def test_watched_scores_keep_their_weights_and_their_data_apart(sh):
     sh("run", sh.recipe(targets={"ema": {"kind": "ema", "decay": 0.5}}))
     x = np.random.default_rng(1).normal(size=(3, 20, 4))
