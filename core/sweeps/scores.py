@@ -153,7 +153,7 @@ class RunSummary:
         for end, later in itertools.pairwise([*sorted(ends), step]):
             was, now = self._keys(end), self._keys(later)
             changed = [
-                f"{key} = {shown(was[key])}" if key in was else f"no {key}"
+                f"{key} = {shown(was[key])}" if key in was else f"{key} unset"
                 for key in differences([was, now])
                 if changes.alters_training({key: (was.get(key), now.get(key))})
             ]
