@@ -10,7 +10,6 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.secrets import WITHHELD
 from trainer.config.validation import shown
-from trainer.core.assembly.amending import amended, with_own_plugins
 from trainer.core.assembly.curves import read_curves
 from trainer.core.assembly.experiment import Experiment
 from trainer.core.assembly.optimizers import rate_schedule
@@ -203,10 +202,3 @@ def _rate(recipe: schema.Recipe, step: int) -> float:
 
 def _text(value: Any) -> str:
     return "unset" if value is None else shown(value)
-
-
-as_begun = with_own_plugins
-
-
-def inherit(recipe: schema.Recipe, run: Any) -> schema.Recipe:
-    return amended(run, recipe)

@@ -32,6 +32,7 @@ from trainer.core.parameters.lora import left_alone
 from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
 from trainer.core.protocols.data import DataSchema, Dataset, Inherited
+from trainer.core.protocols.lineage import Lineage
 from trainer.core.protocols.model import HasShardingRules
 from trainer.core.protocols.spec import DataSpec, batch_of
 from trainer.core.sparse.optimizer import optimizer_of
@@ -47,6 +48,7 @@ class Past:
         schema: That which the data must still fit, if the run goes on with the data that it had.
         inherited: Otherwise, the encoder that its first weights were trained with.
         trained_since: For each weight whose optimizer state began in a fork, that step.
+        ancestors: With new data, the examples that its weights and its teachers' have used.
     """
 
     schema: DataSchema | None = None
@@ -54,6 +56,7 @@ class Past:
     initial_format: int = FORMAT
     seen: Seen = field(default_factory=Seen)
     trained_since: Mapping[str, int] = field(default_factory=dict)
+    ancestors: Lineage = field(default_factory=Lineage)
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,7 @@ def assemble(
     past = past or Past()
     layout = layout or machine.find_layout(resolved.recipe.devices)
     _check_batch(resolved.recipe.run, layout.shards)
-    recipe, data, task = open_data(resolved, past.schema, past.inherited)
+    recipe, data, task = open_data(resolved, past.schema, past.inherited, past.ancestors)
     recipe = recipe.with_defaults({"devices.kernels": "native" if library.is_built() else "jax"})
     recipe, steps = settle(recipe, data, task, past.seen)
     model_and_task, layout = build_model_and_task(resolved, data.schema.spec, task, layout)

@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError, listing
-from trainer.config.places import Place, as_url, user_path
+from trainer.config.places import user_path
 from trainer.core.assembly import components
 from trainer.core.assembly.carrying import say_groups, sort_arrays
 from trainer.core.assembly.experiment import Experiment, assemble
@@ -21,7 +21,7 @@ from trainer.core.parameters.lora import SCALE, A, is_adapter, merged, scale_of
 from trainer.core.parameters.names import Parameter, select
 from trainer.core.protocols.data import Inherited
 from trainer.core.protocols.model import HostWeights, Pretrained
-from trainer.core.storage.stored import StoredRun, lora_scale_in
+from trainer.core.storage.stored import StoredRun, is_run, lora_scale_in
 from trainer.core.storage.stores import store_at
 
 
@@ -97,7 +97,7 @@ def _without_other_heads(
 def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
     """The encoder that the weights of [warm_start], or else of a teacher, were trained with."""
     settings = recipe.warm_start
-    if not (settings and _is_run(settings.path)):
+    if not (settings and is_run(settings.path)):
         teachers = list(_teacher_runs(recipe).values())
         return Inherited(teachers[0].data_schema.encoder, whole=False) if teachers else None
     if settings.encoder is False:
@@ -109,12 +109,8 @@ def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
     return Inherited(encoder, whole=not (settings.include or settings.exclude))
 
 
-def _is_run(path: Place) -> bool:
-    return Path(path).suffix != ".safetensors" if as_url(path) else Path(path).is_dir()
-
-
 def _teacher_runs(recipe: schema.Recipe) -> dict[str, StoredRun]:
-    paths = {name: t.path for name, t in recipe.targets.items() if t.path and _is_run(t.path)}
+    paths = {name: t.path for name, t in recipe.targets.items() if t.path and is_run(t.path)}
     try:
         return {name: StoredRun.open(path) for name, path in paths.items()}
     except InputError as error:
@@ -218,7 +214,7 @@ def _read_source(
     """
     path = user_path(str(settings.path))
     try:
-        if _is_run(path):
+        if is_run(path):
             run = StoredRun.open(path)
             weights = run.weights(settings.weights)[1]
             return weights if run.recipe.lora == lora else merged(weights, run.lora_scale)

@@ -9,6 +9,7 @@ from typing import Any
 from trainer.config import schema
 from trainer.config.errors import InputError
 from trainer.core.assembly import changes, components, optimizers
+from trainer.core.assembly.ancestry import ancestors_of, lineage_of_run
 from trainer.core.assembly.arguments import parameters_of
 from trainer.core.assembly.experiment import Experiment, Past, assemble
 from trainer.core.assembly.first_weights import with_teachers
@@ -79,9 +80,11 @@ def build_fork(recipe: schema.Recipe, run: StoredRun, step: int, position: Json)
         with suppress(DataChangedError):
             return assemble(resolved, replace(past, schema=run.data_schema, seen=seen))
     inherited = Inherited(run.data_schema.encoder, True, "fork", step, position)
-    return assemble(
-        resolved, replace(past, inherited=inherited, seen=Seen(step=step, tokens=tokens))
-    )
+    ancestors = lineage_of_run(run)
+    if any(re.fullmatch(r"targets\.[\w-]+\.path", key) for key in changed):
+        ancestors |= ancestors_of(recipe.with_values({"warm_start": None}))
+    seen = Seen(step=step, tokens=tokens)
+    return assemble(resolved, replace(past, inherited=inherited, seen=seen, ancestors=ancestors))
 
 
 def _tokens_per_step(run: StoredRun) -> int:

@@ -27,6 +27,7 @@ from trainer.core.learner.curves import Curve
 from trainer.core.learner.schedules import ENDING
 from trainer.core.learner.task import FullTask
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, HasText, Inherited
+from trainer.core.protocols.lineage import Lineage
 from trainer.core.protocols.model import Pinned
 from trainer.core.protocols.spec import DataSpec
 from trainer.core.protocols.task import HasLabel, HasSpec, Prepares
@@ -205,7 +206,10 @@ def makes_own_data(task: Bound | None) -> bool:
 
 
 def open_data(
-    resolved: Resolved, stored: DataSchema | None, inherited: Inherited | None = None
+    resolved: Resolved,
+    stored: DataSchema | None,
+    inherited: Inherited | None = None,
+    ancestors: Lineage | None = None,
 ) -> tuple[Recipe, Dataset, FullTask]:
     """The data, the task built for it, and the recipe, whose task the label may have decided."""
     recipe = resolved.recipe
@@ -222,6 +226,7 @@ def open_data(
         heldout = Episodes(0, count) or None
         test = Episodes(count, count) or None
         return recipe, Dataset(None, heldout, DataSchema(spec or DataSpec({})), test=test), task
+    ancestors = stored.ancestors() if stored else ancestors
     label = bound.factory.label if bound and isinstance(bound.factory, HasLabel) else None
     model = resolved.model.factory
     request = DataRequest(
@@ -234,8 +239,10 @@ def open_data(
         schema=stored,
         inherited=inherited,
         seed=recipe.run.seed,
+        ancestors=ancestors,
     )
     data = open_as(settings, resolved.data, request)
+    data = replace(data, schema=replace(data.schema, ancestors=lambda: ancestors))
     if bound or resolved.losses:
         data = replace(data, sets=read_sets(recipe, resolved.wishes, data))
         return recipe, data, resolved.build_task(data.schema)
@@ -243,7 +250,8 @@ def open_data(
     kind = "classification" if y is not None and y.dtype.kind in "iub" else "regression"
     notices.say(f'Going by the label, task.kind = "{kind}".')
     # Once more, now that the data can be checked against what the task needs of it.
-    return open_data(resolve_components(recipe.with_values({"task.kind": kind})), stored, inherited)
+    resolved = resolve_components(recipe.with_values({"task.kind": kind}))
+    return open_data(resolved, stored, inherited, ancestors)
 
 
 def settle(recipe: Recipe, data: Dataset, task: FullTask, seen: Seen) -> tuple[Recipe, int]:

@@ -73,17 +73,20 @@ class DataSchema:
         encoder: What turns raw input into arrays, as JSON: a table's encoder or a tokenizer.
         version: The stored format in which the run began. A kind that has since come to read its
             files in another way must go on reading this run's as it did.
+        ancestors: Reads what the run was given as the request's `ancestors`. It is stored apart.
     """
 
     spec: DataSpec
     fingerprint: Mapping[str, str] = field(default_factory=dict)
     encoder: Mapping[str, Json] = field(default_factory=dict)
     version: int = 4
+    ancestors: Callable[[], Lineage | None] = field(default=lambda: None, compare=False)
 
     def to_json(self) -> dict[str, Json]:
         forms = self.spec.example.items()
         example = {name: {"shape": a.shape, "dtype": a.dtype.name} for name, a in forms}
-        return {**vars(self), "spec": {**vars(self.spec), "example": example}}
+        stored = {name: value for name, value in vars(self).items() if name != "ancestors"}
+        return stored | {"spec": {**vars(self.spec), "example": example}}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Json]) -> "DataSchema":

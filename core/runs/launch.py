@@ -40,7 +40,7 @@ from trainer.core.runs.coupling import check_microbatches
 from trainer.core.runs.outcome import Controls, Ended, Outcome, Started, outcome, with_doubts
 from trainer.core.runs.plan import Plan, build
 from trainer.core.runs.provenance import now, this_launch
-from trainer.core.runs.recording import check_plugins_can_be_copied, record
+from trainer.core.runs.recording import check_plugins_can_be_copied, record, record_data
 from trainer.core.runs.resuming import Resumption
 from trainer.core.runs.sizing import sized
 from trainer.core.storage.checkpoint import Checkpoint
@@ -158,7 +158,7 @@ def readied(
 
 def _create(folder: RunFolder, plan: Plan, given: Recipe, metadata: dict[str, Any]) -> None:
     with folder.creating():
-        folder.data.put_json(plan.experiment.data.schema.to_json())
+        record_data(folder, plan.experiment.data)
         write_history(folder.history, [])
         record(
             folder,

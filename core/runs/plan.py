@@ -12,6 +12,7 @@ import numpy as np
 from trainer.config.errors import RecipeError, RunError, listing
 from trainer.config.recipe import recipe_text
 from trainer.config.schema import Recipe
+from trainer.core.assembly.ancestry import ancestors_of
 from trainer.core.assembly.experiment import Experiment, Past, assemble
 from trainer.core.assembly.first_weights import (
     first_weights,
@@ -63,7 +64,7 @@ def build(recipe: Recipe, run: StoredRun | None, layout: Layout | None = None) -
             run.data_schema, None, metadata.initial_format, metadata.seen, metadata.trained_since
         )
         return assemble(resolve(recipe), past, layout)
-    past = Past(None, inherited_encoder(recipe))
+    past = Past(inherited=inherited_encoder(recipe), ancestors=ancestors_of(recipe))
     experiment = assemble(resolve(with_teachers(recipe)), past, layout)
     return training_too(experiment, left_random(experiment))
 

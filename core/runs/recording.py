@@ -13,9 +13,11 @@ from trainer.core.assembly import plugins
 from trainer.core.assembly.experiment import Experiment, assemble
 from trainer.core.assembly.resolve import resolve
 from trainer.core.host import notices, trust
+from trainer.core.protocols.data import Dataset
 from trainer.core.runs.model_changes import step_text
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import FORMAT
+from trainer.core.storage.lineage import write_lineage
 from trainer.core.storage.metadata import Metadata, write_metadata
 from trainer.core.storage.stored import StoredRun
 
@@ -42,6 +44,12 @@ def record(folder: RunFolder, recipe: Recipe, given: Recipe, metadata: dict[str,
         "hashes": folder.hash_files(),
     }
     write_metadata(folder.metadata, Metadata.model_validate(metadata))
+
+
+def record_data(folder: RunFolder, data: Dataset) -> None:
+    folder.data.put_json(data.schema.to_json())
+    if data.lineage and (ancestors := data.schema.ancestors()):
+        write_lineage(folder.lineage, ancestors, data.lineage)
 
 
 def check_plugins_can_be_copied(experiment: Experiment) -> None:

@@ -25,7 +25,7 @@ from trainer.core.runs.coupling import check_microbatches
 from trainer.core.runs.model_changes import Effect, check_takes_effect, effect_of
 from trainer.core.runs.outcome import Outcome, outcome
 from trainer.core.runs.plan import Plan, build
-from trainer.core.runs.recording import record
+from trainer.core.runs.recording import record, record_data
 from trainer.core.runs.starting_point import HeldCheckpoints, Point, find_point
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
@@ -224,10 +224,12 @@ class Resumption:
                 place = RunFolder(folder.parent.path) if self._carrying else folder
                 self._forked.copy_to(place, {self.progress.step, self.progress.best_step})
                 source.plugins.copy_to(folder.plugins)
-                source.data.copy_to(folder.data)
                 recipe = _with_plugins_of(folder, source, recipe)
-                if not plan.experiment.past.schema:
-                    folder.data.put_json(plan.experiment.data.schema.to_json())
+                if plan.experiment.past.schema:
+                    source.data.copy_to(folder.data)
+                    source.lineage.copy_to(folder.lineage)
+                else:
+                    record_data(folder, plan.experiment.data)
                 metadata = metadata | {"parent": self._parent()}
                 folder.store.sync(whole=True)
             else:

@@ -32,9 +32,14 @@ def write(folder: RunFolder, name: str, checkpoint: Checkpoint, metrics: Mapping
 
 def as_records(folder: RunFolder) -> list[dict[str, Any]]:
     """As records of the history, under the keys scores/NAME/METRIC."""
+    outdated = {
+        f"{name}/{checkpoint.step}.json"
+        for name in folder.scores.names()
+        for checkpoint in unscored(folder, name)
+    }
     records = []
     for path in folder.scores.files():
-        if found := re.fullmatch(r"([^/]+)/(\d+)\.json", path):
+        if path not in outdated and (found := re.fullmatch(r"([^/]+)/(\d+)\.json", path)):
             metrics = (folder.scores / path).get_json()["metrics"]
             named = {f"scores/{found[1]}/{key}": value for key, value in metrics.items()}
             records.append({"step": int(found[2]), **named})

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +19,12 @@ from trainer.core.host.tensors import metadata_of, read_safetensors
 from trainer.core.parameters import lora
 from trainer.core.parameters.names import Parameter
 from trainer.core.protocols.data import DataSchema
+from trainer.core.protocols.lineage import Lineage
 from trainer.core.protocols.model import HostWeights
 from trainer.core.storage import migrate
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.lineage import read_lineage
 from trainer.core.storage.metadata import Metadata
 from trainer.core.storage.weights import read_weights
 
@@ -142,11 +144,22 @@ class StoredRun:
                 # Format 1 kept the label's scale only in a table's encoder.
                 label = stored["encoder"].get("encoder", {}).get("label", {})
                 stored["spec"].setdefault("label_scale", label.get("scale", 1.0))
-                return DataSchema.from_json(stored)
+                ancestors = partial(self.lineage, "ancestors")
+                return replace(DataSchema.from_json(stored), ancestors=ancestors)
         raise RunError(
             f"{path} {fault or 'is damaged'}, and the weights mean nothing without it. Restore it "
             "from a backup, or from a new run of the same recipe with --stop-at 0."
         )
+
+    def lineage(self, part: str) -> Lineage | None:
+        """Its "ancestors" or the "whole", unless the run began before that was recorded."""
+        file = self.folder.lineage
+        if fault := self.changed_files.get(file.name):
+            raise RunError(
+                f"{file} {fault}, and it says which examples are held out. Restore it from a "
+                "backup, or from a new run of the same recipe with --stop-at 0."
+            )
+        return read_lineage(file, part) if file.name in self.metadata.hashes else None
 
     def choose(self, step: Step) -> int | str:
         """What `--step` and the path together ask for, as `RunFolder.read` takes it."""
@@ -202,6 +215,11 @@ class StoredRun:
                 notices.warn(
                     f"{theirs} has changed since this run began. Using the run's own copy, {ours}."
                 )
+
+
+def is_run(path: Place) -> bool:
+    """Whether a source of weights is a run or a checkpoint, and not a file."""
+    return Path(path).suffix != ".safetensors" if as_url(path) else Path(path).is_dir()
 
 
 class FoundWeights(NamedTuple):

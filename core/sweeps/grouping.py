@@ -13,7 +13,7 @@ import numpy as np
 
 from trainer.config.errors import listing
 from trainer.config.overrides import flatten
-from trainer.core.assembly import changes
+from trainer.core.assembly.amending import amended
 from trainer.core.compile.programs import Program
 from trainer.core.devices import machine, memory
 from trainer.core.host import notices
@@ -89,7 +89,7 @@ def _lane(trial: Trial, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
     run = trial.run
     recipe = trial.recipe
     layout = machine.find_layout(recipe.devices, is_fused=True)
-    experiment = build(changes.inherit(recipe, run) if run else recipe, run, layout)
+    experiment = build(amended(run, recipe) if run else recipe, run, layout)
     # Trials on the same data hold one copy of it, and seeds of one setting share one trace.
     content = str([_common_keys(trial), _fingerprint(experiment.data)])
     plan = sized(Plan(replace(experiment, data=data.setdefault(content, experiment.data))))

@@ -15,6 +15,7 @@ from trainer.config.errors import InputError
 from trainer.config.grid import MAX_TRIALS
 from trainer.config.recipe import in_recipe, read_recipe
 from trainer.core.assembly import changes
+from trainer.core.assembly.amending import amended, with_own_plugins
 from trainer.core.assembly.resolve import resolve
 from trainer.core.host import files
 from trainer.core.storage.folder import RunFolder
@@ -45,7 +46,7 @@ class Trial:
 
     @property
     def recipe(self) -> schema.Recipe:
-        return changes.as_begun(self.written, run) if (run := self.run) else self.written
+        return with_own_plugins(self.written, run) if (run := self.run) else self.written
 
     @property
     def ending(self) -> str | None:
@@ -97,9 +98,7 @@ class Sweep:
         """Hold a trial that has begun to the recipe that it began with."""
         with self.about(trial):
             if run := trial.run:
-                keys = changes.compare(
-                    run.recipe, resolve(changes.inherit(trial.recipe, run)).recipe
-                )
+                keys = changes.compare(run.recipe, resolve(amended(run, trial.recipe)).recipe)
                 if changed := [key for key in keys if not is_under(key, INCIDENTAL)]:
                     raise InputError(
                         f"{trial.folder.path} began with another {changed[0]}, so its result would "

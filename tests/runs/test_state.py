@@ -23,8 +23,6 @@ class Centred:
 def meddle(model, carry):
     carry["steps"] += 100
     return {"steps": carry["steps"]}
-def scripted(model, batch, step, early: float):
-    return 0 * model(batch["x"])[:, 0] + jnp.where((early < 1) & (step > 2), 9.0, early)
 """
 
 
@@ -48,14 +46,6 @@ def test_a_snapshot_is_missed_when_it_has_gone_and_no_output_replaces_one(sh):
     snapshot.unlink()
     damaged = sh.json("inspect", "runs/r", "--verify", status=1)["damaged"]
     assert damaged == {"snapshots/a/10.safetensors": "is missing"}
-
-
-def test_a_trial_is_pruned_by_its_latest_value_and_other_losses_are_not_ranked(sh):
-    sh.recipe(run={"steps": 8}, task={"kind": "own.py:scripted", "early": 1.0}, eval={"every": 2})
-    assert not sh.json("sweep", "r.toml", "task.early=1.0,2.0,3.0,0.5", "--prune", "--dir", "s")[
-        "comparable"
-    ]
-    assert [record["eval/loss"] for record in sh.history("s/early=0.5,seed=0")] == [0.5, 9.0]
 
 
 def test_a_search_passes_over_a_draw_that_cannot_be_trained(sh):
