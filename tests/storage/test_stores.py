@@ -11,6 +11,7 @@ import random
 import threading
 import time
 import uuid
+from contextlib import nullcontext
 from pathlib import Path
 
 import obstore
@@ -38,7 +39,7 @@ def place(request, sh, monkeypatch):
     monkeypatch.setattr(client, "PAUSES", (0.001, 0.001))
     if request.param == "memory":
         memory = MemoryStore()
-        monkeypatch.setattr(client, "connect", lambda url: memory)
+        monkeypatch.setattr(client, "connect", lambda url, uploads=False: memory)
     return {"memory": "s3://b/k", "server": f"{SERVER}/{uuid.uuid4()}"}.get(request.param, "here")
 
 
@@ -231,6 +232,64 @@ def test_a_writer_that_has_lost_its_lease_changes_nothing(place, wire):
         root.flush()
     second.release()
     assert root.names() == ["file"]
+
+
+def delete_objects(place, below):
+    """As a user or a lifecycle rule would, behind the writer's back."""
+    store = store_at(user_path(place))
+    for key in store._bucket.list(store._key):
+        if key.startswith(f"{store._key}/{below}"):
+            store._bucket.delete(key)
+
+
+@in_buckets
+def test_objects_that_are_deleted_during_a_run_are_uploaded_again(sh, place, monkeypatch):
+    monkeypatch.setenv("TRAINER_LEASE_SECONDS", "30")
+    sh("run", sh.recipe(**SAVING), "--dir", "local")
+
+    def wipe(record):
+        if record["step"] == 15:
+            store_at(user_path(place)).flush()
+            delete_objects(place, "")
+
+    trainer.run({"extends": "r.toml", "log": {"logger": wipe}}, place, progress=False)
+    found = sh.json("inspect", place, "--verify")
+    assert (found["digest"], found["checkpoints"]) == (sh.digest("local"), [15, 20])
+
+
+@in_buckets
+@pytest.mark.parametrize(("step", "is_needed"), [(1, True), (2, False)])
+def test_a_deleted_checkpoint_that_only_the_bucket_had_is_missed_if_needed(place, step, is_needed):
+    root = store_at(user_path(place))
+    with root.locked():
+        for each in (1, 2, 3):
+            (root / f"checkpoints/{each}/shards/a").put("a")
+            (root / f"checkpoints/{each}/checkpoint.json").put_json({"progress": {"best_step": 1}})
+    failure = pytest.raises(trainer.RunError, match="during the run: checkpoints/1/shards/a")
+    with failure if is_needed else nullcontext(), root.locked():
+        delete_objects(place, f"checkpoints/{step}/shards")
+        (root / "new").put("new")
+    assert RunFolder(root.path).steps() == sorted({1, 2, 3} - {step})
+
+
+@in_buckets
+def test_a_lease_that_was_deleted_out_of_sight_is_not_taken_again(place, monkeypatch):
+    root = store_at(user_path(place))
+    with pytest.raises(trainer.RunError, match="was deleted"), root.locked():
+        times = itertools.count(lease._now() + 99, 99)
+        monkeypatch.setattr(lease, "_now", lambda: next(times))
+        delete_objects(place, LEASE)
+        (root / "late").put("late")
+    assert not root.names()
+
+
+@in_buckets
+def test_threads_that_read_at_once_share_one_folder(place, monkeypatch):
+    root = store_at(user_path(place))
+    for name in "abcd":
+        (root / name).put(name)
+    monkeypatch.setattr(bucket_store, "_abandoned", lambda *given: time.sleep(0.05) or [])
+    assert sorted(path.name for path in root.local().iterdir()) == [*"abcd"]
 
 
 @in_buckets

@@ -1,9 +1,12 @@
 """Requests to one bucket, through obstore. No error from here repeats what a server has said."""
 
+import math
 import os
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +17,11 @@ from trainer.core.host import files, notices
 Result = TypeVar("Result")
 Version = dict[str, str]
 
-PART = 16 * 2**20
+PART = 8 * 2**20
+MOST_PARTS = 10_000
+SILENCE = timedelta(seconds=30)  # After so long with no answer, a request has failed.
+_SMALL = 2**16  # Any link sends so many bytes well within that time.
+_WRITE_INTERVAL = 1.0  # GCS and R2 take one write a second to an object.
 PAUSES = (0.1, 0.5, 2.0)  # Between the tries of a request that may be repeated.
 
 
@@ -34,6 +41,10 @@ class ChangedError(BucketError):
     """A conditional write found the object changed, or already there."""
 
 
+class _TooSoonError(BucketError):
+    """The server did nothing, as the object was written a moment ago."""
+
+
 class Meta(NamedTuple):
     size: int
     modified: float
@@ -50,6 +61,9 @@ class Bucket:
         self._library = notices.import_extra("obstore", "A run in a bucket", "trainer[buckets]")
         try:
             self._store = connect(url)
+            self._uploads = connect(url, uploads=True)
+        except ModuleNotFoundError as error:
+            raise InputError(f"{url}: {error}. Run: pip install trainer[buckets]") from None
         except Exception as error:
             reason = type(error).__name__
             raise InputError(
@@ -105,19 +119,24 @@ class Bucket:
     def put(self, key: str, content: bytes | Path, only: Version | None = None) -> Version:
         """`only` is the version that it must replace, and empty if there must be none."""
         mode = "overwrite" if only is None else only or "create"
-        settings = {"mode": mode, "chunk_size": PART, "max_concurrency": 4}
-        return _version(
-            self._once(lambda: self._library.put(self._store, key, content, **settings))
-        )
+        size = content.stat().st_size if isinstance(content, Path) else len(content)
+        store = self._store if size <= _SMALL else self._uploads
+        part = max(PART, math.ceil(size / MOST_PARTS))
+        settings = {"mode": mode, "chunk_size": part, "max_concurrency": 4}
+        return _version(self._write(lambda: self._library.put(store, key, content, **settings)))
 
     def copy(self, source: str, key: str) -> None:
-        self._once(lambda: self._library.copy(self._store, source, key))
+        self._write(lambda: self._library.copy(self._uploads, source, key))
 
     def delete(self, key: str) -> None:
-        try:
-            self._once(lambda: self._library.delete(self._store, key))
-        except FileNotFoundError:
-            return
+        with suppress(FileNotFoundError):
+            self._write(lambda: self._library.delete(self._store, key))
+
+    def _write(self, request: Callable[[], Result]) -> Result:
+        with suppress(_TooSoonError):
+            return self._once(request)
+        time.sleep(_WRITE_INTERVAL)
+        return self._once(request)
 
     def _read(self, request: Callable[[], Result]) -> Result:
         return repeated(lambda: self._once(request))
@@ -139,6 +158,10 @@ class Bucket:
         number = int(status[1]) if status else 0
         if reason == "NoSuchBucket":
             return RefusedError(f"There is no bucket {self.url}. Make it first, or check its name.")
+        if reason == "ExpiredToken" or "credential provider" in str(error):
+            return BucketError(
+                f"The login for {self.url} has expired, or could not be renewed. Log in again."
+            )
         if isinstance(error, FileNotFoundError | self._library.exceptions.NotFoundError):
             return FileNotFoundError(2, os.strerror(2))
         if number in (401, 403) or "Permission" in type(error).__name__:
@@ -150,7 +173,8 @@ class Bucket:
             return RefusedError(f"{self.url} cannot do conditional writes, which a run needs.")
         if "redirect" in str(error).lower():
             return RefusedError(f"{self.url} is in another region. Name that in AWS_REGION.")
-        return BucketError(f"A request to {self.url} failed ({reason}).")
+        kind = _TooSoonError if number == 429 else BucketError
+        return kind(f"A request to {self.url} failed ({reason}).")
 
 
 def repeated(request: Callable[[], Result]) -> Result:
@@ -165,27 +189,48 @@ def repeated(request: Callable[[], Result]) -> Result:
 
 
 @cache
-def connect(url: str) -> Any:
-    """The library must not repeat a request, as the lease may have run out meanwhile."""
+def connect(url: str, uploads: bool = False) -> Any:
+    """obstore's store for a bucket. That for `uploads` has patience with a slow link."""
     from obstore import store
 
     scheme, _, name = url.partition("://")
-    options: Any = {"timeout": "10min", "read_timeout": "30s", "connect_timeout": "5s"}
-    settings: dict[str, Any] = {"retry_config": {"max_retries": 0}, "client_options": options}
-    if scheme == "gs":
-        return store.GCSStore(name, **settings)
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    if "AWS_ACCESS_KEY_ID" not in os.environ:  # obstore does not read the files in ~/.aws.
-        import boto3
-        from obstore.auth.boto3 import Boto3CredentialProvider
+    kind, login = (store.GCSStore, _google()) if scheme == "gs" else (store.S3Store, _amazon())
+    options: Any = {"connect_timeout": "5s", "allow_http": True}  # If the user's endpoint says so.
+    retries: Any
+    if uploads:
+        # No read_timeout, which also counts the sending. A part that fails is sent again alone.
+        options["timeout"] = "1h"
+        retries = {"max_retries": 4, "retry_timeout": timedelta(minutes=5)}
+    else:
+        # A download may take any time. No retries, as the lease may have run out meanwhile.
+        options |= {"timeout": "30days", "read_timeout": SILENCE}
+        retries = {"max_retries": 0}
+    return kind(name, client_options=options, retry_config=retries, **login)
 
-        session = boto3.Session()
-        settings["credential_provider"] = Boto3CredentialProvider(session)
-        configured = session.client("s3").meta.endpoint_url
-        if not (endpoint or configured.endswith(".amazonaws.com")):
-            endpoint = settings["endpoint"] = configured
-    options["allow_http"] = bool(endpoint and endpoint.startswith("http://"))
-    return store.S3Store(name, **settings)
+
+@cache
+def _amazon() -> dict[str, Any]:
+    """The credentials, region and endpoint that AWS's own command line would use."""
+    import boto3
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
+    # botocore renews credentials only in their last minutes, so obstore must not keep them.
+    provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=1))
+    endpoint = session.client("s3").meta.endpoint_url
+    if re.fullmatch(r"https://s3(\.[\w-]+)?\.amazonaws\.com", endpoint):
+        return {"credential_provider": provider}  # obstore makes this one from the region.
+    return {"credential_provider": provider, "endpoint": endpoint}
+
+
+@cache
+def _google() -> dict[str, Any]:
+    """obstore alone knows no federated or impersonated login."""
+    import google.auth
+    from obstore.auth.google import GoogleCredentialProvider
+
+    credentials, _ = google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])
+    return {"credential_provider": GoogleCredentialProvider(credentials)}
 
 
 def _meta(found: Any) -> Meta:

@@ -28,10 +28,12 @@ _watched: dict[str, tuple[bytes, float]] = {}
 
 
 class LostError(RunError):
-    """Another writer has taken over."""
+    """This writer may no longer write."""
 
 
 class Lease:
+    """Once it is lost, `loss` says how."""
+
     def __init__(self, bucket: Bucket, key: str, place: str) -> None:
         self._bucket = bucket
         self._key = key
@@ -42,7 +44,7 @@ class Lease:
         self._good_until = 0.0
         self._renewing = threading.RLock()
         self._ended = threading.Event()
-        self.is_lost = False
+        self.loss: str | None = None
 
     def take(self, waits: bool) -> None:
         """Raises InUseError if its holder lives, or may live and this is not to wait."""
@@ -66,25 +68,29 @@ class Lease:
 
     def check(self) -> None:
         """Call just before each write. After a pause or an outage, the server is asked."""
-        while self.is_lost or _now() > self._good_until:
+        while self.loss or self.is_overdue:
             self.renew()
+
+    @property
+    def is_overdue(self) -> bool:
+        return _now() > self._good_until
 
     def renew(self) -> None:
         with self._renewing:
-            if not self.is_lost:
+            if not self.loss:
                 self._write(self._holder)
-            if self.is_lost:
-                raise LostError(f"Another process has taken over {self._place}.")
+            if self.loss:
+                raise LostError(self.loss)
 
     def release(self) -> None:
         self._ended.set()
         with self._renewing, suppress(BucketError):  # It then runs out by itself.
-            if not self.is_lost:
+            if not self.loss:
                 repeated(lambda: self._write(None))
-            self.is_lost = True
+            self.loss = f"This process has let go of {self._place}."
 
     def _keep(self) -> None:
-        while not (self._ended.wait(self._term / 6) or self.is_lost):
+        while not (self._ended.wait(self._term / 6) or self.loss):
             with suppress(RunError):
                 self.renew()
 
@@ -96,20 +102,24 @@ class Lease:
                 _watched[self._place] = content, _now()
             if _now() - _watched[self._place][1] < held["seconds"]:
                 return False
-        self.is_lost = False
+        self.loss = None
         self._write(self._holder)
-        return not self.is_lost
+        return not self.loss
 
     def _write(self, holder: str | None) -> None:
         began = _now()
         try:
             self._version = self._bucket.put(self._key, self._content(holder), self._version)
         except (ChangedError, FileNotFoundError):
-            content, version = self._read()
-            # An earlier write of ours may have arrived, although its answer did not.
-            self.is_lost = json.loads(content or "{}").get("holder") != self._holder
-            self._version = version
-            if not self.is_lost:
+            content, self._version = self._read()
+            if not content and self.is_overdue:
+                self.loss = (
+                    f"The lease of {self._place} was deleted while this process was out of touch. "
+                    "Another may have written there since, so this one stops."
+                )
+            elif content and json.loads(content).get("holder") != self._holder:
+                self.loss = f"Another process has taken over {self._place}, so this one stops."
+            else:  # It was deleted just now, or a write of ours arrived although its answer did not.
                 self._write(holder)
         else:
             self._good_until = began + self._term * 2 / 3

@@ -15,6 +15,7 @@ from trainer.core.storage.store import LOCK, Status, Store
 
 _HELD = ".uploading"
 _KEPT_HERE = 8
+_IRREPLACEABLE = ("frozen/", "snapshots/")
 _PRIVATE = (".staging", _HELD, LOCK, ".lease")
 
 
@@ -101,7 +102,7 @@ class Mirror:
     def fetch(self, name: str) -> None:
         if (entry := self.away.get(name)) is None:
             return
-        draft = self.root / _HELD / os.urandom(8).hex()
+        draft = self.scratch()
         meta = self.bucket.download(self.key(entry.source or name), draft)
         os.utime(draft, (time.time(), entry.stamp.modified))
         with self.lock:
@@ -149,9 +150,28 @@ class Mirror:
                         self.away[name] = entry
                         (self.root / name).unlink()
 
+    def note_deleted(self, names: list[str]) -> list[str]:
+        """The bucket no longer has these. Returns those that the run needs and are not here."""
+        with self.lock:
+            needed = order.needed_steps(self._local_names(), self.root.joinpath)
+            lost = [name for name in names if name in self.away and self.away[name].source == name]
+            for name in names:
+                del self.uploaded[name]
+            for name in lost:
+                del self.away[name]
+            for step in {order.step_of(name) for name in lost} - {None}:  # None may be partial.
+                Store(self.root / f"checkpoints/{step}").delete()
+                for name in self.away_under(f"checkpoints/{step}"):
+                    del self.away[name]
+        return [n for n in lost if order.step_of(n) in needed or n.startswith(_IRREPLACEABLE)]
+
+    def scratch(self) -> Path:
+        """A name for a file that is no part of the folder."""
+        (self.root / _HELD).mkdir(exist_ok=True)
+        return self.root / _HELD / os.urandom(8).hex()
+
     def _held(self, name: str) -> Path:
-        link = self.root / _HELD / os.urandom(8).hex()
-        link.parent.mkdir(exist_ok=True)
+        link = self.scratch()
         os.link(self.root / name, link)
         return link
 

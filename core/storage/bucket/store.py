@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from trainer.config.errors import RunError
+from trainer.config.errors import RunError, listing
 from trainer.config.places import cache_folder
 from trainer.core.host import files, notices
 from trainer.core.storage.bucket import order
@@ -35,6 +36,7 @@ class _Writer(NamedTuple):
 
 _writers: dict[Path, _Writer] = {}
 _fetched: dict[Path, Meta] = {}
+_opening = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -194,8 +196,7 @@ class BucketStore(Store):
     def _mirrored(self, lease: Lease | None) -> Iterator[_Writer]:
         home = Store(cache_folder() / "buckets" / files.sha256_text(str(self))[:16])
         role = "writer" if lease else "helper"
-        root = home / f"{role}-{os.urandom(4).hex()}"
-        with root.locked():
+        with _own_folder(home, role) as root:
             mirror = Mirror(self._bucket, self._key, root.path)
             uploader = Uploader(mirror, lease, str(self))
             if lease:
@@ -225,6 +226,11 @@ class BucketStore(Store):
         finally:
             uploader.close()
         root.discard()
+        if uploader.lost:
+            raise RunError(
+                f"Files that only {self} had were deleted from it during the run: "
+                f"{listing(uploader.lost, 3)}. All the others have been uploaded."
+            )
 
     @property
     def _bucket(self) -> Bucket:
@@ -268,7 +274,8 @@ class BucketStore(Store):
             self._mirror.changed()
 
     def _cached(self, key: str) -> Path:
-        return _reading_room(cache_folder()) / self.path.parts[1] / key
+        with _opening:  # `cache` alone would let each of several threads make a folder.
+            return _readers_folder(cache_folder()) / self.path.parts[1] / key
 
     def _fetch(self, key: str, meta: Meta) -> None:
         path = self._cached(key)
@@ -283,6 +290,15 @@ class Helper(NamedTuple):
     folder: Store
     mirror: Mirror
     uploader: Uploader
+
+
+@contextmanager
+def _own_folder(home: Store, role: str) -> Iterator[Store]:
+    """It gets its name only once it is locked, so that nobody takes it for abandoned."""
+    name = f"{role}-{os.urandom(4).hex()}"
+    with (home / f".{name}").locked():
+        (home / f".{name}").move_to(home / name)
+        yield home / name
 
 
 def _abandoned(home: Store, role: str) -> list[Store]:
@@ -306,13 +322,12 @@ def _keep_what_was_killed(left: Store) -> None:
 
 
 @cache
-def _reading_room(cache: Path) -> Path:
+def _readers_folder(cache: Path) -> Path:
     home = Store(cache / "buckets")
     for left in _abandoned(home, "reader"):
         left.discard()
-    room = home / f"reader-{os.urandom(4).hex()}"
     held = ExitStack()
-    held.enter_context(room.locked())
-    held.callback(room.discard)
+    folder = held.enter_context(_own_folder(home, "reader"))
+    held.callback(folder.discard)
     atexit.register(held.close)
-    return room.path
+    return folder.path

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from trainer.config.errors import RunError
+from trainer.config.errors import RunError, listing
 from trainer.core.host import files, notices
 from trainer.core.storage.bucket import order
 from trainer.core.storage.bucket.client import (
@@ -26,6 +26,7 @@ _IDLE_SECONDS = 30  # After so long, what has only been appended goes up too.
 _QUIET_SECONDS = 5
 _REMINDER_SECONDS = 60
 _LONGEST_PAUSE = 2.0
+_LARGEST_COPY = 5 * 10**9  # S3 copies no more in one request.
 
 
 class _NotYet(Exception):
@@ -37,6 +38,7 @@ class Uploader:
 
     Attributes:
         fault: Why the latest pass failed, if it did.
+        lost: The files that the run needs, and that were deleted when only the bucket had them.
     """
 
     def __init__(self, mirror: Mirror, lease: Lease | None, place: str) -> None:
@@ -46,10 +48,13 @@ class Uploader:
         self._done = 0
         self._progressed = time.monotonic()
         self._failing_since: float | None = None
+        self._failed = 0.0
         self._said = 0.0
         self._is_hurried = False
         self._is_closed = False
         self.fault: RunError | None = None
+        self.lost: list[str] = []
+        self._audited = time.monotonic()
         self._under_way: set[str] = set()
 
     def start(self) -> None:
@@ -57,8 +62,8 @@ class Uploader:
         threading.Thread(target=self._work, daemon=True).start()
 
     def check(self) -> None:
-        if self._lease and self._lease.is_lost:
-            raise LostError(f"Another process has taken over {self._place}, so this one stops.")
+        if self._lease and self._lease.loss:
+            raise LostError(self._lease.loss)
 
     def flush(self, patience: float, waits_out_faults: bool = True) -> None:
         """Wait until the bucket has all. Raises after `patience` seconds with no progress."""
@@ -70,7 +75,8 @@ class Uploader:
             self._progressed = time.monotonic()
             while self._done < wanted and (waits_out_faults or not self.fault):
                 self.check()
-                is_stuck = self.fault or not self._under_way  # A request has its own time limit.
+                # An upload may take long, but the lease tells whether the server still answers.
+                is_stuck = not self._under_way or (self._lease and self._lease.is_overdue)
                 is_late = is_stuck and time.monotonic() - self._progressed > patience
                 if is_late or isinstance(self.fault, RefusedError):
                     raise self.fault or BucketError(f"{self._place} has stopped taking uploads.")
@@ -121,6 +127,7 @@ class Uploader:
         mirror = self._mirror
         with mirror.lock:
             changes = mirror.changes
+            is_audited = self._is_hurried or time.monotonic() - self._audited > _IDLE_SECONDS
             is_milestone = bool(mirror.milestones)
             snapshot = mirror.milestones[0] if is_milestone else mirror.snapshot()
         try:
@@ -131,6 +138,8 @@ class Uploader:
         if is_milestone:
             mirror.let_go(mirror.milestones.popleft())
             return
+        if self._lease and is_audited:
+            self._audit()
         if self._said:
             notices.say(f"{self._place} has caught up.")
         with mirror.lock:
@@ -139,6 +148,23 @@ class Uploader:
             self._failing_since = self.fault = None
             self._said = 0
             mirror.lock.notify_all()
+
+    def _audit(self) -> None:
+        """If objects have been deleted from the bucket, begin a pass that uploads them again."""
+        mirror = self._mirror
+        listed = mirror.bucket.list(mirror.prefix)
+        missing = sorted(name for name in mirror.uploaded if mirror.key(name) not in listed)
+        if not missing:
+            self._audited = time.monotonic()
+            return
+        with mirror.lock:
+            if not mirror.milestones:  # Those count on what was uploaded when they were made.
+                self.lost += mirror.note_deleted(missing)
+                notices.say(
+                    f"Objects were deleted from {self._place}: {listing(missing, 3)}. Those that "
+                    "are still on this disk are being uploaded again."
+                )
+        raise _NotYet
 
     def _bring_to(self, snapshot: Snapshot, changes: int | None) -> None:
         """One pass. Whatever part of it is done leaves a whole run in the bucket."""
@@ -186,9 +212,8 @@ class Uploader:
             if mirror.bucket.head(key) is None:
                 raise _NotYet
         elif entry.path is None:
-            self._check_lease()
             with suppress(FileNotFoundError):  # It is then missing there too.
-                mirror.bucket.copy(mirror.key(str(entry.source)), key)
+                self._copy(mirror.key(str(entry.source)), key, entry.stamp.size)
         elif entry.stamp.size > PART and order.is_bulk(name):
             self._check_lease()
             mirror.bucket.put(key, entry.path)
@@ -198,6 +223,20 @@ class Uploader:
             mirror.uploaded[name] = Uploaded(entry.stamp, version)
             if entry.path is None and mirror.away.get(name) == entry:
                 mirror.away[name] = replace(entry, source=name)
+
+    def _copy(self, source: str, key: str, size: int) -> None:
+        bucket = self._mirror.bucket
+        if size <= _LARGEST_COPY:
+            self._check_lease()
+            bucket.copy(source, key)
+            return
+        scratch = self._mirror.scratch()
+        try:
+            bucket.download(source, scratch)
+            self._check_lease()
+            bucket.put(key, scratch)
+        finally:
+            scratch.unlink(missing_ok=True)
 
     def _replace(self, key: str, content: bytes, known: Uploaded) -> Version:
         """Only the version that this writer knows, so that it never undoes a later writer's."""
@@ -220,6 +259,9 @@ class Uploader:
     def _note_failure(self, error: Exception) -> None:
         self.fault = error if isinstance(error, RunError) else RunError(files.reason(error))
         now = time.monotonic()
+        if self._progressed > self._failed:  # Patience counts from here, however long a try took.
+            self._progressed = now
+        self._failed = now
         self._failing_since = self._failing_since or now
         seconds = now - self._failing_since
         if seconds > _QUIET_SECONDS and (not self._said or now - self._said > _REMINDER_SECONDS):
