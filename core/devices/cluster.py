@@ -14,12 +14,17 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError, RunError, TrainerError
-from trainer.core.devices.launchers import Membership, find_place
+from trainer.core.devices.launchers import Membership, Place, find_place
 from trainer.core.host import files
 from trainer.core.host.background import in_background
 
 # Encoding data or checking large files may rightly take long; heartbeats catch a dead peer.
 PATIENCE = 24 * 3600
+_BIND = "JAX_COORDINATOR_BIND_ADDRESS"
+_WHERE = (
+    "Process 0 listens only at what the coordinator's name means on its own host. If that is not "
+    f"where the others reach it, give an IP address, or set {_BIND}=HOST:PORT."
+)
 _exchanges = itertools.count()
 _topics = itertools.count()
 
@@ -34,40 +39,46 @@ def join(membership: Membership, timeout: float) -> None:
     # Heartbeats go on while a collective is stuck, and Gloo would wait for half an hour.
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"--xla_cpu_collective_timeout_seconds={seconds} {flags}".strip()
-    address = place.coordinator
-    on_loopback = address is not None and _is_loopback(address)
-    if on_loopback:
-        # Gloo would listen on the address of the host's name, and JAX has no setting for that.
-        from jax._src import xla_bridge
+    try:
+        in_background(partial(_initialize, place, seconds)).result(seconds)
+    except TimeoutError:
+        raise RunError(
+            f"Not all the processes joined within {seconds} s. Check that each has started and can "
+            f"reach the coordinator, or raise devices.timeout. {_WHERE}"
+        ) from None
+    except (ValueError, RuntimeError) as error:
+        raise RunError(
+            f"Could not join the other processes: {files.reason(error)}. Give --coordinator, "
+            f"--processes and --process-id, or --processes 1 to train alone. {_WHERE}"
+        ) from None
 
+
+def _initialize(place: Place, seconds: int) -> None:
+    """Left alone, JAX listens on every interface. It has no public way to tell its own address."""
+    from jax._src import clusters, xla_bridge
+
+    address = place.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    if not address:
+        detect = clusters.ClusterEnv.auto_detect_unset_distributed_params
+        address = detect(None, place.processes, place.process_id, None, place.method, seconds)[0]
+    if not address:
+        raise ValueError("no launcher names a coordinator")
+    if _is_loopback(address):
+        # Gloo would listen on the address of the host's name, and JAX has no setting for that.
         gloo = xla_bridge._jax.make_gloo_tcp_collectives
         xla_bridge._jax.make_gloo_tcp_collectives = partial(gloo, hostname="127.0.0.1")
-    initialize = partial(
-        jax.distributed.initialize,
+    jax.distributed.initialize(
         address,
         place.processes,
         place.process_id,
         local_device_ids=place.local_devices,
         cluster_detection_method=place.method,
-        # Left alone, JAX listens on every interface even for a cluster on one machine.
-        coordinator_bind_address=address if on_loopback else None,
+        coordinator_bind_address=os.environ.get(_BIND) or address,
         # At its own limit JAX aborts the process, so ours comes first.
         initialization_timeout=seconds + 30,
         heartbeat_timeout_seconds=seconds,
         shutdown_timeout_seconds=seconds,
     )
-    try:
-        in_background(initialize).result(seconds)
-    except TimeoutError:
-        raise RunError(
-            f"Not all the processes joined within {seconds} s. Check that each has started and can "
-            "reach the coordinator, or raise devices.timeout."
-        ) from None
-    except (ValueError, RuntimeError) as error:
-        raise RunError(
-            f"Could not join the other processes: {files.reason(error)}. Give --coordinator, "
-            "--processes and --process-id, or --processes 1 to train alone."
-        ) from None
 
 
 def leave() -> None:

@@ -30,11 +30,12 @@ _MEMORY_FRACTION = 0.9
 _FRACTION_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
-def configure(settings: Devices, threads: int | None = None) -> int:
+def configure(settings: Devices, threads: int | None = None, trains: bool = True) -> int:
     """Make the settings that JAX reads once, when it starts. Returns its number of CPU threads.
 
     `threads` is the number that a run began with, if it is being continued. Once JAX has started,
-    `settings.threads` comes too late, and the run takes the number that JAX has.
+    it keeps the number that it has. If the process `trains`, that is refused for a deterministic
+    run, and for a resume that asks for a new number.
     """
     current = int(os.environ.get(_THREADS) or os.environ.get("NPROC") or _cores())
     flags = os.environ.get("XLA_FLAGS", "")
@@ -49,18 +50,28 @@ def configure(settings: Devices, threads: int | None = None) -> int:
         if settings.platform == "cpu":
             jax.config.update("jax_platforms", "cpu")
         return threads or current
-    if threads not in (None, current) and jax.default_backend() == "cpu":
+    wanted = settings.threads or threads
+    is_late = trains and wanted not in (None, current) and jax.default_backend() == "cpu"
+    if settings.deterministic and is_late:
+        raise _too_late("deterministic", f"{_THREADS}={wanted}")
+    if threads and settings.threads and is_late:
+        raise _too_late("threads", f"{_THREADS}={wanted}")
+    if trains and wants_flag and jax.default_backend() == "gpu":
+        raise _too_late("deterministic", f"XLA_FLAGS={_DETERMINISTIC}")
+    if threads and is_late:
         notices.warn(
             f"This run began on {threads} CPU cores, but JAX has already started with {current}, "
             f"so the last bits may differ from an unbroken run. Set {_THREADS}={threads} before "
             "JAX starts, or resume from the command line."
         )
-    if wants_flag and jax.default_backend() == "gpu":
-        notices.warn(
-            "devices.deterministic has no effect, because JAX has already started. "
-            f"Set XLA_FLAGS={_DETERMINISTIC} before it does."
-        )
     return threads or current
+
+
+def _too_late(key: str, setting: str) -> RecipeError:
+    return RecipeError(
+        f"devices.{key}: it needs {setting}, but JAX has already started without that. Set it in "
+        "the environment before JAX starts, or use the command line."
+    )
 
 
 def one_device_a_core(earlier: int | None) -> None:

@@ -1,11 +1,15 @@
 """Devices, clusters and doctor."""
 
+import os
 import socket
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+import trainer
+from trainer.config.schema import Devices
 from trainer.core.compile import options
 from trainer.core.devices import cluster, machine, peaks, probes
 from trainer.core.devices.launchers import Membership
@@ -83,17 +87,51 @@ def test_without_a_clusters_settings_no_socket_is_opened(sh, monkeypatch):
     assert "together" in sh("run", "r.toml", "--dir", "other", "--processes", 2, status=2).err
 
 
-def test_srun_hands_over_to_jaxs_slurm_support(monkeypatch):
-    calls = []
-    monkeypatch.setattr(
-        jax.distributed, "initialize", lambda *given, **named: calls.append((given, named))
-    )
-    monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
-    monkeypatch.setenv("SLURM_NTASKS", "4")
-    cluster.join(Membership(), 30)
-    ((given, named),) = calls
-    assert given == (None, 4, None)
+@pytest.fixture
+def joined(monkeypatch):
+    """The arguments with which JAX would be told to connect. Nothing does."""
+
+    def join(*given):
+        calls = []
+        monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **k: calls.append((a, k)))
+        cluster.join(Membership(*given), 30)
+        return calls[0]
+
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"])
+    return join
+
+
+def test_srun_hands_over_to_jaxs_slurm_support(monkeypatch, joined):
+    job = {"STEP_NODELIST": "node[07-08]", "NTASKS": 4, "JOB_ID": 1, "PROCID": 0, "LOCALID": 0}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    given, named = joined()
+    assert given == ("node07:61441", 4, None)  # JAX adds the job's number to 61440.
     assert (named["cluster_detection_method"], named["heartbeat_timeout_seconds"]) == ("slurm", 30)
+    assert named["coordinator_bind_address"] == "node07:61441"
+
+
+def test_the_coordinator_listens_only_at_its_own_address(monkeypatch, joined):
+    assert joined("node07:9876", 2, 0)[1]["coordinator_bind_address"] == "node07:9876"
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "inner:9876")
+    assert joined("node07:9876", 2, 0)[1]["coordinator_bind_address"] == "inner:9876"
+
+
+def test_a_setting_that_comes_after_jax_has_started_is_refused(sh, monkeypatch):
+    jax.devices()
+    monkeypatch.setenv("PJRT_NPROC", "3")
+    exact = {"deterministic": True, "threads": 5}
+    assert (
+        "deterministic: it needs PJRT_NPROC=5" in sh("run", sh.recipe(devices=exact), status=2).err
+    )
+    with pytest.raises(trainer.InputError, match=r"devices\.threads"):
+        machine.configure(Devices(threads=5), threads=3)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert machine.configure(Devices(**exact)) == 3
+    monkeypatch.setenv("XLA_FLAGS", "")
+    assert "deterministic: it needs XLA_FLAGS" in sh("run", "r.toml", status=2).err
+    assert machine.configure(Devices(**exact), trains=False) == 3
+    assert not Path("runs").exists()
 
 
 def test_the_compiler_knows_our_options_and_an_unknown_one_does_no_harm(monkeypatch):
