@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trainer.config.errors import TrainerError
 from trainer.config.places import cache_folder
 from trainer.core.devices.launchers import has_gpu
 
@@ -32,7 +33,9 @@ def prepare() -> None:
     if _trains() and "--dry-run" not in sys.argv:
         gc.disable()  # Until `end_imports`.
     # Compiled programs are trusted as code, so they live with the user and never in a run folder.
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        with suppress(TrainerError):  # With no private place for them, they are not kept.
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder() / "compiled")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if not _trains() or "--dry-run" in sys.argv:
@@ -80,7 +83,7 @@ def mend_compilation_cache(warning: str) -> bool:
         r"Error (reading|writing) persistent compilation cache entry for '([^']+)'", warning
     )
     if found and found[1] == "reading":
-        for entry in (cache_folder() / "compiled").glob(f"{found[2]}-*"):
-            with suppress(OSError):
+        with suppress(OSError, TrainerError):
+            for entry in (cache_folder() / "compiled").glob(f"{found[2]}-*"):
                 entry.unlink()
     return found is not None

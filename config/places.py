@@ -3,11 +3,13 @@
 import errno
 import os
 import re
+import stat
 from pathlib import Path, PosixPath
 
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, RunError
 
 Place = str | os.PathLike[str]
+_CACHED = {"buckets", "compiled", "data"}
 
 
 class Url(PosixPath):
@@ -24,9 +26,17 @@ class Url(PosixPath):
 
 
 def as_url(text: Place) -> Url | None:
-    """A Path that was made of a URL has only one slash left."""
-    if not (found := re.match(r"(?i)(s3|gs):/+(.*)", os.fspath(text), re.DOTALL)):
+    """A bucket's address, or None for a local path. Any other address is refused.
+
+    A Path that was made of a URL has only one slash left.
+    """
+    if not (found := re.match(r"\s*([A-Za-z][\w+.:-]*):/+(.*)", os.fspath(text), re.DOTALL)):
         return None
+    if found[1].lower() not in ("s3", "gs"):
+        raise InputError(
+            f"{found[1]}:// is not a kind of address that trainer opens. A run may be at s3:// or "
+            "gs://, and all else must be on a file system: download it first, or mount it."
+        )
     bucket, *key = found[2].split("/")
     if not re.fullmatch(r"[\w.-]+", bucket) or re.search(r"[?#\x00-\x1f]", found[2]) or ".." in key:
         raise InputError(
@@ -65,7 +75,31 @@ def absolute(path: Place) -> Path:
 
 
 def cache_folder() -> Path:
-    """The user's own cache, for encoded data and compiled programs. It is safe to delete."""
-    if chosen := os.environ.get("TRAINER_CACHE"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainer"
+    """The folder for encoded data, compiled programs and buckets' files. Only its user can enter.
+
+    If the place that is named also serves others, as /tmp does, this is a folder inside it.
+    """
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainer")
+    named = os.environ.get("TRAINER_CACHE") or usual
+    if as_url(named):
+        raise InputError("TRAINER_CACHE: must be a folder on a file system.")
+    place = Path(os.path.expanduser(named))
+    try:
+        for folder in (place, place / f"trainer-{os.geteuid()}"):
+            if _make_private(folder):
+                return folder
+        reason = "it cannot be made private"
+    except OSError as error:
+        reason = str(error.strerror)
+    raise RunError(f"The cache cannot be in {place}: {reason}. Choose another with TRAINER_CACHE.")
+
+
+def _make_private(folder: Path) -> bool:
+    """Whether it now is. A folder that has another use keeps its mode."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
+        return False
+    if status.st_mode & 0o077 and _CACHED.issuperset(os.listdir(folder)):
+        folder.chmod(0o700)
+    return not folder.stat().st_mode & 0o077

@@ -10,8 +10,9 @@ import math
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,11 @@ _VERSION = 6
 _INDEX = "index.json"
 _DEFAULT_GIB = 10
 
+_ENTRIES = "data/*-" + "[0-9a-f]" * 32
+_PROGRAMS = "compiled/*-cache"
+
 Check = Callable[[], None]
+_opened: ContextVar["list[_Entry] | None"] = ContextVar("opened", default=None)
 
 
 class _Entry:
@@ -71,16 +76,28 @@ def cached_arrays(
     return {name: entry.array(name, **form) for name, form in entry.index["value"].items()}
 
 
+@contextmanager
+def trimming_afterwards() -> Iterator[None]:
+    """Evict nothing until all that a job needs is open, and then nothing of that."""
+    opened: list[_Entry] = []
+    token = _opened.set(opened)
+    try:
+        yield
+    finally:
+        _opened.reset(token)
+    with suppress(RunError):  # A job that caches no data needs no cache.
+        trim()
+
+
 def trim() -> None:
     """Evict the data and compiled programs used longest ago, down to the limit."""
     limit = cache_limit()
     found = []
-    for path in cache_folder().glob("*/*"):
+    for path in (*cache_folder().glob(_ENTRIES), *cache_folder().glob(_PROGRAMS)):
         with suppress(OSError):
-            if path.parent.name == ("data" if path.is_dir() else "compiled"):
-                size = sum(p.stat().st_size for p in (path.iterdir() if path.is_dir() else [path]))
-                status = path.stat()
-                found.append((status.st_mtime if path.is_dir() else status.st_atime, size, path))
+            size = sum(p.stat().st_size for p in (path.iterdir() if path.is_dir() else [path]))
+            status = path.stat()
+            found.append((status.st_mtime if path.is_dir() else status.st_atime, size, path))
     total = sum(size for _, size, _ in found)
     for _, size, path in sorted(found):
         with suppress(OSError):  # Such as that it is in use.
@@ -122,23 +139,28 @@ def _write_arrays(folder: Path, pieces: Iterable[Mapping[str, np.ndarray]]) -> d
 def _entry(kind: str, key: Any, fill: Callable[[Path], Any], check: Check) -> _Entry:
     name = files.sha256_text(json.dumps([_VERSION, key], sort_keys=True))[:32]
     folder = cache_folder() / "data" / f"{kind}-{name}"
+    opened = _opened.get()
+    is_new = False
     if not (entry := _open(folder)):
         try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
+            folder.parent.mkdir(exist_ok=True)
             # Processes that want the same entry wait for the first, rather than all making it.
             with folder.with_suffix(".lock").open("a") as lock:
-                with suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 if not (entry := _open(folder)):
                     entry = _fill(folder, fill, check)
-                    trim()
-                    return entry
+                    is_new = True
         except OSError as error:
             raise RunError(
                 f"Could not write to the cache in {cache_folder()}: {files.reason(error)}. "
                 "Free some space, or choose another folder with TRAINER_CACHE."
             ) from None
-    notices.repeat(entry.index["notices"])
+    if opened is not None:
+        opened.append(entry)
+    elif is_new:
+        trim()
+    if not is_new:
+        notices.repeat(entry.index["notices"])
     return entry
 
 

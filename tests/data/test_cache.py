@@ -3,13 +3,15 @@
 import gc
 import gzip
 import os
+import stat
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from trainer import InputError
+from trainer import InputError, RunError
+from trainer.config.places import cache_folder
 from trainer.config.recipe import read_recipe
 from trainer.core.data import inputs, npy, text
 from trainer.core.data.arrays import ArrayData
@@ -64,6 +66,47 @@ def test_the_cache_keeps_to_its_limit_but_spares_what_is_in_use(sh, monkeypatch)
     assert tables() == 2
     opened("c.csv")
     assert tables() == 2 and Path(live.arrays["x"].base.filename).exists()
+
+
+def test_a_resume_evicts_other_data_and_none_of_its_own(sh, monkeypatch):
+    write("t.csv", 0)
+    write("other.csv", 1)
+    monkeypatch.setenv("TRAINER_CACHE_GIB", "1e-6")
+    sh("run", sh.recipe(data={"kind": "table", "path": "t.csv", "label": "y"}), "--stop-at", 0)
+    (own,) = Path("cache/data").glob("table-*/index.json")
+    written = own.stat().st_mtime_ns
+    with monkeypatch.context() as patch:
+        patch.delenv("TRAINER_CACHE_GIB")
+        opened("other.csv")
+    Path("cache/data/not-ours").mkdir()
+    gc.collect()
+    sh("resume", "runs/r", "--stop-at", 0)
+    assert list(Path("cache/data").glob("*/index.json")) == [own]
+    assert own.stat().st_mtime_ns == written
+    assert Path("cache/data/not-ours").exists()
+
+
+def test_the_cache_is_private_and_a_shared_folder_keeps_its_mode(sh, monkeypatch):
+    def mode(path):
+        return stat.S_IMODE(Path(path).stat().st_mode)
+
+    for name, bits, inside in (("old", 0o777, "data"), ("team", 0o775, "x"), ("tmp", 0o1777, "")):
+        Path(name, inside).mkdir(parents=True)
+        Path(name).chmod(bits)
+    own = f"trainer-{os.geteuid()}"
+    places = {"new": "new", "old": "old", "team": f"team/{own}", "tmp": f"tmp/{own}"}
+    umask = os.umask(0)
+    try:
+        for named, used in places.items():
+            monkeypatch.setenv("TRAINER_CACHE", named)
+            assert (cache_folder(), mode(used)) == (Path(used), 0o700)
+    finally:
+        os.umask(umask)
+    assert (mode("team"), mode("tmp")) == (0o775, 0o1777)
+    write("t.csv", 0)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)  # Every folder is then another's.
+    with pytest.raises(RunError, match=r"cannot be made private.*TRAINER_CACHE"):
+        opened("t.csv")
 
 
 @pytest.mark.parametrize("small", [2**20, 0])
