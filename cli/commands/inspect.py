@@ -52,5 +52,7 @@ def show(result: Result) -> None:
     text.pairs(pairs + ([("failed", result["diverged"])] if result["diverged"] else []))
     for name, fault in result.get("damaged", {}).items():
         text.say(f"Step {name} is damaged: {fault}." if name.isdecimal() else f"{name} {fault}.")
+    if unchecked := result.get("unchecked"):
+        text.say(f"Not checked in full, for lack of a hash: {listing(unchecked)}.")
     if result.get("damaged") == {}:
-        text.say("Every file is sound.")
+        text.say(f"Every {'other ' if unchecked else ''}file is sound.")

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from trainer.config.errors import InputError, RunError, listing
 from trainer.config.places import Place, absolute, as_url, user_path
-from trainer.core.host import files, notices
+from trainer.core.host import files
 from trainer.core.storage.checkpoint import FROZEN, MANIFEST, Checkpoint, DamagedError
-from trainer.core.storage.history import history_fault
+from trainer.core.storage.history import file_fault, last_step
 from trainer.core.storage.metadata import Metadata, read_metadata, write_metadata
 from trainer.core.storage.store import LEASE, LOCK, Store
 from trainer.core.storage.stores import store_at
@@ -110,9 +110,11 @@ class RunFolder:
         """What is wrong with the history that led up to this checkpoint."""
         if not (checkpoint and (written := checkpoint.manifest.get("history"))):
             return None
-        metadata = self.read_metadata()
-        is_whole = metadata.finished and checkpoint.step == max(self.steps(), default=None)
-        return history_fault(self.history, written, is_whole)
+        return file_fault(self.history, written, self.ends_at(checkpoint))
+
+    def ends_at(self, checkpoint: Checkpoint) -> bool:
+        """Whether the run has finished there, so that nothing was written after it."""
+        return self.read_metadata().finished and checkpoint.step == max(self.steps(), default=None)
 
     def progress_at(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """A checkpoint's progress, without a best step that a change of recipe has made void."""
@@ -210,27 +212,37 @@ class RunFolder:
                 kept = listing(self.steps(), 20) or "none"
                 raise InputError(f"{self.path} has no checkpoint at step {step}. It has: {kept}.")
             return self.verified(step)
-        latest, damaged = self.latest_sound()
-        if latest is None:
+        metadata = self.read_metadata()
+        steps = [each for each in self.steps() if each <= metadata.last_step_to_keep]
+        while steps and not metadata.finished and self._was_being_uploaded(steps[-1]):
+            steps.pop()
+        if not steps:
+            self.latest_sound()  # It raises if the run has ever saved.
             raise InputError(f"{self.path} has no checkpoint yet.")
-        for error in damaged.values():
-            notices.warn(f"{error} Going by step {latest.step} instead.")
-        best = self.progress_at(latest)["best_step"]
-        if step == "best" and best is None:
-            raise InputError(
-                f"{self.path} has no best checkpoint: that needs eval.metric and one evaluation."
-            )
-        if step == "latest" or best in (None, latest.step):
-            return latest
+        chosen = steps[-1]
         try:
-            return self._choose(best)
-        except (DamagedError, InputError) as error:
-            if best not in self.steps() and self.steps()[-1] > max([latest.step, *damaged]):
-                return self._choose(step)  # A live run has found a new best meanwhile.
-            if step == "best":
-                raise
-            notices.warn(f"{error} That was the best step; using step {latest.step} instead.")
-            return latest
+            if metadata.finished and self.history.is_file():  # Its last checkpoint may have gone.
+                chosen = max(chosen, last_step(self.history))
+            best = self.progress_at(self.open(chosen))["best_step"]
+            if step == "best" and best is None:
+                raise InputError(
+                    f"{self.path} has no best checkpoint: that needs eval.metric and one "
+                    "evaluation."
+                )
+            if step != "latest" and best is not None:
+                chosen = best
+            return self.verified(chosen)
+        except DamagedError as error:  # Another checkpoint would give another result.
+            others = listing((each for each in steps if each != chosen), 20) or "none"
+            raise (InputError if step == "preferred" else RunError)(
+                f"{error} To use another, name it with --step N or as {self.checkpoints}/N. The "
+                f"others are: {others}."
+            ) from None
+
+    def _was_being_uploaded(self, step: int) -> bool:
+        """A copy of a bucket may hold a checkpoint's shards, which go up before its manifest."""
+        checkpoint = self.checkpoints / step
+        return not (checkpoint / MANIFEST).is_file() and (checkpoint / "shards").exists()
 
     def sound_before(self, step: int) -> Iterator[Checkpoint]:
         """The checkpoints that today's recipe takes to this step, the latest first."""

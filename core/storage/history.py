@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -68,12 +69,14 @@ class History:
         return {"bytes": self._bytes, "sha256": self._hash.hexdigest()}
 
 
-def history_fault(file: Store, written: dict[str, Any], is_whole: bool) -> str | None:
-    """How the history differs from what was `written`. More may follow, unless that `is_whole`."""
+def file_fault(file: Store, written: dict[str, Any], is_whole: bool) -> str | None:
+    """How a file differs from what was `written`. More may follow, unless that `is_whole`."""
     if not file.is_file():
         return "is missing"
     content = file.get()[: None if is_whole else written["bytes"]]
-    return None if hashlib.sha256(content).hexdigest() == written["sha256"] else "has changed"
+    sha256 = hashlib.sha256(content).hexdigest()
+    found = {"bytes": len(content), "sha256": sha256, "crc32": zlib.crc32(content)}
+    return None if written.items() <= found.items() else "has changed"
 
 
 def _lines(records: Iterable[dict[str, Any]]) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from trainer.config.errors import InputError, RunError
-from trainer.core.host import files, notices
+from trainer.core.host import files
 
 LOCK = ".lock"
 LEASE = ".lease"  # A bucket's lock, which a sync tool copies with the rest.
@@ -199,10 +199,11 @@ class Store:
                     "end, or stop it."
                 ) from None
             except OSError as error:
-                notices.warn(
-                    f"{self} cannot be locked ({files.reason(error)}), so a second process that "
-                    "writes to it would not be refused."
-                )
+                raise InputError(
+                    f"{self} cannot be locked ({files.reason(error)}), so a second writer could "
+                    "not be kept out. Mount its file system with flock, or use another: --dir "
+                    "places a run, and TRAINER_CACHE the cache."
+                ) from None
             yield
 
     def is_locked(self) -> bool:

@@ -14,11 +14,13 @@ from trainer.core.host import files, notices
 from trainer.core.host.background import in_background
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint, DamagedError
+from trainer.core.storage.checksums import checksums_at
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.formats import FORMAT
 from trainer.core.storage.frozen import FrozenArrays, retire_frozen
 from trainer.core.storage.staging import Staging, Written
 from trainer.core.storage.store import Store
+from trainer.core.storage.undoing import last_recorded
 
 # A save may take the cluster's timeout plus the time to write at this many bytes a second.
 _SLOWEST_DISK = 10 * 2**20
@@ -141,7 +143,7 @@ class CheckpointWriter:
     def _commit(self, staged: Checkpoint) -> None:
         folder = self._folder
         arrays.check_opens(staged)
-        staged.write_manifest()
+        self._with_checksums(staged).write_manifest()
         staged.folder.commit_to(folder.checkpoints / staged.step)
         folder.update_metadata(has_saved=True)
         folder.parent.discard()
@@ -149,8 +151,14 @@ class CheckpointWriter:
 
     def _amend(self, progress: dict[str, Any], history: dict[str, Any]) -> None:
         folder = self._folder
-        folder.open(progress["step"]).amended(progress, history).write_manifest(folder.staging)
+        amended = folder.open(progress["step"]).amended(progress, history)
+        self._with_checksums(amended).write_manifest(folder.staging)
         retire(folder, self._retention, progress)
+
+    def _with_checksums(self, checkpoint: Checkpoint) -> Checkpoint:
+        evaluated = last_recorded(checkpoint.step, checkpoint.progress["pending"])
+        checksums = checksums_at(self._folder, checkpoint.step, evaluated)
+        return Checkpoint(checkpoint.folder, checkpoint.manifest | {"checksums": checksums})
 
     def _failure(self, step: int, error: Exception) -> RunError:
         if cluster.is_leader():

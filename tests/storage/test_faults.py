@@ -9,8 +9,9 @@ import fail_test
 import pytest
 
 from trainer.core.runs import launch
-from trainer.core.storage import arrays
+from trainer.core.storage import arrays, scores
 from trainer.core.storage.folder import RunFolder
+from trainer.core.storage.metadata import Rewind
 
 BEST_FIRST = {"every": 5, "metric": "loss", "mode": "max"}
 
@@ -92,6 +93,62 @@ def test_verify_names_any_other_file_that_changed_or_went(sh):
         "data.json has changed"
         in sh("predict", "runs/r", "blobs.npz", "--out", "p.csv", status=1).err
     )
+
+
+SHOWING = """
+def loss(model, batch, step):
+    return (model(batch["x"]) ** 2).mean() / (step != 12)
+
+def show(model):
+    return {"words": "hello"}
+"""
+
+
+def test_verify_checks_all_that_a_run_has_shown_through_a_rewind_and_a_fork(sh):
+    Path("own.py").write_text(SHOWING)
+    sh.recipe(
+        run={"steps": 30, "on_spike": "rewind"},
+        task={"kind": "own.py:loss"},
+        eval={"every": 5, "hooks": [{"kind": "own.py:show"}]},
+        log={"layers": 5},
+        checkpoint={"every": 5},
+    )
+    sh("run", "r.toml", "--stop-at", 25)
+    sh("resume", "runs/r", "--dir", "fork", "--stop-at", 27)
+    assert sh.json("inspect", "runs/r", "--verify")["unchecked"] == ["discarded"]
+    Path("fork/spikes.jsonl").write_text('{"step": 3, "name": "loss"}\n')
+    assert sh.json("inspect", "fork", "--verify")["unchecked"] == ["spikes.jsonl"]
+    sh("resume", "fork", "--set", "run.steps=31")
+    sh("eval", "fork", "--watch")
+    assert "Every file is sound" in sh("inspect", "fork", "--verify").out
+    for name in ("layers.jsonl", "spikes.jsonl", "media/5/words.txt", "scores/watched/31.json"):
+        path = Path("fork", name)
+        content = path.read_bytes()
+        for spoilt in (content.replace(b"e", b"a", 1), content + b"\n", content[:-1]):
+            path.write_bytes(spoilt)
+            assert list(sh.json("inspect", "fork", "--verify", status=1)["damaged"]) == [name]
+        path.write_bytes(content)
+    Path("fork/layers.jsonl").unlink()
+    Path("fork/media/10/words.txt").write_text("jello")
+    sh("resume", "fork", "--set", "run.steps=32")  # A later save does not adopt the damage.
+    damaged = sh.json("inspect", "fork", "--verify", status=1)["damaged"]
+    assert damaged == {"layers.jsonl": "is missing", "media/10/words.txt": "has changed"}
+
+
+def test_verify_says_what_an_old_run_has_no_hash_of(sh):
+    out = sh("inspect", Path(__file__).parents[1] / "format-1/text", "--verify").out
+    assert "lack of a hash: data.json, metrics.jsonl, recipe.toml, run.json." in out
+    assert "Every other file is sound" in out
+
+
+def test_a_score_goes_with_the_checkpoint_that_a_rewind_discards(sh, stopped):
+    folder = RunFolder(Path("runs/r"))
+    for step in (5, 10):
+        scores.write(folder, "a", folder.open(step), {"loss": 1.0})
+    folder.update_metadata(rewinds=[Rewind(step=11, first=9, last=12, to=5, done=True)])
+    assert scores.as_records(folder) == [{"step": 5, "scores/a/loss": 1.0}]
+    scores.write(folder, "a", folder.open(10), {"loss": 2.0})
+    assert {"step": 10, "scores/a/loss": 2.0} in scores.as_records(folder)
 
 
 def test_damaged_metadata_is_named_by_every_command(sh, stopped):

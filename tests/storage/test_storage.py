@@ -1,5 +1,8 @@
 """Damage, full disks, two writers and the stored format."""
 
+import errno
+import fcntl
+import os
 import resource
 import shutil
 import signal
@@ -195,11 +198,81 @@ def test_a_newer_format_is_refused_by_name(sh, stopped):
     assert "has format 5" in sh("inspect", "runs/r", status=2).err
 
 
-def test_readers_pass_over_a_damaged_best_unless_it_is_asked_for(sh):
+READERS = (
+    ["eval"],
+    ["export", "--out", "w.safetensors"],
+    ["predict", "blobs.npz", "--out", "p.csv"],
+)
+
+
+def test_no_reader_takes_another_checkpoint_for_a_damaged_best(sh):
     sh("run", sh.recipe(eval={"every": 5, "metric": "loss", "mode": "max"}))
+    shutil.copytree("runs/r", "late")
+    shutil.copytree("runs/r", "gone")
     flip(Path("runs/r/checkpoints/5/checkpoint.json"), 50)
-    assert "using step 20" in sh("eval", "runs/r").err
+    shutil.rmtree("gone/checkpoints/5")
+    for run in ("runs/r", "gone"):
+        for command, *more in READERS:
+            assert "--step N" in sh(command, run, *more, status=2).err
+        assert list(sh.json("inspect", run, "--verify", status=1)["damaged"]) == ["5"]
+    assert not (Path("w.safetensors").exists() or Path("p.csv").exists())
     assert "damaged" in sh("eval", "runs/r", "--step", "best", status=1).err
+    assert sh.json("eval", "runs/r", "--step", "latest")["step"] == 20
+    Path("late/checkpoints/20/arrays/manifest.ocdbt").unlink()
+    assert sh.json("eval", "late")["step"] == 5
+    shutil.rmtree("late/checkpoints/20")  # It alone knew which was the best in the end.
+    assert "checkpoints/20" in sh("eval", "late", status=2).err
+
+
+def test_no_reader_takes_another_checkpoint_for_a_damaged_latest(sh, stopped):
+    flip(largest_file(), -9)
+    for command, *more in (*READERS, ["diff", "runs/r/checkpoints/5"]):
+        assert "The others are: 5, 10." in sh(command, "runs/r", *more, status=2).err
+    assert "15 is damaged" in sh("inspect", "runs/r", status=1).err
+    assert sh.json("eval", "runs/r", "--step", 10)["step"] == 10
+    shutil.rmtree(LATEST)
+    (LATEST / "shards").mkdir(parents=True)  # As in a copy of a bucket, made during an upload.
+    assert sh.json("eval", "runs/r")["step"] == 10
+
+
+def test_a_folder_that_cannot_be_locked_is_refused(sh, stopped, monkeypatch):
+    def unsupported(file, operation):
+        raise OSError(errno.ENOLCK, "")
+
+    before = sh.contents("runs")
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    assert "cannot be locked (No locks available)" in sh("resume", "runs/r", status=2).err
+    assert sh.contents("runs") == before
+
+
+def test_no_command_makes_a_folder_of_an_address(sh, stopped):
+    Path("t.csv").write_text("x,y\n1,a\n2,b\n3,a\n")
+    commands = [
+        "run r.toml --dir @",
+        "run r.toml --dir new --set data.path=@.npz",
+        "run r.toml --dir new --set warm_start.path=@",
+        "run r.toml --dir new --set targets.t.kind=frozen --set targets.t.path=@",
+        "resume runs/r --dir @",
+        "sweep r.toml --dir @",
+        "init t.csv --label y --out @.toml",
+        "schema --out @.json",
+        "eval runs/r --media @",
+        "predict runs/r blobs.npz --out @.csv",
+        "export runs/r --out @.safetensors",
+        "export runs/r --format jax --out @",
+        "average runs/r runs/r --out @.safetensors",
+        "report runs/r --out @.html",
+        "ls @",
+    ]
+    before = set(os.listdir()) | {"cache"}
+    for scheme in ("az", "s3a", "simplecache::s3"):
+        for command in commands:
+            words = command.replace("@", f"{scheme}://id:SECRET@place/key").split()
+            err = sh(*words, status=2).err
+            assert "not a kind of address" in err and "SECRET" not in err, command
+    for command in (each for each in commands if "--out" in each or "--media" in each):
+        assert "bucket" in sh(*command.replace("@", "s3://b/k").split(), status=2).err
+    assert set(os.listdir()) <= before
 
 
 def test_a_state_too_large_for_the_host_is_saved_in_parts(sh, monkeypatch):

@@ -323,7 +323,8 @@ def test_damage_in_a_bucket_is_found_and_set_aside(sh, place):
     shards = store_at(user_path(place)) / "checkpoints/20/shards"
     file = shards / min(shards.names())
     file.put(file.get()[:-1] + b"?")
-    assert sh.json("eval", place)["step"] == 15
+    assert "--step N" in sh("eval", place, status=2).err
+    assert sh.json("eval", place, "--step", 15)["step"] == 15
     assert "damaged" in sh("resume", place).err
     assert sh.digest(place) == expected
     assert (store_at(user_path(place)) / "damaged/20/checkpoint.json").exists()

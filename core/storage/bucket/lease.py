@@ -119,7 +119,7 @@ class Lease:
                 )
             elif content and json.loads(content).get("holder") != self._holder:
                 self.loss = f"Another process has taken over {self._place}, so this one stops."
-            else:  # It was deleted just now, or a write of ours arrived although its answer did not.
+            else:  # It was deleted just now, or a write of ours arrived but its answer did not.
                 self._write(holder)
         else:
             self._good_until = began + self._term * 2 / 3
