@@ -153,7 +153,8 @@ def anchor_paths(value: Any, folder: Path, location: tuple[str, ...] = ()) -> An
         return f"{_absolute(file, folder)}:{name}"
     if (location in _PATHS or location[::2] == ("targets", "path")) and "://" not in value:
         return _absolute(value, folder)
-    if location[-2:] in _PATHS_IF_PRESENT and os.path.exists(_absolute(value, folder)):
+    may_be_path = location[-2:] in _PATHS_IF_PRESENT and "://" not in value
+    if may_be_path and os.path.exists(_absolute(value, folder)):
         return value if value in ("characters", "bytes") else _absolute(value, folder)
     return value
 

@@ -122,7 +122,7 @@ def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair, monkeypatch)
     if "pytorch" in pair:
         pytest.importorskip("torchax")
     memory = MemoryStore()
-    monkeypatch.setattr(client, "connect", lambda url: memory)
+    monkeypatch.setattr(client, "connect", lambda url, uploads=False: memory)
     parts = "s3://b/parts" if "bucket" in pair else "parts"
     Path("own.py").write_text(OWN)
     Path("module.py").write_text(MODULE)

@@ -36,7 +36,7 @@ def choose_width(
         check_output(out, (".safetensors",))
     if wrong := [width for width in widths if not 0.001 <= width <= WIDEST]:
         raise InputError(f"--width {wrong[0]}: must be from 0.001 to {WIDEST}, the plain mean.")
-    machine.configure(run.recipe.devices)
+    machine.configure(run.recipe.devices, trains=False)
     run.report_changes()
     with in_recipe(run.source), memory_may_run_out():
         averages = Averages(run)

@@ -40,7 +40,7 @@ def evaluate_run(
         )
     if media:
         check_outside_runs(media, "--media")
-    machine.configure(run.recipe.devices)
+    machine.configure(run.recipe.devices, trains=False)
     run.report_changes()
     name = weights or run.recipe.eval.weights
 

@@ -75,7 +75,6 @@ def launch(
 
     With `run`, go on from where that stands: in its own folder, or in another as a fork.
     """
-    cache.trim()
     with readied(recipe, source, folder, controls, run) as ready:
         if isinstance(ready, Outcome):
             return ready
@@ -89,6 +88,7 @@ def launch(
         return with_doubts(ended, ready.progress, experiment.learner)
 
 
+@cache.trimming_afterwards()
 def make_plan(recipe: Recipe, resumed: Resumption | None = None, plan: Plan | None = None) -> Plan:
     """Build the recipe, trace its step and read its first weights. A sweep may bring its `plan`."""
     check_expanded(recipe.as_dict())

@@ -11,6 +11,7 @@ import random
 import threading
 import time
 import uuid
+from contextlib import nullcontext
 from pathlib import Path
 
 import obstore
@@ -38,7 +39,7 @@ def place(request, sh, monkeypatch):
     monkeypatch.setattr(client, "PAUSES", (0.001, 0.001))
     if request.param == "memory":
         memory = MemoryStore()
-        monkeypatch.setattr(client, "connect", lambda url: memory)
+        monkeypatch.setattr(client, "connect", lambda url, uploads=False: memory)
     return {"memory": "s3://b/k", "server": f"{SERVER}/{uuid.uuid4()}"}.get(request.param, "here")
 
 
@@ -233,6 +234,64 @@ def test_a_writer_that_has_lost_its_lease_changes_nothing(place, wire):
     assert root.names() == ["file"]
 
 
+def delete_objects(place, below):
+    """As a user or a lifecycle rule would, behind the writer's back."""
+    store = store_at(user_path(place))
+    for key in store._bucket.list(store._key):
+        if key.startswith(f"{store._key}/{below}"):
+            store._bucket.delete(key)
+
+
+@in_buckets
+def test_objects_that_are_deleted_during_a_run_are_uploaded_again(sh, place, monkeypatch):
+    monkeypatch.setenv("TRAINER_LEASE_SECONDS", "30")
+    sh("run", sh.recipe(**SAVING), "--dir", "local")
+
+    def wipe(record):
+        if record["step"] == 15:
+            store_at(user_path(place)).flush()
+            delete_objects(place, "")
+
+    trainer.run({"extends": "r.toml", "log": {"logger": wipe}}, place, progress=False)
+    found = sh.json("inspect", place, "--verify")
+    assert (found["digest"], found["checkpoints"]) == (sh.digest("local"), [15, 20])
+
+
+@in_buckets
+@pytest.mark.parametrize(("step", "is_needed"), [(1, True), (2, False)])
+def test_a_deleted_checkpoint_that_only_the_bucket_had_is_missed_if_needed(place, step, is_needed):
+    root = store_at(user_path(place))
+    with root.locked():
+        for each in (1, 2, 3):
+            (root / f"checkpoints/{each}/shards/a").put("a")
+            (root / f"checkpoints/{each}/checkpoint.json").put_json({"progress": {"best_step": 1}})
+    failure = pytest.raises(trainer.RunError, match="during the run: checkpoints/1/shards/a")
+    with failure if is_needed else nullcontext(), root.locked():
+        delete_objects(place, f"checkpoints/{step}/shards")
+        (root / "new").put("new")
+    assert RunFolder(root.path).steps() == sorted({1, 2, 3} - {step})
+
+
+@in_buckets
+def test_a_lease_that_was_deleted_out_of_sight_is_not_taken_again(place, monkeypatch):
+    root = store_at(user_path(place))
+    with pytest.raises(trainer.RunError, match="was deleted"), root.locked():
+        times = itertools.count(lease._now() + 99, 99)
+        monkeypatch.setattr(lease, "_now", lambda: next(times))
+        delete_objects(place, LEASE)
+        (root / "late").put("late")
+    assert not root.names()
+
+
+@in_buckets
+def test_threads_that_read_at_once_share_one_folder(place, monkeypatch):
+    root = store_at(user_path(place))
+    for name in "abcd":
+        (root / name).put(name)
+    monkeypatch.setattr(bucket_store, "_abandoned", lambda *given: time.sleep(0.05) or [])
+    assert sorted(path.name for path in root.local().iterdir()) == [*"abcd"]
+
+
 @in_buckets
 def test_an_outage_is_ridden_out_or_else_the_work_is_kept(sh, place, wire, monkeypatch):
     monkeypatch.setattr(uploader, "_QUIET_SECONDS", 0)
@@ -264,7 +323,8 @@ def test_damage_in_a_bucket_is_found_and_set_aside(sh, place):
     shards = store_at(user_path(place)) / "checkpoints/20/shards"
     file = shards / min(shards.names())
     file.put(file.get()[:-1] + b"?")
-    assert sh.json("eval", place)["step"] == 15
+    assert "--step N" in sh("eval", place, status=2).err
+    assert sh.json("eval", place, "--step", 15)["step"] == 15
     assert "damaged" in sh("resume", place).err
     assert sh.digest(place) == expected
     assert (store_at(user_path(place)) / "damaged/20/checkpoint.json").exists()
