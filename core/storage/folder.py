@@ -28,6 +28,7 @@ class RunFolder:
         self.recipe = self.store / "recipe.toml"
         self.metadata = self.store / "run.json"
         self.data = self.store / "data.json"
+        self.lineage = self.store / "lineage.safetensors"
         self.history = self.store / "metrics.jsonl"
         self.layers = self.store / "layers.jsonl"
         self.spikes = self.store / "spikes.jsonl"
@@ -89,7 +90,7 @@ class RunFolder:
     def hash_files(self) -> dict[str, str]:
         """The hashes for `Metadata.hashes`."""
         code = [f"plugins/{name}" for name in self.plugins.files() if name.endswith(".py")]
-        names = [name for name in (self.data.name, *code) if "/.partial-" not in name]
+        names = [name for name in (self.data.name, self.lineage.name, *code) if "/.partial-" not in name]
         return {n: (self.store / n).sha256() for n in names if (self.store / n).is_file()}
 
     def changed_files(self) -> dict[str, str]:
@@ -144,6 +145,7 @@ class RunFolder:
         self.metadata.delete()
         for leftover in (self.checkpoints, self.frozen, self.plugins, self.parent):
             leftover.discard()
+        self.lineage.delete()
         self.store.milestone()
         with files.writing(self.path):
             yield
