@@ -16,7 +16,7 @@ from trainer.core.assembly.arguments import parameters_of
 from trainer.core.assembly.resolve import open_data, resolve
 from trainer.core.commands.drafts import check_new, write_draft
 from trainer.core.data import inputs, records
-from trainer.core.data.chat_forms import Reading
+from trainer.core.data.chat_forms import COLUMNS, Reading
 from trainer.core.devices import machine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,18 +24,28 @@ _TOKENS_A_STEP = 512
 _LONGEST = 2048
 _EPOCHS = 3
 _FEWEST_STEPS = 30
+_NO_LABEL = (
+    "--label: name the column to predict. Only conversations need none, and documents that are "
+    'records with a "text". If their fields have other names, give those with --set '
+    "data.fields.prompt=NAME --set data.fields.completion=NAME, or --set data.field=NAME."
+)
 
 
 def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    record = records.first_record(inputs.expand(data)[0], overrides.get("data.encoding"))
-    reading = Reading.of(record)
-    is_text = isinstance((record or {}).get(overrides.get("data.field", "text")), str)
+    given = apply_overrides({}, overrides).get("data", {})
+    field = given.get("field", "text")
+    fields = given.get("fields", {})
+    first = inputs.expand(data)[0]
+    try:
+        names = [*COLUMNS, field, *fields.values()]
+        record = records.first_record(first, given.get("encoding"), names)
+    except InputError as error:
+        raise InputError(str(error), "If it is a table, name its column with --label.") from None
+    reading = Reading.of(record, fields)
+    is_text = isinstance((record or {}).get(field), str)
     is_chat = reading.has_pair or reading.has_conversation
     if not (is_chat or (is_text and not set(reading.fields) & {"label", "labels", "target"})):
-        raise InputError(
-            "--label: name the column to predict. Only conversations need none, and documents "
-            'that are records with a "text".'
-        )
+        raise InputError(_NO_LABEL)
     check_new(out)
     pairs = reading.has_pair
     raw: dict[str, Any] = {
@@ -61,17 +71,17 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
         if "param_dtype" in parameters_of(model) and raw["run"]["precision"] == "bfloat16":
             raw["model"].setdefault("param_dtype", "bfloat16")
     with in_recipe(Path("init")):
-        longest = min(
-            resolve(validate(raw)).recipe.model.arguments.get("context", _LONGEST), _LONGEST
-        )
+        longest = resolve(validate(raw)).recipe.model.arguments.get("context", _LONGEST)
         longest = longest if is_chat else min(longest, _TOKENS_A_STEP)
         whole = apply_overrides(
-            raw, {"data.context": raw["data"].get("context", longest), "data.holdout": 0}
+            raw, {"data.context": given.get("context", longest), "data.holdout": 0}
         )
         rows: Any = open_data(resolve(validate(whole)), None)[1].train
     windows = np.full((math.ceil(len(rows) / longest), 1), longest)
     lengths = rows.stored["lengths"] if is_chat else windows
-    context = min(64 * math.ceil(np.quantile(lengths, 0.99) / 64), longest)
+    # Every conversation fits, unless a very few would make all rows too long to afford.
+    needed = max(min(lengths.max(), _LONGEST), np.quantile(lengths, 0.99))
+    context = raw["data"].get("context", min(64 * math.ceil(needed / 64), longest))
     batch = max(_TOKENS_A_STEP // (context * lengths.shape[1]), 1)
     batch = math.ceil(batch / layout.shards) * layout.shards
     examples = len(lengths) if pairs else lengths.sum() / context
@@ -85,7 +95,10 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
         else {"data.holdout": 0}
     )
     raw = apply_overrides(raw, sizes | dict(overrides))
-    write_draft(raw, {"run": f"Drafted by `trainer init`, for about {_EPOCHS} passes."}, out)
+    comments = {"run": f"Drafted by `trainer init`, for about {_EPOCHS} passes."}
+    if cut := int((lengths.max(axis=1) > context + 1).sum()):
+        comments["data.context"] = f"{cut:,} conversation(s) are longer, and are cut short."
+    write_draft(raw, comments, out)
     return {
         "out": out,
         "task": raw["task"]["kind"],

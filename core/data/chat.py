@@ -17,6 +17,7 @@ from trainer.config.schema import Count
 from trainer.core.data import inputs, records
 from trainer.core.data.cache import cached_arrays
 from trainer.core.data.chat_format_2 import OldConversations
+from trainer.core.data.chat_forms import COLUMNS, Fields, Part, check_fields
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.conversations import Conversations
 from trainer.core.data.declared import read_tokenizer, with_template
@@ -99,6 +100,9 @@ class ChatData:
         template: str | bool = True,
         end_token: str | None = None,
         encoding: Annotated[str, AfterValidator(inputs.known_encoding)] = "utf-8",
+        fields: Fields | None = None,
+        may_drop: list[Part] | None = None,
+        truncate: bool | None = None,
     ) -> None:
         self._path = path
         self._tokenizer = tokenizer
@@ -107,13 +111,18 @@ class ChatData:
         self._template = template
         self._end_token = end_token
         self._encoding = encoding
+        self._fields = fields
+        self._may_drop = may_drop
+        self._truncate = truncate
 
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
-        return {"data.holdout": 0.1, "task.kind": "language"}
+        """A context that the user has not chosen must not cut a conversation."""
+        unchosen = {} if "context" in arguments else {"data.truncate": False}
+        return {"data.holdout": 0.1, "task.kind": "language", **unchosen}
 
     def text_codec(self, schema: DataSchema) -> StoredCodec:
-        return StoredCodec(schema)
+        return StoredCodec(schema, may_drop=self._may_drop)
 
     def inputs(self, data: Any, schema: DataSchema) -> Inputs:
         raise InputError(
@@ -136,7 +145,7 @@ class ChatData:
             if request.eval_path
             else self._rows(self._path, stored, numbers[is_held], schema)
         )
-        codec = StoredCodec(schema)
+        codec = self.text_codec(schema)
         return Dataset(
             train, heldout or None, schema, text_codec=codec, show=partial(_shown, codec)
         )
@@ -161,9 +170,12 @@ class ChatData:
 
     def _records(self, pattern: str, verb: str) -> Iterator[tuple[str, Any]]:
         for path in inputs.expand(pattern):
-            yield from records.read_records(path, self._encoding, verb)
+            names = [*COLUMNS, *(self._fields or {}).values()]
+            container = records.container_of(path, self._encoding, names) or "json"
+            yield from records.read_records(path, container, self._encoding, verb)
 
     def _fit(self, request: DataRequest, fingerprint: Mapping[str, str]) -> DataSchema:
+        check_fields(self._fields, (record for _, record in self._records(self._path, "Reading")))
         encoder: dict[str, Any] = {}
         if self._tokenizer != "bytes":
             encoder = read_tokenizer(self._tokenizer, self._end_token, request.inherited)
@@ -176,7 +188,7 @@ class ChatData:
             notices.say(
                 "The tokenizer has no chat template, so a plain one is used. See data.template."
             )
-            encoder["template"] = "{{ bos_token }}" * bool(tokenizer.opening) + PLAIN
+            encoder["template"] = "{{ bos_token }}" + PLAIN if tokenizer.opening else PLAIN
         if request.inherited:
             check_same_tokenizer(encoder, request.inherited)
         shape = (2, self._context) if request.label == PAIRS else (self._context,)
@@ -185,7 +197,8 @@ class ChatData:
         if self._pack and request.label != PAIRS:
             example["segments"] = example["x"]
         spec = DataSpec(example, tokenizer.size)
-        return DataSchema(spec, fingerprint, encoder | {"turns": bool(self._template)})
+        encoder |= {"turns": bool(self._template), records.WHOLE: True}
+        return DataSchema(spec, fingerprint, encoder)
 
     def _encoded(self, pattern: str, schema: DataSchema) -> Arrays:
         """All the `tokens`, whether each is `trained` on, and for each line its `lengths`."""
@@ -195,12 +208,17 @@ class ChatData:
         is_old = schema.version < 3 and content in schema.fingerprint.values()
 
         def encode() -> Iterator[Arrays]:
-            count = cut = lost = idle = 0
-            reader = OldConversations(schema.encoder) if is_old else Conversations(schema.encoder)
+            count = cut = lost = idle = longest = 0
+            reader: Conversations | OldConversations
+            if is_old:
+                reader = OldConversations(schema.encoder)
+            else:
+                reader = Conversations(schema.encoder, self._fields, self._may_drop)
             for sequences in self._sequences(pattern, reader, pairs=len(shape) == 2):
                 kept = [(t[: shape[-1] + 1], marks[: shape[-1] + 1]) for t, marks in sequences]
                 count += 1
                 cut += any(len(t) > shape[-1] + 1 for t, _ in sequences)
+                longest = max(longest, *(len(t) - 1 for t, _ in sequences))
                 if all(marks[1:].any() for _, marks in kept):
                     tokens, marks = map(np.concatenate, zip(*kept, strict=True))
                     lengths = np.array([[len(each) for each, _ in kept]])
@@ -211,7 +229,13 @@ class ChatData:
                 else:
                     idle += 1
             if isinstance(reader, Conversations):
-                reader.report(count)
+                reader.report()
+            if cut and self._truncate is False and records.WHOLE in schema.encoder:
+                raise InputError(
+                    f"{pattern}: {cut:,} of its {count:,} conversations are longer than the "
+                    f"{shape[-1]} tokens of data.context. Set data.context = {longest} to keep all "
+                    "of them whole, or data.truncate = true to cut them short."
+                )
             if idle:
                 why = "no answer with a weight of 1 that the chat template shows"
                 if idle == count:
@@ -231,8 +255,9 @@ class ChatData:
                     "remains."
                 )
 
+        reading = [self._encoding, self._fields, self._may_drop, self._truncate, is_old]
         return cached_arrays(
-            "chat", [content, schema.encoder, shape, self._encoding, is_old], encode, content.check
+            "chat", [content, schema.encoder, shape, reading], encode, content.check
         )
 
     def _sequences(

@@ -2,13 +2,24 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from trainer.config.errors import InputError, listing
+from trainer.config.errors import InputError, RecipeError, listing
+from trainer.core.data import choices
 
 Message = dict[str, Any]
+# What `data.fields` may say that a field is.
+Field = Literal[
+    "messages", "prompt", "input", "completion", "system", "tools", "chosen", "rejected",
+    "choices", "gold", "answerkey", "other",
+]  # fmt: skip
+Fields = Mapping[Field, str]
+# What a record may hold for the model, and a chat template may have no place for.
+Part = Literal[
+    "system", "user", "assistant", "reasoning", "tools", "tool_calls", "tool", "media", "context"
+]
 
 # The names that published files give to each part of a record.
 _MESSAGES = ("messages", "conversations", "conversation")
@@ -19,6 +30,7 @@ _SYSTEM = ("system", "system_prompt", "system_message")
 _CHOSEN = ("chosen", "preferred_output")
 _REJECTED = ("rejected", "non_preferred_output")
 _TOOLS = ("tools", "functions")
+COLUMNS = (*_MESSAGES, *_PROMPT, *_CHOSEN)  # A header with one of these is that of such records.
 _ROLES = {
     "system": ("system",),
     "developer": ("developer",),
@@ -49,18 +61,26 @@ class Reading:
     """One record, from which each part is taken as it is used.
 
     Attributes:
+        is_whole: Whether a question comes with its choices and its tools.
         lost: What the record holds for the model, but no conversation can.
     """
 
     fields: dict[str, Any]
+    is_whole: bool = True
     lost: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, record: Any) -> "Reading":
+    def of(cls, record: Any, names: Fields | None = None, is_whole: bool = True) -> "Reading":
+        """`names` gives, for some of the usual names of a field, the one that this file has."""
         fields = _present(record) if isinstance(record, dict) else {}
+        own = {usual: name.lower() for usual, name in (names or {}).items()}
+        named: dict[str, Any] = {u: fields.pop(name) for u, name in own.items() if name in fields}
+        if "prompt" in named:  # Other fields with the name of a prompt are then not that.
+            fields = {k: v for k, v in fields.items() if k not in (*_MESSAGES, *_PROMPT)}
+        fields.update(named)
         if isinstance(fields.get("input"), dict):  # As in OpenAI's files of preferences.
             fields |= _present(fields.pop("input"))
-        return cls(fields)
+        return cls(fields, is_whole)
 
     @property
     def has_pair(self) -> bool:
@@ -68,15 +88,16 @@ class Reading:
 
     @property
     def has_conversation(self) -> bool:
-        return self._has(_MESSAGES) or (self._has(_PROMPT) and self._has(_ANSWER))
+        if self._has(_MESSAGES):
+            return True
+        return self._has(_PROMPT) and (self._has(_ANSWER) or choices.is_answered(self.fields))
 
     def conversations(self, pairs: bool) -> list[Conversation]:
         """Its one conversation or, with `pairs`, the chosen and the rejected one."""
         if not (self.has_pair if pairs else self.has_conversation):
             raise InputError(self._what_is_needed(pairs))
         system = self._take(_SYSTEM)
-        tools = _parsed(self._take(_TOOLS), "its tools") or None
-        tools = [tools] if isinstance(tools, dict) else tools
+        tools = self._tools()
         found = []
         for messages, first, is_plain in self._pair() if pairs else [self._single()]:
             count = len(messages)
@@ -92,28 +113,54 @@ class Reading:
         return found
 
     def question(self) -> str | list[Message]:
-        """What is asked: text if it is no more than that, and otherwise messages."""
+        """What is asked: text if it is no more than that, and otherwise messages.
+
+        The first of those holds the `tools`, if there are any.
+        """
         if not (self._has(_MESSAGES) or self._has(_PROMPT)):
             raise InputError(
-                f'it has no "prompt" or "messages", but {listing(self.fields) or "nothing"}.'
+                f'it has no "prompt" or "messages", but {listing(self.fields) or "nothing"}. '
+                "Name its field with data.fields.prompt."
             )
         is_plain = not self._has(_MESSAGES) and self._is_text(_PROMPT)
         messages = self._messages(_MESSAGES) if self._has(_MESSAGES) else self._prompt()
+        if messages[1:] and messages[-1]["role"] == "assistant":
+            messages.pop()
+        self._add_choices(messages)
         messages = _with_system(messages, self._take(_SYSTEM))
-        if is_plain and len(messages) == 1:
+        if self.is_whole and (tools := self._tools()):
+            messages[0]["tools"] = tools
+        elif is_plain and len(messages) == 1:
             return messages[0]["content"]
-        return messages[:-1] if messages[1:] and messages[-1]["role"] == "assistant" else messages
+        return messages
 
     def _single(self) -> tuple[list[Message], int, bool]:
-        if self._has(_MESSAGES):
-            messages = self._messages(_MESSAGES)
-            if messages[-1]["role"] != "assistant" and self._has(_ANSWER):
-                return messages + self._messages(_ANSWER, "assistant"), len(messages), False
-            return messages, 0, False
-        is_plain = self._is_text(_PROMPT) and self._is_text(_ANSWER)
-        prompt = self._prompt()
+        has_messages = self._has(_MESSAGES)
+        is_plain = not has_messages and self._is_text(_PROMPT)
+        prompt = self._messages(_MESSAGES) if has_messages else self._prompt()
+        if (offered := self._add_choices(prompt)) and self._has(tuple(choices.ANSWERS)):
+            self.fields["completion"] = choices.take_reply(self.fields, offered)
+        if has_messages and (prompt[-1]["role"] == "assistant" or not self._has(_ANSWER)):
+            return prompt, 0, False
+        if not self._has(_ANSWER):
+            raise InputError(self._what_is_needed(pairs=False))
+        is_plain = is_plain and self._is_text(_ANSWER)
         answer = self._messages(_ANSWER, "assistant")
+        if has_messages:
+            return prompt + answer, len(prompt), False
         return *self._joined(prompt, answer, len(answer) - 1), is_plain
+
+    def _add_choices(self, messages: list[Message]) -> dict[str, Any]:
+        """List the record's choices after the question with which these messages end."""
+        is_asking = self.is_whole and messages and messages[-1]["role"] == "user"
+        offered = choices.take_choices(self.fields) if is_asking else {}
+        if offered:
+            messages[-1]["content"] = choices.listed(messages[-1]["content"], offered)
+        return offered
+
+    def _tools(self) -> list[Any] | None:
+        tools = _parsed(self._take(_TOOLS), "its tools") or None
+        return [tools] if isinstance(tools, dict) else tools
 
     def _pair(self) -> list[tuple[list[Message], int, bool]]:
         is_plain = all(map(self._is_text, (_PROMPT, _CHOSEN, _REJECTED)))
@@ -130,6 +177,7 @@ class Reading:
             prompt = prompt[:-1] if prompt[-1:] == answers[0] else prompt
         if not prompt and answers[0][0]["role"] == "assistant":
             raise InputError('its "chosen" and "rejected" have no "prompt".')
+        self._add_choices(prompt)
         return [(*self._joined(prompt, answer, shared), is_plain) for answer in answers]
 
     def _joined(
@@ -143,7 +191,7 @@ class Reading:
         return missing + answer, len(missing) + first
 
     def _prompt(self) -> list[Message]:
-        history = self._take(("history",)) or []
+        history = _parsed(self._take(("history",)), "its 'history'") or []
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError("its 'history' must be a list of [question, answer] pairs.")
         earlier = [
@@ -154,6 +202,10 @@ class Reading:
         prompt = self._messages(_PROMPT, "user")
         if self._is_text(_INPUT) and (more := self._take(_INPUT)).strip():
             prompt[-1]["content"] += f"\n\n{more}"
+        # Such as a "context" beside an "input", or one that is a list.
+        others = (self.fields[key] for key in (*_PROMPT, *_INPUT) if self.fields.get(key))
+        if any(str(other).strip() not in prompt[-1]["content"] for other in others):
+            self.lost.add("context")
         return earlier + prompt
 
     def _messages(
@@ -204,9 +256,8 @@ class Reading:
         if not _is_parts(content):
             raise InputError(f'{where} needs text as its "content".')
         texts = [part if isinstance(part, str) else part.get("text") for part in content]
-        for part, text in zip(content, texts, strict=True):
-            if not isinstance(text, str):
-                self.lost.add(f"content of the type {str(part['type'])[:40]!r}")
+        if not all(isinstance(text, str) for text in texts):
+            self.lost.add("media")
         return "".join(text for text in texts if isinstance(text, str))
 
     def _has(self, keys: tuple[str, ...]) -> bool:
@@ -225,8 +276,33 @@ class Reading:
             else '"messages", "conversations", "prompt" and "completion", or "instruction" and '
             '"output"'
         )
-        advice = ' For preferences, set task.kind = "dpo".' if self.has_pair else ""
-        return f"it needs {wanted}. Its keys are: {listing(self.fields) or 'none'}.{advice}"
+        advice = "Name those that it has with data.fields.prompt and data.fields.completion."
+        if pairs:
+            advice = "Name those that it has with data.fields.chosen and data.fields.rejected."
+        elif self.has_pair:
+            advice = 'For preferences, set task.kind = "dpo".'
+        return f"it needs {wanted}. Its keys are: {listing(self.fields) or 'none'}. {advice}"
+
+
+def check_fields(names: Fields | None, records: Iterable[Any]) -> None:
+    """Refuse a name that no record has."""
+    unseen = {name.lower() for name in (names or {}).values()}
+    for record in records if unseen else ():
+        unseen -= {name.lower() for name in record} if isinstance(record, dict) else set()
+        if not unseen:
+            return
+    if unseen:
+        raise RecipeError(f"data.fields: no record has {listing(map(repr, sorted(unseen)))}.")
+
+
+def check_nothing_lost(lost: set[str], may_drop: Collection[str] | None) -> None:
+    """Refuse a record of which the model would not see some parts, unless those may be dropped."""
+    if lost - set(may_drop or ()):
+        raise InputError(
+            f"its {listing(sorted(lost))} cannot reach the model through this chat template. Use "
+            "a template that has a place for that, or go on without it by setting data.may_drop = "
+            f"{json.dumps(sorted(lost.union(may_drop or ())))}."
+        )
 
 
 def _present(fields: Mapping[str, Any]) -> dict[str, Any]:

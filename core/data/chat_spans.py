@@ -17,13 +17,6 @@ from trainer.core.data.template import BEGIN, END, Spans, Template
 
 _MARK = re.compile("\ufdd2(\\d+)\ufdd3")
 _ANY_MARK = re.compile(f"{_MARK.pattern}|[{BEGIN}{END}]")
-_WORDS = {
-    "system": "the system message",
-    "developer": "the system message",
-    "user": "the user's words",
-    "assistant": "the assistant's words",
-    "tool": "a tool's result",
-}
 
 
 class Rendered(NamedTuple):
@@ -34,7 +27,7 @@ class Rendered(NamedTuple):
 
 class _Part(NamedTuple):
     message: int | None
-    description: str
+    name: str
 
 
 class _Marked:
@@ -47,14 +40,19 @@ class _Marked:
             [self._message(*pair) for pair in enumerate(messages)] if marks else messages
         )
 
+    def lost_in(self, text: str) -> set[str]:
+        marks = _marks_in(text)
+        return {part.name for number, part in enumerate(self.parts) if number not in marks}
+
     def _message(self, index: int, message: Message) -> Message:
         marked = dict(message)
         thought, closing, words = message["content"].rpartition("</think>")
         if thought.replace("<think>", "").strip():
-            thought = self._mark(thought, index, "the reasoning")
-        marked["content"] = thought + closing + self._mark(words, index, _WORDS[message["role"]])
+            thought = self._mark(thought, index, "reasoning")
+        role = "system" if message["role"] == "developer" else message["role"]
+        marked["content"] = thought + closing + self._mark(words, index, role)
         if reasoning := message.get("reasoning_content"):
-            own = self._mark(reasoning, index, "the reasoning")
+            own = self._mark(reasoning, index, "reasoning")
             marked |= {key: own for key, value in message.items() if value is reasoning}
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self._call(call, index) for call in calls]
@@ -62,29 +60,29 @@ class _Marked:
 
     def _call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
         """Its name and its first argument's, which may be in JSON text."""
-        function = self._tool(call["function"], index, "a tool call")
+        function = self._tool(call["function"], index, "tool_calls")
         arguments = function["arguments"]
-        mark = partial(self._mark, index=index, description="a tool call's arguments")
+        mark = partial(self._mark, index=index, name="tool_calls")
         if isinstance(arguments, str):
             arguments = re.sub(r'^\{"\w+', lambda found: mark(found[0]), arguments)
         elif isinstance(arguments, dict):
             pairs = enumerate(arguments.items())
-            arguments = {name if place else mark(name): value for place, (name, value) in pairs}
+            arguments = {key if place else mark(key): value for place, (key, value) in pairs}
         return call | {"function": function | {"arguments": arguments}}
 
-    def _tool(self, tool: Any, index: int | None = None, description: str = "the tools") -> Any:
+    def _tool(self, tool: Any, index: int | None = None, name: str = "tools") -> Any:
         if isinstance(tool, dict) and isinstance(tool.get("function"), dict):
-            return tool | {"function": self._tool(tool["function"], index, description)}
+            return tool | {"function": self._tool(tool["function"], index, name)}
         if isinstance(tool, dict) and isinstance(tool.get("name"), str):
-            return tool | {"name": self._mark(tool["name"], index, description)}
+            return tool | {"name": self._mark(tool["name"], index, name)}
         return tool
 
-    def _mark(self, text: str, index: int | None, description: str) -> str:
+    def _mark(self, text: str, index: int | None, name: str) -> str:
         """It stands before what templates strip from a text's end, or look for there."""
         end = len(text.rstrip().removesuffix("</tool_response>").rstrip())
         if not end:
             return text
-        self.parts.append(_Part(index, description))
+        self.parts.append(_Part(index, name))
         return f"{text[:end]}\ufdd2{len(self.parts) - 1}\ufdd3{text[end:]}"
 
 
@@ -101,13 +99,22 @@ def render(template: Template, conversation: Conversation) -> Rendered:
         whole = template.with_blocks(messages, False, marked.tools)
     whole = _with_moved_system(template, marked, whole)
 
-    marks = _marks_in(whole)
-    shown = {marked.parts[number].message for number in marks}
+    shown = {marked.parts[number].message for number in _marks_in(whole)}
     hidden = {part.message for part in marked.parts} - shown
     turns = dict(_turns(template, marked, whole, shown))
     spans = [span for turn, span in turns.items() if is_trained[turn] and turn not in hidden]
-    lost = {part.description for number, part in enumerate(marked.parts) if number not in marks}
-    return Rendered(_ANY_MARK.sub("", whole), _unmarked(spans, whole), lost)
+    return Rendered(_ANY_MARK.sub("", whole), _unmarked(spans, whole), marked.lost_in(whole))
+
+
+def render_prompt(template: Template, messages: list[Message], tools: Any) -> Rendered:
+    """The text that the assistant answers. Templates leave earlier reasoning out by design."""
+    messages = template.fitted(messages)
+    text = template.render(messages, True, tools)
+    marked = _Marked(messages, tools)
+    whole = template.render(marked.messages, True, marked.tools)
+    if _ANY_MARK.sub("", whole) != text:
+        return Rendered(text, [], set())
+    return Rendered(text, [], marked.lost_in(whole) - {"reasoning"})
 
 
 def _with_moved_system(template: Template, marked: _Marked, whole: str) -> str:
@@ -115,7 +122,7 @@ def _with_moved_system(template: Template, marked: _Marked, whole: str) -> str:
 
     The text then begins with the prompt for the last answer, as the model will see it in use.
     """
-    system = {n for n, part in enumerate(marked.parts) if part.description == _WORDS["system"]}
+    system = {n for n, part in enumerate(marked.parts) if part.name == "system"}
     roles = [message["role"] for message in marked.messages]
     if not system - _marks_in(whole).keys() or "user" not in roles:
         return whole

@@ -1,10 +1,13 @@
 """A run's tokenizer and chat template together, as sampling and export need them."""
 
 import json
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Collection, Mapping
+from functools import cache, cached_property, partial
 from typing import Any
 
+from trainer.core.data.chat_forms import check_nothing_lost
+from trainer.core.data.chat_spans import render_prompt
+from trainer.core.data.records import WHOLE
 from trainer.core.data.template import Template
 from trainer.core.data.tokenizer import StoredTokenizer, load_tokenizer
 from trainer.core.protocols.data import DataSchema
@@ -12,8 +15,15 @@ from trainer.core.protocols.text import Prompt, TextCodec
 
 
 class StoredCodec(TextCodec):
-    def __init__(self, schema: DataSchema, context: int | None = None) -> None:
+    def __init__(
+        self,
+        schema: DataSchema,
+        context: int | None = None,
+        may_drop: Collection[str] | None = None,
+    ) -> None:
         self._encoder = schema.encoder
+        self._may_drop = may_drop
+        self._template = cache(partial(Template, schema.encoder))
         self.context = context or schema.spec.example["x"].shape[-1]
         self.is_chat = bool(self._encoder.get("turns"))
 
@@ -27,7 +37,7 @@ class StoredCodec(TextCodec):
         ends = [*super().end_tokens, *self._encoder.get("ends", ())]
         if self.is_chat:
             added = self.tokenizer.added
-            after = self.encode(Template(self._encoder).after_answer)
+            after = self.encode(self._template(False).after_answer)
             ends += [t for t in after if t in added and self.tokenizer.decode([t]).strip()][:1]
         return list(dict.fromkeys(ends))
 
@@ -40,14 +50,14 @@ class StoredCodec(TextCodec):
             tokens = [*self.tokenizer.opening, *self.encode(text)]
         return tokens or [self.tokenizer.separator]
 
-    @cached_property
-    def _template(self) -> Template:
-        return Template(self._encoder)
-
     def ask(self, prompt: Prompt, chat: bool) -> list[int]:
         if isinstance(prompt, str) or not (chat or "template" in self._encoder):
             return super().ask(prompt, chat)
-        return self.encode(self._template.render(self._template.fitted(prompt), True))
+        tools = prompt[0].get("tools") if prompt else None
+        rendered = render_prompt(self._template(bool(tools)), prompt, tools)
+        if WHOLE in self._encoder:
+            check_nothing_lost(rendered.lost, self._may_drop)
+        return self.encode(rendered.text)
 
     def files(self) -> Mapping[str, str]:
         """In a form that transformers 4 and 5 both read."""

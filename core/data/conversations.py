@@ -1,7 +1,7 @@
 """From one record of a chat file to its tokens, with those marked that are trained on."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from trainer.config.errors import InputError, listing
 from trainer.core.data import chat_spans
-from trainer.core.data.chat_forms import Conversation, Reading
+from trainer.core.data.chat_forms import Conversation, Fields, Reading, check_nothing_lost
 from trainer.core.data.chat_spans import Rendered
+from trainer.core.data.records import WHOLE
 from trainer.core.data.template import Spans, Template
 from trainer.core.data.tokenizer import load_tokenizer
 from trainer.core.host import notices
@@ -20,34 +21,37 @@ _COMPARED_TOKENS = 8  # How far back from a cut the tokens may differ from those
 
 
 class Conversations:
-    """It counts the records in which something does not reach the text."""
+    """It counts the fields that do not reach the text. Two arguments are keys of [data]."""
 
-    def __init__(self, encoder: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        encoder: Mapping[str, Any],
+        fields: Fields | None = None,
+        may_drop: Collection[str] | None = None,
+    ) -> None:
         self._encoder = encoder
+        self._fields = fields
+        self._may_drop = may_drop
         self._template = cache(partial(Template, encoder))
         self.tokenizer = load_tokenizer(encoder)
-        self._lost: Counter[str] = Counter()
         self._unused: Counter[str] = Counter()
 
     def encode(self, record: Any, pairs: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """The tokens and the marks of its conversation or, with `pairs`, of its two."""
-        reading = Reading.of(record)
+        reading = Reading.of(record, self._fields, WHOLE in self._encoder)
         conversations = reading.conversations(pairs)
         rendered = list(map(self._render, conversations))
-        self._lost.update(reading.lost.union(*(each.lost for each in rendered)))
-        others = [*reading.fields.items()]
+        if reading.is_whole:
+            lost = reading.lost.union(*(each.lost for each in rendered))
+            check_nothing_lost(lost, self._may_drop)
+        others = dict(reading.fields)
         for message in (message for each in conversations for message in each.messages):
-            others += [(name, value) for name, value in message.items() if name not in _USED]
+            others |= {name: value for name, value in message.items() if name not in _USED}
         text = "".join(each.text for each in rendered)
-        self._unused.update({n for n, v in others if not (isinstance(v, str) and v in text)})
+        self._unused.update(n for n, v in others.items() if not (isinstance(v, str) and v in text))
         return [self._tokens(each.text, each.spans) for each in rendered]
 
-    def report(self, count: int) -> None:
-        for part, records in sorted(self._lost.items()):
-            notices.warn(
-                f"In {records:,} of the {count:,} conversations, {part} cannot reach the model: "
-                "the chat template has no place for that. See data.template."
-            )
+    def report(self) -> None:
         if unused := [f"{name!r} in {records:,}" for name, records in sorted(self._unused.items())]:
             notices.say(f"Fields that the model does not see: {listing(unused)} conversation(s).")
 
@@ -59,7 +63,7 @@ class Conversations:
         prompt = self.tokenizer.decode(list(self.tokenizer.opening)) + "\n\n".join(earlier)
         text = prompt + answer.removesuffix(end) + end
         return Rendered(
-            text, [(len(prompt), len(text))], {"the tools"} if conversation.tools else set()
+            text, [(len(prompt), len(text))], {"tools"} if conversation.tools else set()
         )
 
     def _tokens(self, text: str, spans: Spans) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 import codecs
 import glob
 import io
+import itertools
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from typing import Any, BinaryIO
 from trainer.config.errors import InputError, nearest
 from trainer.config.places import user_path
 from trainer.core.data.cache import cached_json
-from trainer.core.host import files, notices
+from trainer.core.host import files
 from trainer.core.protocols.data import DataRequest
 
 # Hashing a file larger than this is worth remembering.
@@ -24,7 +25,13 @@ _LONGEST_LINE = 64 * 2**20
 # By their first bytes. The second kind of zstd frame is one that parallel compressors begin with.
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f\x7f]")
-_assumed = [0]  # How often a byte has been taken for Windows-1252.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, with which it begins.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 class DataChangedError(InputError):
@@ -132,29 +139,39 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_text(
-    path: Path, encoding: str | None = None, quietly: bool = False, zstd: bool = True
+    path: Path, encoding: str | None = None, zstd: bool = True, errors: str = "strict"
 ) -> Iterator[tuple[io.TextIOWrapper, BinaryIO]]:
     """A file as text with plain line ends, and the file on disk, whose position shows progress.
 
-    Compression is undone. Without `encoding`, the text is UTF-16 if it looks so, and otherwise
-    UTF-8 with any byte that cannot be so read as Windows-1252.
+    Compression is undone. The text is UTF-8, unless a byte-order mark or else `encoding` says not.
     """
     with reading(path), path.open("rb") as raw:
         codec = next((c for magic, c in _CODECS.items() if raw.peek(4).startswith(magic)), None)
         stream = _unpacked(raw, codec) if codec == "gzip" or (codec and zstd) else raw
-        start = stream.peek(256)[:256]
+        start = stream.peek(4)
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError(f"{path} is a spreadsheet or a zip archive. Save it as CSV or text.")
-        name = encoding or _guess_encoding(start)
-        errors = "strict" if encoding or name != "utf-8-sig" else "trainer-windows-1252"
-        name = "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
-        before = _assumed[0]
-        yield io.TextIOWrapper(stream, name, errors), raw
-        if _assumed[0] > before and not quietly:
-            notices.say(
-                f"{path} is not UTF-8, so it was read as Windows-1252. If its text comes out "
-                'garbled, name its encoding, such as with --set data.encoding="cp1251".'
-            )
+        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+        name = next(marked, encoding or "utf-8")
+        try:
+            yield io.TextIOWrapper(stream, name, errors), raw
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"{path}, line {_undecodable_line(path, name, zstd)}: the byte "
+                f"{error.object[error.start]:#04x} is not {name.removesuffix('-sig').upper()}. "
+                'Name the file\'s encoding with data.encoding, such as "cp1252" for Western text '
+                "from Windows."
+            ) from None
+
+
+def _undecodable_line(path: Path, encoding: str, zstd: bool) -> int:
+    """Text is decoded ahead of its reader, so the error itself does not tell the line."""
+    with (
+        open_text(path, encoding, zstd, "replace") as (replaced, _),
+        open_text(path, encoding, zstd, "ignore") as (ignored, _),
+    ):
+        lines = enumerate(itertools.zip_longest(replaced, ignored), 1)
+        return next((number for number, (one, other) in lines if one != other), 1)
 
 
 def _unpacked(raw: BinaryIO, codec: str) -> io.BufferedReader:
@@ -166,8 +183,8 @@ def _unpacked(raw: BinaryIO, codec: str) -> io.BufferedReader:
 def check_is_text(sample: str, path: Path) -> None:
     if len(_CONTROL.findall(sample)) > max(len(sample) / 100, 1):
         raise InputError(
-            f"{path} does not hold text. Text can be read from plain files, JSON Lines, a JSON "
-            "array and Parquet, and the first three may be compressed with gzip or zstd."
+            f"{path} does not hold text, JSON, CSV or Parquet. Only gzip and zstd are unpacked. If "
+            'it is UTF-16 with no byte-order mark, set data.encoding = "utf-16-le".'
         )
 
 
@@ -195,22 +212,3 @@ def known_encoding(name: str | None) -> str | None:
     except LookupError:
         raise ValueError('must be an encoding that Python knows, such as "cp1251"') from None
     return name
-
-
-def _guess_encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start[1::2].count(0) > len(start) / 4:
-        return "utf-16-le"
-    return "utf-16-be" if start[::2].count(0) > len(start) / 4 else "utf-8-sig"
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    _assumed[0] += 1
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("trainer-windows-1252", _as_windows_1252)

@@ -1,43 +1,76 @@
-"""A file of records, in whichever container it was published: JSON Lines, JSON or Parquet."""
+"""A file of records, in whichever container it was published: JSON Lines, JSON, CSV or Parquet."""
 
+import csv
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, listing
 from trainer.core.data import inputs
 from trainer.core.host import notices
 
+# A key of the encoder. A run that lacks it goes on with the data that it began with, in which CSV
+# is plain text, a question has no choices, and what cannot be used is left out unasked.
+WHOLE = "whole_records"
+
 _SAMPLE = 2**16
 _PARQUET_ROWS = 256
+_LONGEST_CELL = 2**31 - 1
+_HEADER = re.compile(r'"?\w*"?( ?[,;\t|] ?"?\w+"?)+ *$', re.MULTILINE)
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 
 
-def first_record(path: Path, encoding: str | None) -> dict[str, Any] | None:
-    """None for plain text. The content decides, whatever the name, and binary files are refused."""
-    if not _is_parquet(path):
-        sample = _sample(path, encoding)
-        if not sample.lstrip().removeprefix("[").lstrip().startswith("{"):
-            return None
-    with suppress(InputError, StopIteration):
-        _, record = next(read_records(path, encoding, "Reading"))
+def container_of(path: Path, encoding: str | None, names: Collection[str]) -> str | None:
+    """One of "parquet", "json" and "csv", or None for plain text. Other binary files are refused.
+
+    Under any name, it is JSON if it begins with an object, and CSV if its header has any `names`.
+    """
+    if _is_parquet(path):
+        return "parquet"
+    if is_named_as_json(path):
+        return "json"
+    sample = _sample(path, encoding)
+    if sample.lstrip().removeprefix("[").lstrip().startswith("{"):
+        with suppress(InputError, StopIteration):
+            next(_json(path, encoding))
+            return "json"
+    header = _HEADER.match(sample)
+    columns = re.findall(r"\w+", header[0].lower()) if header else []
+    if _has_ending(path, ".csv", ".tsv") or any(name.lower() in columns for name in names):
+        return "csv"
+    return None
+
+
+def is_named_as_json(path: Path) -> bool:
+    return _has_ending(path, ".json", ".jsonl", ".ndjson")
+
+
+def first_record(
+    path: Path, encoding: str | None, names: Collection[str] = ()
+) -> dict[str, Any] | None:
+    """None for plain text."""
+    if container := container_of(path, encoding, names):
+        _, record = next(read_records(path, container, encoding, "Reading"), ("", None))
         return record if isinstance(record, dict) else None
     return None
 
 
-def is_named_as_records(path: Path) -> bool:
-    endings = {ending.lower() for ending in path.suffixes[-2:]}
-    return bool(endings & {".json", ".jsonl", ".ndjson"}) or _is_parquet(path)
-
-
-def read_records(path: Path, encoding: str | None, verb: str) -> Iterator[tuple[str, Any]]:
+def read_records(
+    path: Path, container: str, encoding: str | None, verb: str
+) -> Iterator[tuple[str, Any]]:
     """Each record, after the words that say where it stands, such as "a.jsonl, line 7"."""
+    read = {"parquet": _parquet, "json": _json, "csv": _csv}[container]
     with notices.progress(f"{verb} {path.name}", 1) as done:
-        read = _parquet(path) if _is_parquet(path) else _json(path, encoding)
-        for place, record, share in read:
+        for place, record, share in read(path, encoding):
             yield f"{path}, {place}", record
             done(share)
+
+
+def _has_ending(path: Path, *endings: str) -> bool:
+    return any(ending.lower() in endings for ending in path.suffixes[-2:])
 
 
 def _is_parquet(path: Path) -> bool:
@@ -47,8 +80,7 @@ def _is_parquet(path: Path) -> bool:
 
 def _sample(path: Path, encoding: str | None) -> str:
     """The start of the file, which is refused if it is not text."""
-    with inputs.open_text(path, encoding, quietly=True) as (text, _):
-        text.reconfigure(errors="replace")
+    with inputs.open_text(path, encoding, errors="replace") as (text, _):
         sample = text.read(_SAMPLE)
     inputs.check_is_text(sample, path)
     return sample
@@ -73,7 +105,45 @@ def _json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any, float]]:
         yield f"item {number}", record, number / len(records)
 
 
-def _parquet(path: Path) -> Iterator[tuple[str, Any, float]]:
+def _csv(path: Path, encoding: str | None) -> Iterator[tuple[str, Any, float]]:
+    """The first row names the fields. A cell is text, a list of messages, or None if empty."""
+    header = _sample(path, encoding).lstrip("\n").partition("\n")[0]
+    separator = max("\t,;|" if _has_ending(path, ".tsv") else ",\t;|", key=header.count)
+    is_spaced = f"{separator} " in header
+    csv.field_size_limit(_LONGEST_CELL)
+    size = path.stat().st_size
+    names: list[str] = []
+    line = 1
+    with inputs.open_text(path, encoding) as (text, raw):
+        rows = csv.reader(text, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+        try:
+            for cells in rows:
+                is_blank = not "".join(cells).strip()
+                if names and not is_blank:
+                    yield f"line {line}", _row(names, cells), raw.tell() / size
+                elif not is_blank:
+                    names = [cell.strip() for cell in cells]
+                line = rows.line_num + 1
+        except (csv.Error, json.JSONDecodeError) as error:
+            raise InputError(
+                f"{path}, line {line}: {error}. CSV begins with a header. A cell that holds "
+                f"{separator!r} or a quote stands in quotes, and a list of messages is JSON."
+            ) from None
+
+
+def _row(names: list[str], cells: list[str]) -> dict[str, Any]:
+    if len(cells) < len(names) or any(cells[len(names) :]):
+        raise csv.Error(f"{len(cells)} cell(s) under the header {listing(names):.200}")
+    row: dict[str, Any] = {}
+    for name, cell in zip(names, cells, strict=False):
+        if name in row:
+            raise csv.Error(f"two columns are called {name!r}")
+        if name:
+            row[name] = json.loads(cell) if _MESSAGES.match(cell) else cell or None
+    return row
+
+
+def _parquet(path: Path, encoding: str | None) -> Iterator[tuple[str, Any, float]]:
     import pyarrow.parquet
 
     try:

@@ -1,7 +1,7 @@
 """`text` data: tokenized once into the cache, and read as windows of tokens."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from trainer.core.data.codec import StoredCodec
 from trainer.core.data.declared import read_tokenizer
 from trainer.core.data.inheriting import check_same_tokenizer, keep_places
 from trainer.core.data.inputs import Fingerprint
-from trainer.core.data.tokenizer import load_tokenizer
+from trainer.core.data.tokenizer import encode_pieces, load_tokenizer
 from trainer.core.host import notices
 from trainer.core.protocols.data import (
     Arrays,
@@ -35,7 +35,6 @@ from trainer.core.protocols.data import (
 from trainer.core.protocols.spec import DataSpec
 
 _PIECE = 2**20
-# Subword tokenizers start a new token at a lone space, so cutting there changes no token.
 _LAST_LONE_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
@@ -105,6 +104,8 @@ class TextData:
         field: str = "text",
         encoding: Annotated[str | None, AfterValidator(inputs.known_encoding)] = None,
         end_token: str | None = None,
+        plain: bool | None = None,
+        skip_missing: bool | None = None,
     ) -> None:
         self._path = path
         self._tokenizer = tokenizer
@@ -112,6 +113,8 @@ class TextData:
         self._field = field
         self._encoding = encoding
         self._end_token = end_token
+        self._plain = plain
+        self._skip_missing = skip_missing
 
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,7 +149,7 @@ class TextData:
         tokenizer = load_tokenizer(schema.encoder)
         where = f"token {place:,}"
         first, *others = inputs.expand(self._path)
-        if not (others or self._holds_records(first)):
+        if not (others or self._container(first, records.WHOLE in schema.encoder)):
             starts = range(0, place, _PIECE)
             pieces = (tokens[start : min(start + _PIECE, place)] for start in starts)
             counts = sum(
@@ -165,8 +168,8 @@ class TextData:
     ) -> DataSchema:
         encoder: dict[str, Any] = {}
         if self._tokenizer == "characters":
-            key = [fingerprint, self._field, self._encoding]
             paths = [path for pattern in patterns for path in inputs.expand(pattern)]
+            key = [fingerprint, self._reading(paths)]
 
             def check() -> None:
                 for content in fingerprint.values():
@@ -183,12 +186,15 @@ class TextData:
             check_same_tokenizer(encoder, inherited)
         window = jax.ShapeDtypeStruct((self._context,), np.int32)
         spec = DataSpec({"x": window, "y": window}, load_tokenizer(encoder).size)
-        return DataSchema(spec, fingerprint, encoder)
+        return DataSchema(spec, fingerprint, encoder | {records.WHOLE: True})
 
     def _alphabet(self, paths: list[Path]) -> str:
         characters: set[str] = set()
-        for piece in self._pieces(paths, "Reading"):
-            characters.update("\n" if piece is None else piece)
+        for number, document in enumerate(self._documents(paths, "Reading")):
+            if number:
+                characters.add("\n")
+            for piece in document:
+                characters.update(piece)
         if not characters:
             raise InputError(f"{paths[0]} holds no text.")
         return "".join(sorted(characters))
@@ -196,7 +202,7 @@ class TextData:
     def _tokens(self, path: str, schema: DataSchema) -> np.ndarray:
         content = Fingerprint.of(path)
         paths = inputs.expand(path)
-
+        is_whole = records.WHOLE in schema.encoder
         is_old = schema.version < 3 and content in schema.fingerprint.values()
 
         def encode() -> Iterator[Arrays]:
@@ -205,74 +211,94 @@ class TextData:
             opening = [] if schema.version < 3 else list(tokenizer.opening)
             between = list(dict.fromkeys([tokenizer.separator, *opening]))
             yield {"tokens": np.array(opening, dtype)}
-            for piece in self._pieces(paths, "Tokenizing", is_old):
-                ids = between if piece is None else tokenizer.encode(piece)
-                yield {"tokens": np.asarray(ids, dtype)}
+            for number, pieces in enumerate(self._documents(paths, "Tokenizing", is_whole, is_old)):
+                if number:
+                    yield {"tokens": np.array(between, dtype)}
+                if is_whole:
+                    encoded = encode_pieces(tokenizer.encode, pieces)
+                else:
+                    encoded = map(tokenizer.encode, pieces)
+                for ids in encoded:
+                    yield {"tokens": ids.astype(dtype)}
 
-        endings = [path.suffixes for path in paths]
-        key = [
-            content,
-            schema.encoder,
-            schema.version,
-            is_old,
-            self._field,
-            self._encoding,
-            endings,
-        ]
+        key = [content, schema.encoder, schema.version, is_old, self._reading(paths)]
         tokens = cached_arrays("text", key, encode, content.check)["tokens"]
         if len(tokens) < 2:
             raise InputError(f"{path} holds fewer than two tokens, so there is nothing to predict.")
         return tokens
 
-    def _pieces(self, paths: list[Path], verb: str, is_old: bool = False) -> Iterator[str | None]:
-        """The text in pieces of bounded size, with None between documents."""
-        for number, path in enumerate(paths):
-            if number:
-                yield None
-            if _was_json_lines(path) if is_old else self._holds_records(path):
-                yield from self._documents(path, verb)
-                continue
-            with (
-                inputs.open_text(path, self._encoding, zstd=not is_old) as (text, raw),
-                notices.progress(f"{verb} {path.name}", path.stat().st_size) as done,
-            ):
-                for piece in _cut(text):
-                    yield piece
-                    done(raw.tell())
+    def _reading(self, paths: list[Path]) -> list[Any]:
+        """What decides the text of these files, besides their content."""
+        endings = [path.suffixes for path in paths]
+        return [self._field, self._encoding, self._plain, self._skip_missing, endings]
 
-    def _holds_records(self, path: Path) -> bool:
-        first = records.first_record(path, self._encoding)
-        if records.is_named_as_records(path) or (first and self._field in first):
-            return True
-        if first:
-            notices.warn(
-                f"{path} is read as plain text, though it begins with JSON that has the keys "
-                f"{listing(first)}. To train on one of them, name it with data.field."
-            )
-        return False
+    def _documents(
+        self, paths: list[Path], verb: str, is_whole: bool = True, is_old: bool = False
+    ) -> Iterator[Iterable[str]]:
+        """Each record's text, or the pieces of a plain file."""
+        for path in paths:
+            if is_old:
+                container = "json" if _was_json_lines(path) else None
+            else:
+                container = self._container(path, is_whole)
+            if container:
+                found = records.read_records(path, container, self._encoding, verb)
+                yield from ([text] for text in self._texts(found, is_whole))
+            else:
+                yield self._pieces(path, verb, is_old)
 
-    def _documents(self, path: Path, verb: str) -> Iterator[str | None]:
+    def _pieces(self, path: Path, verb: str, is_old: bool) -> Iterator[str]:
+        with (
+            inputs.open_text(path, self._encoding, zstd=not is_old) as (text, raw),
+            notices.progress(f"{verb} {path.name}", path.stat().st_size) as done,
+        ):
+            for piece in _cut(text):
+                yield piece
+                done(raw.tell())
+
+    def _container(self, path: Path, is_whole: bool) -> str | None:
+        container = records.container_of(path, self._encoding, [self._field])
+        if self._plain or (container == "csv" and not is_whole):
+            return None
+        if container == "json" and not (is_whole or records.is_named_as_json(path)):
+            first = records.first_record(path, self._encoding) or {}
+            return container if self._field in first else None
+        return container
+
+    def _texts(self, found: Iterable[tuple[str, Any]], is_whole: bool) -> Iterator[str]:
+        """A record with no text is refused if it has a field in which that could be instead."""
+        may_skip = self._skip_missing or not is_whole
+        beside_text: set[str] = set()
         count = 0
-        empty = []
-        for place, record in records.read_records(path, self._encoding, verb):
-            text = record.get(self._field) if isinstance(record, dict) else record
-            if text is None and (count or not record or self._field in record):
-                empty.append(place)
-                continue
-            if not isinstance(text, str):
-                keys = listing(record) if isinstance(record, dict) else "none"
-                raise InputError(
-                    f"{place}: no text under {self._field!r}. Its keys are: {keys}. Name the right "
-                    'one with data.field or, for conversations, use kind = "chat".'
-                )
-            if count:
-                yield None
-            count += 1
-            yield text
-        if empty:
+        skipped = []
+        for place, record in found:
+            fields = record if isinstance(record, dict) else {self._field: record}
+            names = {name for name, value in fields.items() if value is not None}
+            text = fields.get(self._field)
+            if isinstance(text, str):
+                beside_text |= names
+                count += 1
+                yield text
+            elif text is None and (may_skip or count or not names or self._field in fields):
+                skipped.append((place, names))
+            else:
+                raise self._no_text(place, names)
+        for place, names in skipped:
+            if not count or not (may_skip or names <= beside_text):
+                raise self._no_text(place, names)
+        if skipped:
             notices.warn(
-                f"Left out {len(empty):,} record(s) with no {self._field!r}, first at {empty[0]}."
+                f"Left out {len(skipped):,} record(s) with no {self._field!r}, first at "
+                f"{skipped[0][0]}."
             )
+
+    def _no_text(self, place: str, names: set[str]) -> InputError:
+        return InputError(
+            f"{place}: no text under {self._field!r}. Its keys are: "
+            f"{listing(sorted(names)) or 'none'}. Name the right one with data.field, leave such "
+            "records out with data.skip_missing = true, or train on the file as it stands with "
+            'data.plain = true. For conversations, use kind = "chat".'
+        )
 
 
 def _was_json_lines(path: Path) -> bool:
@@ -281,6 +307,7 @@ def _was_json_lines(path: Path) -> bool:
 
 
 def _cut(text: Any) -> Iterator[str]:
+    """The places matter only to a run without `records.WHOLE`, which encodes each piece alone."""
     rest = ""
     while more := text.read(_PIECE):
         rest += more

@@ -1,7 +1,8 @@
 """Text to token ids and back: by characters, by bytes, or with a tokenizer.json."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,10 @@ from trainer.core.host import notices
 from trainer.core.protocols.text import Tokenizer
 
 USUAL_ENDS = ["<|endoftext|>", "</s>", "[SEP]"]
+# In characters. `tokenizers` takes about 200 bytes for each one that it is given at once.
+_WINDOW = 2**17
+_OVERLAP = 2**12
+_PROBED_TOKENS = 4096
 
 
 class StoredTokenizer(Tokenizer, Protocol):
@@ -23,8 +28,15 @@ class StoredTokenizer(Tokenizer, Protocol):
     separator: int
 
     @property
+    def vocabulary(self) -> Mapping[str, int]: ...
+
+    @property
     def added(self) -> Collection[int]:
         """The tokens that are never split or merged, such as a turn's end."""
+
+    @property
+    def special(self) -> Collection[int]:
+        """Those of the `added` ones that stand for no text."""
 
     @property
     def definition(self) -> str:
@@ -39,17 +51,19 @@ class Characters:
     end_token: int | None = None
     opening: Sequence[int] = ()
     added: Collection[int] = ()
+    special: Collection[int] = ()
 
     def __init__(self, alphabet: str) -> None:
         self._alphabet = alphabet
         self._points = _code_points(alphabet)
         self._order = np.argsort(self._points)
         self.size = len(alphabet)
+        self.vocabulary = {character: index for index, character in enumerate(alphabet)}
         self.separator = max(alphabet.find("\n"), 0)
 
     @property
     def definition(self) -> str:
-        return _definition(self._alphabet, byte_fallback=False)
+        return _definition(self.vocabulary, byte_fallback=False)
 
     def encode(self, text: str) -> np.ndarray:
         points = _code_points(text)
@@ -72,11 +86,16 @@ class Bytes:
     separator = ord("\n")
     opening: Sequence[int] = ()
     added: Collection[int] = ()
+    special: Collection[int] = ()
     end_token: int | None = None
 
     @property
+    def vocabulary(self) -> Mapping[str, int]:
+        return {f"<0x{byte:02X}>": byte for byte in range(256)}
+
+    @property
     def definition(self) -> str:
-        return _definition([f"<0x{byte:02X}>" for byte in range(256)], byte_fallback=True)
+        return _definition(self.vocabulary, byte_fallback=True)
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(errors="replace"), np.uint8)
@@ -120,11 +139,62 @@ class Subwords:
     def added(self) -> Collection[int]:
         return {token["id"] for token in json.loads(self.definition).get("added_tokens") or ()}
 
+    @cached_property
+    def special(self) -> Collection[int]:
+        return {
+            token
+            for token in self.added
+            if not self._tokenizer.decode([token], skip_special_tokens=True)
+        }
+
     def encode(self, text: str) -> np.ndarray:
+        if len(text) <= 4 * _WINDOW:
+            return self._encode(text)
+        return np.concatenate(list(encode_pieces(self._encode, [text])))
+
+    def _encode(self, text: str) -> np.ndarray:
         return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+
+def encode_pieces(
+    encode: Callable[[str], np.ndarray], pieces: Iterable[str]
+) -> Iterator[np.ndarray]:
+    """The ids of `encode("".join(pieces))`, from windows of bounded size.
+
+    A cut changes the tokens near it, and some text has no space to cut at. So each window begins
+    with the end of the one before, and they are joined where both give the same tokens.
+    """
+    text = ""
+    given = 0  # The ids of `text` that have been yielded already.
+    enough = _WINDOW
+    for piece in pieces:
+        for start in range(0, len(piece), _WINDOW):
+            text += piece[start : start + _WINDOW]
+            if len(text) < enough:
+                continue
+            ids = encode(text)
+            if joint := _joint(encode, text, ids[given:]):
+                text, length, held_back = joint
+                yield ids[given:-held_back]
+                given = length - held_back
+            enough = max(2 * len(text), _WINDOW)
+    yield encode(text)[given:]
+
+
+def _joint(
+    encode: Callable[[str], np.ndarray], text: str, ids: np.ndarray
+) -> tuple[str, int, int] | None:
+    """An end of the text whose own ids end as `ids` do, their number, and half the number alike."""
+    for shift in range(64):  # In a long number or a run of one letter, the start decides them all.
+        overlap = text[-_OVERLAP - shift :]
+        own = encode(overlap)
+        alike = len(own) // 2
+        if alike >= 8 and np.array_equal(own[-alike:], ids[-alike:]):
+            return overlap, len(own), alike // 2
+    return None
 
 
 def load_tokenizer(stored: Mapping[str, Any]) -> StoredTokenizer:
@@ -139,9 +209,8 @@ def load_tokenizer(stored: Mapping[str, Any]) -> StoredTokenizer:
     return Subwords(definition, stored.get("special"))
 
 
-def _definition(tokens: Sequence[str], byte_fallback: bool) -> str:
+def _definition(vocabulary: Mapping[str, int], byte_fallback: bool) -> str:
     """A byte-pair tokenizer with no pairs to merge."""
-    vocabulary = {token: index for index, token in enumerate(tokens)}
     model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": byte_fallback}
     steps = [*([{"type": "ByteFallback"}] if byte_fallback else []), {"type": "Fuse"}]
     decoder = {"type": "Sequence", "decoders": steps}
@@ -153,5 +222,16 @@ def _code_points(text: str) -> np.ndarray:
 
 
 def identity(stored: Mapping[str, Any]) -> list[Any]:
-    """The part of a stored encoder that decides what each id means."""
-    return [stored.get("alphabet"), stored.get("definition"), stored.get("encoder")]
+    """What decides the meaning of a stored encoder's ids, however its tokenizer was written down.
+
+    That is the vocabulary, the ids of a text that is made of it, and a table's own encoder.
+    """
+    tokenizer = load_tokenizer(stored)
+    some = range(0, tokenizer.size, tokenizer.size // _PROBED_TOKENS + 1)
+    text = tokenizer.decode([token for token in some if "\ufffd" not in tokenizer.decode([token])])
+    return [tokenizer.vocabulary, tokenizer.encode(text).tolist(), stored.get("encoder")]
+
+
+def same_ids(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two stored tokenizers turn a text into the same ids."""
+    return identity(one) == identity(other)

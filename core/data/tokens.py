@@ -1,5 +1,6 @@
 """`tokens` data: files of token ids, which are read a window at a time and never held open."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,16 @@ from trainer.core.protocols.spec import DataSpec
 _HEADERS = {20240520: "<u2", 20240801: "<u4"}
 _PIECE = 2**22
 _MOST_IDS = 2**21
+_SAMPLE = 2**16
+# Other formats, by their first bytes.
+_CONTAINERS = {
+    b"PK\x03\x04": "a zip archive, as .npz and .pt files are",
+    b"\x1f\x8b\x08": "compressed with gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"PAR1": "Parquet",
+    b"\x89HDF": "HDF5",
+}
+_NOT_IN_TEXT = re.compile(rb"[\x00-\x07\x0e-\x19\x1c-\x1f]")
 
 
 class Shard(NamedTuple):
@@ -107,6 +118,9 @@ class TokenData:
 
     def open(self, request: DataRequest) -> Dataset:
         fingerprint = inputs.fingerprints(request, self._path)
+        if request.schema is None:
+            for pattern in filter(None, (self._path, request.eval_path)):
+                self._check_form(pattern)
         schema = request.schema or self._fit(request, fingerprint)
         tokens = self._checked(self._path, schema)
         codec = self.text_codec(schema)
@@ -122,6 +136,8 @@ class TokenData:
         return replace(data, heldout=heldout, text_codec=codec)
 
     def read(self, path: str, schema: DataSchema) -> Source:
+        if inputs.Fingerprint.of(path) not in schema.fingerprint.values():
+            self._check_form(path)
         return Windows(self._checked(path, schema), self._context, self._context, whole=True)
 
     def _fit(self, request: DataRequest, fingerprint: Mapping[str, str]) -> DataSchema:
@@ -163,6 +179,33 @@ class TokenData:
             )
         return Shards(shards, ends, 0, int(ends[-1]))
 
+    def _check_form(self, pattern: str) -> None:
+        """Any bytes can be read as ids, so refuse those that are plainly something else."""
+        for path in inputs.expand(pattern):
+            with inputs.reading(path), path.open("rb") as file:
+                start = file.read(_SAMPLE)
+            if start.startswith(np.lib.format.MAGIC_PREFIX):
+                continue
+            for magic, what in _CONTAINERS.items():
+                if start.startswith(magic):
+                    raise InputError(f"data.path: {path} is {what}. Save its ids as a .npy file.")
+            are_bytes_ids = self._dtype == "uint8" and self._tokenizer == "bytes"
+            if start and not (_NOT_IN_TEXT.search(start) or are_bytes_ids):
+                raise InputError(f'{path} holds text, not token ids. Set data.kind = "text".')
+            shard = self._shard(path)
+            if shard.offset:
+                declared = int.from_bytes(start[8:12], "little")
+                if declared != shard.length:
+                    raise InputError(
+                        f"data.path: the header of {path} declares {declared:,} tokens, but it "
+                        f"holds {shard.length:,}. Copy or make it again."
+                    )
+            elif width := _other_width(shard.read(0, _SAMPLE)):
+                raise InputError(
+                    f"data.dtype: the ids in {path} are {width} than {shard.dtype}. Name the type "
+                    "that they were written in. If this is that type, save them as a .npy file."
+                )
+
     def _range(self, pattern: str) -> list[int]:
         def scan() -> list[int]:
             lowest = highest = 0
@@ -192,6 +235,23 @@ class TokenData:
                 f"{path} does not hold a whole number of {dtype} values. Check data.dtype."
             )
         return Shard(path, dtype, offset, length)
+
+
+def _other_width(ids: np.ndarray) -> str | None:
+    """Whether the ids were written "wider" or "narrower" than they have been read."""
+    if len(ids) < 256:
+        return None
+    # The halves of wider ids alternate, and the high ones stay far below the low ones' range.
+    low = ids[::2]
+    high = ids[1::2].max()
+    is_spilling = low.max() > np.iinfo(ids.dtype).max // 2
+    if (low > high).mean() > 0.1 and (high == 0 or is_spilling):
+        return "wider"
+    # Pairs of bytes make many values, whose low bytes are as few as the real ids.
+    distinct = np.unique(ids)
+    if len(distinct) >= 256 and len(np.unique(distinct % 256)) <= 128:
+        return "narrower"
+    return None
 
 
 def _array_shard(path: Path) -> Shard:

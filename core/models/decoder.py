@@ -20,6 +20,7 @@ from trainer.core.protocols.spec import DataSpec
 _MOST_LOGITS = 2**30
 _LOGITS_A_CHUNK = 2**28
 _MOST_UNROLLED = 12
+_SHORTER = " For shorter rows, set data.context or, for prompts, data.longest."
 _VOCABULARY_MULTIPLE = 128  # cuBLAS needs aligned rows, and a mesh an equal share for each device.
 
 
@@ -161,16 +162,16 @@ def sizes_for(
     if spec and (tokens is None or tokens.ndim not in (1, 2) or tokens.dtype.kind not in "iu"):
         raise RecipeError(f'model.kind: {kind} reads rows of tokens. Use data.kind = "text".')
     return (
-        _at_least("context", context, None if tokens is None else tokens.shape[-1]),
+        _at_least("context", context, None if tokens is None else tokens.shape[-1], _SHORTER),
         _at_least("vocabulary", vocabulary, spec.outputs if spec else None),
     )
 
 
-def _at_least(key: str, given: int | None, needed: int | None) -> int:
+def _at_least(key: str, given: int | None, needed: int | None, advice: str = "") -> int:
     if given is None and needed is None:
         raise RecipeError(f"model.{key}: is required, as there is no [data] to give it.")
     if given is not None and given < (needed or 0):
-        raise RecipeError(f"model.{key}: is {given}, but the data needs {needed}.")
+        raise RecipeError(f"model.{key}: is {given}, but the data needs {needed}.{advice}")
     return given or needed or 0
 
 

@@ -122,6 +122,19 @@ def test_long_conversations_are_counted_and_a_template_stays_in_its_sandbox(sh):
     )
 
 
+def test_a_context_that_was_not_chosen_cuts_no_conversation(sh):
+    """The long one has 3 + 1 + 1 and 3 + 99 + 1 tokens, of which the last is only a label."""
+    records = [talk("a", "b"), talk("a", "b" * 99)]
+    recipe = chats(sh, records, data={"context": None}, model=MODEL | {"context": 40})
+    assert "Set data.context = 107 to keep all" in sh("run", recipe, status=2).err
+    assert not Path("runs").exists()
+    assert "1 of the 2" in sh("count-params", recipe, "--set", "data.truncate=true").err
+    sources = [{"name": "a", "kind": "chat", "path": "c.jsonl"}]
+    mixture = {"kind": "mixture", "path": None, "context": None, "sources": sources}
+    recipe = chats(sh, records, data=mixture, model=MODEL | {"context": 40})
+    assert "data.truncate = true" in sh("count-params", recipe, status=2).err
+
+
 def test_text_has_the_declared_end_token_between_documents(sh):
     chats(sh, [{"text": "ab"}, {"text": "cd"}])
     data = TextData("c.jsonl", str(Path("tok").absolute()), 2).open(DataRequest(split="order"))
@@ -135,6 +148,7 @@ def test_dpo_starts_at_ln_2_and_follows_its_formula(sh, reference):
     triples = [("cat", "meow", "no"), ("dog", "woof", "moo")]
     records = [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in triples]
     tables = {"task": {"kind": "dpo", "beta": 0.3}, "log": {"every": 1}, "run": {"steps": 4}}
+    tables["model"] = MODEL | {"kind": "gpt", "dropout": 0.5}
     sh("run", chats(sh, records, **tables, **reference), "--stop-at", 0)
     models = [trainer.load("runs/r").model]
     sh("resume", "runs/r")
@@ -147,6 +161,17 @@ def test_dpo_starts_at_ln_2_and_follows_its_formula(sh, reference):
     assert sh.json("eval", "runs/r", "--data", "c.jsonl")["loss"] == pytest.approx(expected, 1e-3)
     assert expected < 0.65
     assert "needs a reference" in sh("run", chats(sh, records, **tables), "--dry-run", status=2).err
+
+
+def test_init_fits_the_context_to_the_longest_conversation_of_a_csv(sh):
+    chats(sh, [])
+    Path("c.csv").write_text("mr,ref\n" + "a,b\n" * 200 + f"a,{'b' * 150}\n")
+    assert "data.fields.prompt=NAME" in sh("init", "c.csv", status=2).err
+    settings = ['model={kind = "gpt"}', "data.tokenizer=tok", "data.fields.prompt=mr"]
+    settings.append("data.fields.completion=ref")
+    assert sh.json("init", "c.csv", *(f"--set={each}" for each in settings))["rows"] == 201
+    assert "context = 192" in Path("c.toml").read_text()
+    assert "Warning" not in sh("count-params", "c.toml").err
 
 
 def test_init_drafts_a_recipe_that_runs(sh, monkeypatch):

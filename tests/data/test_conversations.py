@@ -3,7 +3,6 @@
 import gzip
 import json
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from trainer import InputError
 from trainer.core.data.chat import ChatData
 from trainer.core.data.conversations import Conversations
 from trainer.core.data.declared import read_tokenizer
+from trainer.core.data.records import WHOLE
 from trainer.core.data.template import PLAIN, Template
 from trainer.core.data.text import TextData
 from trainer.core.data.tokenizer import Bytes, Characters, load_tokenizer
@@ -63,16 +63,18 @@ def say(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
-def shown(record, template=SIMPLE, pairs=False, **encoder):
+def shown(record, template=SIMPLE, pairs=False, fields=None, may_drop=None, **encoder):
     """Each conversation with brackets around what is trained on, and what the user is told."""
-    reader = Conversations({"template": template, "turns": True, **encoder})
+    reader = Conversations(
+        {"template": template, "turns": True, WHOLE: True, **encoder}, fields, may_drop
+    )
     texts = []
     for tokens, trained in reader.encode(record, pairs):
         parts = np.split(tokens, np.flatnonzero(np.diff(trained, prepend=False)))
         words = [reader.tokenizer.decode(part.tolist()) for part in parts]
         texts.append("".join(f"⟦{w}⟧" if n % 2 else w for n, w in enumerate(words)))
-    with notices.recording() as told, warnings.catch_warnings(action="ignore"):
-        reader.report(1)
+    with notices.recording() as told:
+        reader.report()
     return *texts, " ".join(message for _, message in told)
 
 
@@ -103,11 +105,10 @@ def test_every_part_is_in_the_text_and_only_the_assistants_in_the_loss(
             messages.append(say("tool", part(False), tool_call_id="call_1"))
         messages.append(say("assistant", padding + part(counts) + padding, weight=int(counts)))
     tools = [{"type": "function", "function": {"name": part(False)}}]
-    text, told = shown({"messages": messages, "tools": tools}, TEMPLATES[name])
+    text, _ = shown({"messages": messages, "tools": tools}, TEMPLATES[name])
     trained = "".join(re.findall("⟦(.*?)⟧", text, re.S))
     assert {word: word in trained for word in parts if word in text} == parts
     assert not re.search(r'None|\\"|<user|<assistant|<tool|\[', trained)
-    assert "cannot reach" not in told
 
 
 HI, YO, NO = say("user", "hi"), say("assistant", "yo"), say("assistant", "no")
@@ -150,20 +151,58 @@ def test_every_published_form_gives_the_same_text():
     assert shown(several)[0] == '<user>hi.<assistant>⟦no.⟧<tool>{"a": 1}.<assistant>⟦yo.⟧'
 
 
-def test_what_does_not_reach_the_text_is_named_and_a_lost_turn_is_not_trained():
+def test_what_does_not_reach_the_text_is_refused_and_a_dropped_turn_is_not_trained():
     picture = say("user", [{"type": "image_url"}, {"type": "text", "text": "hi"}])
     call = say("assistant", None, function_call={"name": "f"})
     thought = say("assistant", "<think>hm</think>yo")
     record = {"id": 7, "messages": [picture, call, thought], "functions": '[{"name": "f"}]'}
-    text, told = shown(record, SIMPLE.replace("m.content", "m.content.split('</think>')[-1]"))
+    template = SIMPLE.replace("m.content", "m.content.split('</think>')[-1]")
+    parts = ["media", "reasoning", "tool_calls", "tools"]
+    for part in parts:
+        with pytest.raises(InputError, match=re.escape(f"data.may_drop = {json.dumps(parts)}")):
+            shown(record, template, may_drop=set(parts) - {part})
+    text, told = shown(record, template, may_drop=parts)
     assert text == "<user>hi.<assistant>.<assistant>⟦yo.⟧"
-    for part in ("'image_url'", "a tool call", "the reasoning", "the tools"):
-        assert f"{part} cannot reach the model" in told
     assert "'id' in 1 conversation" in told
-    assert shown(record, tool_template=PLAIN)[0].startswith('Tools:\n[{"name": "f"}]')
+    with_tools, _ = shown(record, may_drop=["media"], tool_template=PLAIN)
+    assert with_tools.startswith('Tools:\n[{"name": "f"}]')
+    with pytest.raises(InputError, match="its context cannot reach"):
+        shown({"question": "hi", "context": ["a passage"], "answer": "yo"})
     assert shown({"messages": [HI, YO]}, SIMPLE.replace("m.content", "m.content | title"))[0] == (
         "<user>Hi.<assistant>⟦Yo.⟧"
     )
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"choices": ["no", "yes"], "answer": 1},
+        {"choices": '["no", "yes"]', "answer": "1.0"},
+        {"choices": ["no", "yes"], "gold": 1},
+        {"options": ["no", "yes"], "answer": "(b)"},
+        {"options": {"A": "no", "B": "yes"}, "answer": "yes"},
+        {"endings": ["no", "yes"], "label": "1"},
+        {"choices": {"text": ["no", "yes"], "label": ["A", "B"]}, "answerKey": "B"},
+    ],
+)
+def test_the_choices_are_shown_and_the_right_one_is_the_reply(record):
+    expected = "<user>Well?\nA. no\nB. yes\n.<assistant>⟦B. yes.⟧", ""
+    assert shown({"question": "Well?", **record}) == expected
+    assert shown({"messages": [say("user", "Well?")], **record}) == expected
+    assert shown({"question": "Well?\nA. no\nB. yes\n", **record}) == expected
+
+
+def test_an_answer_that_fits_no_choice_or_two_is_refused_until_its_kind_is_named():
+    record = {"question": "?", "choices": ["1", "2", "0"]}
+    assert "⟦B. 2.⟧" in shown(record | {"answer": 1})[0]
+    for answer in ("1", 3, "D"):
+        with pytest.raises(InputError, match=r"data\.fields\.gold"):
+            shown(record | {"answer": answer})
+    assert "⟦B. 2.⟧" in shown(record | {"answer": "1"}, fields={"gold": "answer"})[0]
+    assert "⟦A. 1.⟧" in shown(record | {"answer": "1"}, fields={"completion": "answer"})[0]
+    assert "C. 0\n.<assistant>⟦It is two.⟧" in shown(record | {"answer": "It is two"})[0]
+    columns = {"question": "?", "A": "x", "B": "y", "C": "z", "answer": "C"}
+    assert shown(columns)[0] == "<user>?\nA. x\nB. y\nC. z\n.<assistant>⟦C. z.⟧"
 
 
 def test_the_work_grows_in_proportion_to_the_turns(monkeypatch):

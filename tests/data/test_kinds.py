@@ -1,6 +1,5 @@
 """A kind of data needs nothing of the runner but its public names."""
 
-import codecs
 import importlib
 import re
 import shutil
@@ -68,9 +67,7 @@ def mine(tmp_path_factory):
         file.write_text(code)
     sys.path.append(str(package.parent))
     importlib.invalidate_caches()
-    handler = codecs.lookup_error("trainer-windows-1252")  # The copy registers its own.
     yield
-    codecs.register_error("trainer-windows-1252", handler)
     sys.path.remove(str(package.parent))
 
 

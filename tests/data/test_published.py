@@ -154,7 +154,7 @@ def old_reading(name, schema=None):
         data, trained = streamed(lambda: shuffled().repeat(), 40, request, eval_examples=5)
         return data.schema, {"x": trained}
     kind = {
-        "zstd": TextData("t.jsonl.zst", "bytes", 4),
+        "zstd": TextData("t.jsonl.zst", "bytes", 4, encoding="cp1252"),
         "json": TextData("t.json.gz", "characters", 4),
         "chat": ChatData("c.jsonl", context=80),
         "images": ImageData("pictures"),
