@@ -12,12 +12,13 @@ from trainer.core.parameters.lora import without_adapters
 from trainer.core.protocols.model import Arguments, Model
 from trainer.core.protocols.spec import Batch, DataSpec
 from trainer.core.protocols.task import Loss
-from trainer.core.tasks.language import next_token_losses
+from trainer.core.tasks.language import next_token_losses, without_dropout
 
 
 class DPO:
     """`-log sigmoid(beta * margin)`, where the margin is how much more than its reference the model
-    prefers the chosen answer to the rejected one, in summed log-probabilities.
+    prefers the chosen answer to the rejected one, in summed log-probabilities. As in TRL, those
+    are computed without dropout.
     """
 
     label = "preferences"
@@ -42,10 +43,9 @@ class DPO:
     def loss(
         self, model: Model, batch: Batch, targets: Mapping[str, Model], training: bool
     ) -> Loss:
-        reference = jax.lax.stop_gradient(
-            self._preference(self._reference_of(model, targets), batch, False)
-        )
-        margin = self._beta * (self._preference(model, batch, training) - reference)
+        reference = self._preference(self._reference_of(model, targets), batch)
+        own = self._preference(without_dropout(model, training), batch)
+        margin = self._beta * (own - jax.lax.stop_gradient(reference))
         return Loss(-jax.nn.log_sigmoid(margin), metrics={"accuracy": margin > 0, "margin": margin})
 
     def _reference_of(self, model: Model, targets: Mapping[str, Model]) -> Any:
@@ -58,10 +58,10 @@ class DPO:
             )
         return base
 
-    def _preference(self, model: Model, batch: Batch, training: bool) -> jax.Array:
+    def _preference(self, model: Model, batch: Batch) -> jax.Array:
         """For each pair, the log-probability of the chosen answer less that of the rejected one."""
         x, y = (batch[name].reshape(-1, batch[name].shape[-1]) for name in "xy")
-        losses = next_token_losses(model, {"x": x}, y, self._vocabulary, training)
+        losses = next_token_losses(model, {"x": x}, y, self._vocabulary, False)
         losses = jnp.where(batch["weight"] > 0, losses.reshape(batch["y"].shape), 0)
         chosen, rejected = -losses.sum(axis=-1).T
         return chosen - rejected

@@ -1,6 +1,5 @@
 """Drawing tokens from a language model for a batch of prompts, as one compiled loop."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from flax import nnx
 
 from trainer.core.protocols.model import Cached, HasContext, Model
 from trainer.core.protocols.spec import PyTree
+from trainer.core.tasks.language import without_dropout
 
 PADDING = -1
 _BLOCK = 32  # Prompts are read in blocks of this length, as far as the longest goes.
@@ -21,23 +21,28 @@ class Sampler:
     """How to draw one of the first `size` tokens. A temperature of 0 always takes the likeliest."""
 
     size: int | None = None
-    temperature: float = 1.0
+    temperature: float | jax.Array = 1.0
     top_k: int | None = None
     top_p: float | None = None
+
+    def tempered(self, logits: jax.Array) -> jax.Array:
+        return logits.astype(jnp.float32) / jnp.where(self.temperature == 0, 1, self.temperature)
 
     def __call__(self, logits: jax.Array, key: jax.Array) -> jax.Array:
         logits = logits[: self.size].astype(jnp.float32)
         choices = jnp.arange(len(logits))
-        if self.temperature == 0:
-            return logits.argmax()
+        likeliest = logits.argmax()
+        if not isinstance(self.temperature, jax.Array) and self.temperature == 0:
+            return likeliest
         if self.top_k or self.top_p is not None:
             logits, choices = jax.lax.top_k(logits, min(self.top_k or len(logits), len(logits)))
-        logits /= self.temperature
+        logits = self.tempered(logits)
         if self.top_p is not None:  # The fewest tokens that together are so likely.
             chances = jax.nn.softmax(logits)
             is_kept = (jnp.cumsum(chances) - chances < self.top_p).at[0].set(True)
             logits = jnp.where(is_kept, logits, -jnp.inf)
-        return choices[jax.random.categorical(key, logits)]
+        drawn = choices[jax.random.categorical(key, logits)]
+        return jnp.where(self.temperature == 0, likeliest, drawn)
 
 
 class Generated(NamedTuple):
@@ -71,7 +76,7 @@ def generate(
     key: jax.Array,
     tokens: int,
     end_tokens: Sequence[int] = (),
-    temperature: float = 1.0,
+    temperature: float | jax.Array = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
     vocabulary: int | None = None,
@@ -133,7 +138,7 @@ class Writer:
     def _draw(self, writing: Writing) -> Writing:
         keys = jax.vmap(jax.random.fold_in, (0, None))(writing.keys, writing.drawn)
         chosen = jax.vmap(self.sampler)(writing.logits, keys).astype(jnp.int32)
-        tempered = writing.logits.astype(jnp.float32) / (self.sampler.temperature or 1)
+        tempered = self.sampler.tempered(writing.logits)
         chances = jnp.take_along_axis(jax.nn.log_softmax(tempered), chosen[:, None], axis=1)
         tokens, is_answer, log_probabilities = writing.so_far
         is_next = jnp.arange(tokens.shape[1]) == writing.lengths[:, None]
@@ -155,7 +160,7 @@ class Writer:
         width = min(self.context or rows.shape[1], rows.shape[1])
         starts = jnp.maximum(lengths - width, 0)
         windows = jnp.take_along_axis(rows, starts[:, None] + jnp.arange(width), axis=1)
-        logits = _evaluating(model)(jnp.maximum(windows, 0))
+        logits = without_dropout(model)(jnp.maximum(windows, 0))
         return logits[jnp.arange(len(rows)), lengths - starts - 1]
 
 
@@ -182,19 +187,9 @@ def _read_prompts(model: PyTree, rows: jax.Array, lengths: jax.Array) -> tuple[j
 
 def _extend(model: Model, cache: PyTree, tokens: jax.Array, *places: jax.Array) -> PyTree:
     def one(*given: PyTree) -> PyTree:
-        return _evaluating(model).extend(*given)
+        return without_dropout(model).extend(*given)
 
     return jax.vmap(one)(cache, jnp.maximum(tokens, 0), *places)
-
-
-def _evaluating(model: Model) -> PyTree:
-    """A copy that belongs to the present trace, with no dropout."""
-    if not isinstance(model, nnx.Module):
-        return copy.copy(model)
-    graph, state = nnx.split(model)
-    own = nnx.merge(graph, state, copy=True)
-    own.eval()
-    return own
 
 
 def compiled_with(model: Model) -> tuple[Callable[..., Model], PyTree]:

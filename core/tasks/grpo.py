@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,19 @@ from trainer.core.protocols.spec import Batch, DataSpec, PyTree
 from trainer.core.protocols.task import Loss, Metrics, Reward
 from trainer.core.protocols.text import TextCodec
 from trainer.core.tasks import rewards
-from trainer.core.tasks.generation import Generated, compiled_with, generate
-from trainer.core.tasks.language import next_token_losses, token_losses
+from trainer.core.tasks.generation import PADDING, Generated, compiled_with, generate
+from trainer.core.tasks.language import next_token_losses, token_losses, without_dropout
 
 _SHOWN = 3
+
+
+class _Limits(NamedTuple):
+    """Those of an answer, and the `usual` length that all but a few prompts stay within."""
+
+    tokens: int
+    end_tokens: tuple[int, ...]
+    vocabulary: int
+    usual: int
 
 
 class GRPO:
@@ -65,8 +74,10 @@ class GRPO:
         self._beta = beta
         self._reference = reference
         self._tokenizer = tokenizer
-        self._shape = batch_size * generations, spec.example["x"].shape[0] + tokens
-        self._drawing = tokens, tuple(tokenizer.end_tokens), tokenizer.size
+        longest = spec.example["x"].shape[0]
+        self._shape = batch_size * generations, longest + tokens
+        usual = spec.usual_length or longest
+        self._limits = _Limits(tokens, tuple(tokenizer.end_tokens), tokenizer.size, usual)
         self.updates = updates
         self.modes = {"reward": "max"}
 
@@ -84,7 +95,7 @@ class GRPO:
     def collect(self, carry: Batch, model: Model, batch: Batch, key: jax.Array) -> Batch:
         prompts = jnp.repeat(batch["x"], self._generations, axis=0)
         rebuild, arrays = compiled_with(model)
-        drawn = _generate(rebuild, self._drawing, self._temperature, arrays, prompts, key)
+        drawn = _compiled(rebuild, arrays, self._limits, self._temperature, prompts, key)
         drawn, records = process_allgather((drawn, batch["record"]), tiled=True)
         records = rewards.records_in(records.repeat(self._generations, axis=0))
         answers = self._texts(drawn.tokens, drawn.is_answer)
@@ -101,12 +112,12 @@ class GRPO:
         if isinstance(model, HasContext) and model.context < self._shape[1]:
             raise RecipeError(
                 f"model.context: is {model.context}, but the longest prompt and task.tokens need "
-                f"{self._shape[1]}."
+                f"{self._shape[1]}. To leave longer prompts out, set data.longest."
             )
         return carry, carry
 
     def loss(self, model: Model, batch: Batch, targets: Mapping[str, Model]) -> Loss:
-        now = self._log_probabilities(model, batch)
+        now = self._log_probabilities(without_dropout(model, training=True), batch)
         is_answer = batch["is_answer"][:, 1:]
         then = batch["log_probabilities"][:, 1:] if self.updates > 1 else jax.lax.stop_gradient(now)
         ratio = jnp.exp(jnp.where(is_answer, now - then, 0))
@@ -124,7 +135,7 @@ class GRPO:
 
     def evaluate(self, model: Model, batch: Batch, key: jax.Array) -> tuple[Batch, Batch]:
         """The likeliest answer to each prompt. The host scores them afterwards."""
-        drawn = _generate(lambda _: model, self._drawing, 0, None, batch["x"], key)
+        drawn = _generate(model, self._limits, 0, batch["x"], key)
         kept = {"tokens": drawn.tokens, "is_answer": drawn.is_answer, "record": batch["record"]}
         return {"length": drawn.is_answer.sum(axis=1)}, kept
 
@@ -157,10 +168,36 @@ class GRPO:
         return np.array([rewards.scores(reward, records, answers) for reward in self._rewards])
 
     def _log_probabilities(self, model: Model, batch: Batch) -> jax.Array:
-        def score(logits: jax.Array, labels: jax.Array) -> jax.Array:
-            return -token_losses(logits / self._temperature, labels)
+        """The rows are scored together as far as usual ones go, and each longer one alone."""
+        rows = batch["tokens"]
+        width = self._limits.usual + self._limits.tokens
+        if self._shape[1] <= width:
+            return self._of_rows(model, rows)
+        is_long = rows[:, width] != PADDING
 
-        tokens = jnp.maximum(batch["tokens"], 0)
+        @jax.checkpoint
+        def rest_of(row: jax.Array) -> jax.Array:
+            return jax.lax.cond(
+                row[width] != PADDING,
+                lambda: self._of_rows(without_dropout(model, True), row[None])[0, width - 1 :],
+                lambda: jnp.zeros(len(row) - width),
+            )
+
+        @jax.checkpoint  # Otherwise every step would fill the arrays that long rows need.
+        def rests() -> jax.Array:
+            return jax.lax.cond(
+                is_long.any(),
+                lambda: jax.lax.map(rest_of, rows),
+                lambda: jnp.zeros(rows[:, width:].shape),
+            )
+
+        return jnp.concatenate([self._of_rows(model, rows[:, :width]), rests()], axis=1)
+
+    def _of_rows(self, model: Model, rows: jax.Array) -> jax.Array:
+        def score(logits: jax.Array, labels: jax.Array) -> jax.Array:
+            return -token_losses((logits / self._temperature).astype(logits.dtype), labels)
+
+        tokens = jnp.maximum(rows, 0)
         size = self._tokenizer.size
         return next_token_losses(model, {"x": tokens[:, :-1]}, tokens[:, 1:], size, False, score)
 
@@ -177,14 +214,33 @@ class GRPO:
         return base
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
 def _generate(
-    rebuild: Callable[[PyTree], Model],
-    drawing: tuple[int, tuple[int, ...], int],
-    temperature: float,
-    arrays: PyTree,
-    prompts: jax.Array,
-    key: jax.Array,
+    model: Model, limits: _Limits, temperature: float, prompts: jax.Array, key: jax.Array
 ) -> Generated:
-    tokens, ends, size = drawing
-    return generate(rebuild(arrays), prompts, key, tokens, ends, temperature, vocabulary=size)
+    """A batch with no unusually long prompt is generated at the usual width."""
+
+    def at_width(width: int) -> Generated:
+        drawn = generate(
+            model,
+            prompts[:, :width],
+            key,
+            limits.tokens,
+            limits.end_tokens,
+            temperature,
+            vocabulary=limits.vocabulary,
+        )
+        more = [(0, 0), (0, prompts.shape[1] - width)]
+        blanks = Generated(*map(jnp.asarray, (PADDING, False, 0.0)))
+        return jax.tree.map(lambda a, blank: jnp.pad(a, more, constant_values=blank), drawn, blanks)
+
+    if prompts.shape[1] <= limits.usual:
+        return at_width(prompts.shape[1])
+    is_long = (prompts[:, limits.usual] != PADDING).any()
+    return jax.lax.cond(is_long, lambda: at_width(prompts.shape[1]), lambda: at_width(limits.usual))
+
+
+@partial(jax.jit, static_argnums=(0, 2))
+def _compiled(
+    rebuild: Callable[[PyTree], Model], arrays: PyTree, limits: _Limits, *given: PyTree
+) -> Generated:
+    return _generate(rebuild(arrays), limits, *given)

@@ -1,17 +1,20 @@
 """Predicting the next token."""
 
+import copy
 import math
+import sys
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import NonNegative
 from trainer.core.protocols.model import Arguments, MapsLogits, Model, call_parameters
-from trainer.core.protocols.spec import Batch, DataSpec
+from trainer.core.protocols.spec import Batch, DataSpec, PyTree
 from trainer.core.protocols.task import Loss, Metrics
 from trainer.core.tasks.supervised import class_logits, counted, label_shape, output_of
 
@@ -67,6 +70,29 @@ class Language:
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> Metrics:
         perplexity = math.inf if means["loss"] > 700 else math.exp(means["loss"])
         return means | {"perplexity": perplexity, "tokens": int(kept["tokens"].sum())}
+
+
+def without_dropout(model: Model, training: bool = False) -> PyTree:
+    """A copy in evaluation mode that belongs to the present trace.
+
+    With `training`, its Dropout layers drop nothing but stay in that mode, by which `gpt` and
+    `llama` know to apply their `remat`.
+    """
+    own: PyTree
+    if isinstance(model, nnx.Module):
+        own = nnx.merge(*nnx.split(model), copy=True)
+        own.eval()
+        if training:
+            own.set_attributes(nnx.Dropout, rate=0.0, deterministic=False, raise_if_not_found=False)
+        return own
+    own = copy.copy(model)
+    fields = getattr(own, "__dict__", {})
+    equinox = sys.modules.get("equinox")
+    if "training" in fields:  # PyTorch's, or a plain function's.
+        fields["training"] = False
+    elif equinox and "module" in fields:
+        fields["module"] = equinox.nn.inference_mode(fields["module"])
+    return own
 
 
 def next_token_losses(

@@ -10,14 +10,22 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import RunError, listing
+from trainer.config.places import cache_folder
 from trainer.core.protocols.task import Reward
 
 Record = dict[str, Any]
 
 
 def records_in(rows: np.ndarray) -> list[Record]:
-    """From the array `record` of prompts data."""
-    return [json.loads(bytes(row)) for row in rows]
+    """From the array `record` of prompts data, which has only the place of a very long one."""
+    found = (json.loads(bytes(row)) for row in rows)
+    return [record if isinstance(record, dict) else _stored(*record) for record in found]
+
+
+def _stored(file: str, start: int, end: int) -> Record:
+    with (cache_folder() / file).open("rb") as stored:
+        stored.seek(start)
+        return json.loads(stored.read(end - start))
 
 
 def scores(reward: Reward, records: Sequence[Record], answers: Sequence[str]) -> np.ndarray:

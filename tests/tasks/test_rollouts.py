@@ -9,17 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
 
 import trainer
 from trainer.config.recipe import SHIPPED, read_recipe
+from trainer.core.assembly.first_weights import with_teachers
+from trainer.core.data.tokenizer import Bytes, Characters
+from trainer.core.models.gpt import GPT
 from trainer.core.models.llama import Llama
+from trainer.core.parameters.adapters.linen import LinenModel
+from trainer.core.parameters.network import Network
 from trainer.core.runs.plan import Plan, build
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.weights import read_copy
 from trainer.core.tasks.grpo import GRPO
+from trainer.core.tasks.language import without_dropout
 from trainer.protocols import TextCodec
 
 TINY = {"kind": "gpt", "hidden": None, "layers": 1, "heads": 1, "width": 8, "context": 8}
@@ -59,7 +65,8 @@ def grpo(sh, reward, **tables):
     data = {"kind": None, "path": "p.jsonl", "tokenizer": "characters", "holdout": 0.25}
     task = {"kind": "grpo", "reward": reward, "generations": 4, "tokens": 2}
     task |= tables.pop("task", {})
-    return sh.recipe(data=data, model=TINY, task=task, run={"steps": 6, "batch_size": 9}, **tables)
+    tables = {"model": TINY, "run": {"steps": 6, "batch_size": 9}} | tables
+    return sh.recipe(data=data, task=task, **tables)
 
 
 @pytest.mark.parametrize("context", [64, 36])
@@ -161,6 +168,103 @@ def test_the_loss_of_grpo():
     assert_allclose(loss.values[loss.weights], expected, rtol=1e-5)
 
 
+def test_grpo_follows_its_schedules_and_has_no_dropout(sh):
+    """The rate is 0, so the model stays its reference. Only at the first step is it greedy."""
+    points = {"temperature": [[0, 1e-6], [1, 9.0]], "clip": [[0, 0.2], [1, 0.1]]}
+    points["beta"] = [[0, 0.0], [1, 0.5]]
+    grpo(
+        sh,
+        "own.py:short",
+        model=TINY | {"dropout": 0.5},
+        run={"steps": 2, "batch_size": 9},
+        targets={"reference": {"kind": "frozen"}},
+        optimizer={"learning_rate": 0.0},
+        log={"every": 1},
+    )
+    schedules = (f'{{key = "task.{key}", points = {each}}}' for key, each in points.items())
+    sh("run", "r.toml", "--set", "data.holdout=0", "--set", f"schedules=[{','.join(schedules)}]")
+    first, second = sh.history("runs/r")
+    assert first["train/no_signal"] == 1 > second["train/no_signal"]
+    assert first["train/grad_norm"] == 0 < second["train/grad_norm"]
+    assert first["train/kl"] == second["train/kl"] == 0
+
+
+def test_a_scheduled_beta_keeps_trained_adapters_as_its_reference(sh):
+    grpo(sh, "own.py:short", lora={"match": "mlp/"}, warm_start={"path": "w.safetensors"})
+    schedules = [{"key": "task.beta", "points": [[0, 0.0], [5, 0.1]]}]
+    recipe = with_teachers(read_recipe(Path("r.toml"), {"schedules": schedules}))
+    assert recipe.targets["reference"].kind == "frozen"
+
+
+def test_a_traced_temperature_gives_the_log_probabilities_of_its_value():
+    logits = jnp.array([0.0, 1.0, 3.0])
+
+    @jax.jit
+    def drawn(temperature):
+        model = lambda x: jnp.broadcast_to(logits, (*x.shape, 3))  # noqa: E731
+        return trainer.generate(
+            model, np.zeros((20, 1), int), jax.random.key(0), 1, (), temperature
+        )
+
+    hot = drawn(4.0)
+    assert set(hot.tokens[:, 1].tolist()) == {0, 1, 2}
+    assert_allclose(hot.log_probabilities[:, 1], log_softmax(logits / 4)[hot.tokens[:, 1]], 1e-6)
+    assert set(drawn(0.0).tokens[:, 1].tolist()) == {2}
+
+
+def plain_model(key):
+    return {"w": jnp.ones(())}, lambda params, x, training: x * (not training)
+
+
+def equinox_model(key):
+    return pytest.importorskip("equinox").nn.Dropout(0.5)
+
+
+def linen_model(key):
+    return LinenModel(linen.Dropout(0.5), ((jnp.ones((1, 9)),)), nnx.Rngs(key))
+
+
+@pytest.mark.parametrize("make", [plain_model, equinox_model, linen_model])
+def test_dropout_is_turned_off_in_any_kind_of_model(make):
+    network = Network(make)
+    key = jax.random.key(0)
+    model = network.bind(network.initialize(key), key, training=True, batched=True)
+    x = jnp.ones((2, 9))
+    assert_array_equal(without_dropout(model, training=True)(x), x)
+    assert (model(x) != x).all()
+
+
+def test_a_long_prompt_changes_no_answer_or_gradient_and_widens_no_other_row(monkeypatch):
+    model = GPT(
+        layers=1, heads=1, width=8, context=12, vocabulary=256, remat=True, rngs=nnx.Rngs(0)
+    )
+    prompts = np.array([[5] * 9, [6, 7] + [-1] * 7])
+    example = dict.fromkeys(("x", "record"), jax.ShapeDtypeStruct((9,), np.int32))
+    shapes, score = [], GPT.map_logits
+    monkeypatch.setattr(GPT, "map_logits", lambda *a: (shapes.append(a[2].shape), score(*a))[1])
+
+    def results(usual):
+        spec = trainer.DataSpec(example, usual_length=usual)
+        task = GRPO(len, 2, 3, spec=spec, batch_size=1, tokenizer=TextCodec(Bytes(), 12))
+
+        @jax.jit
+        def gradient(model, x):
+            batch = task.evaluate(model, {"x": x, "record": x}, jax.random.key(0))[1]
+            batch |= dict.fromkeys(("advantage", "reward", "no_signal"), jnp.array([1.0, -2.0]))
+
+            def total(model):
+                return (task.loss(model, batch, {}).values * batch["is_answer"][:, 1:]).sum()
+
+            return batch["tokens"], jax.grad(total)(model)
+
+        return jax.tree.leaves([gradient(model, prompts[rows]) for rows in ([0, 1], [1, 1])])
+
+    narrow = results(2)
+    assert set(shapes) == {(2, 4), (1, 11)}
+    for ours, plain in zip(narrow, results(None), strict=True):
+        assert_allclose(ours, plain, atol=1e-4)
+
+
 def test_a_pretrained_teacher_needs_no_run_and_no_files_afterwards(sh):
     Path("t.txt").write_text("abcdefgh\n" * 9)
     data = {"kind": "text", "path": "t.txt", "holdout": 0, "context": 8}
@@ -174,9 +278,12 @@ def test_a_pretrained_teacher_needs_no_run_and_no_files_afterwards(sh):
     teacher = {"kind": "frozen", "model": {"kind": "gpt", "pretrained": "published"}}
     task = {"kind": f"{SHIPPED}/distill.py:loss"}
     sh.recipe(data=data, model=TINY, task=task, targets={"teacher": teacher})
-    sh("run", "r.toml", "--stop-at", 2)
+    Path("other.json").write_text(Characters("hgfedcba\n").definition)
+    refusal = sh("run", "r.toml", "--set", "data.tokenizer=other.json", status=2).err
+    assert "other ids than data.tokenizer" in refusal
+    sh("run", "r.toml", "--stop-at", 2, "--set", "data.tokenizer=characters")
     Path("published/model.safetensors").unlink()
-    sh("run", "r.toml", "--resume")
+    sh("run", "r.toml", "--resume", "--set", "data.tokenizer=characters")
     run = StoredRun.open("runs/r")
     kept = read_copy(run.folder.open(20), "teacher")
     for name, array in sh.weights("t").items():
