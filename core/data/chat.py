@@ -1,6 +1,7 @@
 """`chat` data: conversations, tokenized once and packed into rows."""
 
 import bisect
+import heapq
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -275,16 +276,24 @@ class ChatData:
 def _packed(lines: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int]]:
     """Each line, in a shuffled order, goes whole into the fullest row that has room for it."""
     rows: list[list[int]] = []
-    free: list[tuple[int, int]] = []
+    rows_with: dict[int, list[int]] = {}  # For each amount of room, a heap of the rows with that.
+    amounts: list[int] = []  # Its keys, in order.
     for line in lines[permute(np.arange(len(lines)), len(lines), 0)].tolist():
-        if (place := bisect.bisect_left(free, (lengths[line], 0))) < len(free):
-            left, row = free.pop(place)
+        length = int(lengths[line])
+        if (place := bisect.bisect_left(amounts, length)) < len(amounts):
+            left = amounts[place]
+            row = heapq.heappop(rows_with[left])
+            if not rows_with[left]:
+                del rows_with[left], amounts[place]
         else:
             left = room
             row = len(rows)
             rows.append([])
         rows[row].append(line)
-        bisect.insort(free, (left - int(lengths[line]), row))
+        left -= length
+        if left not in rows_with:
+            bisect.insort(amounts, left)
+        heapq.heappush(rows_with.setdefault(left, []), row)
     return rows
 
 

@@ -39,7 +39,9 @@ def container_of(path: Path, encoding: str | None, names: Collection[str]) -> st
             return "json"
     header = _HEADER.match(sample)
     columns = re.findall(r"\w+", header[0].lower()) if header else []
-    if _has_ending(path, ".csv", ".tsv") or any(name.lower() in columns for name in names):
+    if _has_ending(path, ".csv", ".tsv", ".psv", ".tab") or any(
+        name.lower() in columns for name in names
+    ):
         return "csv"
     return None
 

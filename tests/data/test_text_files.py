@@ -12,7 +12,8 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, tr
 
 from trainer import InputError
 from trainer.core.data import inputs, tokenizer
-from trainer.core.data.chat import ChatData
+from trainer.core.data.chat import ChatData, _packed
+from trainer.core.data.order import permute
 from trainer.core.data.prompts import PromptData
 from trainer.core.data.records import WHOLE
 from trainer.core.data.template import PLAIN
@@ -93,6 +94,18 @@ def test_csv_that_has_no_one_reading_is_refused(content, refusal):
     Path("q.csv").write_text(content)
     with pytest.raises(InputError, match=refusal):
         prompts_of("q.csv")
+
+
+def test_each_conversation_goes_into_the_fullest_row_that_has_room():
+    lengths = np.random.default_rng(0).integers(1, 21, 300)
+    rows = []
+    for line in permute(np.arange(300), 300, 0).tolist():
+        fitting = [row for row in rows if lengths[[*row, line]].sum() <= 20]
+        if fitting:
+            max(fitting, key=lambda row: lengths[row].sum()).append(line)
+        else:
+            rows.append([line])
+    assert _packed(np.arange(300), lengths, 20) == rows
 
 
 def test_fields_are_named_and_lines_with_commas_stay_lines():

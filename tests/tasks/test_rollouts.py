@@ -234,6 +234,25 @@ def test_dropout_is_turned_off_in_any_kind_of_model(make):
     assert (model(x) != x).all()
 
 
+@pytest.mark.slow
+def test_dpo_has_no_dropout_in_a_pytorch_model(sh):
+    pytest.importorskip("torch")
+    Path("net.py").write_text(
+        "from torch import nn\n"
+        "def net(): return nn.Sequential(nn.Embedding(256, 4), nn.Dropout(), nn.Linear(4, 256))"
+    )
+    Path("p.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}')
+    sh.recipe(
+        data={"kind": "chat", "path": "p.jsonl", "context": 32, "holdout": 0},
+        model={"kind": "net.py:net", "hidden": None},
+        task={"kind": "dpo"},
+        targets={"reference": {"kind": "frozen"}},
+        run={"steps": 1},
+    )
+    sh("run", "r.toml")
+    assert sh.history("runs/r")[0]["train/loss"] == pytest.approx(np.log(2))
+
+
 def test_a_long_prompt_changes_no_answer_or_gradient_and_widens_no_other_row(monkeypatch):
     model = GPT(
         layers=1, heads=1, width=8, context=12, vocabulary=256, remat=True, rngs=nnx.Rngs(0)
