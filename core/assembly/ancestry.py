@@ -34,8 +34,6 @@ def lineage_of_run(run: StoredRun) -> Lineage:
         parent = run.metadata.parent
         if not parent:
             return own | ancestors_of(run.stored_recipe)
-        if absolute(parent.dir) != absolute(
-            run.folder.path
-        ):  # Else it took its parent's name.
+        if absolute(parent.dir) != absolute(run.folder.path):  # Else it took its parent's name.
             return own | lineage_of_run(StoredRun.open(parent.dir))
     return Lineage(own.trained, is_complete=False)

@@ -35,8 +35,10 @@ _NEEDS_FORK = {
     ),
 }
 _INITIALIZES = re.compile(r"model\.(pretrained|revision)|warm_start\..*")
+# These change no example. The last three only say whether some data is refused.
+_FREE = ("data.workers", "data.truncate", "data.may_drop", "data.skip_missing")
 _WATCHING = (
-    *("log.", "eval.", "checkpoint.", "devices.", "data.workers"),
+    *("log.", "eval.", "checkpoint.", "devices.", *_FREE),
     *("run.steps", "run.epochs", "run.tokens", "run.max_time", "run.on_spike"),
 )
 _MOVABLE = ("data.path", "data.eval_path", "data.tokenizer", "data.source.path")
@@ -58,7 +60,7 @@ def differences(before: schema.Recipe, after: schema.Recipe) -> Changes:
 
 def alters_data(key: str, was: Any, now: Any) -> bool:
     key = re.sub(r"^data\.sources\.\d+", "data", key)
-    is_free = key == "data.workers" or (key in _MOVABLE and was and now)
+    is_free = key in _FREE or (key in _MOVABLE and was and now)
     return key.startswith("data.") and not is_free
 
 

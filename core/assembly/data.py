@@ -167,7 +167,9 @@ def _mixtures_defaults(data: schema.Data, wishes: Mapping[str, Any]) -> dict[str
     defaults: dict[str, Any] = {}
     for table in _source_tables(data, wishes).values():
         own = data_defaults(table, wishes)
-        defaults = {k: v for k, v in own.items() if k == "task.kind" or k in wishes} | defaults
+        shared = {"task.kind", *wishes}
+        shared |= {"data.truncate"} if "data.context" in wishes else set()
+        defaults = {k: v for k, v in own.items() if k in shared} | defaults
     defaults.pop("data.kind", None)
     return defaults
 

@@ -15,7 +15,9 @@ from trainer.core.assembly import components
 from trainer.core.assembly.carrying import say_groups, sort_arrays
 from trainer.core.assembly.experiment import Experiment, assemble
 from trainer.core.assembly.resolve import resolve
-from trainer.core.host import notices
+from trainer.core.data.declared import read_tokenizer
+from trainer.core.data.tokenizer import same_ids
+from trainer.core.host import hub, notices
 from trainer.core.host.tensors import Tensor, metadata_of, open_safetensors
 from trainer.core.parameters.lora import SCALE, A, is_adapter, merged, scale_of
 from trainer.core.parameters.names import Parameter, select
@@ -141,7 +143,10 @@ def _wished_targets(recipe: schema.Recipe) -> dict[str, Any]:
     """
     if not (recipe.lora and recipe.task.kind):
         return {}
-    wishes = components.defaults_from(components.find("task", recipe.task.kind), recipe.task)
+    # A scheduled key, such as GRPO's beta, may be absent or 0 at first.
+    scheduled = {s.key: 1.0 for s in recipe.schedules or () if s.key.startswith("task.")}
+    task = recipe.with_values(scheduled).task
+    wishes = components.defaults_from(components.find("task", recipe.task.kind), task)
     return {key: value for key, value in wishes.items() if key.startswith("targets.")}
 
 
@@ -187,11 +192,18 @@ def _pretrained_teacher(experiment: Experiment, name: str, table: schema.Model) 
     loaded = _take(own, wanted, table.arguments["pretrained"], key)
     if lacking := [p.name for p in wanted if p.learnable and p.name not in loaded]:
         raise RecipeError(f"{key}: it has no {listing(lacking, 3)} that fits this run's data.")
-    tokenizer = str(experiment.recipe.as_dict().get("data", {}).get("tokenizer", ""))
-    if tokenizer and not tokenizer.startswith(table.arguments["pretrained"]):
-        notices.warn(
-            f"{key}: the data is read with {tokenizer}. Check that its tokens are the same."
-        )
+    tokenizer = experiment.recipe.as_dict().get("data", {}).get("tokenizer")
+    if tokenizer:
+        try:
+            with notices.hushed():
+                theirs = read_tokenizer(str(hub.source_of(table.arguments)), None)
+        except RecipeError as error:
+            raise RecipeError(f"{key}: its tokenizer is needed to check the ids. {error}") from None
+        if not same_ids(theirs, experiment.data.schema.encoder):
+            raise RecipeError(
+                f"{key}: its tokenizer gives other ids than data.tokenizer, which is {tokenizer}. "
+                "Choose a teacher with the student's tokenizer, or name the teacher's there."
+            )
     return loaded
 
 

@@ -21,8 +21,9 @@ def answer_file(
     codec = codec_of(run)
     records = []
     prompts = []
-    encoding = run.recipe.as_dict()["data"].get("encoding")
-    for place, record, prompt in read_prompts(file, encoding):
+    data = run.recipe.as_dict()["data"]
+    reading = (data.get(key) for key in ("encoding", "fields", "may_drop"))
+    for place, record, prompt in read_prompts(file, *reading):
         try:
             prompts.append(codec.ask(prompt, codec.is_chat))
         except InputError as error:

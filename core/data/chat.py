@@ -18,13 +18,14 @@ from trainer.config.schema import Count
 from trainer.core.data import inputs, records
 from trainer.core.data.cache import cached_arrays
 from trainer.core.data.chat_format_2 import OldConversations
-from trainer.core.data.chat_forms import COLUMNS, Fields, Part, check_fields
+from trainer.core.data.chat_forms import COLUMNS, Fields, Part, Reading, check_fields, hash_messages
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.conversations import Conversations
 from trainer.core.data.declared import read_tokenizer, with_template
+from trainer.core.data.hashing import Hashes
 from trainer.core.data.inheriting import check_same_tokenizer
 from trainer.core.data.order import permute
-from trainer.core.data.splitting import held_out
+from trainer.core.data.splitting import choose
 from trainer.core.data.template import PLAIN
 from trainer.core.data.tokenizer import load_tokenizer
 from trainer.core.host import notices
@@ -54,6 +55,28 @@ class Rows:
     members: list[list[int]]
     spec: DataSpec
     describe: Callable[[int, Arrays], dict[str, str]]
+    lines: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        stored: Arrays,
+        lines: np.ndarray,
+        spec: DataSpec,
+        describe: Callable[[int, Arrays], dict[str, str]],
+    ) -> "Rows":
+        lengths = stored["lengths"]
+        if "segments" in spec.example:
+            members = _packed(lines, lengths[:, 0] - 1, spec.example["x"].shape[0])
+        else:
+            members = np.arange(lengths.size).reshape(lengths.shape)[lines].tolist()
+        return cls(stored, np.append(0, np.cumsum(lengths)), members, spec, describe, lines)
+
+    def hashes(self) -> Hashes:
+        return _hashes(self.stored).of(self.lines)
+
+    def only(self, wanted: np.ndarray) -> "Rows":
+        return Rows.of(self.stored, self.lines[wanted], self.spec, self.describe)
 
     def origins(self, indices: np.ndarray) -> list[list[Origin]]:
         sides = self.stored["lengths"].shape[1]
@@ -131,15 +154,12 @@ class ChatData:
         )
 
     def open(self, request: DataRequest) -> Dataset:
-        if request.split == "group":
-            raise RecipeError('data.split: "group" needs a table. Use "random" or "order".')
         fingerprint = inputs.fingerprints(request, self._path)
         schema = request.schema or self._fit(request, fingerprint)
         stored = self._encoded(self._path, schema)
         count = len(stored["lengths"])
         numbers = np.arange(count)
-        order = numbers if request.split == "order" else permute(numbers, count, request.split_seed)
-        is_held = order >= count - held_out(request.holdout, count)
+        is_held = choose(count, _hashes(stored), request)
         train = self._rows(self._path, stored, numbers[~is_held], schema)
         heldout = (
             self.read(request.eval_path, schema)
@@ -161,13 +181,7 @@ class ChatData:
             example = {name: array[0] for name, array in batch.items()}
             return {"source": place, "text": _shown(StoredCodec(schema), example)}
 
-        lengths = stored["lengths"]
-        spec = schema.spec
-        if "segments" in spec.example:
-            members = _packed(lines, lengths[:, 0] - 1, spec.example["x"].shape[0])
-        else:
-            members = np.arange(lengths.size).reshape(lengths.shape)[lines].tolist()
-        return Rows(stored, np.append(0, np.cumsum(lengths)), members, spec, describe)
+        return Rows.of(stored, lines, schema.spec, describe)
 
     def _records(self, pattern: str, verb: str) -> Iterator[tuple[str, Any]]:
         for path in inputs.expand(pattern):
@@ -215,7 +229,9 @@ class ChatData:
                 reader = OldConversations(schema.encoder)
             else:
                 reader = Conversations(schema.encoder, self._fields, self._may_drop)
-            for sequences in self._sequences(pattern, reader, pairs=len(shape) == 2):
+            for hashes, sequences in self._sequences(
+                pattern, reader, len(shape) == 2, records.WHOLE in schema.encoder
+            ):
                 kept = [(t[: shape[-1] + 1], marks[: shape[-1] + 1]) for t, marks in sequences]
                 count += 1
                 cut += any(len(t) > shape[-1] + 1 for t, _ in sequences)
@@ -224,7 +240,7 @@ class ChatData:
                     tokens, marks = map(np.concatenate, zip(*kept, strict=True))
                     lengths = np.array([[len(each) for each, _ in kept]])
                     yield {"tokens": tokens.astype(np.int32), "trained": marks, "lengths": lengths}
-                    yield {"records": np.array([count - 1])}
+                    yield {"records": np.array([count - 1]), "hashes": np.array([hashes])}
                 elif all(marks[1:].any() for _, marks in sequences):
                     lost += 1
                 else:
@@ -262,15 +278,23 @@ class ChatData:
         )
 
     def _sequences(
-        self, pattern: str, reader: Conversations | OldConversations, pairs: bool
-    ) -> Iterator[list[Any]]:
+        self, pattern: str, reader: Conversations | OldConversations, pairs: bool, is_whole: bool
+    ) -> Iterator[tuple[list[np.uint64], list[Any]]]:
+        """For each record, the hashes of its conversation and its prompt, and its sequences."""
         for place, record in self._records(pattern, "Tokenizing"):
             try:
-                yield reader.encode(record, pairs)
+                sequences = reader.encode(record, pairs)
+                reading = Reading.of(record, self._fields, is_whole)
+                messages = reading.conversations(pairs)[0].messages
+                yield [hash_messages(messages), hash_messages(messages[:-1])], sequences
             except RecipeError:
                 raise
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
+
+
+def _hashes(stored: Arrays) -> Hashes:
+    return Hashes(stored["hashes"][:, 0], implied=stored["hashes"][:, 1])
 
 
 def _packed(lines: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int]]:

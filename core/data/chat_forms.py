@@ -6,8 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.data import choices
+from trainer.core.data.hashing import hash_text
 
 Message = dict[str, Any]
 # What `data.fields` may say that a field is.
@@ -357,3 +360,11 @@ def _counts(message: Message) -> bool:
     if weight not in (0, 1):
         raise InputError(f"a message has the weight {weight!r:.40}, which must be 0 or 1.")
     return bool(weight)
+
+
+def hash_messages(messages: str | list[Message]) -> np.uint64:
+    """The same for the same words, in whichever form they were published."""
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    said = [(each["role"], each["content"].strip(), each.get("tool_calls")) for each in messages]
+    return hash_text(json.dumps(said, sort_keys=True, default=str))

@@ -23,9 +23,11 @@ from trainer.core.data.chat_forms import (
     Reading,
     check_fields,
     check_nothing_lost,
+    hash_messages,
 )
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.declared import read_tokenizer
+from trainer.core.data.hashing import Hashes
 from trainer.core.data.inheriting import check_same_tokenizer
 from trainer.core.data.splitting import split
 from trainer.core.data.tokenizer import load_tokenizer
@@ -109,6 +111,9 @@ class Prompts:
             start, end = self.ends["record"][indices[at] : indices[at] + 2].tolist()
             arrays["record"][at] = list(json.dumps([file, start, end]).ljust(width).encode())
         return arrays
+
+    def hashes(self) -> Hashes:
+        return Hashes(self.stored["hashes"])
 
     def origins(self, indices: np.ndarray) -> list[list[Origin]]:
         def describe(index: int) -> dict[str, str]:
@@ -215,6 +220,7 @@ class PromptData:
                 yield {
                     "sizes": np.array([[len(tokens), len(text)]]),
                     "number": np.array([count - 1]),
+                    "hashes": np.array([hash_messages(prompt)]),
                 }
         too_long = f"longer than data.longest = {self._longest} tokens"
         if not kept:

@@ -1,8 +1,8 @@
 """`text` data: tokenized once into the cache, and read as windows of tokens."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,16 +11,19 @@ import jax
 import numpy as np
 from pydantic import AfterValidator
 
-from trainer.config.errors import InputError, RecipeError, listing
+from trainer.config.errors import InputError, listing
 from trainer.config.schema import Count
 from trainer.core.data import inputs, records
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_arrays, cached_json
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.declared import read_tokenizer
+from trainer.core.data.documents import between_groups, grouped, has_equal_documents, joined
 from trainer.core.data.inheriting import check_same_tokenizer, keep_places
 from trainer.core.data.inputs import Fingerprint
+from trainer.core.data.passages import cached_passages
 from trainer.core.data.tokenizer import encode_pieces, load_tokenizer
+from trainer.core.data.windows import Windows, split_tokens
 from trainer.core.host import notices
 from trainer.core.protocols.data import (
     Arrays,
@@ -29,68 +32,12 @@ from trainer.core.protocols.data import (
     Dataset,
     Inherited,
     Inputs,
-    Origin,
     Source,
 )
-from trainer.core.protocols.spec import DataSpec
+from trainer.core.protocols.spec import DataSpec, Json
 
 _PIECE = 2**20
 _LAST_LONE_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Windows:
-    """Windows of `context` tokens `x`, one every `stride`, with the tokens `y` that follow them.
-
-    With `whole`, the last window may run past the end, and `weight` is 0 where it does.
-    """
-
-    tokens: Any
-    context: int
-    stride: int
-    whole: bool = False
-    describe: Callable[[int], dict[str, str]] | None = None
-    start: int = 0
-
-    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
-        """A window is known by its first token's place in the whole text."""
-        describe = self.describe or (lambda place: {"source": f"token {place:,}"})
-        places = (self.start + indices * self.stride).tolist()
-        return [[Origin(place, partial(describe, place))] for place in places]
-
-    def __len__(self) -> int:
-        starts = len(self.tokens) - (1 if self.whole else self.context)
-        return -(-starts // self.stride)
-
-    def __getitem__(self, indices: np.ndarray) -> Arrays:
-        places = indices[..., None] * self.stride + np.arange(self.context + 1)
-        window = self.tokens.take(places, mode="clip").astype(np.int32)
-        arrays = {"x": window[..., :-1], "y": window[..., 1:]}
-        if self.whole:
-            arrays["weight"] = (places[..., 1:] < len(self.tokens)).astype(np.float32)
-        return arrays
-
-
-def split_tokens(
-    path: str,
-    tokens: Any,
-    context: int,
-    request: DataRequest,
-    schema: DataSchema,
-    describe: Callable[[int], dict[str, str]],
-) -> Dataset:
-    """Windows to train on, and those of the last part, which is held out."""
-    if request.split != "order":
-        raise RecipeError('data.split: text holds out its last part, so this must be "order".')
-    kept = int(len(tokens) * (1 - request.holdout))
-    if kept <= context or 0 < len(tokens) - kept < 2:
-        raise RecipeError(
-            f"data.context: {path} has {kept:,} tokens to train on and "
-            f"{len(tokens) - kept:,} to hold out, too few for windows of {context}."
-        )
-    train = Windows(tokens[:kept], context, 1 if request.shuffle else context, False, describe)
-    heldout = Windows(tokens[kept:], context, context, True, describe, kept)
-    return Dataset(train, heldout if kept < len(tokens) else None, schema, (kept - 1) // context)
 
 
 class TextData:
@@ -134,16 +81,27 @@ class TextData:
         fingerprint = inputs.fingerprints(request, self._path)
         paths = [path for path in (self._path, request.eval_path) if path]
         schema = request.schema or self._fit(paths, fingerprint, request.inherited)
-        tokens = self._tokens(self._path, schema)
-        describe = partial(self._describe, tokens, schema)
-        data = split_tokens(self._path, tokens, self._context, request, schema, describe)
+        stored, key = self._tokens(self._path, schema)
+        kept = int(len(stored["tokens"]) * (1 - request.holdout))
+        if request.ancestors and request.holdout and has_equal_documents(stored):
+            key = [key, "grouped"]
+            check = fingerprint["data.path"].check
+            stored = cached_arrays("text", key, partial(grouped, stored), check)
+            kept = between_groups(stored, kept)
+        describe = partial(self._describe, stored["tokens"], schema)
+        text = replace(self._windows(stored, key), describe=describe)
+        data = split_tokens(self._path, text, kept, request, schema)
         heldout = self.read(request.eval_path, schema) if request.eval_path else data.heldout
         for content in fingerprint.values():
             content.check()
         return replace(data, heldout=heldout, text_codec=StoredCodec(schema))
 
     def read(self, path: str, schema: DataSchema) -> Source:
-        return Windows(self._tokens(path, schema), self._context, self._context, whole=True)
+        return self._windows(*self._tokens(path, schema))
+
+    def _windows(self, stored: Arrays, key: Json) -> Windows:
+        passages = cached_passages(key, stored["tokens"], stored["breaks"])
+        return Windows(stored["tokens"], self._context, self._context, passages, whole=True)
 
     def _describe(self, tokens: np.ndarray, schema: DataSchema, place: int) -> dict[str, str]:
         tokenizer = load_tokenizer(schema.encoder)
@@ -199,7 +157,8 @@ class TextData:
             raise InputError(f"{paths[0]} holds no text.")
         return "".join(sorted(characters))
 
-    def _tokens(self, path: str, schema: DataSchema) -> np.ndarray:
+    def _tokens(self, path: str, schema: DataSchema) -> tuple[Arrays, Json]:
+        """The documents as `documents.joined` gives them, and their key in the cache."""
         content = Fingerprint.of(path)
         paths = inputs.expand(path)
         is_whole = records.WHOLE in schema.encoder
@@ -210,22 +169,16 @@ class TextData:
             dtype = np.uint16 if tokenizer.size <= 2**16 else np.uint32
             opening = [] if schema.version < 3 else list(tokenizer.opening)
             between = list(dict.fromkeys([tokenizer.separator, *opening]))
-            yield {"tokens": np.array(opening, dtype)}
-            for number, pieces in enumerate(self._documents(paths, "Tokenizing", is_whole, is_old)):
-                if number:
-                    yield {"tokens": np.array(between, dtype)}
-                if is_whole:
-                    encoded = encode_pieces(tokenizer.encode, pieces)
-                else:
-                    encoded = map(tokenizer.encode, pieces)
-                for ids in encoded:
-                    yield {"tokens": ids.astype(dtype)}
+            documents = self._documents(paths, "Tokenizing", is_whole, is_old)
+            encode_all: Any = encode_pieces if is_whole else map
+            encoded = (encode_all(tokenizer.encode, pieces) for pieces in documents)
+            yield from joined(encoded, opening, between, dtype)
 
         key = [content, schema.encoder, schema.version, is_old, self._reading(paths)]
-        tokens = cached_arrays("text", key, encode, content.check)["tokens"]
-        if len(tokens) < 2:
+        stored = cached_arrays("text", key, encode, content.check)
+        if len(stored["tokens"]) < 2:
             raise InputError(f"{path} holds fewer than two tokens, so there is nothing to predict.")
-        return tokens
+        return stored, key
 
     def _reading(self, paths: list[Path]) -> list[Any]:
         """What decides the text of these files, besides their content."""

@@ -16,9 +16,11 @@ from trainer.core.data.cache import cached_json
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.declared import read_tokenizer
 from trainer.core.data.inheriting import check_same_tokenizer
-from trainer.core.data.text import TextData, Windows, split_tokens
+from trainer.core.data.passages import cached_passages
+from trainer.core.data.text import TextData
 from trainer.core.data.tokenizer import load_tokenizer
-from trainer.core.protocols.data import DataRequest, DataSchema, Dataset, Source
+from trainer.core.data.windows import Windows, split_tokens
+from trainer.core.protocols.data import DataRequest, DataSchema, Dataset
 from trainer.core.protocols.spec import DataSpec
 
 # llm.c's files, such as its FineWeb, begin with one of these in a header of 256 words.
@@ -122,7 +124,8 @@ class TokenData:
             for pattern in filter(None, (self._path, request.eval_path)):
                 self._check_form(pattern)
         schema = request.schema or self._fit(request, fingerprint)
-        tokens = self._checked(self._path, schema)
+        windows = self.read(self._path, schema)
+        tokens = windows.tokens
         codec = self.text_codec(schema)
 
         def describe(place: int) -> dict[str, str]:
@@ -131,14 +134,19 @@ class TokenData:
             text = codec.tokenizer.decode(ids) if codec else " ".join(map(str, ids))
             return {"source": f"{shard.path}, token {start:,}", "text": text}
 
-        data = split_tokens(self._path, tokens, self._context, request, schema, describe)
+        kept = int(len(tokens) * (1 - request.holdout))
+        data = split_tokens(self._path, replace(windows, describe=describe), kept, request, schema)
         heldout = self.read(request.eval_path, schema) if request.eval_path else data.heldout
         return replace(data, heldout=heldout, text_codec=codec)
 
-    def read(self, path: str, schema: DataSchema) -> Source:
-        if inputs.Fingerprint.of(path) not in schema.fingerprint.values():
-            self._check_form(path)
-        return Windows(self._checked(path, schema), self._context, self._context, whole=True)
+    def read(self, path: str, schema: DataSchema) -> Windows:
+        tokens = self._checked(path, schema)
+        codec = self.text_codec(schema)
+        key = [inputs.Fingerprint.of(path), self._dtype]
+        passages = cached_passages(
+            key, tokens, np.zeros(0, int), codec.end_token if codec else None
+        )
+        return Windows(tokens, self._context, self._context, passages, whole=True)
 
     def _fit(self, request: DataRequest, fingerprint: Mapping[str, str]) -> DataSchema:
         inherited = request.inherited

@@ -29,6 +29,7 @@ class DataSpec:
         word_buckets: The number of ids in `words`, a table's hashed text. -1 pads it.
         label_scale: What one unit of `y` is in the label's own units.
         earlier_vocabularies: Their sizes before each time that they grew, as in a fork.
+        usual_length: For prompts, the most tokens in one that is not unusually long.
     """
 
     example: Mapping[str, jax.ShapeDtypeStruct]
@@ -41,6 +42,7 @@ class DataSpec:
     knots: Sequence[Sequence[float]] = ()
     word_buckets: int | None = None
     earlier_vocabularies: Sequence[Sequence[int]] = ()
+    usual_length: int | None = None
 
     @property
     def generations(self) -> tuple[tuple[int, ...], ...]:

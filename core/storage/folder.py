@@ -90,7 +90,9 @@ class RunFolder:
     def hash_files(self) -> dict[str, str]:
         """The hashes for `Metadata.hashes`."""
         code = [f"plugins/{name}" for name in self.plugins.files() if name.endswith(".py")]
-        names = [name for name in (self.data.name, self.lineage.name, *code) if "/.partial-" not in name]
+        names = [
+            name for name in (self.data.name, self.lineage.name, *code) if "/.partial-" not in name
+        ]
         return {n: (self.store / n).sha256() for n in names if (self.store / n).is_file()}
 
     def changed_files(self) -> dict[str, str]:

@@ -116,10 +116,7 @@ class TableFiles:
             return nullcontext(
                 (io.StringIO(sheet_text(path, tuple(inputs.stamp(path.stat())))), io.BytesIO())
             )
-        self._opened[path] += 1  # The first time is for a sample, and the second for all of it.
-        return inputs.open_text(
-            path, self._hints.encoding, quietly=self._opened[path] != 2 or self._is_quiet
-        )
+        return inputs.open_text(path, self._hints.encoding)
 
     def _read(self, path: Path) -> Iterator[tuple[Block, float]]:
         """Each block of a file, and how many of the file's bytes have been read."""
