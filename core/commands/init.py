@@ -1,5 +1,6 @@
 """`init`: a recipe drafted from what a table holds."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,16 +16,15 @@ from trainer.core.assembly.experiment import assemble
 from trainer.core.assembly.resolve import resolve
 from trainer.core.commands.drafts import check_new, write_draft
 from trainer.core.commands.init_encoder import TEXT_MODEL, draft_text, wants_encoder
-from trainer.core.data.table import survey
-from trainer.core.data.table.doubts import total_row
-from trainer.core.data.table.options import TableOptions
+from trainer.core.data.table import doubts, survey
+from trainer.core.data.table.options import AmbiguousError, TableOptions
 from trainer.core.data.table.profile import Values, profile
 from trainer.core.data.table.reader import TableFiles
 from trainer.core.data.table.roles import Roles, assign_roles, choose_task
-from trainer.core.data.table.summary import TableSummary
 from trainer.core.host import notices
 from trainer.core.models.mlp import SPARSE_FROM
 from trainer.core.protocols.task import HasLabel
+from trainer.core.tasks.supervised import takes
 
 _FEWEST_TO_VALIDATE = 20
 
@@ -32,6 +32,15 @@ _FEWEST_TO_VALIDATE = 20
 def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Write a recipe for the table `data`. The overrides go into it, and into reading the table."""
     check_new(out)
+    while True:
+        try:
+            return _draft(data, label, out, overrides)
+        except AmbiguousError as doubt:
+            notices.say(doubt.choice)
+            overrides = {**overrides, **doubt.keys}
+
+
+def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     with in_recipe(Path("init")):
         reading = {k: v for k, v in overrides.items() if k.startswith(("data", "task"))}
         stub = {"model": {"kind": "mlp"}, "data": {"path": data, "label": label}}
@@ -41,22 +50,25 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
             TableOptions, asked.data.arguments, "data", fields=type(asked.data).model_fields
         )()
         table = TableFiles(data, options.hints())
-        table.describe_skipped()
         summary, values, sampled = profile(table, options)
-        if mends := _mends(summary, options):
-            return draft_recipe(data, label, out, {**overrides, **mends})
+        doubts.check_last_row(summary, options)
         roles = assign_roles(summary, values, sampled, options, SPARSE_FROM)
         task = asked.task.kind or choose_task(summary, values[label], options, roles)
         factory = components.find("task", task)
         label_type = (factory.label if isinstance(factory, HasLabel) else None) or "values"
-        _, sizes = summary.label(label_type)
+        words = [name for name, s in summary.surveys.items() if s.type == "category"]
+        doubts.check_categories({name: values[name].counts for name in words}, options)
+        encoding, sizes = summary.label(label_type)
+        doubts.check_classes(encoding.classes, summary, options)
         used = {name for kind, names in roles.types.items() if kind != "category" for name in names}
+        used |= {str(options.weight)} if encoding.classes else {str(options.weight), label}
         checked = [
             s
             for s in summary.surveys.values()
             if s.name in used and not set(values[s.name].counts) & set(roles.missing)
         ]
         survey.settle(checked, table.separator, {})
+        table.describe_skipped()
     if wants_encoder(overrides, by_default=False):
         texts = options.text or roles.texts or _wordiest(values, label)
         return draft_text({"path": data, "label": label, "text": texts}, task, out, overrides)
@@ -79,9 +91,11 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
     if "model" in replaced:
         raw["model"] = {}
         raw["optimizer"].pop("groups", None)
-        roles.dropped |= dict.fromkeys(roles.texts, "free text, which only tabular reads")
-        roles.texts = []
-        _ = roles.types.pop("text", None)
+        model = components.find("model", str(overrides["model.kind"]))
+        if not (inspect.isclass(model) and takes(model, "words")):
+            unread = [*roles.types.pop("text", ()), *roles.types.pop("list", ())]
+            roles.dropped |= dict.fromkeys(unread, "text or a list, which the model does not read")
+            roles.texts = []
     if "optimizer" in replaced:
         del raw["optimizer"]["weight_decay"]
     raw = apply_overrides(raw, {"data.path": data, **overrides})
@@ -114,20 +128,6 @@ def draft_recipe(data: str, label: str, out: Path, overrides: Mapping[str, Any])
 def _wordiest(values: Mapping[str, Values], label: str) -> list[str]:
     names = [name for name in values if name != label]
     return sorted(names, key=lambda name: values[name].mean_words)[-1:]
-
-
-def _mends(summary: TableSummary, options: TableOptions) -> dict[str, Any]:
-    """Keys with which the table must be read again."""
-    if options.skip_last is None and (cell := total_row(summary)):
-        notices.say(f"{cell.place()}: left out this row of totals, with {cell.text!r}.")
-        return {"data.skip_last": 1}
-    is_short = all(len(name) == 2 and name.isalpha() and name.isupper() for name in summary.classes)
-    if options.not_missing is None and "NA" in summary.unlabelled and is_short:
-        notices.say(
-            "The label 'NA' looks like the other labels, so it is a class and not a missing one."
-        )
-        return {"data.not_missing": ["NA"]}
-    return {}
 
 
 def _lists(roles: Roles) -> dict[str, list[str]]:

@@ -94,8 +94,9 @@ def _draft(
     is_frozen = has_pictures and (rows < _FEW or affordable / 3 < _FEWEST_STEPS * _BATCH)
     is_frozen = is_pretrained and bool(overrides.get("params.freeze", is_frozen))
     examples = min(_EPOCHS * rows, affordable / (1 if is_frozen else 3))
-    steps = overrides.get("run.steps", max(math.ceil(examples / _BATCH), _FEWEST_STEPS))
-    steps = steps if is_pretrained or "run.steps" in overrides else max(steps, 10 * _FEWEST_STEPS)
+    fewest = _FEWEST_STEPS if is_pretrained else 10 * _FEWEST_STEPS
+    steps = max(math.ceil(examples / trial.recipe.run.batch_size), fewest)
+    steps = overrides.get("run.steps", steps)
     chosen |= {
         "run.steps": steps,
         "optimizer.learning_rate": 5e-5 if is_pretrained else 3e-3,
@@ -110,7 +111,8 @@ def _draft(
     held = len(trial.data.heldout or ())
     if "eval_path" not in raw["data"] and held > _MOST_HELD:
         chosen["data.holdout"] = round(_MOST_HELD / (rows + held), 4)
-    comments = {"run": f"Drafted by `trainer init`, for {steps * _BATCH / rows:.1f} passes."}
+    passes = steps * trial.recipe.run.batch_size / rows
+    comments = {"run": f"Drafted by `trainer init`, for {passes:.1f} passes."}
     if is_pretrained:
         body = _body(trial)
         chosen["optimizer.groups"] = [{"match": f"^(?!{body}/)", "learning_rate": 3e-3}]

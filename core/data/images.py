@@ -4,6 +4,7 @@ import bisect
 import json
 import os
 import re
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,12 +45,16 @@ _TESTING = re.compile(
 
 
 class _Survey(NamedTuple):
-    """A folder's pictures. `sizes` has up to two, and `levels` covers all of over 8 bits."""
+    """A folder's pictures. `sizes` has up to two, and `levels` covers all of over 8 bits.
+
+    `brightest` is the median of those pictures' highest values.
+    """
 
     names: list[str]
     fingerprint: str
     sizes: list[list[int]]
     levels: list[float] | None
+    brightest: float
     unreadable: list[str]
 
 
@@ -161,7 +166,13 @@ class ImageData:
     def _fit(
         self, surveys: dict[str, _Survey], request: DataRequest, fingerprint: dict[str, str]
     ) -> DataSchema:
-        names, _, sizes, levels, _ = surveys["data.path"]
+        for key, survey in surveys.items():
+            if survey.unreadable:
+                raise InputError(
+                    f"{key}: {listing(survey.unreadable, 20)} cannot be decoded. Mend or remove "
+                    "such pictures."
+                )
+        names, _, sizes, levels, brightest, _ = surveys["data.path"]
         classes = sorted({_class_of(name) for name in names})
         if len(classes) < 2 and request.label:
             raise InputError(f"{self._path} has only one class, {classes[0]!r}.")
@@ -174,12 +185,16 @@ class ImageData:
                 f"data.path: its subfolders, {listing(classes)}, look like splits. "
                 "Name the one to train on, and give another as data.eval_path."
             )
-        if request.inherited and "classes" in request.inherited.encoder:
-            before = request.inherited.encoder["classes"]
-            classes = keep_places(before, classes, "classes", request.inherited)
-        size: Any = self._size or (
-            sizes[0] if len(sizes) == 1 and max(sizes[0]) <= _LARGEST_KEPT else None
-        )
+        inherited = request.inherited
+        before = inherited.encoder if inherited else {}
+        size: Any = self._size
+        if inherited and inherited.spec and _are_images(inherited.spec):
+            numbers = list(map(str, range(len(inherited.spec.class_counts))))
+            if known := before.get("classes", numbers):
+                classes = keep_places(known, classes, "classes", inherited)
+            size = size or inherited.spec.example["x"].shape[:2]
+        if size is None and len(sizes) == 1 and max(sizes[0]) <= _LARGEST_KEPT:
+            size = sizes[0]
         if size is None:
             size = _DEFAULT_SIZE
             notices.say(
@@ -190,15 +205,16 @@ class ImageData:
             "y": jax.ShapeDtypeStruct((), np.int32),
         }
         encoder: dict[str, Any] = {"classes": classes}
-        if self._resizing:
-            encoder["fit"] = list(self._resizing)
+        if resizing := self._resizing or before.get("fit"):
+            encoder["fit"] = list(resizing)
+        # Stray bright pixels are clipped, but pictures that would be all white or black are not.
+        if "levels" in before and (not levels or 1 / 256 < brightest / before["levels"][1] <= 2):
+            levels = before["levels"]
         if levels:
             encoder["levels"] = levels
             notices.say(
                 f"In pictures of over 8 bits, {levels[0]:g} is black and {levels[1]:g} white."
             )
-        if unreadable := {key: each.unreadable for key, each in surveys.items() if each.unreadable}:
-            encoder["unreadable"] = unreadable
         return DataSchema(DataSpec(example, max(len(classes), 2)), fingerprint, encoder)
 
 
@@ -209,6 +225,10 @@ def splits_in(folder: Path) -> tuple[Path, list[Path]]:
     training = [each for each in parents if _TRAINING.fullmatch(each.name)]
     testing = [each for each in parents if _TESTING.fullmatch(each.name) and each not in training]
     return (training[0], testing) if training else (folder, [])
+
+
+def _are_images(spec: DataSpec) -> bool:
+    return "x" in spec.example and spec.example["x"].ndim == 3
 
 
 def _levels(schema: DataSchema) -> pictures.Levels | None:
@@ -258,7 +278,7 @@ def _labelled(folder: str, names: list[str], schema: DataSchema) -> Pictures:
 
 
 def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
-    """A run may go on once pictures that it could not read have been mended or removed."""
+    """A run that stored `unreadable` pictures may go on once those are mended or removed."""
     is_old = schema is not None and schema.version < 3
     excused = schema.encoder.get("unreadable", {}).get(key, []) if schema else None
     present = _listed(folder, follows_loops=is_old)
@@ -284,6 +304,7 @@ def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
             f"{len(names):,} pictures with SHA-256 {digest[:32]}",
             sorted({each.size for each in looks.values()})[:2],
             pictures.covering(levels) if levels else None,
+            statistics.median([high for _, high in levels] or [0]),
             unreadable,
         ]
 
@@ -292,11 +313,5 @@ def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
             raise InputError(f"{folder} changed while it was being read. Try again.")
 
     before = stamps()
-    cache_key = [ascii(present), before, excused or None, is_old]
-    survey = _Survey(names, *cached_json("images", cache_key, look, check))
-    if survey.unreadable:
-        notices.warn(
-            f"{folder}: {listing(survey.unreadable, 3)} cannot be decoded. The run will stop when "
-            "it comes to such a picture, and can go on once that is mended or removed."
-        )
-    return survey
+    cache_key = [ascii(present), before, excused or None, is_old, _Survey._fields]
+    return _Survey(names, *cached_json("images", cache_key, look, check))

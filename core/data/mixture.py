@@ -18,6 +18,7 @@ from trainer.core.protocols.data import (
     DataRequest,
     DataSchema,
     Dataset,
+    DecodesLabels,
     HasText,
     Inherited,
 )
@@ -55,7 +56,10 @@ class Mixture:
 
     @property
     def _lead(self) -> Ingredient:
-        return max(self._sources, key=lambda source: source.family is HasText)
+        return max(
+            self._sources,
+            key=lambda source: (source.family is HasText, isinstance(source.kind, DecodesLabels)),
+        )
 
     def open(self, request: DataRequest) -> Dataset:
         opened, encoder = self._open_sources(request)
@@ -79,26 +83,40 @@ class Mixture:
         )
 
     def _open_sources(self, request: DataRequest) -> tuple[list[Opened], dict[str, Json]]:
-        """Each is encoded as the last of its family was, with any new ids after those."""
+        """Each is encoded as the last of its family was, or else as the lead's family is."""
+        lead = self._lead.family
         shared: dict[type, Inherited] = {}
-        if before := request.inherited:
-            encoder = {key: value for key, value in before.encoder.items() if key != _OWN}
-            shared[self._lead.family] = before._replace(encoder=encoder, position=None)
+        inherited = request.inherited
+        if inherited:
+            encoder = {key: value for key, value in inherited.encoder.items() if key != _OWN}
+            inherited = inherited._replace(encoder=encoder, position=None)
+        datasets = {}
+        for source in sorted(self._sources, key=lambda source: source.family is not lead):
+            earlier = shared.get(source.family) or shared.get(lead) or inherited
+            schema = request.schema and _schema_of(source.name, request.schema)
+            data = source.open(replace(request, schema=schema, inherited=earlier))
+            known = shared[source.family].encoder if source.family in shared else {}
+            encoder = {**known, **data.schema.encoder, "has_no_text": data.text_codec is None}
+            shared[source.family] = Inherited(encoder, True, "mixture", spec=data.schema.spec)
+            datasets[source.name] = data
         opened = []
         for source in self._sources:
-            inherited = shared.get(source.family)
-            schema = request.schema and _schema_of(source.name, request.schema)
-            data = source.open(replace(request, schema=schema, inherited=inherited))
-            encoder = {**(inherited.encoder if inherited else {}), **data.schema.encoder}
-            encoder["has_no_text"] = data.text_codec is None
-            shared[source.family] = Inherited(encoder, True, "mixture")
+            data = datasets[source.name]
+            last = shared[source.family]
+            if not request.schema and _is_narrower(data.schema.spec, last.spec):
+                data = source.open(replace(request, inherited=last))
             seed = request.seed + zlib.crc32(source.name.encode()) if source.shuffle else None
             content = json.dumps(
                 [dict(data.schema.fingerprint), len(data.train or ()), seed], sort_keys=True
             )
             content = f"{source.name} {files.sha256_text(content)[:12]}"
             opened.append(Opened(source.name, source.weight, data, seed, content))
-        return opened, dict(shared[self._lead.family].encoder)
+        return opened, dict(shared[lead].encoder)
+
+
+def _is_narrower(spec: DataSpec, last: DataSpec | None) -> bool:
+    """Whether later sources have added categories that the model takes one-hot."""
+    return last is not None and "ids" not in spec.example and spec.vocabularies != last.vocabularies
 
 
 def _schema(

@@ -224,14 +224,30 @@ def test_a_model_that_does_not_suit_the_table_is_not_drafted(sh):
 
 
 def test_how_a_table_was_read_is_said_again_from_the_cache(sh):
-    write("t.csv", {"a": [f"{n},000" for n in range(1, 204)], "two": TABLE["two"]})
+    write("t.csv", {"a": A, "b": [""] * 203, "two": TABLE["two"]})
     recipe = sh.recipe(data={"kind": "table", "path": "t.csv", "label": "two"})
     first, second = (sh("count-params", recipe).err for _ in range(2))
-    assert "thousands" in first and second == first
+    assert "left out 'b'" in first and second == first
 
 
-def test_an_empty_line_in_a_file_of_one_column_is_counted(sh):
-    write("t.csv", {name: TABLE[name] for name in ("a", "two")})
-    sh("run", sh.recipe(data={"kind": "table", "path": "t.csv", "label": "two"}))
-    Path("new.csv").write_text("a\n1\n\n2\n")
-    assert "passed over 1 row" in sh("predict", "runs/r", "new.csv", "--out", "p.csv").err
+@pytest.mark.parametrize(
+    ("names", "content"),
+    [
+        (["a"], "a\n\n1\n\n2\n"),
+        (["a", "b"], "a,b\n,\n1,0\n,\n\n \n2,0\n"),
+        (["a", "b"], ",a,b\n0,,\n1,1,0\n2,,\n3,2,0\n"),
+        (["a", "b"], ",\n1,0\n,\n2,0\n"),
+        (["a", "b"], '{}\n{"a": 1, "b": 0}\n{"a": null}\n{"a": 2, "b": 0}\n'),
+    ],
+)
+def test_a_row_with_no_values_gets_a_prediction(sh, names, content):
+    write("t.csv", {name: TABLE[name] for name in (*names, "two")})
+    data = {"kind": "table", "path": "t.csv", "label": "two"}
+    data["columns"] = None if "a" in content else [*names, "two"]
+    sh("run", sh.recipe(data=data), "--stop-at", 0)
+    Path("new.csv").write_text(content)
+    sh("predict", "runs/r", "new.csv", "--out", "p.csv", "--keep", "a")
+    written = read("p.csv")
+    assert written["a"] == ["", "1", "", "2"]
+    chances = written["probability_>50K"]
+    assert chances[0] == chances[2] and len(set(chances)) == 3

@@ -60,7 +60,7 @@ def test_a_folder_trains_and_predicts_by_class_name_and_a_broken_file_is_named(s
     whole = Path("pictures/dark/1.PNG").read_bytes()
     Path("pictures/dark/1.PNG").write_bytes(whole[:100])
     assert "has changed" in sh("resume", "runs/r", status=2).err
-    assert "dark/1.PNG cannot be read" in sh("run", "r.toml", "--dir", "cut", status=1).err
+    assert "dark/1.PNG cannot be decoded" in sh("run", "r.toml", "--dir", "none", status=2).err
     Path("pictures/dark/1.PNG").write_text("<html>")
     assert "dark/1.PNG cannot be read" in sh("run", "r.toml", "--dir", "none", status=2).err
     assert not Path("none").exists()

@@ -87,8 +87,6 @@ FORMS = {
     "trailing minus": text(cell=lambda v: f"{-v}-" if isinstance(v, float) and v < 0 else v),
     "bom": text().encode("utf-8-sig"),
     "utf-16": text(separator="\t").encode("utf-16"),
-    "utf-16 without a bom": text().encode("utf-16-le"),
-    "windows-1252": text().encode("cp1252"),
     "crlf": text().replace("\n", "\r\n"),
     "no last line end": text().rstrip(),
     "all quoted": text(quoting=csv.QUOTE_ALL),
@@ -142,6 +140,26 @@ def test_each_form_reads_as_the_clean_file(sh, form, block, monkeypatch):
     assert_as_clean(FORMS[form])
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_another_encoding_is_read_once_it_is_named(sh, encoding):
+    assert_as_clean(text().encode(encoding), encoding=encoding)
+
+
+def test_keys_that_first_appear_late_in_json_lines_are_read(sh, monkeypatch):
+    monkeypatch.setattr("trainer.core.data.table.block.BLOCK_CHARACTERS", 50_000)
+    lines = ['{"a": 1, "kind": "x"}\n'] * 4000 + ['{"kind": "y", "late": 5, "seen": [1, 2]}\n']
+    Path("1.jsonl").write_text("".join(lines))
+    Path("2.jsonl").write_text('{"later": 7, "kind": "y"}\n')
+    request = DataRequest(label="classes", takes_words=True)
+    encoder = encoded(None, request, path="*.jsonl")[0].schema.encoder["encoder"]
+    assert {c["name"]: c["center"] for c in encoder["numeric"]} == {
+        "a": [1],
+        "late": [5],
+        "later": [7],
+    }
+    assert encoder["lists"] == ["seen"]
+
+
 def test_no_header_a_glob_and_the_recipes_missing_list(sh):
     assert_as_clean(text(names=None), columns=NAMES)
     with pytest.raises(InputError, match=r"no header.*data\.columns"):
@@ -171,6 +189,7 @@ def spoilt(row, column, value):
         (text() + "1,2\n", "line 31: 2 cells where there are 5"),
         (text() + '1,2,"open,2024-01-01,a\n', "line 31: a quote opens"),
         ("a;kind\n1.234;x\n2.500;y\n", "line 2.*data.decimal"),
+        ('a,kind\n"1,100",x\n"2,500",y\n', "line 2.*data.decimal"),
         ("a,kind\n01/02/2024,x\n03/04/2024,y\n", "line 2.*data.date_order"),
         ("", "is empty"),
         ("a,kind\n", "no row with a label"),
@@ -281,7 +300,7 @@ WORDS = st.text("ab é,;|\t\"'\n=5", max_size=8).map(str.strip)
         max_size=12,
     ),
     st.sampled_from(",;\t|"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from(".,"),

@@ -32,14 +32,12 @@ class Block:
 
     Attributes:
         place: From a row's position to words such as "data.csv, line 7". It may be slow.
-        blank_rows: How many rows of empty cells were taken out of it.
         numbers: Each row's number in the whole table, once that is known.
     """
 
     columns: Mapping[str, pa.Array]
     length: int
     place: Callable[[int], str]
-    blank_rows: int = 0
     numbers: np.ndarray | None = None
 
     def cell(self, name: str, row: int) -> Cell:
@@ -54,7 +52,7 @@ class Block:
         mask = pa.array(wanted)
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
         numbers = None if self.numbers is None else self.numbers[rows]
-        return Block(columns, len(rows), lambda row: self.place(int(rows[row])), 0, numbers)
+        return Block(columns, len(rows), lambda row: self.place(int(rows[row])), numbers)
 
     def aligned(self, names: Iterable[str]) -> "Block":
         """The block with exactly these columns; one that it lacks is empty."""

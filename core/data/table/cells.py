@@ -51,6 +51,7 @@ class Missing:
         texts += canonical(pa.array(texts, pa.string())).to_pylist()
         values = {word.strip().lower() for word in kept} - {""}
         self._for_classes = pa.array([*(set(_MISSING) - values), *texts])
+        self._for_quantities = pa.array([*_MISSING, *_MISSING_UNLESS_CLASS, *texts])
         self._for_features = pa.array([*({*_MISSING, *_MISSING_UNLESS_CLASS} - values), *texts])
 
     @property
@@ -62,6 +63,10 @@ class Missing:
         """The text with null for each missing value."""
         words = self._for_classes if classes else self._for_features
         return pc.if_else(pc.is_in(pc.ascii_lower(text), words), None, text)
+
+    def blank_quantities(self, text: pa.Array) -> pa.Array:
+        """Among numbers or dates, a word such as NA is missing even if it is `kept`."""
+        return pc.if_else(pc.is_in(pc.ascii_lower(text), self._for_quantities), None, text)
 
 
 def looks_missing(cell: str) -> bool:
@@ -102,6 +107,11 @@ def categories(column: pa.Array, missing: Missing) -> tuple[pa.Array, np.ndarray
     return missing.blank(canonical(values)).fill_null(""), rows
 
 
+def count_filled(column: pa.Array, missing: Missing) -> int:
+    values, rows = categories(column, missing)
+    return int((pc.binary_length(values).to_numpy()[rows] > 0).sum())
+
+
 def numbers(column: pa.Array, decimal: str, missing: Missing) -> tuple[np.ndarray, np.ndarray]:
     """The column's values, NaN where there is none, and which cells are strays.
 
@@ -111,7 +121,7 @@ def numbers(column: pa.Array, decimal: str, missing: Missing) -> tuple[np.ndarra
     if not pa.types.is_string(column.type):
         values = _floats(column.cast(pa.int64()) if pa.types.is_duration(column.type) else column)
     else:
-        text = missing.blank(column)
+        text = missing.blank_quantities(column)
         try:
             plain = text
             if decimal == ",":

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ from trainer.core.data.order import permute
 from trainer.core.data.sources import Subset
 from trainer.core.data.splitting import held_out
 from trainer.core.data.table import labels, portable, survey
-from trainer.core.data.table.doubts import Drift
+from trainer.core.data.table.block import Cell
+from trainer.core.data.table.doubts import total_row
+from trainer.core.data.table.drift import Drift
 from trainer.core.data.table.encoder import Encoder
 from trainer.core.data.table.fitting import fit
 from trainer.core.data.table.options import TableOptions
@@ -78,14 +80,18 @@ class TableData(TableOptions):
             raise RecipeError(f"data.label_type: the task needs {request.label!r}. Remove the key.")
         fingerprint = inputs.fingerprints(request, self.path)
 
+        table = cache(partial(TableFiles, self.path, self.hints()))
+
         def fit_table() -> dict[str, Any]:
-            table = TableFiles(self.path, self.hints())
-            table.describe_skipped()
-            return fit(table, self, request)
+            table().describe_skipped()
+            return fit(table(), self, request)
 
         key = self._key(fingerprint["data.path"])
         check = fingerprint["data.path"].check
-        asked = asdict(replace(request, eval_path=None, shuffle=True, schema=None, seed=0))
+        inherited = request.inherited and request.inherited._replace(spec=None)
+        asked = asdict(
+            replace(request, eval_path=None, shuffle=True, schema=None, seed=0, inherited=inherited)
+        )
         stored = (
             request.schema.encoder
             if request.schema
@@ -93,8 +99,6 @@ class TableData(TableOptions):
         )
         encoder = Encoder.from_json(stored["encoder"])
         schema = DataSchema(encoder.spec, fingerprint, stored)
-
-        table = partial(TableFiles, self.path, self.hints(), is_quiet=True)
 
         def encode() -> Iterator[Arrays]:
             return self._encode(
@@ -139,7 +143,7 @@ class TableData(TableOptions):
             ranks if request.split == "order" else permute(ranks, count, request.split_seed + 1)
         ) >= kept
 
-    def column_places(self, schema: DataSchema) -> dict[str, tuple[str, slice]]:
+    def column_places(self, schema: DataSchema) -> dict[str, tuple[str, slice | np.ndarray]]:
         return Encoder.from_json(schema.encoder["encoder"]).places
 
     def read(self, path: str, schema: DataSchema) -> Source:
@@ -149,9 +153,14 @@ class TableData(TableOptions):
             table = self._files(path, encoder)
             has_weight = encoder.weight in table.names
             wanted = [*encoder.features, self.label, *([str(encoder.weight)] if has_weight else [])]
-            readings, rows = self._survey(table, encoder, wanted)
+            readings, rows, total = self._survey(table, encoder, wanted)
+            if total and self.skip_last != 0:
+                notices.say(f"{total.place()}: left out this row of totals.")
+                rows -= 1
             yield {"rows": np.array([rows])}
-            yield from self._encode(table, encoder, readings)
+            for arrays in self._encode(table, encoder, readings):
+                numbers = arrays.get("train.numbers", np.zeros(0))
+                yield {name: array[numbers < rows] for name, array in arrays.items()}
 
         content = inputs.Fingerprint.of(path)
         arrays = cached_arrays("table", [self._key(content), schema.encoder], encode, content.check)
@@ -164,7 +173,11 @@ class TableData(TableOptions):
     def inputs(self, data: Any, schema: DataSchema) -> Inputs:
         encoder = Encoder.from_json(schema.encoder["encoder"])
         is_path = isinstance(data, str | os.PathLike)
-        table = self._files(os.fspath(data), encoder) if is_path else TableInMemory(data)
+        table: Rows = (
+            self._files(os.fspath(data), encoder, keep_blank=True)
+            if is_path
+            else TableInMemory(data)
+        )
         unseen: Counter[str] = Counter()
         return Inputs(self._unlabelled(table, encoder, unseen), table.names, unseen)
 
@@ -180,9 +193,9 @@ class TableData(TableOptions):
     def preprocessing(self, schema: DataSchema) -> Preprocessing:
         return portable.preprocessing(Encoder.from_json(schema.encoder["encoder"]), self.absent)
 
-    def _files(self, path: str, encoder: Encoder) -> TableFiles:
+    def _files(self, path: str, encoder: Encoder, **hints: Any) -> TableFiles:
         """A file other than the training one, which may be saved in another form."""
-        table = TableFiles(path, self.hints(encoder.features, encoder.columns))
+        table = TableFiles(path, replace(self.hints(encoder.features, encoder.columns), **hints))
         table.describe_skipped()
         return table
 
@@ -190,20 +203,16 @@ class TableData(TableOptions):
         self, table: Rows, encoder: Encoder, unseen: Counter[str]
     ) -> Iterator[tuple[Mapping[str, Any], Arrays]]:
         """Every row's features as the model takes them, with the columns that they came from."""
-        readings, _ = self._survey(table, encoder, encoder.features)
-        drift = Drift(encoder, readings, self.absent)
+        readings, _, _ = self._survey(table, encoder, encoder.features)
+        drift = Drift(encoder, readings, self)
         for block in table.blocks("Predicting"):
-            drift.add(block)
+            bare = labels.mapped(block, self)
+            drift.add(bare)
             yield (
                 block.columns,
-                encoder.present(encoder.encode(block, readings, self.absent, unseen)),
+                encoder.present(encoder.encode(bare, readings, self.absent, unseen)),
             )
-        drift.tell(table)
-        if table.blank_rows:
-            notices.say(
-                f"{table}: passed over {table.blank_rows:,} row(s) with every cell empty. They get "
-                "no prediction."
-            )
+        drift.check(table)
         if unseen:
             counts = listing(f"{count:,} in {name!r}" for name, count in unseen.items())
             notices.say(f"Values that training never saw were taken as unknown: {counts}.")
@@ -213,9 +222,10 @@ class TableData(TableOptions):
 
     def _survey(
         self, table: Rows, encoder: Encoder, names: list[str]
-    ) -> tuple[dict[str, str], int]:
-        """How to read the `names` in another table, and its number of rows."""
-        if lacking := [name for name in names if name not in table.names]:
+    ) -> tuple[dict[str, str], int, Cell | None]:
+        """How to read the `names` in another table, its number of rows, and any row of totals."""
+        present = set(table.names)
+        if lacking := [name for name in names if name not in present]:
             more = f" It also lacks {listing(map(repr, lacking[1:]))}." if lacking[1:] else ""
             raise InputError(f"{no_column(table, lacking[0])} The model needs that column.{more}")
         forced = self.decimal, self.date_order
@@ -225,13 +235,18 @@ class TableData(TableOptions):
             if name in encoder.readings
         ]
         rows = 0
+        block = None
         for block in table.blocks("Surveying"):
             rows += block.length
             block = labels.mapped(block, self)
             for column in surveys:
                 column.add(block, self.absent)
         before = {name: r for name, r in encoder.readings.items() if r in encoder.proven}
-        return survey.settle(surveys, table.separator, before), rows
+        return (
+            survey.settle(surveys, table.separator, before),
+            rows,
+            total_row(block, surveys, rows),
+        )
 
     def _encode(
         self,

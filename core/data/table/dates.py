@@ -37,7 +37,7 @@ def moments(column: pa.Array, order: str, missing: Missing) -> tuple[np.ndarray,
     `order` is "dmy" or "mdy" for dates such as 01/02/2024, or "clock" for times with no date.
     """
     texts, rows = distinct(column)
-    texts = pc.ascii_lower(missing.blank(texts))
+    texts = pc.ascii_lower(missing.blank_quantities(texts))
     present = texts.is_valid().to_numpy(zero_copy_only=False)
     seconds = np.full(len(texts), np.nan)
     for pattern in _PATTERNS[order]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -70,12 +69,15 @@ def _parse(piece: str, path: Path, dialect: Dialect, line: int) -> Block:
     except pa.ArrowInvalid:
         columns = _by_lines(piece, path, dialect, line)[0]
     named = {name: column for name, column in zip(dialect.names, columns, strict=True) if name}
-    block = make_block(named, len(columns[0]), place)
+    return make_block(named, len(columns[0]), place)
+
+
+def without_blank_rows(block: Block) -> Block:
     filled = np.zeros(block.length, bool)
     for column in block.columns.values():
         if not filled.all():
             filled |= pc.binary_length(column).to_numpy() > 0
-    return replace(block.keep(filled), blank_rows=int((~filled).sum()))
+    return block.keep(filled)
 
 
 def _by_arrow(piece: str, dialect: Dialect) -> list[pa.Array]:
@@ -100,7 +102,7 @@ def _by_lines(
     rows = []
     lines = []
     for before, _, cells in records(piece, dialect.separator):
-        if not cells and width > 1:
+        if width > 1 and len(cells) <= 1 and all(map(is_blank, cells)):
             continue
         if all(map(is_blank, cells)):
             cells = [""] * width

@@ -28,6 +28,7 @@ class Hints:
         expected: Names that a header would hold, such as the label's.
         label: The one of `columns` that a file to predict on may leave out.
         footer: The rows to leave out at the end of each file.
+        keep_blank: Whether a row of empty cells counts, as it does in a file to predict on.
     """
 
     separator: str | None = None
@@ -36,6 +37,7 @@ class Hints:
     expected: Collection[str] = ()
     label: str | None = None
     footer: int = 0
+    keep_blank: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,10 @@ def records(text: str, separator: str) -> Iterator[tuple[int, int, list[str]]]:
 def sniff(sample: str, path: Path, hints: Hints) -> Dialect:
     """The dialect of a file that starts with `sample`."""
     if "\0" in sample[:4096]:
-        raise InputError(f"{path} is not text. Tables are CSV, TSV, JSON Lines, Parquet or .xlsx.")
+        raise InputError(
+            f"{path} is not text. Tables are CSV, TSV, JSON Lines, Parquet or .xlsx. If it is text "
+            "in another encoding than UTF-8, name that with data.encoding."
+        )
     guesses = [_Guess(sample, separator, hints) for separator in hints.separator or _SEPARATORS]
     guesses = [guess for guess in guesses if guess.rows]
     if not guesses:
@@ -88,9 +93,8 @@ def sniff(sample: str, path: Path, hints: Hints) -> Dialect:
             f"names. The separator was taken to be {best.separator!r}; data.separator sets it."
         )
     names = names or [f"column_{position + 1}" for position in range(best.width)]
-    return Dialect(
-        best.separator, names + [""] * (len(first) - len(names)), before, False, best.start
-    )
+    names += [""] * (len(first) - len(names))
+    return Dialect(best.separator, names, before if best.start else 0, False, best.start)
 
 
 class _Guess:

@@ -1,35 +1,32 @@
-"""What a table may not mean as it is read. Each doubt is a message that names the remedy."""
+"""What a training table may not mean as it is read. Each is refused until a key settles it."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from trainer.config.errors import listing
 from trainer.core.data.table import cells
 from trainer.core.data.table.block import Block, Cell
-from trainer.core.data.table.encoder import Encoder
+from trainer.core.data.table.options import AmbiguousError, TableOptions
 from trainer.core.data.table.summary import TableSummary
-from trainer.core.host import notices
+from trainer.core.data.table.survey import ColumnSurvey
 
 _SUMMARY = re.compile(
     r"(grand |sub-? ?)?(totals?|sum|summe|gesamt|totale|totaal|mean|average)\W*", re.I
 )
-_WITH_UNIT = re.compile(r"[+-]?\d[\d.,]* ?([^\W\d_]|°)[^\d]{0,11}")
+_WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*\s?((?:[^\W\d_]|°)[^\d]{0,11})")
+MOST_NUMBERED_CLASSES = 20
 
 
-def total_row(summary: TableSummary) -> Cell | None:
-    """The last row, if its words or its numbers say that it sums up the others."""
-    block = summary.last_block
-    if block is None or summary.rows < 4:
+def total_row(block: Block | None, surveys: Iterable[ColumnSurvey], rows: int) -> Cell | None:
+    """The last row of a table's last `block`, if its words or numbers say that it sums the rest."""
+    if block is None or rows < 4:
         return None
-    last = [block.cell(name, block.length - 1) for name in block.columns]
-    for name, cell in zip(block.columns, last, strict=True):
-        if _SUMMARY.fullmatch(cell.text) and block.columns[name].to_pylist().count(cell.text) == 1:
+    for name, column in block.columns.items():
+        cell = block.cell(name, block.length - 1)
+        if _SUMMARY.fullmatch(cell.text) and column.to_pylist().count(cell.text) == 1:
             return cell
-    numbers = {name: s.best for name, s in summary.surveys.items() if s.type == "number"}
+    numbers = {survey.name: survey.best for survey in surveys if survey.type == "number"}
     sums = [
         name
         for name, n in numbers.items()
@@ -38,91 +35,88 @@ def total_row(summary: TableSummary) -> Cell | None:
     return block.cell(sums[0], block.length - 1) if 2 * len(sums) > len(numbers) else None
 
 
-def about_training(summary: TableSummary, encoder: Encoder, table: object) -> Iterator[str]:
-    if cell := total_row(summary):
-        yield (
-            f"{cell.place()}: with {cell.text!r}, this looks like a row of totals, and it is being "
-            "trained on. To leave it out, set data.skip_last = 1."
+def check_last_row(summary: TableSummary, options: TableOptions) -> None:
+    cell = total_row(summary.last_block, summary.surveys.values(), summary.rows)
+    if cell and options.skip_last != 0:
+        count = (options.skip_last or 0) + 1
+        raise AmbiguousError(
+            f"{cell.place()}: with {cell.text!r}, this looks like a row of totals.",
+            f"Set data.skip_last = {count} to leave it out, or 0 to train on every row.",
+            {"skip_last": count},
+            "Left it out.",
         )
-    classes = encoder.label.classes
-    for word, count in summary.unlabelled.items() if classes else ():
-        yield (
-            f"{table}: the label {word!r}, in {count:,} row(s), is read as missing. If it is a "
-            f'class, set data.not_missing = ["{word}"].'
+
+
+def check_classes(classes: list[str], summary: TableSummary, options: TableOptions) -> None:
+    """`classes` may include those of the run that this one starts from."""
+    are_words = not all(map(cells.looks_numeric, classes))
+    for word, count in summary.unlabelled.items() if are_words else ():
+        are_codes = all(len(name) == len(word) and name.isupper() for name in [*classes, word])
+        key = "not_missing" if are_codes else "missing"
+        raise AmbiguousError(
+            f"The label {word!r}, in {count:,} row(s), could be a class or a missing label.",
+            f'Set data.not_missing = ["{word}"] for a class, or data.missing = ["{word}"].',
+            {key: [*(getattr(options, key) or ()), word]},
+            f"Listed it in data.{key}.",
         )
+    if options.label in options.categorical:
+        return
     spellings: dict[str, list[str]] = {}
-    for name in classes:
+    for name in sorted(classes, key=lambda name: -summary.classes[name]):
         spellings.setdefault(" ".join(name.casefold().split()), []).append(name)
-    if alike := [names for names in spellings.values() if names[1:]]:
-        yield (
-            f"{table}: the labels {listing(map(repr, alike[0]))} differ only in case or spacing, "
-            "and are separate classes. To join them, set data.label_map = "
-            f'{{ "{alike[0][1]}" = "{alike[0][0]}" }}.'
+    if joined := {other: usual for usual, *others in spellings.values() for other in others}:
+        other, usual = next(iter(joined.items()))
+        keys: dict[str, Any] = {"label_map": options.label_map | joined}
+        choice = "Joined such labels with data.label_map."
+        if len(usual) == 1 or joined.items() <= options.label_map.items():
+            keys = {"categorical": [*options.categorical, options.label]}
+            choice = "Kept them apart with data.categorical."
+        raise AmbiguousError(
+            f"The labels {usual!r} and {other!r} differ only in case or spacing.",
+            f'To join them, set data.label_map = {{ "{other}" = "{usual}" }}. To keep them apart, '
+            f"add {options.label!r} to data.categorical.",
+            keys,
+            choice,
         )
-    columns = {column.name: column.vocabulary for column in encoder.categorical}
-    for name, values in ({encoder.label.name: classes} | columns).items():
-        if example := with_unit(values):
-            yield (
-                f"{table}: {name!r} holds numbers with a unit, such as {example!r}, so each is a "
-                "category of its own. If they are quantities, take the unit out of the cells."
+
+
+def check_categories(columns: Mapping[str, Collection[str]], options: TableOptions) -> None:
+    """Refuse those of these columns, given with their values, that may not hold categories."""
+    declared = set(options.categorical)
+    for name, values in columns.items():
+        if name in declared:
+            continue
+        ends = {value[0] + value[-1] for value in values if value}
+        if ends == {"{}"} and name != options.label:
+            raise AmbiguousError(
+                f"{name!r} holds JSON objects.",
+                "Give their fields columns of their own, or add it to data.drop, or to "
+                "data.categorical, where each whole object is a category.",
+                {"drop": [*options.drop, name]},
+                "Left it out. To use their fields, give them columns of their own.",
             )
+        if not (units := units_of(values)):
+            continue
+        unit, example = next(iter(units.items()))
+        keys: dict[str, Any] = {"units": {**(options.units or {}), name: unit}}
+        choice = "Read them as numbers."
+        is_few = len(values) <= MOST_NUMBERED_CLASSES
+        if len(units) > 1 or (name == options.label and is_few) or keys["units"] == options.units:
+            key = "categorical" if name == options.label or is_few else "drop"
+            keys = {key: [*getattr(options, key), name]}
+            choice = f"Listed it in data.{key}."
+        raise AmbiguousError(
+            f"{name!r} holds numbers with a unit ({listing(units, 3)}), such as {example!r}.",
+            f'To read them as numbers of one unit, set data.units = {{ "{name}" = "{unit}" }}. If '
+            "they are categories, add the column to data.categorical.",
+            keys,
+            choice,
+        )
 
 
-def with_unit(values: Collection[str]) -> str | None:
-    found = [value for value in values if _WITH_UNIT.fullmatch(value)]
-    units = {re.sub(r"^[+-]?[\d.,]+ ?", "", value) for value in found}
-    return (
-        found[0]
-        if len(found) >= max(3, 0.8 * len(values)) and 3 * len(units) <= len(found)
-        else None
-    )
-
-
-class Drift:
-    """Whether the rows to predict are like those that were trained on."""
-
-    def __init__(self, encoder: Encoder, readings: dict[str, str], missing: cells.Missing) -> None:
-        self._encoder = encoder
-        self._readings = readings
-        self._missing = missing
-        self._rows = 0
-        self._filled: Counter[str] = Counter()
-        self._outside: Counter[str] = Counter()
-        self._far: dict[str, Any] = {}
-
-    def add(self, block: Block) -> None:
-        self._rows += block.length
-        for name in (*(c.name for c in self._encoder.categorical), *self._encoder.texts):
-            values, rows = cells.categories(block.columns[name], self._missing)
-            self._filled[name] += int((np.array(values.to_pylist(), object) != "")[rows].sum())
-        for column in self._encoder.numeric:
-            values = column.read(block, self._readings[column.name], self._missing)
-            self._filled[column.name] += int((~np.isnan(values[:, 0])).sum())
-            if values.shape[1] == 1 and column.gain[0]:  # New dates are rightly later.
-                low, high = column.usual
-                beyond = np.fmax(low - values[:, 0], values[:, 0] - high)
-                self._outside[column.name] += int((beyond > 0).sum())
-                if (is_far := beyond > 3 * (high - low)).any():
-                    self._far.setdefault(column.name, values[is_far, 0][0])
-
-    def tell(self, table: object) -> None:
-        gappy = {c.name for c in self._encoder.numeric if c.flagged}
-        gappy |= {c.name for c in self._encoder.categorical if "" in c.vocabulary}
-        empty = [
-            n
-            for n in self._encoder.features
-            if not self._filled[n] and (n not in gappy or self._rows > 20)
-        ]
-        if empty and self._rows:
-            notices.warn(
-                f"{table}: {listing(map(repr, empty))} has no value in any row, unlike in training."
-            )
-        for column in self._encoder.numeric:
-            name = column.name
-            low, high = column.usual
-            if name in self._far or self._outside[name] > max(0.75 * self._filled[name], 4):
-                such = f", such as {self._far[name]:g}," if name in self._far else ""
-                notices.warn(
-                    f"{table}: {self._outside[name]:,} value(s) of {name!r}{such} lie outside the "
-                    f"{low:.4g} to {high:.4g} of training. Is it in the same unit?"
-                )
+def units_of(values: Collection[str]) -> dict[str, str]:
+    """Each unit with an example, if the values are mostly numbers with one of a few units."""
+    found = [match for value in values if (match := _WITH_UNIT.fullmatch(value))]
+    units = {match[1]: match[0] for match in found}
+    is_usual = len(found) >= max(3, 0.8 * len(values)) and 3 * len(units) <= len(found)
+    return units if is_usual else {}

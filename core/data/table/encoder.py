@@ -126,6 +126,7 @@ class Encoder:
         texts: The columns that become `words`: those of free text, and the `lists`.
         earlier_sizes: Those of the categorical columns before each time that they grew.
         tokenizer: That of a pretrained model. All the `texts` then become one row of its tokens.
+        complete: The columns that had a value in every training row.
     """
 
     numeric: list[Numeric]
@@ -141,26 +142,43 @@ class Encoder:
     lists: list[str] = field(default_factory=list)
     earlier_sizes: list[list[int]] = field(default_factory=list)
     tokenizer: dict[str, Any] | None = None
+    complete: list[str] = field(default_factory=list)
 
     @property
     def features(self) -> list[str]:
         return [*(c.name for c in self.numeric), *(c.name for c in self.categorical), *self.texts]
 
     @property
-    def places(self) -> dict[str, tuple[str, slice]]:
+    def places(self) -> dict[str, tuple[str, slice | np.ndarray]]:
         """Where each column is in an example: an array, and a part of its first axis."""
+        if self.tokenizer:
+            return {" and ".join(self.texts): ("words", slice(0, 2))}
         widths = [(c.name, "x", c.width) for c in self.numeric]
         widths += [
             (c.name, "x", c.size) if self.one_hot else (c.name, "ids", 1) for c in self.categorical
         ]
-        if self.tokenizer:
-            return {" and ".join(self.texts): ("words", slice(0, 2))}
-        places = {}
+        places: dict[str, tuple[str, slice | np.ndarray]] = {}
         ends = Counter[str]()
         for name, array, width in [*widths, *((name, "words", 1) for name in self.texts)]:
             places[name] = array, slice(ends[array], ends[array] + width)
             ends[array] += width
+        if self.one_hot and self.earlier_sizes:
+            numbers = sum(column.width for column in self.numeric)
+            moved = np.append(np.arange(numbers), numbers + self.one_hot_places)
+            places |= {c.name: ("x", moved[places[c.name][1]]) for c in self.categorical}
         return places
+
+    @cached_property
+    def one_hot_places(self) -> np.ndarray:
+        """For each column's ids in turn, their places among the one-hot entries of `x`.
+
+        Ids that were added later come after all the earlier ones, so that no entry ever moves.
+        """
+        ages = [
+            np.searchsorted([sizes[n] for sizes in self.earlier_sizes], range(column.size), "right")
+            for n, column in enumerate(self.categorical)
+        ]
+        return np.argsort(np.argsort(np.concatenate(ages), kind="stable"))
 
     @property
     def spec(self) -> DataSpec:
@@ -249,5 +267,5 @@ class Encoder:
         ids = arrays.pop("ids")
         starts = np.cumsum([0, *(column.size for column in self.categorical)])
         hot = np.zeros((*ids.shape[:-1], starts[-1]), np.float32)
-        np.put_along_axis(hot, ids + starts[:-1], 1, axis=-1)
+        np.put_along_axis(hot, self.one_hot_places[ids + starts[:-1]], 1, axis=-1)
         return arrays | {"x": np.concatenate([x, hot], axis=-1)}

@@ -62,9 +62,11 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     summary = TableSummary(table, options, request.label, request.split_seed)
     for block in table.blocks("Surveying"):
         summary.add(block)
+    doubts.check_last_row(summary, options)
     label, sizes = summary.label()
     if request.inherited:
         label, sizes = carry_classes(label, sizes, request.inherited)
+    doubts.check_classes(label.classes, summary, options)
     surveys = [s for s in summary.surveys.values() if s.name != label.name or not label.classes]
     readings = survey.settle(surveys, table.separator, {})
     plan = plan_split(request, sizes, summary.buckets)
@@ -74,11 +76,9 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     rows = max(_SAMPLED_CELLS // max(len(readings), 1), 2000)
     stride = -(-summary.rows // rows) if options.scaling == "robust" else None
     moments = {name: Moments(stride) for name in summary.features if name in readings}
-    words: dict[str, set[str]] = {
-        name: set()
-        for name in summary.features
-        if name not in {*readings, *empty, *options.hashed, *lists}
-    }
+    others = {*readings, *empty, *options.hashed, *lists}
+    words: dict[str, set[str]] = {name: set() for name in summary.features if name not in others}
+    filled = dict.fromkeys([*options.hashed, *lists, *(options.text or ())], 0)
     label_moments = Moments()
     blocks = labelled_blocks(
         table, "Fitting", options, label, readings.get(label.name), plan, request.split_seed
@@ -95,6 +95,8 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
         for name, column in moments.items():
             column.unit = column.unit or unit_of(block, name)  # type: ignore[assignment]
             column.add(raw_features(block, name, readings[name], options.absent, column.unit))
+        for name in filled:
+            filled[name] += cells.count_filled(block.columns[name], options.absent)
         for name, vocabulary in words.items():
             vocabulary.update(cells.categories(block.columns[name], options.absent)[0].to_pylist())
             if len(vocabulary) > MAX_VOCABULARY:
@@ -103,6 +105,7 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
                     f'a vocabulary. Hash it with hashed = {{ "{name}" = 4000000 }}, or drop it.'
                 )
 
+    doubts.check_categories({label.name: label.classes, **words}, options)
     if not label_moments.count and options.weight:
         raise RecipeError("data.weight: every row to train on has a weight of 0.")
     if not label_moments.count:
@@ -128,14 +131,18 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
         texts=[*(options.text or ()), *lists],
         lists=lists,
         class_counts=sizes if label.classes else [],
+        complete=[
+            *(name for name, column in moments.items() if not column.lacking),
+            *(name for name, vocabulary in words.items() if "" not in vocabulary),
+            *(name for name, count in filled.items() if count == label_moments.count),
+        ],
     )
     if options.tokenizer:
         encoder.tokenizer = _read_tokenizer(options.tokenizer, options, summary)
-    if request.inherited:
-        encoder = carry_encoder(encoder, request.inherited, request.scale_label)
+    if request.inherited and "encoder" in request.inherited.encoder:
+        before = Encoder.from_json(request.inherited.encoder["encoder"])
+        encoder = carry_encoder(encoder, before, options.scaling, request.scale_label)
     _check_usable(encoder, table)
-    for doubt in doubts.about_training(summary, encoder, table):
-        notices.warn(doubt)
     return {"encoder": encoder.to_json(), "split": plan, "unlabelled": summary.rows - sum(sizes)}
 
 
@@ -158,11 +165,11 @@ def _pooled(summary: TableSummary, request: DataRequest) -> list[str]:
         name for name in summary.features if summary.lists.get(name) and name not in categories
     ]
     if lists and not request.takes_words:
-        notices.warn(
-            f"Each whole list in {listing(map(repr, lists))} is read as one category. To pool "
-            "their items, give the model's __call__ a `words` argument, as the built-in ones have."
+        raise RecipeError(
+            f"model.kind: {listing(map(repr, lists))} holds lists. To pool their items, give the "
+            "model's __call__ a `words` argument, as the built-in ones have. Otherwise add the "
+            "column to data.drop, or to data.categorical, where each whole list is a category."
         )
-        return []
     if lists:
         notices.say(f"{listing(map(repr, lists))}: each list's last {LENGTH} items are pooled.")
     return lists

@@ -1,6 +1,6 @@
 """A table's label: classes by name, or a value with its scale."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,11 @@ from trainer.core.data.table.options import TableOptions
 
 
 def mapped(block: Block, options: TableOptions) -> Block:
-    """The block with `label_map` applied to its label."""
+    """The block with `units` taken off its numbers, and `label_map` applied to its label."""
+    for name, unit in (options.units or {}).items():
+        if name in block.columns and pa.types.is_string(block.columns[name].type):
+            bare = pc.replace_substring_regex(block.columns[name], rf"(\d)\s*\Q{unit}\E$", r"\1")
+            block = replace(block, columns={**block.columns, name: bare})
     if not options.label_map or options.label not in block.columns:
         return block
     text = block.columns[options.label].cast(pa.string())

@@ -1,16 +1,30 @@
 """The keys of `table` data."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from trainer.config.errors import InputError
 from trainer.config.schema import BelowOne, Count, Natural
 from trainer.core.data.inputs import known_encoding
 from trainer.core.data.table.cells import Missing
 from trainer.core.data.table.dialect import Hints
+
+
+class AmbiguousError(InputError):
+    """A table that can be meant in two ways. `init` writes the likelier one's `keys`.
+
+    Attributes:
+        choice: What those keys do, in words.
+    """
+
+    def __init__(self, doubt: str, remedy: str, keys: Mapping[str, object], choice: str) -> None:
+        super().__init__(f"{doubt} {remedy}")
+        self.keys = {f"data.{key}": value for key, value in keys.items()}
+        self.choice = f"{doubt} {choice}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,8 @@ class TableOptions:
     skip_last: Natural | None = None
     tokenizer: str | None = None
     context: Count | None = None
+    units: dict[str, str] | None = None
+    extrapolate: bool | None = None
 
     @cached_property
     def absent(self) -> Missing:

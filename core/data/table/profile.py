@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow.compute as pc
 
-from trainer.core.data.table import cells
+from trainer.core.data.table import cells, labels
 from trainer.core.data.table.block import Block
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows
@@ -55,6 +55,7 @@ def profile(table: Rows, options: TableOptions) -> tuple[TableSummary, dict[str,
         summary.add(block)
         if sampled * len(values) < _SAMPLED_CELLS:
             sampled += block.length
+            block = labels.mapped(block, options)
             for name, column in values.items():
                 column.add(block, name, options.absent)
     return summary, values, sampled

@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -18,7 +17,7 @@ import pyarrow.parquet
 from trainer.config.errors import InputError, listing
 from trainer.core.data import inputs
 from trainer.core.data.table.block import Block, check_width, clean_name, from_values, make_block
-from trainer.core.data.table.delimited import read_delimited, read_lines
+from trainer.core.data.table.delimited import read_delimited, read_lines, without_blank_rows
 from trainer.core.data.table.dialect import Dialect, Hints, sniff
 from trainer.core.data.table.sheets import sheet_text
 from trainer.core.host import notices
@@ -32,28 +31,30 @@ class Rows(Protocol):
     names: list[str]
     separator: str | None
     has_header: bool
-    blank_rows: int
 
     def blocks(self, verb: str) -> Iterator[Block]: ...
 
 
 class TableFiles:
-    """One file, or those of a glob, which must have the same columns in any order."""
+    """One file, or those of a glob, which must have the same columns in any order.
 
-    def __init__(self, pattern: str, hints: Hints, is_quiet: bool = False) -> None:
+    The columns of JSON Lines are all the keys that any line has.
+    """
+
+    def __init__(self, pattern: str, hints: Hints) -> None:
         self._pattern = pattern
         self._hints = hints
-        self._is_quiet = is_quiet
         self._forms: dict[Path, Dialect | str] = {}
         self._sheets: set[Path] = set()
-        self._opened: Counter[Path] = Counter()
         self.paths = inputs.expand(pattern)
         self.separator: str | None = None
         self.has_header = True
-        self.blank_rows = 0
         self.names = self._examine(self.paths[0])
         for path in self.paths[1:]:
-            if odd := set(self._examine(path)) ^ set(self.names):
+            names = self._examine(path)
+            if self._forms[path] == "json":
+                self.names = list(dict.fromkeys([*self.names, *names]))
+            elif odd := set(names) ^ set(self.names):
                 raise InputError(
                     f"{path} and {self.paths[0]} do not have the same columns: only one of them "
                     f"has {listing(sorted(odd))}."
@@ -65,12 +66,10 @@ class TableFiles:
     def blocks(self, verb: str) -> Iterator[Block]:
         total = sum(path.stat().st_size for path in self.paths)
         before = 0
-        self.blank_rows = 0
         with notices.progress(f"{verb} {Path(self._pattern).name}", total) as done:
             for path in self.paths:
                 for block, position in _without_last(self._read(path), self._hints.footer):
                     done(before + position)
-                    self.blank_rows += block.blank_rows
                     if block.length:
                         yield block.aligned(self.names)
                 before += path.stat().st_size
@@ -98,7 +97,9 @@ class TableFiles:
                 raise InputError(f"{path} is one JSON array. Write one object a line (JSON Lines).")
             if sample.lstrip().startswith("{"):
                 self._forms[path] = "json"
-                names = list(_parse_json(sample, path, 1).columns)
+                names = list(
+                    dict.fromkeys(n for block, _ in self._read(path) for n in block.columns)
+                )
             else:
                 dialect = self._forms[path] = sniff(
                     sample,
@@ -116,10 +117,7 @@ class TableFiles:
             return nullcontext(
                 (io.StringIO(sheet_text(path, tuple(inputs.stamp(path.stat())))), io.BytesIO())
             )
-        self._opened[path] += 1  # The first time is for a sample, and the second for all of it.
-        return inputs.open_text(
-            path, self._hints.encoding, quietly=self._opened[path] != 2 or self._is_quiet
-        )
+        return inputs.open_text(path, self._hints.encoding)
 
     def _read(self, path: Path) -> Iterator[tuple[Block, float]]:
         """Each block of a file, and how many of the file's bytes have been read."""
@@ -128,11 +126,12 @@ class TableFiles:
             yield from _read_parquet(path)
             return
         with self._open(path) as (text, raw):
-            blocks = (
-                read_delimited(text, path, form)
-                if isinstance(form, Dialect)
-                else _read_json(text, path)
-            )
+            if not isinstance(form, Dialect):
+                blocks = _read_json(text, path)
+            elif self._hints.keep_blank:
+                blocks = read_delimited(text, path, form)
+            else:
+                blocks = map(without_blank_rows, read_delimited(text, path, form))
             for block in blocks:
                 yield block, raw.tell()
 
@@ -142,7 +141,6 @@ class TableInMemory:
 
     separator: str | None = None
     has_header = True
-    blank_rows = 0
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, pa.Table):
@@ -192,6 +190,7 @@ def _without_last(read: Iterator[tuple[Block, float]], count: int) -> Iterator[t
 
 def _from_records(records: Any) -> dict[str, pa.Array]:
     names = dict.fromkeys(name for record in records for name in record)
+    check_width(len(names), "The table")
     return {name: from_values(record.get(name) for record in records) for name in names}
 
 

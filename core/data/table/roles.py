@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from trainer.core.data.table import cells, survey
-from trainer.core.data.table.doubts import with_unit
+from trainer.core.data.table.doubts import MOST_NUMBERED_CLASSES
 from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.profile import Values
 from trainer.core.data.table.summary import TableSummary, is_slip
@@ -16,7 +16,6 @@ _NAMES_AN_ID = re.compile(
     r"(?:^|[\W_])(?i:id|uuid|key|index|zip|zipcode|postcode|sku)$|[a-z]I[dD]$|^Unnamed: "
 )
 _HASH_FROM = 100_000
-_MOST_NUMBERED_CLASSES = 20
 
 
 @dataclass
@@ -134,8 +133,6 @@ def _useless(name: str, kind: str, seen: Values, complete: bool) -> str | None:
         return "the same in every row"
     if seen.counts.total() < 20:
         return None
-    if kind == "category" and (example := with_unit(seen.counts)) and seen.unique_share > 0.9:
-        return f"numbers with a unit, such as {example!r}; take the unit out of the cells to use it"
     numbers = seen.integers if kind == "number" else None
     counts_rows = (
         numbers and seen.unique_share == 1 and max(numbers) - min(numbers) < 1.2 * len(numbers)
@@ -159,13 +156,13 @@ def choose_task(summary: TableSummary, seen: Values, options: TableOptions, role
         is_class |= sorted(seen.integers or ()) == [*range(1, len(summary.classes) + 1)] and len(
             summary.classes
         ) not in (5, 10)
-        is_class &= len(summary.classes) <= _MOST_NUMBERED_CLASSES
+        is_class &= len(summary.classes) <= MOST_NUMBERED_CLASSES
         is_class |= (
             bool(column.best.strays)
             and not is_slip(column.best)
-            and len(summary.classes) <= _MOST_NUMBERED_CLASSES
+            and len(summary.classes) <= MOST_NUMBERED_CLASSES
         )
-        if seen.integers and 2 < len(summary.classes) <= _MOST_NUMBERED_CLASSES:
+        if seen.integers and 2 < len(summary.classes) <= MOST_NUMBERED_CLASSES:
             other = "regression" if is_class else "classification"
             roles.notes.append(
                 f"The label has {len(summary.classes)} whole-number values. If you want {other}, "

@@ -79,11 +79,12 @@ class TableSummary:
         if self._label_type != "values" and len(self.classes) <= MAX_CLASSES:
             texts, keys, rows = labels.class_names(block, options)
             counts = np.bincount(rows, minlength=len(keys)).tolist()
+            said = {"nan", *(str(marker).lower() for marker in options.missing)}
             for text, key, count in zip(texts.to_pylist(), keys.to_pylist(), counts, strict=True):
                 if key is not None:
                     self.classes[key] += count
                     self._spellings.setdefault(key, text)
-                elif text.isalpha() and text.lower() != "nan" and text not in options.missing:
+                elif text.isalpha() and text.lower() not in said:
                     self.unlabelled[text] += count
         if self._label_type == "classes":
             self._check_class_count()
@@ -101,7 +102,8 @@ class TableSummary:
             ):
                 raise RecipeError(
                     f"data.label: {name!r} does not hold numbers. To predict its values as "
-                    'classes, use task.kind = "classification".'
+                    'classes, use task.kind = "classification". If they are numbers with a unit, '
+                    "name that in data.units."
                 )
             if column.best.stray:
                 raise survey.stray_error(column)
@@ -155,10 +157,12 @@ def check_names(table: Rows, options: TableOptions) -> None:
         "hashed": options.hashed,
         "drop": options.drop,
         "text": options.text or (),
+        "units": options.units or (),
     }
+    present = set(table.names)
     for key, names in named.items():
         for name in names:
-            if name is not None and name not in table.names:
+            if name is not None and name not in present:
                 problems.add(f"data.{key}", no_column(table, name))
     problems.raise_any()
 

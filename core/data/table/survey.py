@@ -8,7 +8,7 @@ import numpy as np
 from trainer.config.errors import InputError
 from trainer.core.data.table import cells, dates
 from trainer.core.data.table.block import Block, Cell
-from trainer.core.host import notices
+from trainer.core.data.table.options import AmbiguousError
 
 # A reading is a decimal mark, an order of day and month, or "clock" for a time of day.
 TYPES = {".": "number", ",": "number", "dmy": "date", "mdy": "date", "clock": "time"}
@@ -166,13 +166,11 @@ def _break_tie(survey: ColumnSurvey, separator: str | None) -> str:
             f"{place}: {text!r} in the column {survey.name!r} could be day first or month first. "
             'Say which with data.date_order = "dmy" or "mdy".'
         )
-    if separator == ",":
-        notices.say(
-            f"{place}: reading the comma in {text!r} as a thousands separator. If it is a decimal "
-            'mark, set data.decimal = ",".'
-        )
-        return "."
-    raise InputError(
+    doubt = (
         f"{place}: the mark in {text!r} (column {survey.name!r}) could be a decimal mark or a "
-        'thousands separator. Name the decimal mark with data.decimal = "." or ",".'
+        "thousands separator."
     )
+    remedy = 'Name the decimal mark with data.decimal = "." or ",".'
+    if separator == ",":
+        raise AmbiguousError(doubt, remedy, {"decimal": "."}, "Took it for the latter.")
+    raise InputError(f"{doubt} {remedy}")

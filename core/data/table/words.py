@@ -25,7 +25,8 @@ def holds_lists(column: pa.Array, missing: cells.Missing) -> bool | None:
     """Whether each cell is a list of ids or words, as JSON or Python spell one. None if empty."""
     if not pa.types.is_string(column.type):
         return None if column.null_count == len(column) else False
-    texts = [text for text in cells.categories(column[:_SAMPLE], missing)[0].to_pylist() if text]
+    filled = missing.blank(column).drop_null()[:_SAMPLE]
+    texts = filled.unique().to_pylist()
     if not texts:
         return None
     if not all(text.startswith("[") and text.endswith("]") for text in texts):
