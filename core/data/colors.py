@@ -23,20 +23,23 @@ def color_jitter(
 ) -> Batch:
     """The first three are scaled by 1 plus or minus up to so much, and the hue is turned.
 
-    Pictures are bytes, or values from 0 to 1.
+    Pictures are bytes, or values from 0 to 1. One that goes beyond those keeps to its own range.
     """
     images = batch.get("x")
     if images is None or images.ndim < 3 or images.shape[3:] not in ((), (1,), (3,)):
         raise RecipeError("augment: color_jitter needs pictures with 1 or 3 channels as 'x'.")
-    white = 255 if images.dtype == jnp.uint8 else 1
-    x = images.reshape(*images.shape[:3], -1) / white
+    x = images.reshape(*images.shape[:3], -1)
+    is_bytes = images.dtype == jnp.uint8
+    black = 0 if is_bytes else x.min(axis=(1, 2, 3), keepdims=True, initial=0)
+    white = 255 if is_bytes else x.max(axis=(1, 2, 3), keepdims=True, initial=1)
+    x = (x - black) / (white - black)
     draws = jax.random.uniform(key, (4, len(x), 1, 1, 1), minval=-1)
     x = _away_from(0, x, brightness * draws[0])
     x = _away_from(_grey(x).mean(axis=(1, 2), keepdims=True), x, contrast * draws[1])
     if x.shape[3] == 3:
         x = _turned(_away_from(_grey(x), x, saturation * draws[2]), hue * draws[3])
-    x = white * x.reshape(images.shape)
-    return batch | {"x": x.round().astype(jnp.uint8) if white > 1 else x}
+    x = (black + (white - black) * x).reshape(images.shape)
+    return batch | {"x": x.round().astype(jnp.uint8) if is_bytes else x}
 
 
 def _away_from(neutral: jax.Array | float, x: jax.Array, change: jax.Array) -> jax.Array:

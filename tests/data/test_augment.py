@@ -1,6 +1,7 @@
 """Augmentations keep labels with what they label."""
 
 import colorsys
+import itertools
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import trainer
 from trainer import DataSpec, InputError
+from trainer.core.assembly.components import BUILT_IN
 from trainer.core.data import augment
 from trainer.core.data.augment import crop, flip, mixup
 from trainer.core.data.colors import color_jitter
@@ -44,6 +46,91 @@ def test_mixup_blends_classes_and_not_their_numbers_nor_masked_rows_nor_tokens()
     assert_allclose(applied(mixup, rows, spec=DataSpec({}, 3), alpha=2)["x"][1::2], 1, rtol=1e-6)
     with pytest.raises(InputError, match="tokens"):
         applied(mixup, {"x": MASKS[0], "y": MASKS[1]}, spec=DataSpec({}, 3))
+
+
+KINDS = [crop, flip, mixup, augment.cutmix, augment.resized_crop, color_jitter]
+
+
+def chained(changes, batch, spec):
+    def apply(batch):
+        for number, change in enumerate(changes):
+            arguments = {"spec": spec} if "spec" in change.__annotations__ else {}
+            arguments |= {"padding": 2} if change is crop else {}
+            batch = change(batch, jax.random.key(number), **arguments)
+        return batch
+
+    return jax.device_get(jax.jit(apply)(batch))
+
+
+def spec_of(batch, classes):
+    example = {name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in batch.items()}
+    return DataSpec(example, classes, class_counts=[1] * classes)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_mixup_with_cutmix_gives_each_class_its_share_of_the_image(order):
+    """Each class lights its own channel."""
+    y = np.arange(30) % 3
+    batch = {"x": np.tile(np.eye(3, dtype="f")[y, None, None], (1, 6, 6, 1)), "y": y}
+    mixed = chained([mixup, augment.cutmix][::order], batch, spec_of(batch, 3))
+    assert_allclose(mixed["y"], mixed["x"].mean(axis=(1, 2)), atol=1e-6)
+    assert (mixed["y"].min(axis=1) > 0).any()
+
+
+def pairs():
+    """Those with the two that mix are the quick tests."""
+    for pair in itertools.product(KINDS, repeat=2):
+        is_quick = crop in pair and {mixup, augment.cutmix} & {*pair}
+        name = "-".join(change.__name__ for change in pair)
+        yield pytest.param(pair, id=name, marks=[] if is_quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("pair", list(pairs()))
+def test_every_pair_keeps_the_labels_of_pixels_with_them(pair):
+    assert {kind.__name__ for kind in KINDS} == set(BUILT_IN["augment"])
+    y = np.random.default_rng(0).integers(3, size=(40, 2, 2), dtype=np.int32)
+    y = y.repeat(8, 1).repeat(8, 2)
+    batch = {"x": np.eye(3, dtype="f")[y], "y": y}
+    changed = chained(pair, batch, spec_of(batch, 3))
+    shares = changed["y"] if changed["y"].ndim == 4 else np.eye(3)[changed["y"]]
+    weight = changed.get("weight", np.ones(y.shape))
+    assert_allclose(shares.sum(axis=-1)[weight > 0], 1, atol=1e-5)
+    if color_jitter in pair or augment.resized_crop in pair:  # These blur the image alone.
+        agrees = shares.argmax(axis=-1) == changed["x"].argmax(axis=-1)
+        assert np.average(agrees, weights=weight) > 0.95
+    else:
+        assert_allclose(shares * weight[..., None], changed["x"], atol=1e-5)
+    if pair[0] is crop and pair[1] is mixup:
+        assert (shares.max(axis=-1) < 0.99).any(axis=(1, 2)).mean() > 0.3
+
+
+@pytest.mark.parametrize("change", [flip, crop, augment.cutmix, augment.resized_crop])
+def test_a_smaller_mask_moves_with_its_image(change):
+    y = np.random.default_rng(0).integers(1, 3, (40, 2, 2), np.int32).repeat(8, 1).repeat(8, 2)
+    batch = {"x": y.repeat(2, 1).repeat(2, 2).astype("f"), "y": y, "mask": y}
+    changed = chained([change], batch, spec_of(batch, 3))
+    assert_array_equal(changed["y"], changed["mask"])
+    assert np.mean(changed["y"] != y) > 0.06
+    assert np.mean(changed["y"] != changed["x"][:, ::2, ::2].round()) < (
+        0.04 if change is not flip else 1e-9
+    )
+    with pytest.raises(InputError, match="cannot move 'y'"):
+        chained([change], batch | {"y": y[:, :3]}, spec_of(batch, 3))
+
+
+def test_mixup_blends_other_numbers_and_weights_and_refuses_ids():
+    y = np.arange(30) % 3
+    batch = {"x": np.eye(3, dtype="f")[y], "y": y, "weight": np.float32([1, 2, 5])[y]}
+    mixed = applied(mixup, batch | {"more": 2 * batch["x"]}, spec=spec_of(batch, 3), alpha=2)
+    assert_allclose(mixed["more"], 2 * mixed["x"], atol=1e-6)
+    assert_allclose(mixed["y"] * mixed["weight"][:, None], mixed["x"] * [1, 2, 5], atol=1e-5)
+    with pytest.raises(InputError, match="'ids'"):
+        applied(mixup, batch | {"ids": y[:, None]}, spec=spec_of(batch, 3))
+
+
+def test_colour_jitter_keeps_images_that_go_beyond_0_to_1():
+    x = np.random.default_rng(0).normal(size=(2, 3, 3, 3)).astype("f")
+    assert_allclose(color_jitter({"x": jax.device_put(x)}, KEY, 0, 0, 0)["x"], x, atol=1e-5)
 
 
 def test_cutmix_gives_each_label_its_share_of_the_pixels():
