@@ -141,7 +141,7 @@ def _misfits(data: Dataset, inherited: Inherited) -> Iterator[Misfit]:
     elif "classes" in before and "classes" in now:
         yield from _image_misfits(before, now)
     elif not (data.text_codec or {"label", "has_no_text", "classes"} & now.keys()):
-        for key in [key for key in now if before.get(key, now[key]) != now[key]]:
+        for key in [key for key in now if key in before and not _agree(before[key], now[key])]:
             why = f"data.kind fitted its {key!r} anew, and not from request.inherited"
             yield from (Misfit(why, name) for name in ("x", "y"))
     if inherited.spec:
@@ -183,7 +183,7 @@ def _columns(table: Json, key: str) -> dict[str, Json]:
         return {name: [name in table.get("lists", ())] for name in table.get(key, ())}
     if key == "categorical":
         return {c["name"]: [c["buckets"], table["one_hot"], *c["vocabulary"]] for c in table[key]}
-    return {c["name"]: [c["center"], c["gain"], c["flagged"]] for c in table[key]}
+    return {c["name"]: [len(c["center"]), c["center"], c["gain"], c["flagged"]] for c in table[key]}
 
 
 def _tokenizer_of(table: Json) -> Json:
@@ -213,9 +213,13 @@ def _array_misfits(before: DataSpec, now: DataSpec, is_table: bool) -> Iterator[
         yield Misfit("its categories had other ids", "ids")
 
 
-def _agree(before: list[Json], now: list[Json]) -> bool:
-    """Whether the lists are the same as far as both go."""
-    return all(old == new for old, new in zip(before, now, strict=False))
+def _agree(before: Json, now: Json) -> bool:
+    """Whether they are the same but for entries that one has beyond the other's."""
+    if isinstance(before, list) and isinstance(now, list | tuple):
+        return all(map(_agree, before, now))
+    if isinstance(before, dict) and isinstance(now, dict):
+        return all(_agree(before[key], now[key]) for key in before.keys() & now.keys())
+    return before == now
 
 
 def _has_classes(spec: DataSpec, request: DataRequest) -> bool:

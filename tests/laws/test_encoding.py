@@ -195,6 +195,7 @@ def odds(run, file):
     return predicted["probability_dog"] / predicted["probability_emu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["mlp", "OnlyX"])
 def test_a_warm_start_learns_new_categories_and_keeps_the_old(sh, model):
     keys = {"model": sh.model(model) if model == "OnlyX" else {}, "run": {"steps": 60}}
@@ -205,8 +206,10 @@ def test_a_warm_start_learns_new_categories_and_keeps_the_old(sh, model):
     assert_allclose(odds("runs/r", "a.csv"), odds("first", "a.csv"), rtol=1e-5)
     assert sh.json("resume", "runs/r")["metrics"]["eval/accuracy"] == 1
     sh("report", "runs/r", "--out", "r.html")
+    sh("export", "runs/r", "--format", "onnx", "--out", "m.onnx")  # It is compared with the run.
 
 
+@pytest.mark.slow
 def test_one_hot_categories_keep_their_places_in_a_mixture_and_its_fork(sh):
     first, second, _ = tables()
     parts = [first | {"name": "a"}, second | {"name": "b"}]
@@ -217,6 +220,33 @@ def test_one_hot_categories_keep_their_places_in_a_mixture_and_its_fork(sh):
     for file in ("a.csv", "b.csv"):
         assert_allclose(odds("fork", file), odds("runs/r", file), rtol=1e-5)
     assert trainer.load("fork").model.dense.kernel.shape == (1 + 5 + 5, 3)
+
+
+@pytest.mark.slow
+def test_a_teacher_keeps_its_rows_and_gets_zeros_for_new_categories(sh):
+    first, second, _ = tables()
+    sh("run", sh.recipe(data=first), "--dir", "first", "--stop-at", 0)
+    sh.recipe(data=second, targets={"teacher": {"kind": "frozen", "path": "first"}})
+    rows = first_weights(build(read_recipe(Path("r.toml")), None))["teacher"]
+    old = sh.weights("first")["categories/small/embedding"]
+    assert_array_equal(rows["categories/small/embedding"], np.pad(old, [(0, 2), (0, 0)]))
+
+
+@pytest.mark.slow
+def test_weights_that_new_ids_or_classes_would_move_are_refused(sh):
+    Path("own.py").write_text(
+        "from flax import nnx\nclass Net(nnx.Module):\n"
+        "    def __init__(self, spec, rngs):\n"
+        "        self.dense = nnx.Linear(2 * spec.example['x'].size, spec.outputs, rngs=rngs)\n"
+        "    def __call__(self, x):\n"
+        "        return self.dense(x[:, None].repeat(2, 1).reshape(len(x), -1))\n"
+    )
+    first, second, _ = tables()
+    for model in ("own.py:Net", "deepfm"):  # That has one score for two classes.
+        keys = {"model": {"kind": model, "hidden": None}}
+        sh("run", sh.recipe(data=first, **keys), "--dir", model[:3], "--stop-at", 0)
+        sh.recipe(data=second, warm_start={"path": model[:3]}, **keys)
+        assert "other rows" in sh("run", "r.toml", status=2).err
 
 
 def test_a_mixture_has_one_scale_for_its_labels(sh):
@@ -254,7 +284,9 @@ def test_a_partial_warm_start_must_leave_out_just_the_weights_that_meet_other_co
     start(job, ["output"])
 
 
-@pytest.mark.parametrize(("model", "status"), [("mlp", 2), ("resnet", 0)])
+@pytest.mark.parametrize(
+    ("model", "status"), [("mlp", 2), pytest.param("resnet", 0, marks=pytest.mark.slow)]
+)
 def test_another_image_size_is_refused_only_where_weights_depend_on_it(sh, model, status):
     first, _, _ = images()
     keys = {"data": first, "model": {"kind": model, "hidden": None}}
@@ -266,6 +298,7 @@ def test_another_image_size_is_refused_only_where_weights_depend_on_it(sh, model
         assert not expected or f"data.{key.partition('=')[0]}" in err
 
 
+@pytest.mark.slow
 def test_a_tables_tokenizers_are_compared_by_their_tokens(sh, monkeypatch):
     def read_tokenizer(source, context):
         definition = json.loads(Characters(Path(source).name).definition)

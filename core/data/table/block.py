@@ -87,6 +87,11 @@ def clean_name(name: object) -> str:
     return unicodedata.normalize("NFC", " ".join(str(name).replace("\ufeff", "").split()))
 
 
+def block_scale(columns: int) -> int:
+    """How many times larger a wide table's blocks are, since each column of each has a cost."""
+    return max(columns // 500, 1)
+
+
 def check_width(count: int, where: object) -> None:
     if count > MAX_COLUMNS:
         raise InputError(

@@ -18,9 +18,9 @@ from trainer.core.data.table.dialect import Dialect, is_blank, records
 _LONGEST_LINE = 16 * MAX_CELL
 
 
-def read_lines(text: TextIO, path: Path) -> str:
+def read_lines(text: TextIO, path: Path, columns: int = 1) -> str:
     """About a block's worth of whole lines."""
-    piece = text.read(blocks.BLOCK_CHARACTERS)
+    piece = text.read(blocks.BLOCK_CHARACTERS * blocks.block_scale(columns))
     rest = text.readline(_LONGEST_LINE)
     if len(rest) == _LONGEST_LINE:
         raise InputError(f"{path} has a line over the limit of 64 MiB. Is it a table?")
@@ -37,7 +37,7 @@ def read_delimited(text: TextIO, path: Path, dialect: Dialect) -> Iterator[Block
         rf'(?:(?:(?<![^{separator}\n]) *+"(?:[^"]++|"")*+"|(?! *+")[^{separator}\n])'
         rf"[^{separator}\n]*+|[{separator}\n]++)*+"
     )
-    while piece := read_lines(text, path):
+    while piece := read_lines(text, path, len(dialect.names)):
         end = 0
         while '"' in piece and (end := _match_end(closed, piece, end)) < len(piece):
             more = read_lines(text, path)

@@ -16,6 +16,8 @@ _SUMMARY = re.compile(
 )
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*\s?((?:[^\W\d_]|°)[^\d]{0,11})")
 MOST_NUMBERED_CLASSES = 20
+_FEW_VALUES = 100
+_MOST_UNITS = 5
 
 
 def total_row(block: Block | None, surveys: Iterable[ColumnSurvey], rows: int) -> Cell | None:
@@ -100,9 +102,9 @@ def check_categories(columns: Mapping[str, Collection[str]], options: TableOptio
         unit, example = next(iter(units.items()))
         keys: dict[str, Any] = {"units": {**(options.units or {}), name: unit}}
         choice = "Read them as numbers."
-        is_few = len(values) <= MOST_NUMBERED_CLASSES
-        if len(units) > 1 or (name == options.label and is_few) or keys["units"] == options.units:
-            key = "categorical" if name == options.label or is_few else "drop"
+        are_classes = name == options.label and len(values) <= MOST_NUMBERED_CLASSES
+        if len(units) > 1 or are_classes or keys["units"] == options.units:
+            key = "categorical" if name == options.label or len(values) <= _FEW_VALUES else "drop"
             keys = {key: [*getattr(options, key), name]}
             choice = f"Listed it in data.{key}."
         raise AmbiguousError(
@@ -118,5 +120,7 @@ def units_of(values: Collection[str]) -> dict[str, str]:
     """Each unit with an example, if the values are mostly numbers with one of a few units."""
     found = [match for value in values if (match := _WITH_UNIT.fullmatch(value))]
     units = {match[1]: match[0] for match in found}
-    is_usual = len(found) >= max(3, 0.8 * len(values)) and 3 * len(units) <= len(found)
+    is_usual = len(found) >= max(3, 0.8 * len(values)) and len(units) <= min(
+        len(found) / 3, _MOST_UNITS
+    )
     return units if is_usual else {}

@@ -17,7 +17,7 @@ def mapped(block: Block, options: TableOptions) -> Block:
     """The block with `units` taken off its numbers, and `label_map` applied to its label."""
     for name, unit in (options.units or {}).items():
         if name in block.columns and pa.types.is_string(block.columns[name].type):
-            bare = pc.replace_substring_regex(block.columns[name], rf"(\d)\s*\Q{unit}\E$", r"\1")
+            bare = pc.replace_substring_regex(block.columns[name], rf"(\d)\pZ*\Q{unit}\E$", r"\1")
             block = replace(block, columns={**block.columns, name: bare})
     if not options.label_map or options.label not in block.columns:
         return block

@@ -16,7 +16,14 @@ import pyarrow.parquet
 
 from trainer.config.errors import InputError, listing
 from trainer.core.data import inputs
-from trainer.core.data.table.block import Block, check_width, clean_name, from_values, make_block
+from trainer.core.data.table.block import (
+    Block,
+    block_scale,
+    check_width,
+    clean_name,
+    from_values,
+    make_block,
+)
 from trainer.core.data.table.delimited import read_delimited, read_lines, without_blank_rows
 from trainer.core.data.table.dialect import Dialect, Hints, sniff
 from trainer.core.data.table.sheets import sheet_text
@@ -203,9 +210,10 @@ def _open_parquet(path: Path) -> Any:
 
 def _read_parquet(path: Path) -> Iterator[tuple[Block, float]]:
     file = _open_parquet(path)
+    width = len(file.schema_arrow)
     start = 0
     try:
-        for batch in file.iter_batches(max(_PARQUET_CELLS // len(file.schema_arrow), 1)):
+        for batch in file.iter_batches(_PARQUET_CELLS * block_scale(width) // width):
             columns = dict(zip(map(clean_name, batch.schema.names), batch.columns, strict=True))
             block = make_block(columns, len(batch), partial(_row_place, path, start))
             start += len(batch)
@@ -220,8 +228,11 @@ def _row_place(path: Path, start: int, row: int) -> str:
 
 def _read_json(text: TextIO, path: Path) -> Iterator[Block]:
     line = 1
-    while piece := read_lines(text, path):
-        yield _parse_json(piece, path, line)
+    width = 1
+    while piece := read_lines(text, path, width):
+        block = _parse_json(piece, path, line)
+        yield block
+        width = len(block.columns)
         line += piece.count("\n")
 
 
