@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -19,9 +18,9 @@ from trainer.core.data.table.dialect import Dialect, is_blank, records
 _LONGEST_LINE = 16 * MAX_CELL
 
 
-def read_lines(text: TextIO, path: Path) -> str:
+def read_lines(text: TextIO, path: Path, columns: int = 1) -> str:
     """About a block's worth of whole lines."""
-    piece = text.read(blocks.BLOCK_CHARACTERS)
+    piece = text.read(blocks.BLOCK_CHARACTERS * blocks.block_scale(columns))
     rest = text.readline(_LONGEST_LINE)
     if len(rest) == _LONGEST_LINE:
         raise InputError(f"{path} has a line over the limit of 64 MiB. Is it a table?")
@@ -38,7 +37,7 @@ def read_delimited(text: TextIO, path: Path, dialect: Dialect) -> Iterator[Block
         rf'(?:(?:(?<![^{separator}\n]) *+"(?:[^"]++|"")*+"|(?! *+")[^{separator}\n])'
         rf"[^{separator}\n]*+|[{separator}\n]++)*+"
     )
-    while piece := read_lines(text, path):
+    while piece := read_lines(text, path, len(dialect.names)):
         end = 0
         while '"' in piece and (end := _match_end(closed, piece, end)) < len(piece):
             more = read_lines(text, path)
@@ -70,12 +69,15 @@ def _parse(piece: str, path: Path, dialect: Dialect, line: int) -> Block:
     except pa.ArrowInvalid:
         columns = _by_lines(piece, path, dialect, line)[0]
     named = {name: column for name, column in zip(dialect.names, columns, strict=True) if name}
-    block = make_block(named, len(columns[0]), place)
+    return make_block(named, len(columns[0]), place)
+
+
+def without_blank_rows(block: Block) -> Block:
     filled = np.zeros(block.length, bool)
     for column in block.columns.values():
         if not filled.all():
             filled |= pc.binary_length(column).to_numpy() > 0
-    return replace(block.keep(filled), blank_rows=int((~filled).sum()))
+    return block.keep(filled)
 
 
 def _by_arrow(piece: str, dialect: Dialect) -> list[pa.Array]:
@@ -100,7 +102,7 @@ def _by_lines(
     rows = []
     lines = []
     for before, _, cells in records(piece, dialect.separator):
-        if not cells and width > 1:
+        if width > 1 and len(cells) <= 1 and all(map(is_blank, cells)):
             continue
         if all(map(is_blank, cells)):
             cells = [""] * width

@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -17,8 +16,15 @@ import pyarrow.parquet
 
 from trainer.config.errors import InputError, listing
 from trainer.core.data import inputs
-from trainer.core.data.table.block import Block, check_width, clean_name, from_values, make_block
-from trainer.core.data.table.delimited import read_delimited, read_lines
+from trainer.core.data.table.block import (
+    Block,
+    block_scale,
+    check_width,
+    clean_name,
+    from_values,
+    make_block,
+)
+from trainer.core.data.table.delimited import read_delimited, read_lines, without_blank_rows
 from trainer.core.data.table.dialect import Dialect, Hints, sniff
 from trainer.core.data.table.sheets import sheet_text
 from trainer.core.host import notices
@@ -32,28 +38,30 @@ class Rows(Protocol):
     names: list[str]
     separator: str | None
     has_header: bool
-    blank_rows: int
 
     def blocks(self, verb: str) -> Iterator[Block]: ...
 
 
 class TableFiles:
-    """One file, or those of a glob, which must have the same columns in any order."""
+    """One file, or those of a glob, which must have the same columns in any order.
 
-    def __init__(self, pattern: str, hints: Hints, is_quiet: bool = False) -> None:
+    The columns of JSON Lines are all the keys that any line has.
+    """
+
+    def __init__(self, pattern: str, hints: Hints) -> None:
         self._pattern = pattern
         self._hints = hints
-        self._is_quiet = is_quiet
         self._forms: dict[Path, Dialect | str] = {}
         self._sheets: set[Path] = set()
-        self._opened: Counter[Path] = Counter()
         self.paths = inputs.expand(pattern)
         self.separator: str | None = None
         self.has_header = True
-        self.blank_rows = 0
         self.names = self._examine(self.paths[0])
         for path in self.paths[1:]:
-            if odd := set(self._examine(path)) ^ set(self.names):
+            names = self._examine(path)
+            if self._forms[path] == "json":
+                self.names = list(dict.fromkeys([*self.names, *names]))
+            elif odd := set(names) ^ set(self.names):
                 raise InputError(
                     f"{path} and {self.paths[0]} do not have the same columns: only one of them "
                     f"has {listing(sorted(odd))}."
@@ -65,12 +73,10 @@ class TableFiles:
     def blocks(self, verb: str) -> Iterator[Block]:
         total = sum(path.stat().st_size for path in self.paths)
         before = 0
-        self.blank_rows = 0
         with notices.progress(f"{verb} {Path(self._pattern).name}", total) as done:
             for path in self.paths:
                 for block, position in _without_last(self._read(path), self._hints.footer):
                     done(before + position)
-                    self.blank_rows += block.blank_rows
                     if block.length:
                         yield block.aligned(self.names)
                 before += path.stat().st_size
@@ -98,7 +104,9 @@ class TableFiles:
                 raise InputError(f"{path} is one JSON array. Write one object a line (JSON Lines).")
             if sample.lstrip().startswith("{"):
                 self._forms[path] = "json"
-                names = list(_parse_json(sample, path, 1).columns)
+                names = list(
+                    dict.fromkeys(n for block, _ in self._read(path) for n in block.columns)
+                )
             else:
                 dialect = self._forms[path] = sniff(
                     sample,
@@ -125,11 +133,12 @@ class TableFiles:
             yield from _read_parquet(path)
             return
         with self._open(path) as (text, raw):
-            blocks = (
-                read_delimited(text, path, form)
-                if isinstance(form, Dialect)
-                else _read_json(text, path)
-            )
+            if not isinstance(form, Dialect):
+                blocks = _read_json(text, path)
+            elif self._hints.keep_blank:
+                blocks = read_delimited(text, path, form)
+            else:
+                blocks = map(without_blank_rows, read_delimited(text, path, form))
             for block in blocks:
                 yield block, raw.tell()
 
@@ -139,7 +148,6 @@ class TableInMemory:
 
     separator: str | None = None
     has_header = True
-    blank_rows = 0
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, pa.Table):
@@ -189,6 +197,7 @@ def _without_last(read: Iterator[tuple[Block, float]], count: int) -> Iterator[t
 
 def _from_records(records: Any) -> dict[str, pa.Array]:
     names = dict.fromkeys(name for record in records for name in record)
+    check_width(len(names), "The table")
     return {name: from_values(record.get(name) for record in records) for name in names}
 
 
@@ -201,9 +210,10 @@ def _open_parquet(path: Path) -> Any:
 
 def _read_parquet(path: Path) -> Iterator[tuple[Block, float]]:
     file = _open_parquet(path)
+    width = len(file.schema_arrow)
     start = 0
     try:
-        for batch in file.iter_batches(max(_PARQUET_CELLS // len(file.schema_arrow), 1)):
+        for batch in file.iter_batches(_PARQUET_CELLS * block_scale(width) // width):
             columns = dict(zip(map(clean_name, batch.schema.names), batch.columns, strict=True))
             block = make_block(columns, len(batch), partial(_row_place, path, start))
             start += len(batch)
@@ -218,8 +228,11 @@ def _row_place(path: Path, start: int, row: int) -> str:
 
 def _read_json(text: TextIO, path: Path) -> Iterator[Block]:
     line = 1
-    while piece := read_lines(text, path):
-        yield _parse_json(piece, path, line)
+    width = 1
+    while piece := read_lines(text, path, width):
+        block = _parse_json(piece, path, line)
+        yield block
+        width = len(block.columns)
         line += piece.count("\n")
 
 
