@@ -56,6 +56,8 @@ def _show_heldout(scores: Result) -> None:
     )
     names = [name for name in ["accuracy", "auc", "rmse", "r2"] if name in scores] or ["loss"]
     text.pairs((name, number(scores.get(name)) + text.beside(scores, name)) for name in names)
+    if twins := scores.get("twins"):
+        text.say(f"{twins:.1%} of those rows have a twin among the training rows.")
 
 
 def show_outcome(result: Result) -> None:

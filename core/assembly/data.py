@@ -15,6 +15,7 @@ from trainer.config.validation import dotted, unknown_key, wrong_value
 from trainer.core.assembly import components, plugins
 from trainer.core.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.data.balance import balanced
+from trainer.core.data.inheriting import inherit
 from trainer.core.data.mixture import Ingredient, Mixture
 from trainer.core.data.plugin import PluginData
 from trainer.core.data.unseen import keep_unseen, without_trained
@@ -80,7 +81,7 @@ def open_as(table: schema.Data, bound: Bound, request: DataRequest) -> Dataset:
     if bound.factory is Mixture:
         return build_data(bound).open(request)
     request = replace(request, **table.model_dump(include=_RUNNERS, exclude_none=True))
-    data = keep_unseen(build_data(bound).open(request), request)
+    data = keep_unseen(inherit(build_data(bound).open(request), request), request)
     is_balanced = _is_ours(bound.factory, "balance") and table.arguments.get("balance")
     return balanced(data) if is_balanced else data
 

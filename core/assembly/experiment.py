@@ -13,14 +13,18 @@ from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError
 from trainer.core.assembly import components, optimizers
 from trainer.core.assembly.arguments import Bound
+from trainer.core.assembly.encoding import check_inherited
 from trainer.core.assembly.objectives import build_objectives
 from trainer.core.assembly.resolve import Resolved, open_data, own_name, resolve_components, settle
 from trainer.core.assembly.settings import Settings, settings_of
 from trainer.core.assembly.targets import build_targets, build_teachers
+from trainer.core.data.hashing import hashes_of
 from trainer.core.data.inputs import content_of
+from trainer.core.data.sources import origins_of
 from trainer.core.devices import machine
 from trainer.core.devices.rules import find_splits
 from trainer.core.devices.sharding import Layout
+from trainer.core.host import files
 from trainer.core.learner.curves import Curve
 from trainer.core.learner.forward import ModelAndTask
 from trainer.core.learner.guard import Guard
@@ -31,7 +35,7 @@ from trainer.core.native import library
 from trainer.core.parameters.lora import left_alone
 from trainer.core.parameters.names import select
 from trainer.core.parameters.network import Network
-from trainer.core.protocols.data import DataSchema, Dataset, Inherited
+from trainer.core.protocols.data import DataSchema, Dataset, Inherited, Source
 from trainer.core.protocols.lineage import Lineage
 from trainer.core.protocols.model import HasShardingRules
 from trainer.core.protocols.spec import DataSpec, batch_of
@@ -145,6 +149,7 @@ class Experiment:
             "seen": self.past.seen,
             "trained_since": dict(self.past.trained_since),
             "tokens_per_step": self.tokens_per_step,
+            "held_out": _places_of(self.data.heldout),
             "eval_sets": {name: content_of(path) for name, path in paths.items()},
         }
 
@@ -164,6 +169,17 @@ def assemble(
     recipe, steps = settle(recipe, data, task, past.seen)
     model_and_task, layout = build_model_and_task(resolved, data.schema.spec, task, layout)
     network = model_and_task.network
+    if past.inherited and past.inherited.by != "teacher":
+        loaded = {p.name for p in network.parameters}
+        if recipe.warm_start and not past.inherited.whole:
+            loaded = select(
+                network.parameters, recipe.warm_start.include or [""], "warm_start.include"
+            )
+            loaded -= select(network.parameters, recipe.warm_start.exclude, "warm_start.exclude")
+        build = partial(
+            components.build_network, resolved.model, lora=recipe.lora, hardware=layout.hardware
+        )
+        check_inherited(data, past.inherited, network, build, loaded)
 
     problems = Problems()
     initial_format = past.initial_format
@@ -261,6 +277,15 @@ def build_model_and_task(
     return ModelAndTask(
         network, task, teachers, resolved.data is not None, layout.hardware, augment
     ), layout
+
+
+def _places_of(source: Source | None) -> str | None:
+    """A hash of where in the user's data some of these examples stand, and of their number."""
+    if not source:
+        return None
+    sample = np.linspace(0, len(source) - 1, min(len(source), 64)).astype(int)
+    places = [origin.position for each in origins_of(source, sample) for origin in each]
+    return files.sha256_text(str([len(hashes_of(source).values), places]))[:12]
 
 
 def _check_batch(run: schema.Run, devices: int) -> None:

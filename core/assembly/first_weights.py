@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.places import user_path
 from trainer.core.assembly import components
 from trainer.core.assembly.carrying import say_groups, sort_arrays
+from trainer.core.assembly.encoding import check_inherited
 from trainer.core.assembly.experiment import Experiment, assemble
 from trainer.core.assembly.resolve import resolve
 from trainer.core.data.declared import read_tokenizer
@@ -101,14 +104,18 @@ def inherited_encoder(recipe: schema.Recipe) -> Inherited | None:
     settings = recipe.warm_start
     if not (settings and is_run(settings.path)):
         teachers = list(_teacher_runs(recipe).values())
-        return Inherited(teachers[0].data_schema.encoder, whole=False) if teachers else None
+        return _taught_by(teachers[0]) if teachers else None
     if settings.encoder is False:
         return None
     try:
-        encoder = StoredRun.open(settings.path).data_schema.encoder
+        before = StoredRun.open(settings.path).data_schema
     except InputError as error:
         raise RecipeError(f"warm_start.path: {error}") from None
-    return Inherited(encoder, whole=not (settings.include or settings.exclude))
+    return Inherited(before.encoder, not (settings.include or settings.exclude), spec=before.spec)
+
+
+def _taught_by(run: StoredRun) -> Inherited:
+    return Inherited(run.data_schema.encoder, True, "teacher", spec=run.data_schema.spec)
 
 
 def _teacher_runs(recipe: schema.Recipe) -> dict[str, StoredRun]:
@@ -152,6 +159,7 @@ def _wished_targets(recipe: schema.Recipe) -> dict[str, Any]:
 
 def teachers_weights(experiment: Experiment, known: Collection[str] = ()) -> dict[str, HostWeights]:
     found = {}
+    runs = _teacher_runs(experiment.recipe)
     for name, settings in experiment.recipe.targets.items():
         if settings.path and name not in known:
             target = experiment.learner.targets[name]
@@ -162,6 +170,8 @@ def teachers_weights(experiment: Experiment, known: Collection[str] = ()) -> dic
                 for p in (target.network or experiment.network).parameters
                 if p.name in target.names
             ]
+            if name in runs:
+                offered = _for_this_data(experiment, name, runs[name], offered)
             if unlike := [
                 p.name for p in wanted if getattr(offered.get(p.name), "shape", None) != p.shape
             ]:
@@ -173,12 +183,28 @@ def teachers_weights(experiment: Experiment, known: Collection[str] = ()) -> dic
             found[name] = {p.name: offered[p.name].astype(p.dtype, copy=False) for p in wanted}
         elif settings.model and name not in known:
             found[name] = _pretrained_teacher(experiment, name, settings.model)
-    for name, run in _teacher_runs(experiment.recipe).items():
-        if _inputs(run.data_schema.encoder) != _inputs(experiment.data.schema.encoder):
-            notices.warn(
-                f"targets.{name}: its run encoded the data in another way than this one does."
-            )
     return found
+
+
+def _for_this_data(
+    experiment: Experiment, name: str, run: StoredRun, weights: HostWeights
+) -> HostWeights:
+    """A teacher's weights, checked to read this run's data, with zeros for any new categories."""
+    table = experiment.recipe.targets[name].model
+    network = experiment.learner.targets[name].network or experiment.network
+    model = components.read_model(table, f"targets.{name}.model") if table else experiment.model
+    before = run.data_schema.spec
+    spec = replace(experiment.data.schema.spec, outputs=before.outputs)
+    data = replace(experiment.data, schema=replace(experiment.data.schema, spec=spec))
+    build = partial(components.build_network, model, hardware=experiment.layout.hardware)
+    shapes = {p.name: p.shape for p in network.parameters}
+    check_inherited(data, _taught_by(run), network, build, shapes)
+    if before.vocabularies == spec.vocabularies:
+        return weights
+    stored = {name: array.shape for name, array in weights.items()}
+    grown = sort_arrays(stored, shapes, {name: name for name in shapes}).grown
+    added = {name: [(0, n) for n in np.subtract(shapes[name], stored[name])] for name in grown}
+    return weights | {name: np.pad(np.asarray(weights[name]), added[name]) for name in grown}
 
 
 def _pretrained_teacher(experiment: Experiment, name: str, table: schema.Model) -> HostWeights:
@@ -205,16 +231,6 @@ def _pretrained_teacher(experiment: Experiment, name: str, table: schema.Model) 
                 "Choose a teacher with the student's tokenizer, or name the teacher's there."
             )
     return loaded
-
-
-def _inputs(encoder: Any) -> list[Any]:
-    table = encoder.get("encoder", {})
-    return [
-        table.get("numeric"),
-        table.get("categorical"),
-        encoder.get("alphabet"),
-        encoder.get("definition"),
-    ]
 
 
 def _read_source(
@@ -307,14 +323,18 @@ def _take(offered: HostWeights, wanted: list[Parameter], source: str, key: str) 
     if unlike := [
         f"{name} is {offered[stored].shape} there and {shapes[name]} here"
         for name, stored in sources.items()
-        if name not in found.kept
+        if name not in found.kept and not (key == "warm_start" and name in found.grown)
     ]:
         raise RecipeError(f"{key}: {listing(unlike, 5)}. Leave them out with warm_start.exclude.")
     if not sources:
         raise RecipeError(
             f"{key}: {source} has none of the weights wanted. It has: {listing(offered, 6)}."
         )
-    groups = {"loaded": found.kept, "missing, left random": found.made, "unused": found.dropped}
+    groups = {
+        "loaded": found.kept + found.grown,
+        "missing, left random": found.made,
+        "unused": found.dropped,
+    }
     say_groups(f"First weights from {source}:", groups)
     return {
         p.name: offered[sources[p.name]].astype(p.dtype, copy=False)

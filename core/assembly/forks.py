@@ -79,7 +79,8 @@ def build_fork(recipe: schema.Recipe, run: StoredRun, step: int, position: Json)
         seen = metadata.seen if is_alike else Seen(step=step, examples=examples, tokens=tokens)
         with suppress(DataChangedError):
             return assemble(resolved, replace(past, schema=run.data_schema, seen=seen))
-    inherited = Inherited(run.data_schema.encoder, True, "fork", step, position)
+    before = run.data_schema
+    inherited = Inherited(before.encoder, True, "fork", step, position, before.spec)
     ancestors = lineage_of_run(run)
     if any(re.fullmatch(r"targets\.[\w-]+\.path", key) for key in changed):
         ancestors |= ancestors_of(recipe.with_values({"warm_start": None}))

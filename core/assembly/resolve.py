@@ -22,6 +22,7 @@ from trainer.core.assembly.arguments import Bound
 from trainer.core.assembly.curves import following, of_table, read_curves
 from trainer.core.assembly.data import data_defaults, open_as, read_data, read_sets, serving_kind
 from trainer.core.assembly.logger import read_logger
+from trainer.core.data.inputs import UndecodableError
 from trainer.core.host import notices
 from trainer.core.learner.curves import Curve
 from trainer.core.learner.schedules import ENDING
@@ -241,7 +242,13 @@ def open_data(
         seed=recipe.run.seed,
         ancestors=ancestors,
     )
-    data = open_as(settings, resolved.data, request)
+    try:
+        data = open_as(settings, resolved.data, request)
+    except UndecodableError:
+        if not (stored and stored.unnamed_encoding):
+            raise
+        named = resolve_components(recipe.with_values({"data.encoding": stored.unnamed_encoding}))
+        return recipe, *open_data(named, replace(stored, unnamed_encoding=None))[1:]
     data = replace(data, schema=replace(data.schema, ancestors=lambda: ancestors))
     if bound or resolved.losses:
         data = replace(data, sets=read_sets(recipe, resolved.wishes, data))

@@ -13,6 +13,7 @@ from trainer.config.places import user_path
 from trainer.config.recipe import find_recipe, in_recipe, overridden, read_recipe
 from trainer.config.secrets import check_expanded
 from trainer.core.assembly import components, resolve
+from trainer.core.assembly.first_weights import inherited_encoder
 from trainer.core.parameters.adapters.nnx import describe
 from trainer.core.parameters.counting import Count, count
 from trainer.core.parameters.network import adapter_for
@@ -82,4 +83,6 @@ def _is_run(path: Path) -> bool:
 def _spec(recipe: schema.Recipe) -> DataSpec | None:
     resolved = resolve.resolve_components(recipe)
     has_data = resolved.data or resolve.makes_own_data(resolved.task)
-    return resolve.open_data(resolved, None)[1].schema.spec if has_data else None
+    if not has_data:
+        return None
+    return resolve.open_data(resolved, None, inherited_encoder(recipe))[1].schema.spec

@@ -163,7 +163,7 @@ def _residuals(truth: np.ndarray, guess: np.ndarray) -> str:
 
 
 def _importance(
-    predictor: Predictor, arrays: Arrays, places: dict[str, tuple[str, slice]], is_classes: bool
+    predictor: Predictor, arrays: Arrays, places: dict[str, tuple[str, Any]], is_classes: bool
 ) -> tuple[str, str]:
     """What shuffling each column costs, and a warning if one column is all it takes."""
     y = arrays["y"]
@@ -173,7 +173,7 @@ def _importance(
         """The loss, and the errors as a share of a constant guess's."""
         changed = {name: array.copy() for name, array in arrays.items()}
         for array, part in map(places.__getitem__, shuffled):
-            changed[array][:, part] = arrays[array][order, part]
+            changed[array][:, part] = arrays[array][:, part][order]
         outputs = predictor.outputs(changed)
         if not is_classes:
             share = float(((outputs.ravel() - y) ** 2).mean() / (y.var() or 1))

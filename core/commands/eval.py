@@ -7,13 +7,16 @@ from typing import Any
 from trainer.config.errors import InputError, TrainerError, listing
 from trainer.config.overrides import Overrides
 from trainer.config.recipe import in_recipe
+from trainer.core.assembly.ancestry import lineage_of_run
 from trainer.core.commands.outputs import check_outside_runs
+from trainer.core.data.unseen import shares_seen
 from trainer.core.devices import cluster, machine
 from trainer.core.devices.memory import memory_may_run_out
 from trainer.core.devices.stopping import Stop
 from trainer.core.host import notices
 from trainer.core.inference.scoring import chosen_state, scorer_of
 from trainer.core.inference.trained import data_kind
+from trainer.core.loop.evaluation import Scorer
 from trainer.core.protocols.data import HasColumns
 from trainer.core.runs.outcome import Outcome
 from trainer.core.storage.media import write_media
@@ -56,7 +59,19 @@ def evaluate_run(
         write_media(Store(media), shown)
     elif shown:
         notices.say(f"To keep what the hooks showed ({listing(shown)}), add --media FOLDER.")
-    return {"step": int(state.step), "weights": name, **metrics}
+    return {"step": int(state.step), "weights": name, **metrics, **_overlap(run, scorer, data)}
+
+
+def _overlap(run: StoredRun, scorer: Scorer, data: str | None) -> dict[str, float]:
+    """The shares of the scored examples that were `trained_on`, and that have `twins` there."""
+    if not (scorer.data.heldout and run.stored_recipe.data):
+        return {}
+    shares = shares_seen(scorer.data.heldout, lineage_of_run(run))
+    if data and shares["trained_on"]:
+        notices.say(
+            f"{shares['trained_on']:.1%} of {data} is training data, so this is no held-out score."
+        )
+    return {name: share for name, share in shares.items() if data or share}
 
 
 def closing_scores(ended: Outcome) -> dict[str, Any] | None:

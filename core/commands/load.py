@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from trainer.config.overrides import Overrides
 from trainer.core.host.trust import trusting
 from trainer.core.inference.completing import Completer, Drawing
 from trainer.core.inference.predictor import Predictor
@@ -17,17 +18,22 @@ from trainer.core.storage.stored import Step, StoredRun
 
 
 def load(
-    run: str | os.PathLike[str], weights: str | None = None, step: Step = None, trust: bool = False
+    run: str | os.PathLike[str],
+    weights: str | None = None,
+    step: Step = None,
+    set: Overrides | None = None,
+    trust: bool = False,
 ) -> "Trained":
     """Open a run, or one of its checkpoints. This executes the run's plug-in files.
 
     Args:
         weights: "model", a target's name or a safetensors file; by default `eval.weights`.
         step: A number, "latest" or "best"; by default the best, if the recipe names a metric.
+        set: Keys of [data], as for `trainer predict --set`.
         trust: Agree to run its code, if you have not run the same before.
     """
     with trusting(trust):
-        return Trained(StoredRun.open(run), weights, step)
+        return Trained(StoredRun.open(run, set), weights, step)
 
 
 class Trained:

@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 
 from trainer.config.errors import InputError, listing
 from trainer.core.data import inputs
+from trainer.core.data.cache import cached_arrays
+from trainer.core.data.hashing import Hashes, are_draws, hashes_of_arrays
 from trainer.core.data.labels import CATEGORICAL, check_labels, with_labels
 from trainer.core.data.npy import load_npy
 from trainer.core.data.sources import (
@@ -26,6 +29,25 @@ from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset
 from trainer.core.protocols.spec import DataSpec
 
 
+@dataclass(frozen=True)
+class _LargeArrays(ArraySource):
+    """Reading all of them to hash their rows is worth doing only once."""
+
+    def hashes(self) -> Hashes:
+        content = inputs.Fingerprint.of(self.path, _files)
+
+        def compute() -> list[Arrays]:
+            return [{"hashes": hashes_of_arrays(self).values}]
+
+        stored = cached_arrays("hashes", content, compute, content.check)
+        return Hashes(stored["hashes"], are_draws(self))
+
+
+def _source(arrays: Arrays, path: str) -> ArraySource:
+    is_large = not all(isinstance(array, np.ndarray) for array in arrays.values())
+    return (_LargeArrays if is_large else ArraySource)(arrays, path)
+
+
 class ArrayData:
     """Named arrays with one example along the first axis of each."""
 
@@ -35,7 +57,7 @@ class ArrayData:
     def open(self, request: DataRequest) -> Dataset:
         arrays, fingerprint = self._load(request)
         schema = request.schema or self._fit(arrays, request, fingerprint)
-        return split(self, ArraySource(arrays, self._path), schema, request)
+        return split(self, _source(arrays, self._path), schema, request)
 
     def _load(self, request: DataRequest) -> tuple[Arrays, Mapping[str, str]]:
         fingerprint = inputs.fingerprints(request, self._path, _files)
@@ -47,7 +69,7 @@ class ArrayData:
         arrays = as_in_training(load_arrays(path), schema.spec.example, path)
         if schema.encoder.get("label") in CATEGORICAL:
             check_labels(np.asarray(arrays["y"]), schema.spec, path)
-        return ArraySource(arrays, path)
+        return _source(arrays, path)
 
     def _fit(
         self, arrays: Arrays, request: DataRequest, fingerprint: Mapping[str, str]

@@ -71,7 +71,9 @@ class ExampleData:
     def open(self, request: DataRequest) -> Dataset:
         examples = _made(self._source, "data.source")
         fields = choose_fields(example_at(examples, 0), self._rename, request)
-        source = Collated(examples, fields, self._outputs or _classes(examples))
+        classes = _classes(examples)
+        outputs = self._outputs or getattr(examples, "outputs", len(classes) or None)
+        source = Collated(examples, fields, outputs)
         parts = {"": source}
         if self._eval_source:
             if request.holdout or request.eval_path:
@@ -84,6 +86,8 @@ class ExampleData:
         }
         check_fingerprint(source, fingerprint, request)
         schema = request.schema or schema_of(source, request, fingerprint)
+        if classes and not request.schema:
+            schema = replace(schema, encoder={**schema.encoder, "classes": classes})
         data = replace(split(self, Checked(source, schema), schema, request), workers=self._workers)
         if not self._eval_source:
             return data
@@ -115,9 +119,9 @@ def _made(make: Callable[[], Any], key: str) -> Any:
     return examples
 
 
-def _classes(examples: Any) -> int | None:
-    """The number of classes as our own sources, torchvision's or Hugging Face's declare it."""
+def _classes(examples: Any) -> list[str]:
+    """The names of the classes as torchvision's or Hugging Face's data sets declare them."""
     features = getattr(examples, "features", None)
     label = features.get("label") if isinstance(features, Mapping) else None
     names = getattr(label, "names", getattr(examples, "classes", None))
-    return getattr(examples, "outputs", len(names) if isinstance(names, list | tuple) else None)
+    return list(map(str, names)) if isinstance(names, list | tuple) else []

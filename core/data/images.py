@@ -21,6 +21,7 @@ from trainer.config.schema import Count, Natural
 from trainer.core.data import inputs, pictures
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_json
+from trainer.core.data.hashing import Hashes
 from trainer.core.data.inheriting import keep_places
 from trainer.core.data.splitting import split
 from trainer.core.host import files, notices
@@ -56,12 +57,14 @@ class _Survey(NamedTuple):
     levels: list[float] | None
     brightest: float
     unreadable: list[str]
+    hashes: list[int]
 
 
 @dataclass(frozen=True)
 class Pictures:
     paths: Sequence[str]
     labels: np.ndarray
+    contents: np.ndarray
     shape: tuple[int, ...]
     levels: pictures.Levels | None = None
     fit: pictures.Fit | None = None
@@ -76,6 +79,9 @@ class Pictures:
             pictures.decode(p, height, width, channels, self.levels, self.fit) for p in paths
         ]
         return {"x": np.reshape(decoded, (*indices.shape, *self.shape)), "y": self.labels[indices]}
+
+    def hashes(self) -> Hashes:
+        return Hashes(self.contents)
 
     def origins(self, indices: np.ndarray) -> list[list[Origin]]:
         return [[Origin(n, partial(dict, source=self.paths[n]))] for n in indices.tolist()]
@@ -108,13 +114,13 @@ class ImageData:
         fingerprint = {key: survey.fingerprint for key, survey in surveys.items()}
         inputs.check_unchanged(request, fingerprint)
         schema = request.schema or self._fit(surveys, request, fingerprint)
-        sources = [_labelled(str(folders[key]), s.names, schema) for key, s in surveys.items()]
+        sources = [_labelled(str(folders[key]), s, schema) for key, s in surveys.items()]
         if request.eval_path:
             return Dataset(sources[0], sources[1], schema, workers=self._workers)
         return replace(split(self, sources[0], schema, request), workers=self._workers)
 
     def read(self, path: str, schema: DataSchema) -> Source:
-        return _labelled(path, _listed(path), schema)
+        return _labelled(path, _survey(path, "", None), schema)
 
     def decode(self, y: np.ndarray, schema: DataSchema) -> np.ndarray:
         return np.array(schema.encoder["classes"])[y]
@@ -172,7 +178,7 @@ class ImageData:
                     f"{key}: {listing(survey.unreadable, 20)} cannot be decoded. Mend or remove "
                     "such pictures."
                 )
-        names, _, sizes, levels, brightest, _ = surveys["data.path"]
+        names, _, sizes, levels, brightest, *_ = surveys["data.path"]
         classes = sorted({_class_of(name) for name in names})
         if len(classes) < 2 and request.label:
             raise InputError(f"{self._path} has only one class, {classes[0]!r}.")
@@ -261,7 +267,8 @@ def _listed(folder: str, follows_loops: bool = False) -> list[str]:
     return names
 
 
-def _labelled(folder: str, names: list[str], schema: DataSchema) -> Pictures:
+def _labelled(folder: str, survey: _Survey, schema: DataSchema) -> Pictures:
+    names = survey.names
     numbers = {name: number for number, name in enumerate(schema.encoder["classes"])}
     if unknown := sorted({_class_of(name) for name in names} - set(numbers)):
         raise InputError(
@@ -274,7 +281,10 @@ def _labelled(folder: str, names: list[str], schema: DataSchema) -> Pictures:
         names = [rest[bisect.bisect(rest, name) - 1] if name in gone else name for name in names]
     labels = np.array([numbers[_class_of(name)] for name in names], np.int32)
     paths = [f"{folder}/{name}" for name in names]
-    return Pictures(paths, labels, schema.spec.example["x"].shape, _levels(schema), _fit_of(schema))
+    contents = np.array(survey.hashes, np.uint64)
+    return Pictures(
+        paths, labels, contents, schema.spec.example["x"].shape, _levels(schema), _fit_of(schema)
+    )
 
 
 def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
@@ -306,6 +316,7 @@ def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
             pictures.covering(levels) if levels else None,
             statistics.median([high for _, high in levels] or [0]),
             unreadable,
+            [int(digests.get(name, "0")[:16], 16) for name in names],
         ]
 
     def check() -> None:

@@ -38,6 +38,10 @@ class DataChangedError(InputError):
     """The data is not that with which the run began."""
 
 
+class UndecodableError(InputError):
+    """A file's bytes are not text in its encoding."""
+
+
 def expand(pattern: str) -> list[Path]:
     """The file at `pattern`, or else the files that it matches as a glob, in order."""
     path = user_path(pattern)
@@ -156,7 +160,7 @@ def open_text(
         try:
             yield io.TextIOWrapper(stream, name, errors), raw
         except UnicodeDecodeError as error:
-            raise InputError(
+            raise UndecodableError(
                 f"{path}, line {_undecodable_line(path, name, zstd)}: the byte "
                 f"{error.object[error.start]:#04x} is not {name.removesuffix('-sig').upper()}. "
                 'Name the file\'s encoding with data.encoding, such as "cp1252" for Western text '

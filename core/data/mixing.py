@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError
+from trainer.core.data.hashing import Hashes, hashes_of
 from trainer.core.data.order import examples_at, mix, permute
 from trainer.core.data.sources import numbered, origins_of
 from trainer.core.protocols.data import Arrays, Batches, Dataset, Origin, Source
@@ -82,6 +83,11 @@ class Joined:
     def origins(self, indices: np.ndarray) -> list[list[Origin]]:
         pairs = zip(*self._find(indices), strict=True)
         return [origins_of(self.sources[owner], np.array([place]))[0] for owner, place in pairs]
+
+    def hashes(self) -> Hashes:
+        parts = list(map(hashes_of, self.sources))
+        values = np.concatenate([part.values for part in parts])
+        return Hashes(values, all(part.are_draws for part in parts))
 
     def _find(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         starts = np.cumsum([0, *map(len, self.sources)])

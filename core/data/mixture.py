@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from trainer.config.errors import RecipeError
 from trainer.core.data.mixing import NEUTRAL, Example, Joined, MixedBatches, Opened, shares_at
 from trainer.core.data.sources import example_of
+from trainer.core.data.unseen import lineage_of, without_trained
 from trainer.core.host import files
 from trainer.core.protocols.data import (
     DataKind,
@@ -22,6 +23,7 @@ from trainer.core.protocols.data import (
     HasText,
     Inherited,
 )
+from trainer.core.protocols.lineage import Lineage
 from trainer.core.protocols.spec import DataSpec, Json
 
 _OWN = "mixture"  # The encoder's key for what is not shared.
@@ -66,6 +68,12 @@ class Mixture:
         schema = request.schema or _schema(opened, encoder, request.inherited)
         example = schema.spec.example
         held = {source.name: source.data.heldout for source in opened if source.data.heldout}
+        lineage = None
+        if request.ancestors:  # One source may train on what another holds out.
+            lineage = reduce(Lineage.__or__, (lineage_of(source.data) for source in opened))
+            held = {
+                n: without_trained(s, lineage, f"data.sources.{n}", True) for n, s in held.items()
+            }
         scored = _alike(
             {**{name: example_of(source) for name, source in held.items()}, "": example}
         )
@@ -80,6 +88,7 @@ class Mixture:
             text_codec=lead.text_codec(schema) if isinstance(lead, HasText) else None,
             parts={name: Joined([source], scored) for name, source in held.items()},
             usage=partial(_usage, opened),
+            lineage=lineage,
         )
 
     def _open_sources(self, request: DataRequest) -> tuple[list[Opened], dict[str, Json]]:

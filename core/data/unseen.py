@@ -58,7 +58,7 @@ def choose_held_out(
         held_before = ancestors.held_out
     values = hashes.values
     is_seen = seen(hashes, trained)
-    if groups is None and hashes.are_draws and not is_seen.any():
+    if hashes.are_draws and not is_seen.any():
         return usual
     if groups is None:
         groups = np.arange(len(values)) if hashes.are_draws else values

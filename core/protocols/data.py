@@ -73,6 +73,7 @@ class DataSchema:
         encoder: What turns raw input into arrays, as JSON: a table's encoder or a tokenizer.
         version: The stored format in which the run began. A kind that has since come to read its
             files in another way must go on reading this run's as it did.
+        unnamed_encoding: That in which the run has read its own files, if they are not UTF-8.
         ancestors: Reads what the run was given as the request's `ancestors`. It is stored apart.
     """
 
@@ -80,6 +81,7 @@ class DataSchema:
     fingerprint: Mapping[str, str] = field(default_factory=dict)
     encoder: Mapping[str, Json] = field(default_factory=dict)
     version: int = 4
+    unnamed_encoding: str | None = None
     ancestors: Callable[[], Lineage | None] = field(default=lambda: None, compare=False)
 
     def to_json(self) -> dict[str, Json]:
@@ -138,10 +140,10 @@ class Inherited(NamedTuple):
 
     Attributes:
         whole: Whether all of those weights are taken.
-        by: "warm_start", "fork", or "mixture" for an earlier source's. The last two add new ids
-            after the old ones.
+        by: "warm_start", "fork", "teacher", or "mixture" for an earlier source's.
         step: Where a fork begins.
         position: Where the run that it forks stood in its stream.
+        spec: The form of the data that the weights know.
     """
 
     encoder: Mapping[str, Json]
@@ -149,10 +151,12 @@ class Inherited(NamedTuple):
     by: str = "warm_start"
     step: int = 0
     position: Json = None
+    spec: DataSpec | None = None
 
     @property
     def grows(self) -> bool:
-        return self.by != "warm_start"
+        """New ids always follow the old ones."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -262,8 +266,8 @@ class DecodesLabels(Protocol):
 class HasColumns(Protocol):
     """A run on such data ends with its held-out score, and its report ranks the columns."""
 
-    def column_places(self, schema: DataSchema) -> dict[str, tuple[str, slice]]:
-        """For each of the user's columns, its array in a batch and its slice of the second axis."""
+    def column_places(self, schema: DataSchema) -> dict[str, tuple[str, slice | np.ndarray]]:
+        """For each of the user's columns, its array in a batch and its part of the second axis."""
 
 
 @runtime_checkable

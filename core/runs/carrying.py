@@ -6,27 +6,22 @@ from dataclasses import replace
 from functools import partial
 
 import jax
-import numpy as np
 
-from trainer.config.errors import InputError, RecipeError
-from trainer.core.assembly import changes, forks
+from trainer.config.errors import InputError
+from trainer.core.assembly import forks
 from trainer.core.assembly.carrying import Sorted, say_groups, sort_arrays
 from trainer.core.assembly.experiment import Experiment, assemble
 from trainer.core.assembly.first_weights import teachers_weights, training_too
 from trainer.core.assembly.resolve import resolve
 from trainer.core.host import notices
-from trainer.core.inference.trained import TrainedModel
-from trainer.core.learner.state import overwritten, to_leaves
+from trainer.core.learner.state import to_leaves
 from trainer.core.parameters import lora
-from trainer.core.parameters.network import Network, Weights
-from trainer.core.protocols.model import HostWeights
-from trainer.core.protocols.spec import PyTree
+from trainer.core.parameters.network import Weights
 from trainer.core.runs.plan import Plan
 from trainer.core.storage import arrays
 from trainer.core.storage.checkpoint import Checkpoint
 from trainer.core.storage.stored import StoredRun
 from trainer.core.storage.weights import section
-from trainer.core.tasks.supervised import forward
 
 
 class Carrying:
@@ -111,12 +106,9 @@ class Carrying:
         model = lora.merged(
             section(checkpoint, "model"), self._run.lora_scale if self._merges else None
         )
-        is_whole = not self._merges and all(f"model/{name}" in taken for name in model)
         model = {name: array for name, array in model.items() if f"model/{name}" in taken}
         known = {name.split("/")[1] for name in taken if name.startswith("targets/")}
         self._weights = {"model": model, **teachers_weights(experiment, known)}
-        if is_whole:
-            self._check_rows(model, checkpoint.step)
 
     def hand_over(self, checkpoint: Checkpoint) -> None:
         self._plan.carry(self._weights, partial(self._rest, checkpoint))
@@ -136,33 +128,3 @@ class Carrying:
         uses = Counter(map(self._sources.get, names))
         taken = {name: restored[self._sources[name]] for name in names}
         return {n: a.copy() if uses[self._sources[n]] > 1 else a for n, a in taken.items()}
-
-    def _check_rows(self, model: HostWeights, step: int) -> None:
-        """Refuse a model of the user's own in which a grown vocabulary moves other rows."""
-        experiment = self._plan.experiment
-        before = self._run.data_schema.spec
-        spec = experiment.data.schema.spec
-        has_grown = before.vocabularies != spec.vocabularies and before.outputs == spec.outputs
-        changed = changes.differences(self._run.recipe, experiment.recipe)
-        is_same = not any(key.startswith("model.") for key in changed)
-        if not (has_grown and is_same and "ids" in spec.example):
-            return
-        batch: PyTree = {name: np.zeros((1, *a.shape), a.dtype) for name, a in spec.example.items()}
-        batch["ids"] += np.array(list(before.vocabularies.values()), batch["ids"].dtype) - 1
-        key = jax.random.key(0)
-
-        def outputs(network: Network, weights: Weights) -> jax.Array:
-            weights = overwritten(network.initialize(key), weights)
-            return forward(network.bind(weights, key, batched=True), batch)
-
-        networks = TrainedModel(self._run, step).network, experiment.network
-        try:
-            was, now = (jax.jit(partial(outputs, network))(model) for network in networks)
-        except RecipeError:  # Only the user's own loss knows how to call it.
-            return
-        if not np.allclose(was, now, atol=1e-5, equal_nan=True):
-            raise InputError(
-                "The state cannot be carried: with the new categories, the model looks old ids up "
-                "in other rows. Give each column a table of its own, or place the rows by "
-                "spec.generations as the built-in models do."
-            )

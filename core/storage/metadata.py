@@ -96,6 +96,7 @@ class Metadata(_Strict):
         since: The step from which it has trained as its recipe now says. No replay begins earlier.
         seen: Where it stood when a fork last changed its batch or its data.
         eval_sets: The fingerprint of each of [[eval.sets]] that is made of files.
+        held_out: A hash that tells two choices of held-out examples from the same data apart.
         given: The text of the recipe as the user gave it, before any default was filled in.
         environment: The hash of each value from there that decides what the run computes.
         trained_since: For each weight whose optimizer state began in a fork, that step.
@@ -127,6 +128,7 @@ class Metadata(_Strict):
     seen: Seen = Seen()
     tokens_per_step: int = 0
     eval_sets: dict[str, str] = {}
+    held_out: str | None = None
     given: str | None = None
     environment: dict[str, str] = {}
     trained_since: dict[str, int] = {}

@@ -20,6 +20,15 @@ def recipe_defaults(metadata: Metadata) -> dict[str, Any]:
     return {"devices.kernels": "jax"} if metadata.initial_format < 3 else {}
 
 
+def data_schema(stored: dict[str, Any]) -> dict[str, Any]:
+    # Format 1 kept the label's scale only in a table's encoder.
+    label = stored["encoder"].get("encoder", {}).get("label", {})
+    stored["spec"].setdefault("label_scale", label.get("scale", 1.0))
+    if stored.get("version", 2) < 4:
+        stored["unnamed_encoding"] = "cp1252"
+    return stored
+
+
 def given_recipe(stored: Recipe, steps: int) -> Recipe:
     """Before format 4, a run did not record which of its keys the user had given."""
     filled = [key for key in flatten(stored.as_dict()) if _FILLED_IN.fullmatch(key)]

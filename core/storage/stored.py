@@ -140,10 +140,7 @@ class StoredRun:
         fault = self.changed_files.get(path.name)
         if not fault:
             with suppress(KeyError, TypeError, AttributeError):
-                stored = path.get_json()
-                # Format 1 kept the label's scale only in a table's encoder.
-                label = stored["encoder"].get("encoder", {}).get("label", {})
-                stored["spec"].setdefault("label_scale", label.get("scale", 1.0))
+                stored = migrate.data_schema(path.get_json())
                 ancestors = partial(self.lineage, "ancestors")
                 return replace(DataSchema.from_json(stored), ancestors=ancestors)
         raise RunError(

@@ -31,8 +31,9 @@ _TRAINING = [
     *_in("run", "per_microbatch on_nonfinite on_spike skip_steps max_time"),
     *_in("eval", "every weights metric mode patience batch_size also"),
     *_in("targets", "kind decay every warmup final_decay width snapshot_every include exclude"),
-    *_in("data", "shuffle workers"),
+    *_in("data", "shuffle workers assume_unseen"),
 ]
+_CHOICE = "the examples that are held out"
 _SPLIT = _in("data", "holdout split split_seed group skip_last validation")
 _HELD_OUT = _in("data", "holdout validation eval_path eval_source eval_examples")
 # What the model is shown of an example. That is a setting like any other, if it has one label.
@@ -55,11 +56,15 @@ _UNREAD = {
 
 
 def meaning_of(
-    metric: str, recipe: Recipe, data: DataSchema, sets: Mapping[str, str]
+    metric: str,
+    recipe: Recipe,
+    data: DataSchema,
+    sets: Mapping[str, str],
+    held_out: str | None = None,
 ) -> dict[str, Any]:
     """All that decides what this key of the history measures, and on which examples.
 
-    `sets` has the fingerprint of each of the resolved recipe's [[eval.sets]].
+    `sets` and `held_out` are the run's hashes of its [[eval.sets]] and of its held-out examples.
     """
     keys = _given(recipe)
     content, ignored = _examples(metric, recipe, data, sets)
@@ -67,6 +72,8 @@ def meaning_of(
     found: dict[str, Any] = {
         f"the data's {name.removeprefix('data.')}": value for name, value in content.items()
     }
+    if metric.startswith("eval/") and "data.holdout" not in ignored:
+        found[_CHOICE] = held_out
     if _is_plugin(recipe) and metric.endswith("/loss"):  # It may compare a batch's examples.
         found["eval.batch_size"] = settings_of(recipe, 0).eval_batch_size
         found["the label's scale"] = data.spec.label_scale
@@ -81,6 +88,8 @@ def meaning_of(
 def differences(meanings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys in which these are not all alike."""
     keys = dict.fromkeys(key for each in meanings for key in each)
+    if len({each.get(_CHOICE) for each in meanings} - {None}) < 2:  # Not every run records it.
+        keys.pop(_CHOICE, None)
     return [key for key in keys if any(e.get(key) != meanings[0].get(key) for e in meanings)]
 
 

@@ -117,7 +117,9 @@ class RunSummary:
 
     def meaning(self, metric: str, step: int) -> dict[str, Any]:
         recipe = self.run.recipe_in_force(step)
-        return meaning_of(metric, recipe, self.run.data_schema, self.metadata.eval_sets)
+        return meaning_of(
+            metric, recipe, self.run.data_schema, self.metadata.eval_sets, self.metadata.held_out
+        )
 
     def score(self, ranking: Ranking) -> Score | None:
         points = self.points(ranking.metric)

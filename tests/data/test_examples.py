@@ -75,3 +75,21 @@ def test_each_host_reads_only_its_share_of_a_stream():
     second = stream(1, 8, np.arange(4, 8), None)
     expected = [example(number)[0] for number in (9, 11, 13, 15)]
     np.testing.assert_allclose(next(second)["x"], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("draw", ["np.random.normal()", "self.own.normal()", "random.random()"])
+def test_a_sources_random_transforms_are_the_same_in_equal_runs(sh, draw):
+    Path("noisy.py").write_text(
+        "import random, numpy as np\n"
+        "class Noisy:\n"
+        "    def __init__(self): self.own = np.random.default_rng()\n"
+        "    def __len__(self): return 8\n"
+        f"    def __getitem__(self, n): return np.float32([n, {draw}]), n % 2\n"
+    )
+    data = {"kind": "examples", "path": None, "holdout": 0, "source": {"kind": "noisy.py:Noisy"}}
+    sh.recipe(data=data, optimizer={"learning_rate": 0}, log={"every": 1}, run={"steps": 4})
+    sh("run", "r.toml", "--dir", "whole")
+    sh("run", "r.toml", "--dir", "broken", "--stop-at", 1)
+    sh("resume", "broken")
+    assert sh.history("broken") == sh.history("whole")
+    assert len({record["train/loss"] for record in sh.history("whole")}) == 4  # Each epoch's own.

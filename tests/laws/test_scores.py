@@ -31,7 +31,7 @@ NEUTRAL = {
     "skip_steps max_time per_microbatch",
     "eval": "every weights metric mode patience batch_size also",
     "targets.a": "kind decay every warmup final_decay width snapshot_every include exclude",
-    "data": "shuffle workers path",  # The content stands for the path.
+    "data": "shuffle workers assume_unseen path",  # The content stands for the path.
 }
 NEUTRAL_IN_KIND = {
     "table": "categorical hashed drop scaling text tokenizer context",

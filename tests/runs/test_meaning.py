@@ -1,5 +1,6 @@
 """Weights stay with the meaning that they were trained with."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +25,11 @@ def test_a_warm_start_encodes_as_its_source_did(sh):
     second = table("b.csv", "colour,m,n,y", ["green,0,20,dog", "red,1,30,emu", "white,2,90,fox"])
     sh.recipe(data=second, warm_start={"path": "first"})
     err = sh("run", "r.toml", "--stop-at", 0).err
-    assert "('white') are all read as unknown" in err and "classes 'fox'" in err
+    assert "'colour' has 1 new value(s)" in err and "classes 'fox'" in err
     with pytest.warns(UserWarning, match="same unit"):
         was, now = (trainer.load(run).predict("b.csv") for run in ("first", "runs/r"))
-    for name in ("probability_dog", "probability_emu"):
-        assert_allclose(now[name], was[name])
+    odds = [(each["probability_dog"] / each["probability_emu"])[:2] for each in (was, now)]
+    assert_allclose(*odds, rtol=1e-4)
 
     sh.recipe(
         data=table("c.csv", "k,m,colour,y", ["1,5,blue,cat", "2,4,red,dog"]),
@@ -36,7 +37,7 @@ def test_a_warm_start_encodes_as_its_source_did(sh):
     )
     assert "columns 'k', 'n'" in sh("run", "r.toml", "--dry-run", status=2).err
     afresh = ["--set", "data.path=b.csv", "--set", "warm_start.encoder=false"]
-    assert "unknown" not in sh("run", "r.toml", "--dry-run", *afresh).err
+    assert "new ids" not in sh("run", "r.toml", "--dry-run", *afresh).err
 
 
 def test_a_warm_start_keeps_the_labels_units(sh):
@@ -74,9 +75,9 @@ def test_tokens_keep_their_meaning_through_a_warm_start_and_a_resume(sh):
 
     start("first")
     assert "characters 'a'" in start("second", "data.path=b.txt", "warm_start.path=first").err
-    Path("both.txt").write_text("bccb\nb")
-    losses = [sh.json("eval", run, "--data", "both.txt")["loss"] for run in ("first", "second")]
-    assert losses[0] == losses[1]
+    was, now = (trainer.load(run).model(np.array([[1, 2, 2, 0]])) for run in ("first", "second"))
+    assert_allclose(now[..., :4], was, atol=1e-6)
+    assert json.loads(Path("second/data.json").read_text())["encoder"]["alphabet"] == "\nbcda"
     start("words", "data.tokenizer=a.json")
     assert (
         "another data.tokenizer"

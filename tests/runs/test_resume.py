@@ -208,8 +208,8 @@ def test_warm_start_takes_matching_weights_and_reports(sh):
     recipe = sh.recipe(warm_start={"path": "part.safetensors"})
     err = sh("run", recipe, "--dir", "second", "--stop-at", 0).err
     assert all(words in err for words in ("1 loaded: output/bias", "3 missing", "1 unused: extra"))
-    wider = sh.recipe(warm_start={"path": "first"}, model={"hidden": [9]})
-    assert "(8,) there and (9,) here" in sh("run", wider, "--dir", "third", status=2).err
+    narrower = sh.recipe(warm_start={"path": "first"}, model={"hidden": [7]})
+    assert "(8,) there and (7,) here" in sh("run", narrower, "--dir", "third", status=2).err
 
 
 def test_a_new_metric_brings_its_own_direction_and_a_finished_runs_best_is_safe(sh):

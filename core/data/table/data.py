@@ -12,8 +12,10 @@ import numpy as np
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.data import inputs
 from trainer.core.data.cache import cached_arrays, cached_json
+from trainer.core.data.hashing import Hashes, hashes_of
+from trainer.core.data.mixing import Joined
 from trainer.core.data.order import permute
-from trainer.core.data.sources import Subset
+from trainer.core.data.sources import Subset, example_of
 from trainer.core.data.splitting import held_out
 from trainer.core.data.table import labels, portable, survey
 from trainer.core.data.table.block import Cell
@@ -25,6 +27,7 @@ from trainer.core.data.table.options import TableOptions
 from trainer.core.data.table.reader import Rows, TableFiles, TableInMemory
 from trainer.core.data.table.split import group_buckets, labelled_blocks
 from trainer.core.data.table.summary import no_column
+from trainer.core.data.unseen import choose_held_out
 from trainer.core.host import notices
 from trainer.core.protocols.data import (
     Arrays,
@@ -38,6 +41,14 @@ from trainer.core.protocols.data import (
 )
 from trainer.core.protocols.spec import Json
 
+_NOT_FITTED: Json = {
+    "eval_path": None,
+    "shuffle": True,
+    "schema": None,
+    "seed": 0,
+    "ancestors": None,
+}
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -47,6 +58,10 @@ class Encoded:
     encoder: Encoder
     numbers: np.ndarray
     table: Callable[[], Rows]
+    contents: np.ndarray
+
+    def hashes(self) -> Hashes:
+        return Hashes(self.contents, are_draws=not self.encoder.tokenizer)
 
     def origins(self, indices: np.ndarray) -> list[list[Origin]]:
         return [[Origin(n, partial(self._describe, n))] for n in self.numbers[indices].tolist()]
@@ -89,9 +104,7 @@ class TableData(TableOptions):
         key = self._key(fingerprint["data.path"])
         check = fingerprint["data.path"].check
         inherited = request.inherited and request.inherited._replace(spec=None)
-        asked = asdict(
-            replace(request, eval_path=None, shuffle=True, schema=None, seed=0, inherited=inherited)
-        )
+        asked = asdict(replace(request, **_NOT_FITTED, inherited=inherited))
         stored = (
             request.schema.encoder
             if request.schema
@@ -112,28 +125,31 @@ class TableData(TableOptions):
                 f"{long:,} training row(s) fill all {encoder.tokenizer['context']} tokens of "
                 "data.context. Whatever follows those is not read."
             )
-        train, heldout = (_part(arrays, part, encoder, table) for part in ("train", "held"))
-        scored: Source | None = heldout if len(heldout) else None
+        parts = [_part(arrays, part, encoder, table) for part in ("train", "held")]
+        train, heldout, groups = _resplit(parts, arrays, request)
+        scored = heldout or None
         if request.eval_path:
             scored = self.read(request.eval_path, schema)
             fingerprint["data.eval_path"].check()
         if not self.validation:
             return Dataset(train, scored, schema)
-        is_apart = self._validation_rows(arrays, request)
+        is_apart = self._validation_rows(len(train), groups, request)
+        if request.ancestors:
+            is_apart = choose_held_out(hashes_of(train), is_apart, request, groups, True)
         rest, validation = (Subset(train, np.flatnonzero(rows)) for rows in (~is_apart, is_apart))
         return Dataset(rest, validation, schema, test=scored)
 
-    def _validation_rows(self, arrays: Arrays, request: DataRequest) -> np.ndarray:
+    def _validation_rows(
+        self, count: int, groups: np.ndarray | None, request: DataRequest
+    ) -> np.ndarray:
         """Which training rows choose the best step. They are split off as the held-out ones are."""
-        count = len(arrays["train.y"])
         if count < 2:
             raise RecipeError(
                 "data.validation: one training row is too few to split. Remove the key."
             )
         ranks = np.arange(count)
         kept = count - held_out(self.validation or 0, count)
-        if "groups" in arrays:
-            groups = arrays["groups"]
+        if groups is not None:
             if (is_apart := groups >= np.sort(groups)[kept]).all():
                 is_apart = groups > groups.min()
             if not is_apart.any():
@@ -264,13 +280,14 @@ class TableData(TableOptions):
             arrays = encoder.encode(block, readings, self.absent, Counter())
             arrays["y"] = label.encode(values)
             arrays["numbers"] = np.asarray(block.numbers)
+            arrays["hashes"] = encoder.hashes(block, readings, self.absent, values)
+            if self.group and plan:
+                arrays["groups"] = group_buckets(block, self, seed)
             if encoder.weight and encoder.weight in readings:
                 arrays["weight"] = encoder.weights(block, readings[encoder.weight], self.absent)
             elif encoder.weight:
                 arrays["weight"] = np.ones(block.length, np.float32)
             yield {f"train.{name}": array[~held] for name, array in arrays.items()}
-            if self.group and self.validation and plan:
-                yield {"groups": group_buckets(block, self, seed)[~held]}
             yield {f"held.{name}": array[held] for name, array in arrays.items()}
 
 
@@ -278,7 +295,35 @@ def _part(arrays: Arrays, part: str, encoder: Encoder, table: Callable[[], Rows]
     prefix = f"{part}."
     own = {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
     numbers = own.pop("numbers")
-    return Encoded(own, encoder, numbers, table)
+    hashes = own.pop("hashes")
+    own.pop("groups", None)
+    return Encoded(own, encoder, numbers, table, hashes)
+
+
+def _resplit(
+    parts: list[Encoded], arrays: Arrays, request: DataRequest
+) -> tuple[Source, Source, np.ndarray | None]:
+    """The rows to train on and to hold out in view of their contents, and the former's groups."""
+    train, heldout = parts
+    unchanged = train, heldout, arrays.get("train.groups")
+    if not (request.ancestors and len(heldout)):
+        return unchanged
+    order = np.argsort(np.concatenate([train.numbers, heldout.numbers]), kind="stable")
+    contents = np.concatenate([train.contents, heldout.contents])[order]
+    hashes = train.hashes()._replace(values=contents)
+    groups = None
+    if "train.groups" in arrays:
+        groups = np.concatenate([arrays["train.groups"], arrays["held.groups"]])[order]
+    usual = order >= len(train)
+    is_held = choose_held_out(hashes, usual, request, groups)
+    if (is_held == usual).all():
+        return unchanged
+    whole = Joined([train, heldout], example_of(train))
+    rest, held = (
+        Subset(whole, order[rows], hashes.of(rows))
+        for rows in (np.flatnonzero(~is_held), np.flatnonzero(is_held))
+    )
+    return rest, held, None if groups is None else groups[~is_held]
 
 
 def _report_unlabelled(path: str, count: int) -> None:

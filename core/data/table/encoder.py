@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.config.errors import InputError
+from trainer.core.data.hashing import hash_rows
 from trainer.core.data.order import mix
 from trainer.core.data.table import cells, dates, subwords, words
 from trainer.core.data.table.block import Block
@@ -242,6 +243,18 @@ class Encoder:
         elif self.texts:
             arrays["words"] = np.stack([self._words(block, name) for name in self.texts], axis=1)
         return arrays
+
+    def hashes(
+        self, block: Block, readings: Mapping[str, str], missing: cells.Missing, labels: np.ndarray
+    ) -> np.ndarray:
+        """Of each row's features and label, however they are spelt, ordered or encoded."""
+        arrays = {c.name: c.read(block, readings[c.name], missing) for c in self.numeric}
+        for name in (*(column.name for column in self.categorical), *self.texts):
+            values, rows = cells.categories(block.columns[name], missing)
+            arrays[name] = stable_hashes(values)[rows]
+        if self.label.classes:
+            labels = stable_hashes(pa.array(self.label.classes))[labels.astype(int)]
+        return hash_rows({f"column {name}": a for name, a in arrays.items()} | {"y": labels})
 
     def _words(self, block: Block, name: str) -> np.ndarray:
         column = block.columns[name]

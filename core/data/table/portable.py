@@ -63,8 +63,9 @@ def _encode(encoder: Encoder, markers: list[float], columns: Batch) -> Batch:
     parts = [jnp.zeros((rows, 0))]
     for column in encoder.numeric:
         parts += [part[:, None] for part in _scaled(column, markers, columns[column.name])]
-    if encoder.one_hot:
-        parts += [jax.nn.one_hot(columns[c.name], c.size) for c in encoder.categorical]
+    if encoder.one_hot and encoder.categorical:
+        hot = [jax.nn.one_hot(columns[c.name], c.size) for c in encoder.categorical]
+        parts.append(jnp.concatenate(hot, axis=1)[:, np.argsort(encoder.one_hot_places)])
     arrays = {"x": jnp.concatenate(parts, axis=1)}
     if encoder.categorical and not encoder.one_hot:
         arrays["ids"] = jnp.stack([columns[c.name] for c in encoder.categorical], axis=1)

@@ -1,0 +1,290 @@
+"""Held out means unseen.
+
+Each example has a number that can be read back from the arrays of a batch, so these tests do not
+rely on the hashes that they check.
+"""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from trainer.core.assembly import components
+from trainer.core.data import passages
+from trainer.core.runs.plan import build
+from trainer.core.storage.stored import StoredRun
+
+CODE = """
+import numpy as np
+
+def examples(path):
+    arrays = dict(np.load(path))
+    return [{"x": x, "y": y} for x, y in zip(arrays["x"], arrays["y"])]
+
+def reward(prompts, completions):
+    return [0.0] * len(prompts)
+"""
+GPT = {"kind": "gpt", "hidden": None, "layers": 1, "heads": 1, "width": 4}
+OLD = list(range(200))
+GROWN = np.random.default_rng(0).permutation(230).tolist()
+
+
+def words(number, count=8):
+    """The number, and then text that no other example has."""
+    return f"<{number}>" + "".join(np.random.default_rng(number).choice(list("abcdef"), count))
+
+
+def arrays(name, numbers):
+    np.savez(f"{name}.npz", x=np.float32(numbers)[:, None], y=np.int32(numbers) % 2)
+    return {"data": {"path": f"{name}.npz"}}
+
+
+def table(name, numbers):
+    rows = (f"{number},{'ab'[number % 2]},{number}\n" for number in numbers)
+    Path(f"{name}.csv").write_text("x,y,w\n" + "".join(rows))
+    keys = {"label": "y", "weight": "w", "validation": 0.2}
+    return {"data": {"kind": "table", "path": f"{name}.csv", **keys}}
+
+
+def images(name, numbers):
+    for place, number in enumerate(numbers):
+        file = Path(name, "ab"[number % 2], f"{place}.png")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((2, 2), number, "u1")).save(file)
+    return {"data": {"kind": "images", "path": name}}
+
+
+def examples(name, numbers, **keys):
+    arrays(name, numbers)
+    source = {"kind": "code.py:examples", "path": f"{name}.npz"}
+    return {"data": {"kind": "examples", "path": None, "source": source, **keys}}
+
+
+def stream(name, numbers):
+    return examples(name, numbers, kind="stream", holdout=None, eval_examples=40)
+
+
+def records(name, kind, found, **keys):
+    Path(f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in found))
+    data = {"kind": kind, "path": f"{name}.jsonl", "tokenizer": "bytes", **keys}
+    return {"data": data, "model": GPT, "task": None}
+
+
+def text(name, numbers):
+    return records(name, "text", [{"text": words(n)} for n in numbers], context=16)
+
+
+def tokens(name, numbers):
+    """Their examples are not marked, so each is long enough to have passages of its own."""
+    content = "".join(words(n, 700) + words(n, 0) + words(n + 500, 700)[5:] for n in numbers)
+    content = re.sub(r"<(\d+)>(?=.{700}<\1>)", "", content)
+    np.save(f"{name}.npy", np.frombuffer(content.encode(), "u1"))
+    data = {"kind": "tokens", "path": f"{name}.npy", "tokenizer": "bytes", "context": 64}
+    return {"data": data, "model": GPT, "task": None}
+
+
+def chat(name, numbers):
+    found = [{"prompt": words(n), "completion": words(n)} for n in numbers]
+    return records(name, "chat", found, context=64)
+
+
+def prompts(name, numbers):
+    task = {"kind": "grpo", "reward": "code.py:reward", "tokens": 2, "generations": 2}
+    found = records(name, "prompts", [{"prompt": words(n)} for n in numbers])
+    return found | {"task": task, "model": GPT | {"context": 32}}
+
+
+def mixture(name, numbers):
+    halves = {"a": numbers[: len(numbers) // 2], "b": numbers[len(numbers) // 2 :]}
+    sources = [{"name": k} | arrays(name + k, some)["data"] for k, some in halves.items()]
+    return {"data": {"kind": "mixture", "path": None, "sources": sources}}
+
+
+KINDS = [arrays, table, images, examples, stream, text, tokens, chat, prompts, mixture]
+
+
+def numbers_in(source):
+    """Those of the examples that a source trains on or scores."""
+    rows = np.arange(len(source))
+    if getattr(source, "stride", None) == 1:
+        return set(map(int, re.findall(r"<(\d+)>", bytes(all_tokens(source)).decode())))
+    batch = source[rows]
+    if batch["x"].dtype != np.int32:
+        own = batch["weight"] if "weight" in batch else batch["x"].reshape(len(rows), -1)[:, 0]
+        return set(own.astype(int).tolist())
+    ids = np.where(batch.get("weight", 1) > 0, batch.get("y", batch["x"]), 0)
+    return set(map(int, re.findall(r"<(\d+)>", bytes(ids.clip(0).astype("u1")).decode())))
+
+
+def all_tokens(windows):
+    return windows.tokens.take(np.arange(len(windows.tokens)), mode="clip").astype("u1")
+
+
+def parts(run):
+    """The numbers that a stored run trains on, and those of each part that it scores."""
+    stored = StoredRun.open(run)
+    data = build(stored.recipe, stored).data
+    scored = [part for part in (data.heldout, data.test) if part]
+    return numbers_in(data.train), [numbers_in(part) for part in scored]
+
+
+def start(sh, run, tables, *more, status=0):
+    Path("code.py").write_text(CODE)
+    return sh("run", sh.recipe(**tables), "--dir", run, "--stop-at", 0, *more, status=status)
+
+
+def fork(sh, run, tables, *more, status=0):
+    data = tables["data"]
+    keys = [f"data.path={data['path']}"] if data.get("path") else []
+    keys += [f"data.source.path={data['source']['path']}"] if "source" in data else []
+    keys += [f"data.sources.{n}.path={s['path']}" for n, s in enumerate(data.get("sources", ()))]
+    sets = [f"--set={key}" for key in (*keys, *more)]
+    return sh("resume", "old", "--dir", run, "--stop-at", 0, *sets, status=status)
+
+
+def test_every_kind_of_data_is_walked():
+    assert {kind.__name__ for kind in KINDS} == set(components.BUILT_IN["data"])
+
+
+def quickly(kinds, *quick):
+    return [pytest.param(k, marks=[] if k in quick else [pytest.mark.slow]) for k in kinds]
+
+
+@pytest.mark.parametrize("kind", quickly(KINDS, table, text))
+def test_no_descendant_scores_what_an_ancestor_trained_on(sh, kind):
+    start(sh, "old", kind("monday", OLD))
+    trained, scored = parts("old")
+    assert all(part and not part & trained for part in scored)
+
+    grown = kind("tuesday", GROWN)
+    fork(sh, "fork", grown)
+    start(sh, "warm", grown | {"warm_start": {"path": "old"}})
+    fork(sh, "seed", {"data": {}}, "data.split_seed=1")
+    shutil.rmtree("old")
+    start(sh, "grandchild", kind("wednesday", GROWN[::-1]) | {"warm_start": {"path": "fork"}})
+    lines = {"fork": [], "warm": [], "seed": [], "grandchild": ["fork"]}
+    for run, others in lines.items():
+        own, now = parts(run)
+        for part in now:
+            assert part and not part & own.union(trained, *(parts(each)[0] for each in others))
+        if kind not in (stream, text, tokens):  # These hold out their start or their end.
+            assert len(now[-1]) >= 0.9 * len(scored[-1])
+        if kind is table:  # The rows that chose a checkpoint never give the final score.
+            assert not now[1] & scored[0]
+
+
+@pytest.mark.parametrize("kind", quickly([images, text, chat, prompts], chat))
+def test_equal_documents_conversations_and_images_stay_on_one_side(sh, kind):
+    start(sh, "r", kind("thrice", [number % 70 for number in GROWN]))
+    trained, (held,) = parts("r")
+    assert len(held) >= 10 and not held & trained
+
+
+@pytest.mark.parametrize("kind", quickly([k for k in KINDS if k is not mixture], arrays))
+def test_evaluation_data_that_is_the_training_data_is_refused(sh, kind):
+    tables = kind("monday", OLD)
+    tables["data"] |= {"holdout": None, "eval_examples": None}
+
+    def path_of(name, numbers):
+        data = kind(name, numbers)["data"]
+        return data.get("source", data)["path"]
+
+    copy = path_of("copy", OLD[::-1])
+    ended = start(sh, "r", tables, f"--set=data.eval_path={copy}", status=2)
+    assert re.search(r"data.eval_path: \d+% of this is training data", ended.err)
+    sets = {"eval": {"sets": [{"name": "copy", "path": copy}]}}
+    assert "eval.sets.0.path" in start(sh, "r", tables | sets, status=2).err
+
+    partly = path_of("partly", range(190, 230))
+    start(sh, "r", tables, f"--set=data.eval_path={partly}")
+    assert parts("r")[1][-1] == set(range(200, 230))
+    if kind in (arrays, table, chat):
+        share = sh.json("eval", "r", "--data", partly)["trained_on"]
+        assert share == 0.25 or (kind is table and 0.15 <= share < 0.25)
+
+
+def categories(name, seed, count=400):
+    """Rows of 12 kinds, whose labels are coin flips."""
+    random = np.random.default_rng(seed)
+    rows = [f"{'uvwxyz'[c]},{'ab'[y]}\n" for c, y in random.integers([6, 2], size=(count, 2))]
+    Path(name).write_text("c,y\n" + "".join(rows))
+    return rows
+
+
+def test_equal_rows_of_a_few_categories_are_independent_draws(sh):
+    monday = categories("monday.csv", 0)
+    categories("other.csv", 1, 200)
+    tables = {"data": {"kind": "table", "path": "monday.csv", "label": "y"}}
+    start(sh, "old", tables)
+    scores = sh.json("eval", "old")
+    assert (scores["examples"], scores["twins"]) == (80, 1) and "trained_on" not in scores
+    assert sh.json("eval", "old", "--data", "other.csv")["trained_on"] == 0
+    assert sh.json("eval", "old", "--data", "monday.csv")["trained_on"] == 0.8
+
+    def held(run):
+        stored = StoredRun.open(run)
+        source = build(stored.recipe, stored).data.heldout
+        batch = source[np.arange(len(source))]
+        return sorted(zip(batch["ids"][:, 0].tolist(), batch["y"].tolist(), strict=True))
+
+    Path("sorted.csv").write_text("c,y\n" + "".join(sorted(monday)))
+    fork(sh, "sorted", {"data": {"path": "sorted.csv"}})
+    assert held("sorted") == held("old")
+    fork(sh, "other", {"data": {"path": "other.csv"}})
+    assert len(held("other")) == 40
+
+
+def test_a_fork_that_has_nothing_unseen_or_cannot_tell_is_refused(sh):
+    tables = arrays("monday", OLD)
+    start(sh, "old", tables, "--set=data.holdout=0")
+    assert "data.eval_path" in fork(sh, "no", tables, "data.holdout=0.2", status=2).err
+    shutil.rmtree("old")
+    start(sh, "old", stream("monday", OLD))
+    later = stream("tuesday", OLD[100:])
+    assert "data.holdout" in fork(sh, "no", later, status=2).err
+    new = stream("new", range(2000, 2100))
+    assert "data.assume_unseen" in fork(sh, "no", new, status=2).err
+    fork(sh, "yes", new, "data.assume_unseen=true")
+
+
+def test_a_run_of_format_3_is_an_ancestor_by_its_data(sh):
+    folders = Path(__file__).parents[1] / "format-3"
+    shutil.copytree(folders / "guarded", "old")
+    points = dict(np.load(folders / "points.npz"))
+    np.savez("monday.npz", **points)
+    np.savez("tuesday.npz", **{name: array[::-1] for name, array in points.items()})
+    again = "resume", "old", "--dir", "fork", "--set=data.path=tuesday.npz", "--stop-at", 3
+    assert "data.assume_unseen" in sh(*again, status=2).err
+    sh("resume", "old", "--set=data.path=monday.npz", "--stop-at", 3)
+    sh(*again)
+    assert sh.json("eval", "fork")["loss"] == pytest.approx(sh.json("eval", "old")["loss"])
+
+
+def test_passages_do_not_depend_on_where_they_stand_or_how_they_are_read(monkeypatch):
+    def found(ids, breaks=()):
+        pieces = list(passages.find_passages(ids, np.array(breaks, int), None))
+        return [np.concatenate([each[name] for each in pieces]) for name in ("ends", "hashes")]
+
+    ids = np.random.default_rng(0).integers(50, size=20_000)
+    ends, hashes = found(ids)
+    assert ends[-1] == len(ids) + 1 and 200 < np.diff(ends).mean() < 320
+    assert set(found(ids[777:])[1][1:]) <= set(hashes)
+    assert found(np.concatenate([ids[:9], [0], ids]), [9])[1][1:].tolist() == hashes.tolist()
+    monkeypatch.setattr(passages, "_PIECE", 100)
+    assert found(ids)[1].tolist() == hashes.tolist()
+
+
+@pytest.mark.parametrize("kinds", [400, 12])
+def test_a_stream_passes_over_its_held_out_examples_unless_they_are_draws(sh, kinds):
+    numbers = (
+        [0, *range(100)] * 3 if kinds == 400 else np.random.default_rng(0).integers(12, size=300)
+    )
+    start(sh, "r", stream("loop", list(numbers)))
+    stored = StoredRun.open("r")
+    data = build(stored.recipe, stored).data
+    trained = set(next(data.stream(0, 250, np.arange(250), None))["x"].ravel().tolist())
+    assert trained == (set(range(39, 100)) if kinds == 400 else set(range(12)))
