@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trainer.core.protocols.data import Arrays
+from trainer.core.protocols.lineage import Lineage, counts_in
 
 
 def joined(
@@ -34,26 +35,29 @@ def joined(
         yield {"ends": np.array([count]), "hashes": np.frombuffer(digest.digest(), np.uint64)}
 
 
-def has_equal_documents(stored: Arrays) -> bool:
-    return len(np.unique(stored["hashes"])) < len(stored["hashes"])
+def order_for_split(stored: Arrays, passages: Arrays, ancestors: Lineage) -> np.ndarray:
+    """The documents' numbers, such that the end of the text can be held out.
 
-
-def grouped(stored: Arrays) -> Iterator[Arrays]:
-    """The same, with each document straight after the first that is equal to it."""
+    Each follows the first that is equal to it. If ancestors have trained on some, those come first.
+    """
     _, firsts, groups = np.unique(stored["hashes"], return_index=True, return_inverse=True)
+    owners = np.searchsorted(stored["ends"], passages["ends"] - 1)
+    count = len(groups)
+    is_seen = counts_in(ancestors.trained, passages["hashes"]) > 0
+    is_mostly_seen = 2 * np.bincount(owners, is_seen, count) > np.bincount(owners, minlength=count)
+    return np.lexsort((firsts[groups], ~is_mostly_seen))
+
+
+def documents_of(stored: Arrays, order: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """The tokens of these documents, as `joined` takes them."""
     edges = np.append(0, stored["ends"])
-    first_breaks = np.searchsorted(stored["breaks"], edges)
-    count = 0
-    for number in np.argsort(firsts[groups], kind="stable").tolist():
-        start, end = edges[number : number + 2]
-        breaks = stored["breaks"][first_breaks[number] : first_breaks[number + 1]]
-        yield {"tokens": stored["tokens"][start:end], "breaks": breaks - start + count}
-        count += end - start
-        yield {"ends": np.array([count]), "hashes": stored["hashes"][number : number + 1]}
+    starts = edges[:-1] + np.diff(np.searchsorted(stored["breaks"], edges))
+    for number in order.tolist():
+        yield [stored["tokens"][starts[number] : edges[number + 1]]]
 
 
 def between_groups(stored: Arrays, place: int) -> int:
-    """The nearest place that parts no two equal documents of those that are grouped."""
+    """The nearest place that parts no two equal documents that follow one another."""
     hashes = stored["hashes"]
     edges = np.append(0, stored["ends"])
     members = np.flatnonzero(hashes == hashes[np.searchsorted(stored["ends"], place, "right")])

@@ -79,6 +79,8 @@ class StreamData:
         sample = Collated(first, fields, self._outputs)
         fingerprint = {"first examples": fingerprint_of(Checked(sample))["last examples"]}
         was = request.schema.fingerprint if request.schema else {}
+        if "all first examples" in was or not request.schema:
+            fingerprint["all first examples"] = _content(Checked(sample))
         inputs.check_unchanged(request, {**was, **fingerprint})
         schema = request.schema or schema_of(sample, request, fingerprint)
         arrays = _in_memory(first, schema)
@@ -154,6 +156,9 @@ class _Passes:
         # Grain shuffles and draws anew in each pass, which would bring held-out examples back.
         self._is_anew = not (version < 3 or held.count or len(whole) == sys.maxsize)
         self._examples = whole.repeat() if self._is_anew else whole
+
+    def __len__(self) -> int:
+        return min(self._left, 2**31)
 
     def __getitem__(self, position: int) -> Any:
         if self._is_anew:

@@ -18,13 +18,13 @@ from trainer.core.data.arrays import array_inputs
 from trainer.core.data.cache import cached_arrays, cached_json
 from trainer.core.data.codec import StoredCodec
 from trainer.core.data.declared import read_tokenizer
-from trainer.core.data.documents import between_groups, grouped, has_equal_documents, joined
+from trainer.core.data.documents import between_groups, documents_of, joined, order_for_split
 from trainer.core.data.inheriting import check_same_tokenizer, keep_places
 from trainer.core.data.inputs import Fingerprint
 from trainer.core.data.passages import cached_passages
 from trainer.core.data.tokenizer import encode_pieces, load_tokenizer
 from trainer.core.data.windows import Windows, split_tokens
-from trainer.core.host import notices
+from trainer.core.host import files, notices
 from trainer.core.protocols.data import (
     Arrays,
     DataRequest,
@@ -83,10 +83,13 @@ class TextData:
         schema = request.schema or self._fit(paths, fingerprint, request.inherited)
         stored, key = self._tokens(self._path, schema)
         kept = int(len(stored["tokens"]) * (1 - request.holdout))
-        if request.ancestors and request.holdout and has_equal_documents(stored):
-            key = [key, "grouped"]
-            check = fingerprint["data.path"].check
-            stored = cached_arrays("text", key, partial(grouped, stored), check)
+        if request.ancestors and request.holdout:
+            passages = self._windows(stored, key).passages()
+            order = order_for_split(stored, passages, request.ancestors)
+            if (np.diff(order) < 0).any():
+                key = [key, files.sha256_text(order.tobytes().hex())]
+                reorder = partial(_joined, documents_of(stored, order), schema)
+                stored = cached_arrays("text", key, reorder, fingerprint["data.path"].check)
             kept = between_groups(stored, kept)
         describe = partial(self._describe, stored["tokens"], schema)
         text = replace(self._windows(stored, key), describe=describe)
@@ -166,13 +169,10 @@ class TextData:
 
         def encode() -> Iterator[Arrays]:
             tokenizer = load_tokenizer(schema.encoder)
-            dtype = np.uint16 if tokenizer.size <= 2**16 else np.uint32
-            opening = [] if schema.version < 3 else list(tokenizer.opening)
-            between = list(dict.fromkeys([tokenizer.separator, *opening]))
             documents = self._documents(paths, "Tokenizing", is_whole, is_old)
             encode_all: Any = encode_pieces if is_whole else map
             encoded = (encode_all(tokenizer.encode, pieces) for pieces in documents)
-            yield from joined(encoded, opening, between, dtype)
+            yield from _joined(encoded, schema)
 
         key = [content, schema.encoder, schema.version, is_old, self._reading(paths)]
         stored = cached_arrays("text", key, encode, content.check)
@@ -252,6 +252,13 @@ class TextData:
             "records out with data.skip_missing = true, or train on the file as it stands with "
             'data.plain = true. For conversations, use kind = "chat".'
         )
+
+
+def _joined(documents: Iterable[Iterable[np.ndarray]], schema: DataSchema) -> Iterator[Arrays]:
+    tokenizer = load_tokenizer(schema.encoder)
+    opening = [] if schema.version < 3 else list(tokenizer.opening)
+    between = list(dict.fromkeys([tokenizer.separator, *opening]))
+    return joined(documents, opening, between, np.uint16 if tokenizer.size <= 2**16 else np.uint32)
 
 
 def _was_json_lines(path: Path) -> bool:

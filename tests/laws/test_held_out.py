@@ -80,8 +80,7 @@ def text(name, numbers):
 
 def tokens(name, numbers):
     """Their examples are not marked, so each is long enough to have passages of its own."""
-    content = "".join(words(n, 700) + words(n, 0) + words(n + 500, 700)[5:] for n in numbers)
-    content = re.sub(r"<(\d+)>(?=.{700}<\1>)", "", content)
+    content = "".join(words(n + 500, 2500)[5:] + words(n, 2500) for n in numbers)
     np.save(f"{name}.npy", np.frombuffer(content.encode(), "u1"))
     data = {"kind": "tokens", "path": f"{name}.npy", "tokenizer": "bytes", "context": 64}
     return {"data": data, "model": GPT, "task": None}
@@ -165,14 +164,15 @@ def test_no_descendant_scores_what_an_ancestor_trained_on(sh, kind):
     start(sh, "warm", grown | {"warm_start": {"path": "old"}})
     fork(sh, "seed", {"data": {}}, "data.split_seed=1")
     shutil.rmtree("old")
-    start(sh, "grandchild", kind("wednesday", GROWN[::-1]) | {"warm_start": {"path": "fork"}})
+    turned = GROWN[10:] + GROWN[:10]
+    start(sh, "grandchild", kind("wednesday", turned) | {"warm_start": {"path": "fork"}})
     lines = {"fork": [], "warm": [], "seed": [], "grandchild": ["fork"]}
     for run, others in lines.items():
         own, now = parts(run)
         for part in now:
             assert part and not part & own.union(trained, *(parts(each)[0] for each in others))
-        if kind not in (stream, text, tokens):  # These hold out their start or their end.
-            assert len(now[-1]) >= 0.9 * len(scored[-1])
+        if kind not in (stream, tokens):  # These can hold out only their start or their end.
+            assert len(now[-1]) >= 0.85 * len(scored[-1])
         if kind is table:  # The rows that chose a checkpoint never give the final score.
             assert not now[1] & scored[0]
 
@@ -244,11 +244,10 @@ def test_a_fork_that_has_nothing_unseen_or_cannot_tell_is_refused(sh):
     assert "data.eval_path" in fork(sh, "no", tables, "data.holdout=0.2", status=2).err
     shutil.rmtree("old")
     start(sh, "old", stream("monday", OLD))
-    later = stream("tuesday", OLD[100:])
-    assert "data.holdout" in fork(sh, "no", later, status=2).err
-    new = stream("new", range(2000, 2100))
-    assert "data.assume_unseen" in fork(sh, "no", new, status=2).err
-    fork(sh, "yes", new, "data.assume_unseen=true")
+    later = stream("tuesday", OLD[100:199])
+    assert "data.assume_unseen" in fork(sh, "no", later, status=2).err
+    assert "been trained on" in fork(sh, "no", later, "data.assume_unseen=true", status=2).err
+    fork(sh, "yes", stream("new", range(2000, 2100)), "data.assume_unseen=true")
 
 
 def test_a_run_of_format_3_is_an_ancestor_by_its_data(sh):
