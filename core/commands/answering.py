@@ -1,12 +1,11 @@
 """`predict` for a language model: each record of a file again, with its completion."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import InputError
-from trainer.core.commands.outputs import check_output
-from trainer.core.data import inputs
 from trainer.core.data.prompts import read_prompts
 from trainer.core.host import files, notices
 from trainer.core.inference.completing import Completer, Drawing, codec_of
@@ -17,7 +16,6 @@ from trainer.core.storage.stored import Step, StoredRun
 def answer_file(
     run: StoredRun, file: str, out: Path, how: Drawing, weights: str | None, step: Step
 ) -> dict[str, Any]:
-    check_output(out, (".jsonl",), tuple(inputs.expand(file)))
     codec = codec_of(run)
     records = []
     prompts = []
@@ -27,11 +25,14 @@ def answer_file(
             prompts.append(codec.ask(prompt, codec.is_chat))
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
-        if "completion" in record:
-            record["reference"] = record.get("reference", record["completion"])
         records.append(record)
-    if any("completion" in record for record in records):
-        notices.say('The file\'s own completions are kept under "reference".')
+    if completed := [record for record in records if "completion" in record]:
+        taken = {key for record in records for key in record}
+        names = (f"reference_{number}" for number in itertools.count(2))
+        name = next(each for each in itertools.chain(["reference"], names) if each not in taken)
+        notices.say(f'The file\'s own completions are kept under "{name}".')
+        for record in completed:
+            record[name] = record["completion"]
     trained, on_device = TrainedModel.load(run, weights, step)
     answers = Completer(trained, on_device).answers(prompts, how)
     lines = (

@@ -20,7 +20,8 @@ def average(
     sources: Sequence[str], out: Path, shares: Sequence[float] = (), weights: str | None = None
 ) -> dict[str, Any]:
     """Write the mean of the sources, each counting by its share."""
-    check_output(out, (".safetensors",), tuple(map(Path, sources)))
+    runs = [source.rpartition(":")[0] for source in sources]  # Those of RUN:TARGET.
+    check_output(out, (".safetensors",), *sources, *runs, weights=weights)
     shares = list(shares) or [1.0] * len(sources)
     if len(sources) < 2:
         raise InputError("An average needs at least two runs, checkpoints or files.")

@@ -33,7 +33,7 @@ def choose_width(
     """Evaluate these widths, or a range of them, and write the best one's weights to `out`."""
     run = StoredRun.open(path)
     if out:
-        check_output(out, (".safetensors",))
+        check_output(out, (".safetensors",), path)
     if wrong := [width for width in widths if not 0.001 <= width <= WIDEST]:
         raise InputError(f"--width {wrong[0]}: must be from 0.001 to {WIDEST}, the plain mean.")
     machine.configure(run.recipe.devices)
@@ -49,10 +49,9 @@ def choose_width(
                 f"{run.folder.path} has nothing to evaluate widths on. Name one with --width."
             )
         rows = _evaluate(run, averages, scorer, _usable(averages, sorted(set(widths))))
-        # A width that was not really rebuilt must not win over one that was.
         scored = [row for row in rows if math.isfinite(row.get(metric, math.nan))]
         cost = Goal(metric, mode).cost
-        ranked = sorted(scored, key=lambda row: (row["error"] > TOLERANCE, cost(row[metric])))
+        ranked = sorted(scored, key=lambda row: cost(row[metric]))
         best = rows[0]["width"] if len(rows) == 1 else ranked[0]["width"] if ranked else None
         if best is None:
             problem = (
@@ -79,11 +78,13 @@ def _usable(averages: Averages, asked: list[float]) -> list[float]:
     """The widths that were asked for, or else those of a range that the snapshots can fit."""
     tried = asked or sorted({*_SEARCHED, *averages.tracked})
     if poor := [width for width in tried if averages.fit(width)[1] > TOLERANCE]:
-        (notices.warn if asked else notices.say)(
-            f"The snapshots cannot fit the width {listing(poor)}: the error is over {TOLERANCE}, "
-            + ("so what is rebuilt is not that average." if asked else "so that is left out.")
+        problem = (
+            f"The snapshots cannot fit the width {listing(poor)}: the error is over {TOLERANCE}"
         )
-    return asked or [width for width in tried if width not in poor]
+        if asked:
+            raise InputError(f"--width: {problem}. The run tracked {listing(averages.tracked)}.")
+        notices.say(f"{problem}, so that is left out.")
+    return [width for width in tried if width not in poor]
 
 
 def _evaluate(

@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from trainer.config.errors import InputError, suggestion
 from trainer.config.overrides import Overrides
 from trainer.core.commands.answering import answer_file
 from trainer.core.commands.outputs import check_output
-from trainer.core.data import inputs
 from trainer.core.data.table.cells import looks_numeric
 from trainer.core.host import files, notices
 from trainer.core.inference.completing import Drawing
@@ -37,15 +35,12 @@ def predict_file(
     """Write CSV or Parquet, by `out`'s ending, with the input's columns `keep` in front."""
     run = StoredRun.open(path, set)
     is_array = Path(file).is_dir() or Path(file).suffix in (".npz", ".npy")
-    if not is_array and text_codec(run):
+    is_prompts = not is_array and text_codec(run)
+    suffixes = (".jsonl",) if is_prompts else (".csv", ".parquet")
+    given = [value for value in run.overrides.values() if isinstance(value, str)]
+    check_output(out, suffixes, path, file, *given, weights=weights)
+    if is_prompts:
         return answer_file(run, file, out, how or Drawing(temperature=0), weights, step)
-    data = run.recipe.as_dict().get("data", {})
-    training: list[Path] = []
-    for key in data.keys() & {"path", "eval_path"}:
-        with suppress(InputError):  # The training data need not be here.
-            training += inputs.expand(data[key])
-    given = [Path(file)] if Path(file).is_dir() else inputs.expand(file)
-    check_output(out, (".csv", ".parquet"), (*given, *training))
     trained, on_device = TrainedModel.load(run, weights, step)
     predictor = Predictor(trained, on_device)
     source = predictor.read(file)

@@ -1,14 +1,16 @@
 """From a user's rows or arrays, through a trained model, to columns of predictions."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
+from trainer.config.errors import InputError
 from trainer.config.recipe import in_recipe
 from trainer.core.assembly import components
 from trainer.core.data.arrays import array_inputs
 from trainer.core.data.sources import ArraySource
-from trainer.core.host import notices
-from trainer.core.inference.trained import TrainedModel, can_import, data_kind, text_codec
+from trainer.core.inference.trained import TrainedModel, data_kind, text_codec
 from trainer.core.parameters.network import Weights
 from trainer.core.protocols import checks
 from trainer.core.protocols.data import Arrays, DecodesLabels, Inputs, ReadsInputs
@@ -34,17 +36,22 @@ class Predictor:
         run = trained.run
         self.task: Predicts | None = None
         self._data = data_kind(run)
-        if (kind := run.recipe.task.kind) and not can_import(run, "task"):
-            notices.warn(f"{kind} cannot be imported, so these are the model's own outputs.")
-        elif kind and isinstance(components.find("task", kind), Predicts):
-            with in_recipe(run.source):
+        with in_recipe(run.source):
+            factory = run.recipe.task.kind and components.find("task", run.recipe.task.kind)
+            if isinstance(factory, Predicts):
                 task = components.read_task(run.recipe)
                 task = task and components.with_tokenizer(task, lambda: text_codec(run))
                 spec = self._schema.spec if run.recipe.data else None
                 losses = components.read_losses(run.recipe)
                 own = components.build_task(task, losses, spec, run.recipe.run.batch_size).own
-            self.task = own if isinstance(own, Predicts) else None
+                self.task = own if isinstance(own, Predicts) else None
         self.label = self.task.label if isinstance(self.task, HasLabel) else None
+        is_decoded = self.label and isinstance(self._data, DecodesLabels)
+        if self._schema.spec.label_scale != 1 and not is_decoded:
+            raise InputError(
+                "The model was trained on a scaled label. To give values in the label's units, "
+                "task.kind needs a `predict` method, and data.kind must be importable."
+            )
         self._forward = jax.jit(self.apply)
 
     def read(self, data: object) -> Inputs:
@@ -63,11 +70,17 @@ class Predictor:
             return {"prediction": output[:, 0] if output.shape[1:] == (1,) else output}
         classes = self.decode(np.arange(count))
         chances = {f"probability_{name}": output[..., k] for k, name in enumerate(classes)}
-        chosen = self.task.decide(output) if isinstance(self.task, Decides) else output.argmax(-1)
-        return {
-            "prediction": chosen if chosen.shape == output.shape else classes[chosen],
-            **chances,
-        }
+        return {"prediction": self.predicted_classes(output), **chances}
+
+    def decide(self, probabilities: Any) -> Any:
+        if isinstance(self.task, Decides):
+            return self.task.decide(probabilities)
+        return probabilities.argmax(-1)
+
+    def predicted_classes(self, probabilities: np.ndarray) -> np.ndarray:
+        """Each row's class by name or, where several may apply, a 0 or a 1 for each."""
+        chosen = self.decide(probabilities)
+        return chosen if chosen.shape == probabilities.shape else self.decode(chosen)
 
     def apply(self, weights: Weights, batch: Batch) -> tuple[jax.Array, checks.Checks]:
         predict = self.task.predict if self.task else forward
