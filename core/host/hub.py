@@ -19,7 +19,7 @@ def find(model: str, name: str, key: str, matters: bool = False) -> Path | None:
     """The file `name` of `model`, which may end in `@revision`, if it has one.
 
     `key` is the recipe's key that named the model. In the client's offline mode, a file that is not
-    in the cache counts as absent, with a warning if that `matters`.
+    in the cache counts as absent, unless it `matters` and the cache does not know it to be so.
     """
     if Path(model).is_absolute():
         return Path(model, name) if Path(model, name).is_file() else None
@@ -39,8 +39,12 @@ def find(model: str, name: str, key: str, matters: bool = False) -> Path | None:
         if is_absent or cached is not None:  # The cache remembers which files the Hub lacks.
             return None
         if is_unreached and hub.constants.HF_HUB_OFFLINE and is_here(model, "config.json"):
-            if matters:
-                notices.warn(f"{key}: offline, there is no telling whether {model} has a {name}.")
+            if matters and not _is_unlisted(model, name):
+                raise RecipeError(
+                    f"{key}: {model} may have a {name}, which is not in the cache, and the Hub is "
+                    f"offline. Fetch it with `hf download {repository}`. Or, if the cache has all "
+                    f'that you want of it, set {key} = "{fetch(model, "config.json", key).parent}".'
+                ) from None
             return None
         advice = _NO_ACCESS.format(repository) if status in (401, 403) else ""
         raise RecipeError(
@@ -75,6 +79,17 @@ def commit_of(model: str, key: str) -> str | None:
 def _cached(model: str, name: str) -> object:
     repository, _, revision = model.partition("@")
     return _client().try_to_load_from_cache(repository, name, revision=revision or None)
+
+
+def _is_unlisted(model: str, name: str) -> bool:
+    """Whether the cache has a list of the model's files, and this is not among them."""
+    hub = _client()
+    repository, _, revision = model.partition("@")
+    try:
+        listed = hub.get_cached_repo_tree(repository, revision=revision or None)
+    except hub.errors.CachedRepoTreeNotFoundError:
+        return False
+    return all(file.path != name for file in listed)
 
 
 def _client() -> Any:

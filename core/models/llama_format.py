@@ -259,11 +259,10 @@ def keeping_its_tokenizer(
     ):
         return config, weights
     if config.get("use_sliding_window"):
-        notices.warn(
-            "AutoTokenizer will split text in Qwen's way, which is not this tokenizer's. Load it "
-            "with PreTrainedTokenizerFast."
+        raise RecipeError(
+            "data.tokenizer: transformers would split this qwen2 model's text in Qwen's way, and "
+            "its model.window rules out writing it as a Llama. Use --format safetensors."
         )
-        return config, weights
     notices.say("This qwen2 model is written as a Llama, so that it keeps its own tokenizer.")
     outputs = {name: array for name, array in weights.items() if name.endswith("o_proj.weight")}
     zeros = {n.replace(".weight", ".bias"): np.zeros(len(a), a.dtype) for n, a in outputs.items()}

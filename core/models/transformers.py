@@ -46,16 +46,22 @@ class Transformers:
         *,
         spec: DataSpec | None = None,
     ) -> None:
-        settings = library.configuration(architecture, config, pretrained, trust_remote_code)
+        arguments = {
+            "pretrained": pretrained,
+            "revision": revision,
+            "trust_remote_code": trust_remote_code,
+            "config": config,
+            "param_dtype": param_dtype,
+            "architecture": architecture,
+        }
+        settings = library.configuration(arguments)
         self._head = _head_for(spec, settings)
         if self._head != CAUSAL and spec and spec.outputs:
             settings.num_labels = spec.outputs
         self._settings = settings
         self._mean = np.array(mean or 0, np.float32)
         self._std = np.array(std or 1, np.float32)
-        self.torch_module = library.unallocated(
-            self._head, settings, param_dtype, trust_remote_code
-        )
+        self.torch_module = library.unallocated(self._head, settings, arguments)
         if spec and self._head != IMAGES:
             _check_tokens(spec, settings.get_text_config())
 
@@ -91,14 +97,16 @@ class Transformers:
         source = hub.source_of(arguments)
         if "architecture" in arguments or source is None:
             return {}
-        architecture = library.read_architecture(source)
-        settings = library.configuration_of({**arguments, "architecture": architecture})
+        architecture = library.read_architecture(source, bool(arguments.get("trust_remote_code")))
+        arguments = {**arguments, "architecture": architecture}
+        settings = library.configuration(arguments)
         head = library.usual_head(settings)
         wishes: dict[str, Json] = {"model.architecture": architecture}
         if head != CAUSAL:
-            wishes["lora.train"] = [f"^(?!{library.body_name(head, settings)}/)"]
+            backbone = library.unallocated(head, settings, arguments).base_model_prefix
+            wishes["lora.train"] = [f"^(?!{backbone}/)"]
         if head == IMAGES:
-            return wishes | library.read_processor(source)
+            return wishes | library.read_processor(source, arguments)
         longest = getattr(settings.get_text_config(), "max_position_embeddings", None)
         context = min(longest or _USUAL_CONTEXT[head], _USUAL_CONTEXT[head])
         wishes |= {"data.tokenizer": source, "data.context": context, "data.pack": False}
@@ -111,10 +119,12 @@ class Transformers:
         arguments: Arguments, weights: HostWeights, end_token: int | None
     ) -> tuple[dict[str, Json], HostWeights]:
         """`arguments` also has the `labels`' names, and for a quantity its `center` and `scale`."""
-        settings = library.configuration_of(arguments)
+        settings = library.configuration(arguments)
         head = library.usual_head(settings)
         if labels := arguments.get("labels"):
             head = TEXTS if head == CAUSAL else head
+            if head == TEXTS:
+                _set_pad_token(settings)
             settings.id2label = dict(enumerate(labels))
             settings.label2id = {name: number for number, name in enumerate(labels)}
             settings.problem_type = arguments["problem_type"]
@@ -124,7 +134,17 @@ class Transformers:
         with tempfile.TemporaryDirectory() as folder, library.quiet():
             module.save_pretrained(folder, max_shard_size="100TB")  # It knows the files' names.
             config = json.loads(Path(folder, "config.json").read_bytes())
-            return config, read_safetensors(Path(folder, "model.safetensors"))
+            arrays = read_safetensors(Path(folder, "model.safetensors"))
+        # The code that the run computed with goes into the export's folder, and no other is named.
+        config.pop("custom_pipelines", None)
+        classes = config.pop("auto_map", {})
+        if classes and arguments.get("trust_remote_code"):
+            config["auto_map"] = {
+                auto: name.rpartition("--")[2]
+                for auto, name in classes.items()
+                if type(name) is str
+            }
+        return config, arrays
 
 
 def _head_for(spec: DataSpec | None, settings: Any) -> str:
@@ -141,8 +161,7 @@ def _head_for(spec: DataSpec | None, settings: Any) -> str:
             )
         return IMAGES
     if "words" in spec.example:
-        if settings.pad_token_id is None:  # A decoder finds a text's last token by it.
-            settings.pad_token_id = np.ravel(settings.eos_token_id or 0)[0].item()
+        _set_pad_token(settings)
         return TEXTS
     if usual == TEXTS or x is None or x.dtype.kind not in "iu":
         raise InputError(
@@ -150,6 +169,11 @@ def _head_for(spec: DataSpec | None, settings: Any) -> str:
             'text = ["review"].'
         )
     return CAUSAL
+
+
+def _set_pad_token(settings: Any) -> None:
+    if settings.pad_token_id is None:  # A decoder finds a text's last token by it.
+        settings.pad_token_id = np.ravel(settings.eos_token_id or 0)[0].item()
 
 
 def _check_tokens(spec: DataSpec, settings: Any) -> None:

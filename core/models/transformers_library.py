@@ -1,9 +1,10 @@
 """What `kind = "transformers"` asks of that library. It is imported only when this is used."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ IMAGES = "AutoModelForImageClassification"
 TEXTS = "AutoModelForSequenceClassification"
 CAUSAL = "AutoModelForCausalLM"
 _KEY = "model.pretrained"
+_COMMITS = "code_commits"  # Our own field of a stored architecture.
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
@@ -41,42 +43,85 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def read_architecture(source: str) -> str:
-    """Its config.json, with the number of its labels in place of their names."""
+def read_architecture(source: str, trusts: bool) -> str:
+    """Its config.json, with the number of its labels in place of their names.
+
+    Code that it takes from other repositories is pinned to their present commits.
+    """
     fields = hub.read_settings(hub.fetch(source, "config.json", _KEY), _KEY)
     if fields.get("quantization_config"):
         raise RecipeError(f"{_KEY}: its weights are quantized. Name the model they were made from.")
-    labels = {"num_labels": len(fields["id2label"])} if fields.get("id2label") else {}
+    if fields.get("id2label"):
+        fields["num_labels"] = len(fields["id2label"])
+    for reference in fields.get("auto_map", {}).values() if trusts else ():
+        if isinstance(reference, str) and "--" in reference:
+            repository, _, name = reference.partition("--")
+            file = hub.fetch(repository, f"{name.partition('.')[0]}.py", _KEY)
+            fields.setdefault(_COMMITS, {})[repository] = file.parent.name
     dropped = ("id2label", "label2id", "problem_type")
-    return json.dumps({name: v for name, v in fields.items() if name not in dropped} | labels)
+    return json.dumps({name: value for name, value in fields.items() if name not in dropped})
 
 
-def configuration_of(arguments: Arguments) -> Any:
-    keys = ("architecture", "config", "pretrained", "trust_remote_code")
-    return configuration(*(arguments.get(key) for key in keys))
+def _code_of(name: str, arguments: Arguments) -> tuple[str, str, str | None] | None:
+    """The class that the model brings for an Auto class: its name, repository and revision."""
+    fields = json.loads(arguments["architecture"])
+    reference = fields.get("auto_map", {}).get(name)
+    if not (isinstance(reference, str) and arguments.get("trust_remote_code")):
+        return None
+    repository, _, own = reference.rpartition("--")
+    if repository:
+        return own, repository, fields.get(_COMMITS, {}).get(repository)
+    return own, arguments["pretrained"], arguments.get("revision")
 
 
-def configuration(architecture: Any, changes: Any, pretrained: Any, trusts: Any) -> Any:
+def _own_class(auto: str, arguments: Arguments) -> Any:
+    """A model's own code runs only from here: by consent, and at the commit that the run pinned."""
+    if not (code := _code_of(auto, arguments)):
+        return None
+    name, repository, revision = code
+    modules = _import("transformers.dynamic_module_utils")
+    return modules.get_class_from_dynamic_module(name, repository, revision=revision)
+
+
+def _untrusted(arguments: Arguments) -> RecipeError:
+    return RecipeError(
+        f"{_KEY}: {arguments['pretrained']} brings Python code of its own. Read that, and set "
+        "model.trust_remote_code = true to run it."
+    )
+
+
+def code_files(arguments: Arguments) -> dict[str, Path]:
+    """The Python files that the model brings, by name."""
+    modules = _import("transformers.dynamic_module_utils")
+    names = json.loads(arguments["architecture"]).get("auto_map", {})
+    found = {}
+    for name, repository, revision in filter(None, (_code_of(n, arguments) for n in names)):
+        source = f"{repository}@{revision}" if revision else repository
+        wanted = [name.partition(".")[0]]
+        for module in wanted:
+            file = found[f"{module}.py"] = hub.fetch(source, f"{module}.py", _KEY)
+            wanted += set(modules.get_relative_imports(file)) - set(wanted)
+    return found
+
+
+def configuration(arguments: Arguments) -> Any:
     transformers = _import()
-    fields = json.loads(architecture)
+    fields = json.loads(arguments["architecture"])
+    fields.pop(_COMMITS, None)
     kind = fields.get("model_type")
-    if kind in transformers.CONFIG_MAPPING:
-        with quiet():
-            settings = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    elif code := fields.get("auto_map", {}).get("AutoConfig"):
-        if not trusts:
-            raise RecipeError(
-                f"{_KEY}: {pretrained} brings Python code of its own. Read that, and set "
-                "model.trust_remote_code = true to run it."
-            )
-        modules = import_module("transformers.dynamic_module_utils")
-        settings = modules.get_class_from_dynamic_module(code, pretrained).from_dict(fields)
-        settings.name_or_path = pretrained
+    if own := _own_class("AutoConfig", arguments):
+        config_class = own
+    elif kind in transformers.CONFIG_MAPPING:
+        config_class = transformers.CONFIG_MAPPING[kind]
+    elif "AutoConfig" in fields.get("auto_map", {}):
+        raise _untrusted(arguments)
     else:
         raise RecipeError(
             f"{_KEY}: transformers {transformers.__version__} knows no model of type {kind!r}."
         )
-    for name, value in (changes or {}).items():
+    with quiet():
+        settings = config_class.from_dict(fields)
+    for name, value in (arguments.get("config") or {}).items():
         if not hasattr(settings, name):
             raise RecipeError(
                 f"model.config.{name}: {kind} has no such field. "
@@ -107,32 +152,42 @@ def usual_head(settings: Any) -> str:
     )
 
 
-def unallocated(head: str, settings: Any, dtype: str, trusts: bool) -> Any:
+def _own_head(head: str, settings: Any, arguments: Arguments) -> Any:
+    """The class that the model brings for this head, or None to use the library's."""
+    is_brought = head in json.loads(arguments["architecture"]).get("auto_map", {})
+    is_known = type(settings) in getattr(_import(), head)._model_mapping
+    if is_brought and not (is_known or arguments.get("trust_remote_code")):
+        raise _untrusted(arguments)
+    return _own_class(head, arguments)
+
+
+def unallocated(head: str, settings: Any, arguments: Arguments) -> Any:
     torch = _import("torch")
+    dtype = getattr(torch, arguments.get("param_dtype", "float32"))
+    own = _own_head(head, settings, arguments)
     with torch.device("meta"), quiet():
-        return getattr(_import(), head).from_config(
-            settings, dtype=getattr(torch, dtype), trust_remote_code=trusts
-        )
-
-
-def body_name(head: str, settings: Any) -> str:
-    has_code = type(settings) not in getattr(_import(), head)._model_mapping
-    return unallocated(head, settings, "float32", has_code).base_model_prefix
+        if own:
+            return own._from_config(settings, dtype=dtype)
+        return getattr(_import(), head).from_config(settings, dtype=dtype, trust_remote_code=False)
 
 
 def pretrained_weights(arguments: Arguments) -> HostWeights:
     """All that its files hold, and the buffers that the library computes."""
     torch = _import("torch")
-    settings = configuration_of(arguments)
+    settings = configuration(arguments)
+    head = usual_head(settings)
+    model_class = _own_head(head, settings, arguments) or getattr(_import(), head)
+    # Otherwise the library sends the name of a model that has only .bin files to a service.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
         with quiet():
-            module, report = getattr(_import(), usual_head(settings)).from_pretrained(
+            module, report = model_class.from_pretrained(
                 arguments["pretrained"],
                 config=settings,
                 revision=arguments.get("revision") or "main",
-                trust_remote_code=bool(arguments.get("trust_remote_code")),
                 dtype=getattr(torch, arguments.get("param_dtype", "float32")),
                 output_loading_info=True,
+                trust_remote_code=False,
             )
     except Exception as error:
         raise RecipeError(f"{_KEY}: its weights cannot be loaded: {files.reason(error)}") from None
@@ -153,8 +208,12 @@ def _as_numpy(tensor: Any) -> np.ndarray:
 def holding(weights: HostWeights, head: str, settings: Any, arguments: Arguments) -> Any:
     """The module with these weights, tied as they were."""
     torch = _import("torch")
-    dtype = arguments.get("param_dtype", "float32")
-    module = unallocated(head, settings, dtype, bool(arguments.get("trust_remote_code")))
+    module = unallocated(head, settings, arguments)
+    names = {name.replace(".", "/") for name, _ in module.named_parameters(remove_duplicate=False)}
+    dtypes = {weights[name].dtype for name in names & weights.keys()}
+    # bfloat16 would round away what a merge or an average has added, and a label's last digits.
+    if np.dtype(np.float32) in dtypes or "scale" in arguments:
+        module.float()
     tensors = module.state_dict(keep_vars=True)
     found = {}
     for name, tensor in tensors.items():
@@ -170,23 +229,37 @@ def rescale_output(module: Any, center: float, scale: float) -> None:
     """Have its last layer give a standardized label in the label's own units."""
     torch = _import("torch")
     last = [layer for layer in module.modules() if isinstance(layer, torch.nn.Linear)][-1]
-    if last.bias is None:
+    if last.bias is None or abs(center) > 5000 * abs(scale):
+        cause = "the model's head has no bias" if last.bias is None else "float32 would blur it"
         raise RecipeError(
-            "--format transformers: this model's head has no bias, so it cannot give the label in "
-            "its own units. Use --format safetensors."
+            f"--format transformers: the label cannot be given in its own units, as {cause}. Use "
+            "--format safetensors."
         )
     last.weight.data *= scale
     last.bias.data = last.bias.data * scale + center
 
 
-def read_processor(source: str) -> dict[str, Json]:
+def read_processor(source: str, arguments: Arguments) -> dict[str, Json]:
     """The keys of [model] and [data] that do what its image processor does."""
-    path = hub.find(source, "preprocessor_config.json", _KEY, matters=True)
-    if path is None:
-        notices.warn(f"{_KEY}: it has no image processor, so pixels go in from 0 to 1.")
-        return {}
-    with quiet():
-        processor = _import().AutoImageProcessor.from_pretrained(path.parent)
+    names = "preprocessor_config.json", "processor_config.json"
+    if not any(hub.find(source, name, _KEY, matters=True) for name in names):
+        if "mean" in arguments and "std" in arguments:
+            return {}
+        raise RecipeError(
+            f"{_KEY}: it has no image processor to say how its pixels are normalized. Give "
+            "model.mean and model.std, which are [0] and [1] for pixels from 0 to 1."
+        )
+    try:
+        with quiet():
+            processor = _import().AutoImageProcessor.from_pretrained(
+                arguments["pretrained"],
+                revision=arguments.get("revision"),
+                trust_remote_code=bool(arguments.get("trust_remote_code")),
+            )
+    except (ValueError, OSError) as error:
+        if "trust_remote_code" in str(error):
+            raise _untrusted(arguments) from None
+        raise RecipeError(f"{_KEY}: its image processor: {files.reason(error)}") from None
     fields = json.loads(processor.to_json_string())
     wishes: dict[str, Json] = {"data.resample": _RESAMPLING.get(fields.get("resample"), "bilinear")}
     if fields.get("do_normalize"):

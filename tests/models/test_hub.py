@@ -9,6 +9,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+from trainer import InputError
+from trainer.core.host import hub
 
 FIND = "from trainer.core.host.hub import find; print(find('a/b', 'optional.json', 'key'))"
 
@@ -54,3 +58,17 @@ def test_a_run_records_the_commit_that_a_revision_meant_and_keeps_to_it(sh, monk
     (model / "refs/v1").write_text("d" * 40)
     sh("run", "r.toml", "--resume", "--stop-at", 0)
     assert f'revision = "{"c" * 40}"' in Path("runs/r/recipe.toml").read_text()
+
+
+def test_offline_a_chat_template_that_may_exist_is_not_passed_over(sh, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    model = Path("hub/models--a--b")
+    snapshot = model / "snapshots" / ("c" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    asked = f"a/b@{snapshot.name}", "chat_template.jinja", "data.tokenizer"
+    with pytest.raises(InputError, match=f"chat_template.jinja.*data.tokenizer = .*{snapshot}"):
+        hub.find(*asked, matters=True)
+    entries = {"config.json": TreeCacheEntry(size=2, blob_id="d" * 40)}
+    write_tree_cache(str(model.absolute()), snapshot.name, entries)  # As `hf download` does.
+    assert hub.find(*asked, matters=True) is None
