@@ -48,6 +48,5 @@ def show(result: Result) -> None:
     )
     if "inputs" in result:
         text.say(f"It takes {listing(result['inputs'])}.")
-        text.say(
-            f"On made-up rows, it is within {result['difference']:.1g} of the run's own model."
-        )
+    if result.get("difference") is not None:
+        text.say(f"It is within {result['difference']:.1g} of the run's own model.")

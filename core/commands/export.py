@@ -13,6 +13,7 @@ from trainer.config.recipe import in_recipe
 from trainer.core.assembly import components
 from trainer.core.commands.outputs import check_empty_folder, check_output
 from trainer.core.exporting import hub_folders, program
+from trainer.core.exporting.hub_check import check_folder
 from trainer.core.exporting.jax_folder import write_jax
 from trainer.core.exporting.model_card import model_card
 from trainer.core.host import files
@@ -35,16 +36,17 @@ def export_run(
     if (function or settings) and not (function and form in ("onnx", "jax")):
         raise InputError("--function goes with --format jax or onnx, and --set with --function.")
     run = StoredRun.open(path)
-    name = weights or run.recipe.eval.weights
     run.report_changes()
     if form in ("safetensors", "onnx"):
-        check_output(out, (f".{form}",))
+        check_output(out, (f".{form}",), path, weights=weights)
     else:
         check_empty_folder(out)
-    checkpoint, arrays = run.weights(name, step)
+    checkpoint, arrays = run.weights(weights, step)
+    name = weights or run.recipe.eval.weights
+    public_name = Path(name).name  # A file's folder is no one else's business.
     result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
     if form == "safetensors":
-        about = {"step": str(checkpoint.step), "weights": name}
+        about = {"step": str(checkpoint.step), "weights": public_name}
         write_safetensors(out, arrays, **about, **lora.file_metadata(run.lora_scale))
         return result
     if form in ("onnx", "jax"):
@@ -54,13 +56,14 @@ def export_run(
     recipe = run.recipe_at(checkpoint.step)
     with in_recipe(run.source):
         model = components.find("model", recipe.model.kind)
-    with _drafting(out) as draft:
-        if form == "peft":
-            return result | {"arrays": hub_folders.write_peft(run, recipe, model, arrays, draft)}
-        count = hub_folders.write_transformers(run, recipe, model, arrays, draft)
-        card = model_card(run, checkpoint.step, name, hub_folders.pipeline_of(run))
-        files.write_text(draft / "README.md", card)
-    return result | {"arrays": count}
+    write = hub_folders.write_peft if form == "peft" else hub_folders.write_transformers
+    with _drafting(out) as draft, jax.default_matmul_precision("highest"):
+        result["arrays"], dtype = write(run, recipe, model, arrays, draft)
+        if form == "transformers":
+            card = model_card(run, checkpoint.step, public_name, hub_folders.pipeline_of(run))
+            files.write_text(draft / "README.md", card)
+        result["difference"] = check_folder(run, checkpoint.step, arrays, draft, dtype)
+    return result
 
 
 def _write_program(

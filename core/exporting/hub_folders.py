@@ -1,9 +1,12 @@
 """`--format transformers` and `--format peft`."""
 
 import json
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import InputError, listing
@@ -11,17 +14,21 @@ from trainer.config.schema import Recipe
 from trainer.core.host import files, notices
 from trainer.core.host.tensors import write_safetensors
 from trainer.core.inference.trained import data_kind, text_codec
+from trainer.core.models import transformers_library
 from trainer.core.models.llama_format import keeping_its_tokenizer
 from trainer.core.parameters import lora
 from trainer.core.protocols.data import DecodesLabels, HasProcessor
-from trainer.core.protocols.model import Adaptable, Exportable, HostWeights, Pretrained
+from trainer.core.protocols.model import Adaptable, Arguments, Exportable, HostWeights, Pretrained
 from trainer.core.protocols.text import TextCodec
 from trainer.core.storage.stored import StoredRun
+
+BASE = "base"  # The subfolder for the model that an adapter fits, where no published one does.
 
 
 def write_transformers(
     run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path
-) -> int:
+) -> tuple[int, str]:
+    """Returns the number of the model's arrays, and the dtype in which it will compute."""
     if not isinstance(model, Exportable):
         raise InputError(
             "--format transformers: this is for gpt, llama, transformers and other models with "
@@ -35,8 +42,8 @@ def write_transformers(
     config, theirs = model.to_transformers(
         arguments, arrays, codec.tokenizer.end_token if codec else None
     )
-    if len({array.dtype for array in theirs.values()}) > 1:  # transformers would choose one.
-        theirs = {name: array.astype(np.float32) for name, array in theirs.items()}
+    dtype = _dtype_of(theirs)  # transformers takes one for all.
+    theirs = {n: a.astype(dtype, copy=False) if _is_float(a) else a for n, a in theirs.items()}
     texts = codec.files() if codec else {}
     if codec and codec.end_tokens[1:]:
         config["eos_token_id"] = codec.end_tokens
@@ -47,15 +54,18 @@ def write_transformers(
     config, theirs = keeping_its_tokenizer(config, theirs, texts.get("tokenizer.json"))
     write_safetensors(out / "model.safetensors", theirs, format="pt")
     _write_tokenizer(codec, out)
-    if isinstance(kind := data_kind(run), HasProcessor):
-        normalization = {key: arguments.get(key) for key in ("mean", "std")}
-        for name, content in kind.transformers_files(run.data_schema, normalization).items():
-            files.write_text(out / name, content)
+    for name, content in _processor_files(run, arguments).items():
+        files.write_text(out / name, content)
+    if "auto_map" in config and "architecture" in arguments:
+        for name, file in transformers_library.code_files(arguments).items():
+            shutil.copyfile(file, out / name)
     files.write_json(out / "config.json", config)
-    return len(arrays)
+    return len(arrays), dtype
 
 
-def write_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path) -> int:
+def write_peft(
+    run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path
+) -> tuple[int, str]:
     if not (recipe.lora and isinstance(model, Adaptable)):
         raise InputError(
             "--format peft: this is for a run with [lora] on gpt, llama or their like."
@@ -65,12 +75,18 @@ def write_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, 
             f"--format peft: lora.train = {listing(recipe.lora.train)} also changed weights "
             "outside the adapters. Use --format transformers, which has them all."
         )
-    base = recipe.model.arguments if _has_its_base(recipe, model, arrays) else {}
-    if not base:
-        notices.warn(
-            "This adapter fits the run's own other weights, which are not those of any "
-            "`pretrained`, so it names no base. --format transformers writes the whole model."
+    frozen = {name: array for name, array in arrays.items() if not lora.is_adapter(name)}
+    base = recipe.model.arguments
+    if not _is_pretrained(recipe, model, frozen):
+        notices.say(
+            f"This adapter names no base, as the run's other weights are not known to be those of "
+            f"`pretrained`. They are in the subfolder {BASE}."
         )
+        write_transformers(run, recipe, model, frozen, out / BASE)
+        base = {}
+    elif Path(base["pretrained"]).is_absolute():
+        notices.say(f"This adapter names no base. Load it onto the model in {base['pretrained']}.")
+        base = {}
     names, is_transposed = model.transformers_layers(recipe.model.arguments)
     adapted = {ours: theirs for ours, theirs in names.items() if f"{ours}/{lora.A}" in arrays}
     tensors = {
@@ -92,22 +108,45 @@ def write_peft(run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, 
         "inference_mode": True,
     }
     files.write_json(out / "adapter_config.json", config)
-    return len(tensors)
+    return len(tensors), _dtype_of(frozen)
 
 
-def _has_its_base(recipe: Recipe, model: Any, arrays: HostWeights) -> bool:
-    """Whether all the weights but the adapters are still the pretrained ones."""
+def _is_pretrained(recipe: Recipe, model: Any, arrays: HostWeights) -> bool:
+    """Whether the pretrained weights can be read, and are these."""
     if not (recipe.model.arguments.get("pretrained") and isinstance(model, Pretrained)):
         return False
     try:
         base = model.pretrained_weights(recipe.model.arguments) or {}
-    except InputError as error:
-        notices.warn(f"The base model could not be compared with the run's: {error}")
-        return not recipe.warm_start
-    return all(
-        name in arrays and np.array_equal(np.asarray(tensor, arrays[name].dtype), arrays[name])
-        for name, tensor in base.items()
+    except InputError:
+        return False
+    return base.keys() == arrays.keys() and all(
+        np.array_equal(np.asarray(base[name], array.dtype), array) for name, array in arrays.items()
     )
+
+
+def _is_float(array: np.ndarray) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def _dtype_of(arrays: HostWeights) -> str:
+    is_short = all(a.dtype == jnp.bfloat16 for a in arrays.values() if _is_float(a))
+    return "bfloat16" if is_short else "float32"
+
+
+def _processor_files(run: StoredRun, arguments: Arguments) -> Mapping[str, str]:
+    normalization = {key: arguments.get(key) for key in ("mean", "std")}
+    if isinstance(kind := data_kind(run), HasProcessor):
+        return kind.transformers_files(run.data_schema, normalization)
+    if pipeline_of(run) != "image-classification":
+        return {}
+    settings = {  # For pictures that the run got as arrays.
+        "image_processor_type": "ViTImageProcessor",
+        "do_resize": False,
+        "do_rescale": run.data_schema.spec.example["x"].dtype == np.uint8,
+        "image_mean": normalization["mean"] or 0.0,
+        "image_std": normalization["std"] or 1.0,
+    }
+    return {"preprocessor_config.json": json.dumps(settings, indent=1) + "\n"}
 
 
 def _write_tokenizer(codec: TextCodec | None, out: Path) -> None:
@@ -145,6 +184,7 @@ def _labels(run: StoredRun) -> dict[str, Any]:
             "center": center,
             "scale": one - center,
         }
-    problem = "multi_label" if spec.label_form == "flags" else "single_label"
+    is_multilabel = run.recipe.task.arguments.get("multilabel", spec.label_form == "flags")
+    problem = "multi_label" if is_multilabel else "single_label"
     names = [str(name) for name in decode(np.arange(len(names)))]
     return {"labels": names, "problem_type": f"{problem}_classification"}

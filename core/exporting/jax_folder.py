@@ -3,6 +3,8 @@
 import json
 import runpy
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -26,7 +28,8 @@ def write_jax(program: Program, folder: Path) -> float:
     # Mapped over the rows, so that the model's own code never meets a symbolic size.
     mapped = jax.jit(jax.vmap(program.function, (None, 0)))
     try:
-        exported = jax.export.export(mapped, platforms=["cpu", "cuda", "tpu"])(weights, batch)
+        with _without_file_names():
+            exported = jax.export.export(mapped, platforms=["cpu", "cuda", "tpu"])(weights, batch)
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"--format jax: it cannot be exported: {files.reason(error)}") from None
     inputs = {
@@ -35,11 +38,24 @@ def write_jax(program: Program, folder: Path) -> float:
         for name, form in program.forms.items()
     }
     (folder / "model.jax").write_bytes(exported.serialize())
-    (folder / "model.json").write_text(json.dumps({"inputs": inputs, "classes": program.classes}))
+    about = {"inputs": inputs, "classes": program.classes, "offsets": program.offsets}
+    (folder / "model.json").write_text(json.dumps(about))
     np.savez(folder / "weights.npz", allow_pickle=False, **weights)
     shutil.copyfile(Path(__file__).with_name("loader.py"), folder / "model.py")
     predict = runpy.run_path(str(folder / "model.py"))["predict"]
     return max(
-        program.difference(predict({n: a[some] for n, a in program.examples.items()}), some)
-        for some in (slice(1), slice(None))
+        program.expected.difference(predict(program.given(rows)), rows)
+        for rows in (slice(1), slice(None))
     )
+
+
+@contextmanager
+def _without_file_names() -> Iterator[None]:
+    """JAX notes in a program the path of each Python file that took part in tracing it."""
+    option = "jax_hlo_source_file_canonicalization_regex"
+    before = getattr(jax.config, option)
+    jax.config.update(option, ".*/")
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)

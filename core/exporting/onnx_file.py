@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.exporting.onnx_graph import Graph, Value, onnx, type_code
-from trainer.core.exporting.onnx_rules import UnsupportedError
+from trainer.core.exporting.onnx_graph import Graph, UnsupportedError, Value, onnx, type_code
 from trainer.core.exporting.onnx_tracing import Translator
 from trainer.core.exporting.program import SEED, Program
 from trainer.core.host import notices
@@ -52,16 +51,22 @@ def write_onnx(program: Program, path: Path) -> tuple[float, list[str]]:
         session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
     except Exception as error:
         raise InputError(f"--format onnx: onnxruntime cannot run it: {error}") from None
-    given = program.examples | {name: drawn[None] for name, drawn in translator.noise.items()}
+    noise = {name: drawn[None] for name, drawn in translator.noise.items()}
     differences = []
     for rows in [slice(1)] if has_seed else [slice(1), slice(None)]:
-        found = session.run(None, {each.name: given[each.name][rows] for each in graph.inputs})
-        differences.append(program.difference(dict(zip(sorted(results), found, strict=True)), rows))
+        given = program.given(rows) | noise
+        found = session.run(None, {each.name: given[each.name] for each in graph.inputs})
+        named = dict(zip(sorted(results), found, strict=True))
+        differences.append(program.expected.difference(named, rows))
     return max(differences), [each.name for each in graph.inputs]
 
 
 def _input(graph: Graph, program: Program, name: str) -> Value:
     form = program.forms[name]
+    if name in program.offsets:
+        wide = graph.input(name, form.shape, np.float64)
+        rest = graph.node("Sub", wide, np.float64(program.offsets[name]))
+        return Value(graph.cast(rest, form.dtype), form.shape, form.dtype)
     if (ids := program.categories.get(name)) is None:
         return graph.input(name, form.shape, form.dtype)
     numbers = graph.node(
@@ -72,7 +77,7 @@ def _input(graph: Graph, program: Program, name: str) -> Value:
         values_int64s=list(ids.values()),
         default_int64=0,
     )
-    return Value(graph.node("Cast", numbers, to=type_code(form.dtype)), form.shape, form.dtype)
+    return Value(graph.cast(numbers, form.dtype), form.shape, form.dtype)
 
 
 def _output(graph: Graph, program: Program, name: str, results: dict[str, Any]) -> Any:
@@ -81,6 +86,9 @@ def _output(graph: Graph, program: Program, name: str, results: dict[str, Any]) 
     if program.classes and len(value.shape) < len(results["probabilities"].shape):
         dtype = np.dtype(object)
         graph.node("Gather", np.array(program.classes, object), value, output=name)
+    elif name in program.offsets:
+        dtype = np.dtype(np.float64)
+        graph.node("Add", graph.cast(value, dtype), np.float64(program.offsets[name]), output=name)
     else:
         graph.node("Identity", value, output=name)
     return onnx.helper.make_tensor_value_info(name, type_code(dtype), ["rows", *value.shape])

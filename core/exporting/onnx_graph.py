@@ -25,13 +25,18 @@ class Value:
 Operand = Value | np.ndarray  # An array is a constant, with no batch axis.
 
 
+class UnsupportedError(Exception):
+    """Its message is the case that no rule covers."""
+
+
 def type_code(dtype: Any) -> int:
     return onnx.helper.np_dtype_to_tensor_dtype(stored_dtype(dtype))
 
 
 def stored_dtype(dtype: Any) -> np.dtype:
     """onnxruntime has few kernels for short floats on a CPU."""
-    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)
+    is_short = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+    return np.dtype(np.float32 if is_short else dtype)
 
 
 class Graph:
@@ -51,6 +56,15 @@ class Graph:
         names = [self._name_of(each) for each in inputs]
         self.nodes.append(onnx.helper.make_node(kind, names, [output], **attributes))
         return output
+
+    def cast(self, tensor: Any, dtype: Any) -> str:
+        return self.node("Cast", tensor, to=type_code(dtype))
+
+    def where(self, condition: Any, yes: Any, no: Any, dtype: Any) -> str:
+        if np.dtype(dtype) != np.bool:
+            return self.node("Where", condition, yes, no)
+        otherwise = self.node("And", self.node("Not", condition), no)
+        return self.node("Or", self.node("And", condition, yes), otherwise)
 
     def reshape(self, tensor: Any, shape: Sequence[int]) -> str:
         """To this shape for each example."""

@@ -10,58 +10,16 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from trainer.core.exporting.onnx_graph import Graph, Operand, Value, type_code
-
-Form = jax.ShapeDtypeStruct
-
-
-class UnsupportedError(Exception):
-    """Its message is the case that no rule covers."""
+from trainer.core.exporting import onnx_elementwise
+from trainer.core.exporting.onnx_elementwise import Form
+from trainer.core.exporting.onnx_graph import Graph, Operand, UnsupportedError, Value
 
 
-def _aligned(graph: Graph, form: Form, operand: Operand) -> Any:
-    """One number for each row needs more axes, to be broadcast against the others."""
-    is_short = isinstance(operand, Value) and len(operand.shape) < len(form.shape)
-    return graph.reshape(operand, [1] * len(form.shape)) if is_short else operand
-
-
-def _elementwise(kind: str, graph: Graph, form: Form, *operands: Operand, **_: Any) -> str:
-    if kind in ("And", "Or", "Not", "Xor") and form.dtype != bool:
-        kind = f"Bitwise{kind}"
-    attributes: dict[str, Any] = {"fmod": 1} if kind == "Mod" else {}
-    return graph.node(kind, *(_aligned(graph, form, each) for each in operands), **attributes)
-
-
-def _composed(build: Callable[..., str]) -> Callable[..., str]:
-    def rule(graph: Graph, form: Form, *operands: Operand, **_: Any) -> str:
-        aligned = [_aligned(graph, form, each) for each in operands]
-        return build(graph.node, np.ones((), operands[0].dtype), *aligned)
-
-    return rule
-
-
-def _integer_pow(graph: Graph, form: Form, x: Value, y: int) -> str:
-    return graph.node("Pow", x, np.array(y, x.dtype))
-
-
-def _select(graph: Graph, form: Form, which: Operand, *cases: Operand) -> str:
-    if which.dtype != bool:
-        raise UnsupportedError("a choice among more than two values")
-    condition, no, yes = (_aligned(graph, form, each) for each in (which, *cases))
-    if form.dtype != bool:
-        return graph.node("Where", condition, yes, no)
-    otherwise = graph.node("And", graph.node("Not", condition), no)
-    return graph.node("Or", graph.node("And", condition, yes), otherwise)
-
-
-def _cast(graph: Graph, form: Form, x: Any, **_: Any) -> str:
-    return graph.node("Cast", x, to=type_code(form.dtype))
-
-
-def _reshape(graph: Graph, form: Form, x: Value, **_: Any) -> str:
-    return graph.reshape(x, form.shape)
+def _reshape(graph: Graph, form: Form, x: Value, dimensions: Any = None, **_: Any) -> str:
+    return graph.reshape(graph.transpose(x, dimensions or ()), form.shape)
 
 
 def _broadcast(
@@ -102,16 +60,41 @@ def _pad(graph: Graph, form: Form, x: Operand, value: Operand, padding_config: A
 
 
 def _reduce(kind: str, graph: Graph, form: Form, x: Value, axes: Sequence[int], **_: Any) -> str:
-    numbers = graph.node("Cast", x, to=type_code(np.int32)) if x.dtype == bool else x
-    shifted = [int(axis) + 1 for axis in axes]
-    return _cast(
-        graph, form, graph.node(kind, numbers, shifted, keepdims=0, noop_with_empty_axes=1)
-    )
+    def reduced(kind: str, numbers: Any) -> str:
+        shifted = [int(axis) + 1 for axis in axes]
+        return graph.node(kind, numbers, shifted, keepdims=0, noop_with_empty_axes=1)
+
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        if kind == "ReduceProd":
+            raise UnsupportedError("a product of integers")
+        # A sum wraps around when it is cast back.
+        numbers = graph.cast(x, np.int64 if kind == "ReduceSum" else np.float64)
+        return graph.cast(reduced(kind, numbers), form.dtype)
+    if kind in ("ReduceMax", "ReduceMin"):
+        return graph.node("Add", reduced(kind, x), reduced("ReduceSum", _only_nan(graph, x)))
+    return reduced(kind, x)
+
+
+def _only_nan(graph: Graph, x: Any) -> str:
+    """0 for every number. onnxruntime's maxima pass over NaN, and a sum of these restores it."""
+    return graph.node("Where", graph.node("IsNaN", x), x, np.float32(0))
+
+
+def _bitwise(kind: str, graph: Graph, form: Form, x: Value, **given: Any) -> str:
+    if x.dtype != bool:
+        raise UnsupportedError("a reduction of integers' bits")
+    return _reduce(kind, graph, form, x, **given)
 
 
 def _arg(kind: str, graph: Graph, form: Form, x: Value, axes: Sequence[int], **_: Any) -> str:
-    numbers = graph.node("Cast", x, to=type_code(np.int32)) if x.dtype == bool else x
-    return _cast(graph, form, graph.node(kind, numbers, axis=axes[0] + 1, keepdims=0))
+    """The first NaN, if there is one."""
+    along: dict[str, Any] = {"axis": axes[0] + 1, "keepdims": 0}
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return graph.cast(graph.node(kind, graph.cast(x, np.float64), **along), form.dtype)
+    is_nan = graph.cast(graph.node("IsNaN", x), np.int32)
+    has_nan = graph.cast(graph.node("ReduceMax", is_nan, [axes[0] + 1], keepdims=0), bool)
+    places = graph.node("ArgMax", is_nan, **along), graph.node(kind, x, **along)
+    return graph.cast(graph.node("Where", has_nan, *places), form.dtype)
 
 
 def _cumsum(graph: Graph, form: Form, x: Value, axis: int, reverse: bool) -> str:
@@ -126,7 +109,7 @@ def _dot(graph: Graph, form: Form, a: Operand, b: Operand, dimension_numbers: An
         shape = [math.prod(x.shape[axis] for axis in group) for group in groups[not batch :]]
         if isinstance(moved, np.ndarray):
             return moved.reshape(shape).astype(form.dtype)
-        return _cast(graph, form, graph.reshape(moved, shape))
+        return graph.cast(graph.reshape(moved, shape), form.dtype)
 
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     left = matrices(a, a_batch, a_summed, True)
@@ -145,7 +128,7 @@ def _convolve(graph: Graph, form: Form, x: Value, kernel: Operand, **given: Any)
             places = np.arange((shape[axis] - 1) * gap + 1)
             spread = graph.node("Gather", images, places // gap, axis=axis + 1)
             is_own = (places % gap == 0).reshape(-1, *[1] * (len(shape) - axis - 1))
-            images = graph.node("Mul", spread, is_own.astype(np.float32))
+            images = graph.node("Where", is_own, spread, np.float32(0))
     output = graph.node(
         "Conv",
         images,
@@ -170,13 +153,17 @@ def _pool(is_max: bool, graph: Graph, form: Form, x: Value, **given: Any) -> str
     pooled = [axis for axis, size in enumerate(window) if size > 1 or strides[axis] > 1]
     order = [axis for axis in range(len(window)) if axis not in pooled] + pooled
     sizes = [x.shape[axis] + before[axis] + after[axis] for axis in pooled]
-    output = graph.node(
-        "MaxPool" if is_max else "AveragePool",
-        graph.reshape(graph.transpose(padded, order), [1, *sizes]),
+    images = graph.reshape(graph.transpose(padded, order), [1, *sizes])
+    pool = partial(
+        graph.node,
         kernel_shape=[window[axis] for axis in pooled],
         strides=[strides[axis] for axis in pooled],
     )
-    output = graph.node("Mul", output, np.float32(1 if is_max else math.prod(window)))
+    if is_max:
+        nan = pool("AveragePool", _only_nan(graph, images))
+        output = graph.node("Add", pool("MaxPool", images), nan)
+    else:
+        output = graph.node("Mul", pool("AveragePool", images), np.float32(math.prod(window)))
     ordered = graph.reshape(output, [form.shape[axis] for axis in order])
     return graph.node("Identity", graph.transpose(ordered, np.argsort(order).tolist()))
 
@@ -197,7 +184,7 @@ def _gather(graph: Graph, form: Form, table: Operand, indices: Operand, **given:
     )
     steps = np.array([math.prod(table.shape[axis + 1 :]) for axis in numbers.start_index_map])
     last = np.array([table.shape[axis] - slices[axis] for axis in numbers.start_index_map])
-    given_indices = graph.node("Cast", graph.batched(indices), to=type_code(np.int64))
+    given_indices = graph.cast(graph.batched(indices), np.int64)
     clipped = graph.node("Min", graph.node("Max", given_indices, np.int64(0)), last)
     ranked = [1 if axis in numbers.offset_dims else n for axis, n in enumerate(form.shape)]
     offsets = graph.node("ReduceSum", graph.node("Mul", clipped, steps), [-1])
@@ -207,81 +194,35 @@ def _gather(graph: Graph, form: Form, table: Operand, indices: Operand, **given:
         found = graph.reshape(graph.node("GatherElements", *flat, axis=1), form.shape)
     else:
         found = graph.node("Gather", table.ravel(), places)
-    if given["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP or form.dtype == bool:
+    if given["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
         return found
     excess = graph.node("Abs", graph.node("Sub", clipped, given_indices))
     total = graph.reshape(graph.node("ReduceSum", excess, [-1]), ranked)
     fill = np.array(given["fill_value"], form.dtype)
-    return graph.node("Where", graph.node("Equal", total, np.int64(0)), found, fill)
+    return graph.where(graph.node("Equal", total, np.int64(0)), found, fill, form.dtype)
 
 
-_SAME = {
-    "abs": "Abs",
-    "add": "Add",
-    "add_any": "Add",
-    "and": "And",
-    "ceil": "Ceil",
-    "cos": "Cos",
-    "div": "Div",
-    "eq": "Equal",
-    "erf": "Erf",
-    "exp": "Exp",
-    "floor": "Floor",
-    "ge": "GreaterOrEqual",
-    "gt": "Greater",
-    "le": "LessOrEqual",
-    "log": "Log",
-    "logistic": "Sigmoid",
-    "lt": "Less",
-    "max": "Max",
-    "min": "Min",
-    "mul": "Mul",
-    "neg": "Neg",
-    "not": "Not",
-    "or": "Or",
-    "pow": "Pow",
-    "rem": "Mod",
-    "round": "Round",
-    "sign": "Sign",
-    "sin": "Sin",
-    "sqrt": "Sqrt",
-    "sub": "Sub",
-    "tanh": "Tanh",
-    "xor": "Xor",
-}
-_COMPOSED: dict[str, Callable[..., str]] = {
-    "clamp": lambda node, one, low, x, high: node("Min", node("Max", x, low), high),
-    "erfc": lambda node, one, x: node("Sub", one, node("Erf", x)),
-    "expm1": lambda node, one, x: node("Sub", node("Exp", x), one),
-    "is_finite": lambda node, one, x: node("Less", node("Abs", x), one * np.float32(np.inf)),
-    "log1p": lambda node, one, x: node("Log", node("Add", x, one)),
-    "ne": lambda node, one, a, b: node("Not", node("Equal", a, b)),
-    "rsqrt": lambda node, one, x: node("Reciprocal", node("Sqrt", x)),
-    "square": lambda node, one, x: node("Mul", x, x),
-}
-_REDUCTIONS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "or": "Max", "and": "Min"}
+_REDUCTIONS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min"}
 
 RULES: dict[str, Callable[..., str]] = {
-    **{name: partial(_elementwise, kind) for name, kind in _SAME.items()},
-    **{name: _composed(build) for name, build in _COMPOSED.items()},
+    **onnx_elementwise.RULES,
     **{f"reduce_{name}": partial(_reduce, f"Reduce{kind}") for name, kind in _REDUCTIONS.items()},
     "argmax": partial(_arg, "ArgMax"),
     "argmin": partial(_arg, "ArgMin"),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "conv_general_dilated": _convolve,
-    "convert_element_type": _cast,
     "cumsum": _cumsum,
     "dot_general": _dot,
     "gather": _gather,
-    "integer_pow": _integer_pow,
     "pad": _pad,
+    "reduce_and": partial(_bitwise, "ReduceMin"),
+    "reduce_or": partial(_bitwise, "ReduceMax"),
     "reduce_window_max": partial(_pool, True),
     "reduce_window_sum": partial(_pool, False),
     "reshape": _reshape,
-    "select_n": _select,
     "slice": _slice,
-    "squeeze": _reshape,
+    "squeeze": lambda graph, form, x, **_: graph.reshape(x, form.shape),
     "stack": _stack,
     "transpose": _transpose,
 }

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from trainer.core.exporting.onnx_graph import Graph, Value
-from trainer.core.exporting.onnx_rules import RULES, UnsupportedError
+from trainer.core.exporting import onnx_elementwise
+from trainer.core.exporting.onnx_graph import Graph, UnsupportedError, Value
+from trainer.core.exporting.onnx_rules import RULES
 
 _UNCHANGED = ("stop_gradient", "copy", "copy_p", "name", "optimization_barrier", "device_put")
 _CALLS = (
@@ -179,6 +180,7 @@ def _dynamic_slice(x: jax.Array, *starts: jax.Array, slice_sizes: Sequence[int])
 
 # These primitives are written with others.
 _REWRITES: dict[str, Callable[..., Any]] = {
+    **onnx_elementwise.REWRITES,
     "dynamic_slice": _dynamic_slice,
     "rev": _reverse,
     "split": _split,

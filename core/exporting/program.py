@@ -2,27 +2,26 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from trainer.config.errors import InputError, RunError, listing
+from trainer.config.errors import InputError, listing
 from trainer.config.overrides import flatten
 from trainer.core.assembly import plugins
 from trainer.core.assembly.arguments import bind, parameters_of
+from trainer.core.data.table.portable import needs_float64
+from trainer.core.exporting.comparison import Expected, example_rows
 from trainer.core.inference.predictor import Predictor
 from trainer.core.inference.trained import TrainedModel, data_kind
 from trainer.core.parameters.network import Weights
 from trainer.core.protocols.data import Arrays, Preprocesses, Preprocessing
-from trainer.core.protocols.spec import Batch, DataSpec
-from trainer.core.protocols.task import Decides
+from trainer.core.protocols.spec import Batch
 
 SEED = "seed"
-_EXAMPLES = 5
-_TOLERANCE = 1e-4
+_CALLS = 5  # The examples that a function is tried on.
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,9 @@ class Program:
         function: From the weights and one example's inputs, without a batch axis, to its outputs.
         examples: Rows of each input. Those named in `categories` are text, and reach it as ids.
         classes: The names for which the output "prediction" gives a number, if it does.
-        expected: The outputs for the `examples`, as the run itself gives them.
         is_seeded: Whether the input "seed" is what it draws random numbers from.
+        offsets: For each input and output that is float64, a number that `function` works without,
+            so that float32 holds the rest.
     """
 
     function: Callable[[Weights, Batch], Batch]
@@ -42,69 +42,69 @@ class Program:
     examples: Arrays
     categories: Mapping[str, Mapping[str, int]]
     classes: Sequence[str]
-    expected: Arrays
+    expected: Expected
     is_seeded: bool = False
+    offsets: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def forms(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Those of the inputs of `function`."""
+        dtypes = dict.fromkeys(self.categories, "int32")
         return {
             name: jax.ShapeDtypeStruct(
-                a.shape[1:], np.int32 if name in self.categories else a.dtype
+                array.shape[1:], jax.dtypes.canonicalize_dtype(dtypes.get(name, array.dtype))
             )
-            for name, a in self.examples.items()
+            for name, array in self.examples.items()
         }
 
-    def difference(self, outputs: Arrays, rows: slice) -> float:
-        """The largest, relative to outputs of over 1. It raises if that is too large."""
-        found = []
-        for name, whole in self.expected.items():
-            expected = whole[rows].astype(float)
-            gaps = np.abs(outputs[name].astype(float) - expected)
-            gaps = np.where(np.isnan(expected) & np.isnan(outputs[name]), 0, gaps)
-            found.append(gaps.max() / max(np.nanmax(np.abs(whole), initial=0), 1))
-        if not (largest := float(np.max(found))) <= _TOLERANCE:
-            raise RunError(
-                f"The export differs from the model by {largest:.2g}, so none is written."
-            )
-        return largest
+    def given(self, rows: slice) -> Arrays:
+        """These examples, in the dtypes that the export takes."""
+        dtypes = dict.fromkeys(self.categories, "object") | dict.fromkeys(self.offsets, "float64")
+        return {
+            name: self.examples[name][rows].astype(dtypes.get(name, form.dtype))
+            for name, form in self.forms.items()
+        }
 
 
 def predicting(trained: TrainedModel, weights: Weights) -> Program:
     """It gives what `predict` does."""
     predictor = Predictor(trained, weights)
     kind = data_kind(trained.run)
-    schema = trained.data_schema
-    reading = Preprocessing(_made_up(schema.spec), dict, {})
     if isinstance(kind, Preprocesses):
-        reading = kind.preprocessing(schema)
+        reading = kind.preprocessing(trained.data_schema)
+    else:
+        reading = Preprocessing(_inputs_among(example_rows(trained), predictor, weights), dict, {})
     if clash := {"prediction", "probabilities"} & set(reading.examples):
         raise InputError(f"The input {clash.pop()!r} has the name of one of an export's outputs.")
-    arrays = next(iter(predictor.read(dict(reading.examples)).parts))[1]
-    outputs = predictor.outputs(arrays)
-    is_classes = predictor.label == "classes"
-    center, one = predictor.decode(np.array([0.0, 1.0])) if predictor.label == "values" else (0, 1)
-
-    def named(output: Any) -> dict[str, Any]:
-        if is_classes:
-            return {"probabilities": output}
-        output = output * float(one - center) + float(center)
-        return {"prediction": output[:, 0] if output.shape[1:] == (1,) else output}
+    parts = predictor.read(dict(reading.examples)).parts
+    outputs = np.concatenate([predictor.outputs(arrays) for _, arrays in parts])
+    expected = Expected.of(predictor, outputs)
+    offsets = dict(reading.offsets)
+    if needs_float64(expected.center, expected.scale):
+        offsets["prediction"] = expected.center
 
     def function(weights: Weights, example: Batch) -> Batch:
         batch = reading.encode({name: array[None] for name, array in example.items()})
         output = predictor.apply(weights, batch)[0]
-        results = named(output)
-        return {n: a[0] for n, a in (results | (decided(output) if is_classes else {})).items()}
+        if predictor.label == "classes":
+            return {"probabilities": output[0], "prediction": predictor.decide(output)[0]}
+        if predictor.label == "values":
+            output = output * expected.scale + (expected.center - offsets.get("prediction", 0))
+        return {"prediction": output[0, 0] if output.shape[1:] == (1,) else output[0]}
 
-    def decided(output: Any) -> dict[str, Any]:
-        task = predictor.task
-        return {
-            "prediction": task.decide(output) if isinstance(task, Decides) else output.argmax(-1)
-        }
-
-    names = predictor.decode(np.arange(outputs.shape[-1])) if is_classes else ()
+    names = predictor.decode(np.arange(outputs.shape[-1])) if predictor.label == "classes" else ()
     classes = [str(name) for name in names]
-    return Program(function, weights, reading.examples, reading.categories, classes, named(outputs))
+    return Program(
+        function, weights, reading.examples, reading.categories, classes, expected, offsets=offsets
+    )
+
+
+def _inputs_among(arrays: Arrays, predictor: Predictor, weights: Weights) -> Arrays:
+    """Without those that only training reads, such as a policy's own actions."""
+    jaxpr = jax.make_jaxpr(lambda batch, weights: predictor.apply(weights, batch))(arrays, weights)
+    used = {id(atom) for equation in jaxpr.eqns for atom in equation.invars}
+    variables = dict(zip(sorted(arrays), jaxpr.jaxpr.invars, strict=False))
+    return {n: a for n, a in arrays.items() if n in ("x", "ids") or id(variables[n]) in used}
 
 
 def calling(
@@ -113,10 +113,11 @@ def calling(
     """A plug-in's `function(model, ...)`, for one seed and one example at a time."""
     found = _find_function(trained, name)
     asked = list(parameters_of(found))
-    arrays = _made_up(trained.data_schema.spec)
-    examples = {n: a for n, a in arrays.items() if n in asked[1:] or "batch" in asked[1:]}
+    wanted = [n for n in trained.data_schema.spec.example if {n, "batch"} & set(asked[1:])]
+    arrays = example_rows(trained) if wanted else {}
+    examples = {n: a[np.arange(_CALLS) % len(a)] for n, a in arrays.items() if n in wanted}
     if "key" in asked:
-        examples[SEED] = np.arange(_EXAMPLES, dtype=np.uint32)
+        examples[SEED] = np.arange(_CALLS, dtype=np.uint32)
     if not examples:
         raise InputError(f"--function {name}: it takes no `key`, `batch` or array of the data.")
     given = ({"count": 1} if "count" in asked else {}) | dict(settings)
@@ -134,12 +135,12 @@ def calling(
 
     compiled = jax.jit(function)
     try:
-        rows = [compiled(weights, {n: a[i] for n, a in examples.items()}) for i in range(_EXAMPLES)]
+        rows = [compiled(weights, {n: a[i] for n, a in examples.items()}) for i in range(_CALLS)]
     except jax.errors.JAXTypeError as error:
         raise InputError(
             f"--function {name}: only JAX code can be exported. {str(error).splitlines()[0]}"
         ) from None
-    expected = jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
+    expected = Expected(jax.tree.map(lambda *arrays: np.stack(arrays), *rows))
     return Program(function, weights, examples, {}, (), expected, is_seeded="key" in asked)
 
 
@@ -157,18 +158,3 @@ def _find_function(trained: TrainedModel, name: str) -> Callable[..., Any]:
                 return found
     where = listing(place.rpartition("/")[2] for place in places) or "none"
     raise InputError(f"--function {name}: no plug-in of the run has it. Its plug-ins: {where}.")
-
-
-def _made_up(spec: DataSpec) -> Arrays:
-    random = np.random.default_rng(0)
-    arrays = {}
-    for name, form in spec.example.items():
-        shape = (_EXAMPLES, *form.shape)
-        if jnp.issubdtype(form.dtype, jnp.floating):
-            arrays[name] = random.random(shape).astype(np.float32)
-        elif name == "ids" and form.shape == (len(spec.vocabularies),):
-            arrays[name] = random.integers(list(spec.vocabularies.values()), size=shape, dtype="i")
-        else:
-            top = 256 if form.dtype == np.uint8 else 2
-            arrays[name] = random.integers(top, size=shape).astype(form.dtype)
-    return {name: a for name, a in arrays.items() if name not in ("y", "weight", "segments")}

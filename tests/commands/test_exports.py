@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import trainer
 from trainer.config.errors import InputError, RunError
+from trainer.core.exporting.comparison import Expected
 from trainer.core.exporting.onnx_file import write_onnx
 from trainer.core.exporting.program import Program
 
@@ -132,7 +133,9 @@ OPERATIONS = {
 def program_of(operation, error=0.0):
     x = np.random.default_rng(0).random((3, 4, 4, 3), np.float32)
     expected = {"output": np.asarray(jax.vmap(operation)(x)) + error}
-    return Program(lambda _, one: {"output": operation(one["x"])}, {}, {"x": x}, {}, (), expected)
+    return Program(
+        lambda _, one: {"output": operation(one["x"])}, {}, {"x": x}, {}, (), Expected(expected)
+    )
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
