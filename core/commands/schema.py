@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from trainer.config import schema
+from trainer.config.errors import InputError
 from trainer.core.assembly import components
 from trainer.core.assembly.arguments import parameters_of, type_of
 from trainer.core.assembly.optax_rules import known_optimizers
@@ -22,6 +23,9 @@ _TEXTS = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
 
 def write_schema(out: Path) -> dict[str, Any]:
     check_output(out, (".json",))
+    # With no recipe to ask, any other file may be one that a run reads, such as a tokenizer.json.
+    if out.is_file() and b'"$schema"' not in out.read_bytes():
+        raise InputError(f"--out {out}: that would overwrite a file that is no schema.")
     files.write_json(out, recipe_schema())
     return {"out": out}
 

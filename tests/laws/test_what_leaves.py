@@ -53,7 +53,7 @@ OUTPUTS = {
     "predict --out": "predict runs/r blobs.npz --out read.csv",
     "report --out": "report runs --out read.html",
     "sample --out": "sample runs/r --hook 0 --out .",
-    "schema --out": "schema --out runs/r/data.json",
+    "schema --out": "schema --out read.json",
 }
 RUN_FOLDERS = {"run --dir", "resume --dir", "sweep --dir"}
 
@@ -67,7 +67,7 @@ def test_no_command_overwrites_what_a_run_reads(sh):
         and ("Path" in str(parameter.annotation) or "out" in name)
     }
     assert options == {*OUTPUTS, *RUN_FOLDERS}
-    files = ["note.txt", "read.safetensors", "read.onnx", "read.csv", "read.html"]
+    files = ["note.txt", "read.safetensors", "read.onnx", "read.csv", "read.html", "read.json"]
     for file in files:
         Path(file).write_text("x,y\n1,a\n2,b\n")
     Path("own.py").write_text(OWN)
