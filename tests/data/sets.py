@@ -11,8 +11,8 @@ def example(number):
 
 
 class Pairs:
-    def __init__(self, count=100, broken=None):
-        self.count, self.broken = count, broken
+    def __init__(self, count=100, broken=None, first=0):
+        self.count, self.broken, self.first = count, broken, first
 
     def __len__(self):
         return self.count
@@ -21,7 +21,7 @@ class Pairs:
         assert type(index) is int
         if index == self.broken:
             raise KeyError("gone")
-        return example(index)
+        return example(self.first + index)
 
 
 class Rows(Pairs):

@@ -37,7 +37,7 @@ def test_examples_train_as_arrays_do_and_resume_exactly_with_any_workers(sh):
     sh("resume", "runs/r", "--set", "data.workers=2")
     assert expected == losses(sh, "rows")
     assert sh.digest("runs/r") == sh.digest("rows")
-    held = {"eval_source": {"kind": f"{FILE}:Pairs", "count": 20}}
+    held = {"eval_source": {"kind": f"{FILE}:Pairs", "count": 20, "first": 100}}
     sh("run", sh.recipe(data=data("examples", "Pairs", held)), "--dir", "held")
     assert sh.json("eval", "held")["examples"] == 20
 
