@@ -102,11 +102,12 @@ class PPO:
         x, state = self.env.reset(key, self.params)
         return x.ravel(), jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), state)
 
+    def bounded(self, action: jax.Array) -> jax.Array:
+        return action if hasattr(self.space, "n") else action.clip(self.space.low, self.space.high)
+
     def act(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[jax.Array, Any, Batch]:
         """One step of one environment, which begins a new episode by itself."""
-        action = (
-            action if hasattr(self.space, "n") else action.clip(self.space.low, self.space.high)
-        )
+        action = self.bounded(action)
         x, moved, reward, ended, cut, info = self.env.step(key, state, action, self.params)
         moved = jax.tree.map(lambda new, old: new.astype(old.dtype), moved, state)
         seen = {"reward": jnp.float32(reward).sum(), "ended": ended, "over": ended | cut}
@@ -163,6 +164,9 @@ class PPO:
         error = (model.value(batch["x"]) - batch["target"]) ** 2
         losses = self.value_weight * error - gain - self.entropy_weight * entropy
         return trainer.Loss(losses, metrics={"entropy": entropy, "clipped": ratio != clipped})
+
+    def predict(self, model: Agent, batch: Batch) -> jax.Array:
+        return self.bounded(model(batch["x"]))
 
     def evaluate(self, model: Agent, batch: Batch, key: jax.Array) -> Batch:
         def play(episode: jax.Array) -> jax.Array:

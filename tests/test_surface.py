@@ -40,7 +40,7 @@ COMMANDS = [
     "report runs/r --out r.html",
     "diff runs/r w.safetensors",
     "average runs/r w.safetensors --out mean.safetensors",
-    "ema runs/r --width 0.1",
+    "ema runs/r --width 0.05",
     "ls runs",
     "schema",
     "doctor",

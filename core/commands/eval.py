@@ -8,7 +8,7 @@ from trainer.config.errors import InputError, TrainerError, listing
 from trainer.config.overrides import Overrides
 from trainer.config.recipe import in_recipe
 from trainer.core.assembly.ancestry import lineage_of_run
-from trainer.core.commands.outputs import check_outside_runs
+from trainer.core.commands.outputs import check_unread
 from trainer.core.data.unseen import shares_seen
 from trainer.core.devices import cluster, machine
 from trainer.core.devices.memory import memory_may_run_out
@@ -42,7 +42,7 @@ def evaluate_run(
             "Name a file to score with --data."
         )
     if media:
-        check_outside_runs(media, "--media")
+        check_unread(media, flag="--media")
     machine.configure(run.recipe.devices, trains=False)
     run.report_changes()
     name = weights or run.recipe.eval.weights
@@ -56,6 +56,9 @@ def evaluate_run(
         state = run.folder.read(run.choose(step), partial(chosen_state, run, name, scorer))
         metrics, shown = scorer(state, Stop())
     if media:
+        for key, value in shown.items():
+            file = media / f"{key}.{'txt' if isinstance(value, str) else 'png'}"
+            check_unread(file, path, data, flag="--media")
         write_media(Store(media), shown)
     elif shown:
         notices.say(f"To keep what the hooks showed ({listing(shown)}), add --media FOLDER.")

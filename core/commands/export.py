@@ -42,7 +42,7 @@ def export_run(
     else:
         check_empty_folder(out)
     checkpoint, arrays = run.weights(weights, step)
-    name = weights or run.recipe.eval.weights
+    name = weights or run.stored_recipe.eval.weights
     public_name = Path(name).name  # A file's folder is no one else's business.
     result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
     if form == "safetensors":

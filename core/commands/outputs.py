@@ -8,6 +8,7 @@ from pathlib import Path
 from trainer.config.errors import InputError
 from trainer.config.overrides import flatten
 from trainer.config.places import Place, absolute, as_url, user_path
+from trainer.config.secrets import expand
 from trainer.core.data import inputs
 from trainer.core.storage.folder import RunFolder
 from trainer.core.storage.stored import StoredRun
@@ -58,14 +59,19 @@ def _inputs_at(place: Place) -> Iterator[tuple[str, Place]]:
         yield f"the input {place}", absolute(user_path(place))
         return
     yield from (("one of the run's plug-ins", path) for path in run.metadata.plugins.values())
-    for recipe in (run.recipe, *(run.recipe_in_force(e.through) for e in run.metadata.earlier)):
+    for recipe in (
+        run.stored_recipe,
+        *(run.recipe_in_force(e.through) for e in run.metadata.earlier),
+    ):
         flat = flatten(recipe.as_dict())
         kinds = [key for key in flat if key.endswith(".kind") and ":" in str(flat[key])]
         plugins = tuple(key.removesuffix("kind") for key in kinds)
         for key, value in flat.items():
             for item in value if isinstance(value, list) else [value]:
-                if isinstance(item, str) and (item.startswith("/") or key.startswith(plugins)):
-                    yield f"the run's {key}", item
+                if isinstance(item, str) and (
+                    item.startswith(("/", "$")) or key.startswith(plugins)
+                ):
+                    yield f"the run's {key}", expand(item)
 
 
 def _is_read(out: Path, place: Place) -> bool:

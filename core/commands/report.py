@@ -56,8 +56,8 @@ _SLIDE = "[...this.nextElementSibling.children].forEach((f, i) => f.hidden = i !
 
 
 def write_report(path: Path, out: Path) -> dict[str, Any]:
-    check_output(out, (".html", ".htm"))
     runs = find_runs([path])
+    check_output(out, (".html", ".htm"), *(run.folder.path for run in runs))
     comparison = compare_runs(runs)
     ranking = ranking_of(runs)
     by_path = {str(run.folder.path): _with_watched_scores(run) for run in runs}

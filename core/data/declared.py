@@ -38,7 +38,7 @@ def read_tokenizer(
 
     config = settings("tokenizer_config.json", matters=True)
     model = settings("config.json")
-    generation = settings("generation_config.json")
+    generation = settings("generation_config.json", matters=True)
     vocabulary = Subwords(definition).vocabulary
     declared = {**settings("special_tokens_map.json"), **{k: v for k, v in config.items() if v}}
     special = {

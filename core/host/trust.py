@@ -55,7 +55,8 @@ def needs_of(recipe: Mapping[str, Any], hashes: Mapping[Path, str]) -> Needs:
         if model and model.get("trust_remote_code"):
             source = str(model.get("pretrained"))
             code = [_hash(file) for file in sorted(Path(source).glob("*.py"))]
-            needs[f"remote {source} {model.get('revision')} {code}"] = f"run the code of {source}"
+            identity = [source, model.get("revision"), model.get("architecture"), code]
+            needs[f"remote {identity}"] = f"run the code of {source}"
     return needs
 
 

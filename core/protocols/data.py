@@ -215,11 +215,13 @@ class Preprocessing(NamedTuple):
         encode: JAX code from those inputs to a batch.
         categories: For each input that is text, the id that `encode` gets for each value. Any other
             value is 0.
+        offsets: For each input that needs float64, a number that is subtracted from it first.
     """
 
     examples: Arrays
     encode: Callable[[Batch], Batch]
     categories: Mapping[str, Mapping[str, int]]
+    offsets: Mapping[str, float] = {}
 
 
 class Factory(Protocol):

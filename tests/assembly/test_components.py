@@ -111,4 +111,6 @@ def test_a_model_is_served_without_the_packages_that_trained_it(sh, monkeypatch)
         sh("run", sh.recipe(task={"kind": "lab:loss"}), "--stop-at", 0)
     monkeypatch.delitem(sys.modules, "lab")
     Path("lab.py").unlink()
-    assert "cannot be imported" in sh("predict", "runs/r", "blobs.npz", "--out", "p.csv").err
+    assert trainer.load("runs/r").model(np.ones((2, 4))).shape[0] == 2
+    ended = sh("predict", "runs/r", "blobs.npz", "--out", "p.csv", status=2)
+    assert "task.kind: no module 'lab'" in ended.err

@@ -62,7 +62,8 @@ def test_other_widths_are_rebuilt_from_two_targets_snapshots(sh):
     ended = sh("ema", "fork", "--json")
     assert ended.json["best"] == min(ended.json["rows"], key=lambda row: row["size"])["width"]
     assert "cannot fit the width 0.01" in ended.err and len(ended.json["rows"]) > 8
-    assert "is not that average" in sh("ema", "fork", "--width", 0.01, "--width", 0.1).err
+    ended = sh("ema", "fork", "--width", 0.01, "--out", "poor.safetensors", status=2)
+    assert "cannot fit the width 0.01" in ended.err and not Path("poor.safetensors").exists()
     assert "0.2887" in sh("ema", "fork", "--width", 0.5, status=2).err
     assert "old value" in sh("resume", "fork", "--set", "targets.a.width=0.2", status=2).err
 

@@ -207,7 +207,7 @@ class TableData(TableOptions):
         return (schema.encoder["encoder"].get("tokenizer") or {}).get("files", {})
 
     def preprocessing(self, schema: DataSchema) -> Preprocessing:
-        return portable.preprocessing(Encoder.from_json(schema.encoder["encoder"]), self.absent)
+        return portable.preprocessing(Encoder.from_json(schema.encoder["encoder"]), self)
 
     def _files(self, path: str, encoder: Encoder, **hints: Any) -> TableFiles:
         """A file other than the training one, which may be saved in another form."""

@@ -25,7 +25,6 @@ from trainer.core.parameters.adapters.torch_tracing import (
 )
 from trainer.core.parameters.names import Parameter
 from trainer.core.protocols.hardware import Hardware
-from trainer.core.protocols.model import WrapsTorch
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _DEVIATION = 0.02
@@ -204,7 +203,7 @@ def arrays_of(module: torch.nn.Module) -> dict[str, np.ndarray]:
 
 
 def _module_of(made: Any) -> torch.nn.Module:
-    return made.torch_module if isinstance(made, WrapsTorch) else made
+    return getattr(made, "torch_module", made)
 
 
 def _tensors(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str, torch.Tensor]]:
