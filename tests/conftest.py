@@ -90,6 +90,7 @@ class Shell:
         random = np.random.default_rng(0)
         y = np.arange(100) % 3
         np.savez("blobs.npz", x=random.normal(size=(100, 4)) + 2 * np.eye(4)[y], y=y)
+        np.savez("fresh.npz", x=random.normal(size=(100, 4)) + 2 * np.eye(4)[y], y=y)
         recipe = {
             "run": {"steps": 20, "batch_size": 8},
             "data": {"kind": "arrays", "path": "blobs.npz", "holdout": 0.2},
@@ -131,6 +132,7 @@ class Shell:
 def sh(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     return Shell()
 
 

@@ -62,7 +62,7 @@ FEATURES = {
     "schedules": {"schedules": [{"key": "optimizer.momentum", "points": [[0, 0.5], [4, 0.9]]}]},
     "mixture": {"data": {"sources": [BLOBS, BLOBS | {"name": "b", "weight": 2, "balance": True}]}},
     "sets": {
-        "eval.sets": [{"name": "own", "path": "blobs.npz"}],
+        "eval.sets": [{"name": "own", "path": "fresh.npz"}],
         "eval.also": "model",
         "data": BLOBS_ALONE,
     },

@@ -1,12 +1,12 @@
 """The examples that were used by the runs that a run's weights, or its teachers', come from."""
 
 from contextlib import suppress
-from functools import reduce
 
 from trainer.config.errors import TrainerError
 from trainer.config.places import absolute
 from trainer.config.schema import Recipe
 from trainer.core.assembly.resolve import open_data, resolve_components
+from trainer.core.data.hashing import merged
 from trainer.core.data.unseen import lineage_of
 from trainer.core.host import notices
 from trainer.core.protocols.lineage import Lineage
@@ -19,7 +19,7 @@ def ancestors_of(recipe: Recipe) -> Lineage:
     if recipe.warm_start:
         paths.append(recipe.warm_start.path)
     runs = [StoredRun.open(path) for path in paths if path and is_run(path)]
-    return reduce(Lineage.__or__, map(lineage_of_run, runs), Lineage())
+    return merged(*map(lineage_of_run, runs))
 
 
 def lineage_of_run(run: StoredRun) -> Lineage:
@@ -33,7 +33,7 @@ def lineage_of_run(run: StoredRun) -> Lineage:
         own = lineage_of(open_data(resolve_components(run.recipe), run.data_schema)[1])
         parent = run.metadata.parent
         if not parent:
-            return own | ancestors_of(run.stored_recipe)
+            return merged(own, ancestors_of(run.stored_recipe))
         if absolute(parent.dir) != absolute(run.folder.path):  # Else it took its parent's name.
-            return own | lineage_of_run(StoredRun.open(parent.dir))
+            return merged(own, lineage_of_run(StoredRun.open(parent.dir)))
     return Lineage(own.trained, is_complete=False)

@@ -14,6 +14,7 @@ from trainer.core.assembly.arguments import parameters_of
 from trainer.core.assembly.experiment import Experiment, Past, assemble
 from trainer.core.assembly.first_weights import with_teachers
 from trainer.core.assembly.resolve import resolve
+from trainer.core.data.hashing import merged
 from trainer.core.data.inputs import DataChangedError
 from trainer.core.parameters.lora import is_adapter
 from trainer.core.protocols.data import Inherited
@@ -83,7 +84,7 @@ def build_fork(recipe: schema.Recipe, run: StoredRun, step: int, position: Json)
     inherited = Inherited(before.encoder, True, "fork", step, position, before.spec)
     ancestors = lineage_of_run(run)
     if any(re.fullmatch(r"targets\.[\w-]+\.path", key) for key in changed):
-        ancestors |= ancestors_of(recipe.with_values({"warm_start": None}))
+        ancestors = merged(ancestors, ancestors_of(recipe.with_values({"warm_start": None})))
     seen = Seen(step=step, tokens=tokens)
     return assemble(resolved, replace(past, inherited=inherited, seen=seen, ancestors=ancestors))
 

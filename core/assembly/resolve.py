@@ -94,7 +94,11 @@ def resolve(recipe: Recipe) -> Resolved:
         notices.import_extra("tensorboardX", "log.tensorboard")
     for name, target in recipe.targets.items():
         defaults |= {f"targets.{name}.{k}": v for k, v in schema.TARGET_KEYS[target.kind].items()}
-        if target.kind == "ema" and target.decay is None and target.final_decay is None:
+        if (
+            "warmup" in schema.TARGET_KEYS[target.kind]
+            and target.decay is None
+            and target.final_decay is None
+        ):
             defaults[f"targets.{name}.warmup"] = True  # Else a short run's would be its start.
     metric = (recipe.eval.metric or "").removeprefix("eval/") or (recipe.eval.patience and "loss")
     recipe = resolved.recipe.with_defaults(defaults).with_values({"eval.metric": metric})

@@ -78,7 +78,7 @@ def sample_hook(
         state = run.folder.read(run.choose(step), partial(chosen_state, run, name, scorer))
         key = jax.random.key(seed)
         found = run_hook(scorer.hooks, index, scorer.model_and_task, state, scorer.data, key)
-    numbers = {name: value for name, value in found.items() if isinstance(value, float)}
+    numbers = {name: value for name, value in found.items() if isinstance(value, int | float)}
     write_media(Store(out), {name: v for name, v in found.items() if name not in numbers})
     files.write_json(out / "numbers.json", numbers)
     return {"out": out, "step": int(state.step), "files": Store(out).files(), "numbers": numbers}

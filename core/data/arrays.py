@@ -14,7 +14,7 @@ import numpy as np
 from trainer.config.errors import InputError, listing
 from trainer.core.data import inputs
 from trainer.core.data.cache import cached_arrays
-from trainer.core.data.hashing import Hashes, are_draws, hashes_of_arrays
+from trainer.core.data.hashing import Hashes, are_draws, hash_arrays
 from trainer.core.data.labels import CATEGORICAL, check_labels, with_labels
 from trainer.core.data.npy import load_npy
 from trainer.core.data.sources import (
@@ -37,10 +37,10 @@ class _LargeArrays(ArraySource):
         content = inputs.Fingerprint.of(self.path, _files)
 
         def compute() -> list[Arrays]:
-            return [{"hashes": hashes_of_arrays(self).values}]
+            return [{"hashes": hash_arrays(self, example_of(self))}]
 
         stored = cached_arrays("hashes", content, compute, content.check)
-        return Hashes(stored["hashes"], are_draws(self))
+        return Hashes(stored["hashes"], are_draws(example_of(self)))
 
 
 def _source(arrays: Arrays, path: str) -> ArraySource:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from trainer.core.data.hashing import counts_in
 from trainer.core.protocols.data import Arrays
-from trainer.core.protocols.lineage import Lineage, counts_in
+from trainer.core.protocols.lineage import Lineage
 
 
 def joined(

@@ -10,8 +10,13 @@ from trainer.config.errors import InputError, RecipeError, TrainerError
 from trainer.config.schema import Count, Natural
 from trainer.core.data.collating import choose_fields, collate
 from trainer.core.data.labels import IGNORED
-from trainer.core.data.plugin import Checked, check_fingerprint, fingerprint_of, fit_schema
-from trainer.core.data.splitting import split
+from trainer.core.data.plugin import (
+    Checked,
+    check_fingerprint,
+    fingerprint_of,
+    fit_schema,
+    split_own,
+)
 from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Factory, Source
 
 
@@ -22,7 +27,7 @@ class Collated:
     examples: Any
     fields: Mapping[str, str]
     outputs: int | None = None
-    most_hashed = 2**13  # Each example is read on its own, perhaps from a file.
+    most_read = 2**13  # Each example is read on its own, perhaps from a file.
 
     @property
     def shown_as(self) -> str:
@@ -88,7 +93,7 @@ class ExampleData:
         schema = request.schema or schema_of(source, request, fingerprint)
         if classes and not request.schema:
             schema = replace(schema, encoder={**schema.encoder, "classes": classes})
-        data = replace(split(self, Checked(source, schema), schema, request), workers=self._workers)
+        data = replace(split_own(self, source, schema, request), workers=self._workers)
         if not self._eval_source:
             return data
         return replace(data, heldout=Checked(parts["held-out "], schema), is_heldout_apart=True)

@@ -1,14 +1,23 @@
 """Hashes of examples' contents, by which the same example is known in another file or run."""
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, Protocol, runtime_checkable
 
+import jax
 import numpy as np
 
 from trainer.core.data.order import mix
-from trainer.core.data.sources import Subset, example_of
+from trainer.core.data.sources import ArraySource, Subset, example_of
 from trainer.core.protocols.data import Arrays, Source
+from trainer.core.protocols.lineage import Lineage
 
+Example = Mapping[str, jax.ShapeDtypeStruct]
+
+MOST_READ = 2**18  # Reading a user's source whole could take as long as training on it.
+_MOST_BYTES_READ = 2**28
 _BYTES_AT_ONCE = 2**22
 
 
@@ -48,12 +57,33 @@ class Packs(Protocol):
         """The source with just those of the user's examples for which `wanted` is true."""
 
 
+@dataclass(frozen=True)
+class Part(Subset):
+    """Some of a source's examples, whose hashes are known."""
+
+    contents: Hashes
+
+    def hashes(self) -> Hashes:
+        return self.contents
+
+
 def hashes_of(source: Source) -> Hashes:
     if isinstance(source, HasHashes):
         return source.hashes()
     if isinstance(source, Subset):
-        return source.known_hashes or hashes_of(source.source).of(source.rows)
-    return hashes_of_arrays(source)
+        return hashes_of(source.source).of(source.rows)
+    example = example_of(source)
+    if isinstance(source, ArraySource) or is_small(len(source), example):
+        return Hashes(hash_arrays(source, example), are_draws(example))
+    return hashes_of_places(len(source), hash_rows(source[np.array([len(source) - 1])])[0])
+
+
+def is_small(count: int, example: Example) -> bool:
+    return count <= min(MOST_READ, _MOST_BYTES_READ // _bytes_of(example))
+
+
+def hashes_of_places(count: int, source: np.uint64) -> Hashes:
+    return Hashes(mix(np.arange(count, dtype=np.uint64) + source), are_contents=False)
 
 
 def only(source: Source, wanted: np.ndarray) -> Source:
@@ -62,22 +92,21 @@ def only(source: Source, wanted: np.ndarray) -> Source:
     return Subset(source, np.flatnonzero(wanted))
 
 
-def hashes_of_arrays(source: Source) -> Hashes:
-    count = max(_BYTES_AT_ONCE // example_bytes(source), 1)
+def hash_arrays(source: Source, example: Example) -> np.ndarray:
+    count = max(_BYTES_AT_ONCE // _bytes_of(example), 1)
     starts = range(0, len(source), count)
     parts = (source[np.arange(start, min(start + count, len(source)))] for start in starts)
-    return Hashes(np.concatenate(list(map(hash_rows, parts))), are_draws(source))
+    return np.concatenate(list(map(hash_rows, parts)))
 
 
-def are_draws(source: Source) -> bool:
+def are_draws(example: Example) -> bool:
     """Rows of numbers are, but not images or sequences of tokens."""
-    example = example_of(source)
     has_sequences = "y" in example and example["y"].ndim > 0 and example["y"].dtype.kind in "iu"
     return not has_sequences and all(array.ndim < 2 for array in example.values())
 
 
-def example_bytes(source: Source) -> int:
-    return max(sum(a.size * a.dtype.itemsize for a in example_of(source).values()), 1)
+def _bytes_of(example: Example) -> int:
+    return max(sum(array.size * array.dtype.itemsize for array in example.values()), 1)
 
 
 def hash_rows(arrays: Arrays) -> np.ndarray:
@@ -95,3 +124,29 @@ def hash_rows(arrays: Arrays) -> np.ndarray:
 def hash_text(text: str) -> np.uint64:
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
     return np.uint64(int.from_bytes(digest, "little"))
+
+
+def counts_in(known: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """How often each of the `hashes` is among the sorted `known` ones."""
+    return np.searchsorted(known, hashes, "right") - np.searchsorted(known, hashes, "left")
+
+
+def occurrences(hashes: np.ndarray) -> np.ndarray:
+    """For each, the number of equal ones before it."""
+    order = np.argsort(hashes, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(hashes[order], hashes[order])
+    return ranks
+
+
+def union(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Each hash as often as it is in either of two sorted arrays."""
+    if not (a.size and b.size):
+        return a if a.size else b
+    return np.sort(np.concatenate([a, b[occurrences(b) >= counts_in(a, b)]]))
+
+
+def merged(*lineages: Lineage) -> Lineage:
+    roles = ([each.trained, each.validated, each.held_out] for each in (Lineage(), *lineages))
+    trained, validated, held_out = (reduce(union, role) for role in zip(*roles, strict=True))
+    return Lineage(trained, validated, held_out, all(each.is_complete for each in lineages))

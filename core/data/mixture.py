@@ -4,12 +4,13 @@ import json
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from trainer.config.errors import RecipeError
+from trainer.core.data.hashing import merged
 from trainer.core.data.mixing import NEUTRAL, Example, Joined, MixedBatches, Opened, shares_at
 from trainer.core.data.sources import example_of
 from trainer.core.data.unseen import lineage_of, without_trained
@@ -23,7 +24,6 @@ from trainer.core.protocols.data import (
     HasText,
     Inherited,
 )
-from trainer.core.protocols.lineage import Lineage
 from trainer.core.protocols.spec import DataSpec, Json
 
 _OWN = "mixture"  # The encoder's key for what is not shared.
@@ -70,7 +70,7 @@ class Mixture:
         held = {source.name: source.data.heldout for source in opened if source.data.heldout}
         lineage = None
         if request.ancestors:  # One source may train on what another holds out.
-            lineage = reduce(Lineage.__or__, (lineage_of(source.data) for source in opened))
+            lineage = merged(*(lineage_of(source.data) for source in opened))
             held = {
                 n: without_trained(s, lineage, f"data.sources.{n}", True) for n, s in held.items()
             }

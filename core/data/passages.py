@@ -17,7 +17,7 @@ from trainer.core.protocols.spec import Json
 
 _WINDOW = 32
 _MEAN_LENGTH = np.uint64(256)
-_PIECE = 2**20
+_PIECE = 2**15
 _BREAK = np.uint64(2**32 - 1)
 
 

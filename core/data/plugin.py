@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +12,17 @@ import numpy as np
 
 from trainer.config.errors import InputError, RecipeError
 from trainer.core.data import inputs
-from trainer.core.data.hashing import Hashes, example_bytes, hash_text, hashes_of_arrays
+from trainer.core.data.cache import cached_arrays
+from trainer.core.data.hashing import (
+    MOST_READ,
+    Hashes,
+    are_draws,
+    hash_arrays,
+    hash_text,
+    hashes_of_places,
+    is_small,
+)
 from trainer.core.data.labels import CATEGORICAL, check_labels, with_labels
-from trainer.core.data.order import mix
 from trainer.core.data.seeding import random_state, seed_for, seeded
 from trainer.core.data.sources import (
     check_example,
@@ -23,13 +31,11 @@ from trainer.core.data.sources import (
 )
 from trainer.core.data.splitting import split
 from trainer.core.host import notices
-from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Source
+from trainer.core.protocols.data import Arrays, DataRequest, DataSchema, Dataset, ReadsFiles, Source
 from trainer.core.protocols.spec import DataSpec
 
 _LABEL_SAMPLE = 4096
 _PROBE = 8
-_MOST_HASHED = 2**18
-_MOST_HASHED_BYTES = 2**28
 UNSTEADY = "different at each read"
 
 
@@ -39,6 +45,7 @@ class Checked:
 
     source: Any
     schema: DataSchema | None = None
+    key: str | None = None  # That of its hashes in the cache, so that a resume need not read it.
 
     def __len__(self) -> int:
         return len(self.source)
@@ -50,17 +57,17 @@ class Checked:
         return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
 
     def hashes(self) -> Hashes:
-        return self._hashes
+        assert self.schema is not None
+        example = self.schema.spec.example
+        is_quick = len(self) <= getattr(self.source, "most_read", MOST_READ)
+        if self.is_random or not (is_quick and is_small(len(self), example)):
+            return hashes_of_places(len(self), hash_text(str(fingerprint_of(self))))
 
-    @cached_property
-    def _hashes(self) -> Hashes:
-        """Reading a large source whole could take as long as training on it."""
-        most = getattr(self.source, "most_hashed", _MOST_HASHED)
-        is_small = len(self) <= min(most, _MOST_HASHED_BYTES // example_bytes(self))
-        if is_small and not self.is_random:
-            return hashes_of_arrays(self)
-        whole = hash_text(str(fingerprint_of(self)))
-        return Hashes(mix(np.arange(len(self), dtype=np.uint64) + whole), are_contents=False)
+        def read() -> list[Arrays]:
+            return [{"hashes": hash_arrays(self, example)}]
+
+        arrays = cached_arrays("hashes", self.key, read, lambda: None) if self.key else read()[0]
+        return Hashes(arrays["hashes"], are_draws(example))
 
     @cached_property
     def is_random(self) -> bool:
@@ -108,7 +115,7 @@ class PluginData:
         fingerprint = fingerprint_of(Checked(source))
         check_fingerprint(source, fingerprint, request)
         schema = request.schema or fit_schema(source, request, fingerprint)
-        return split(self, Checked(source, schema), schema, request)
+        return split_own(self, source, schema, request)
 
     def read(self, path: str, schema: DataSchema) -> Source:
         return Checked(self._source(path=path), schema)
@@ -123,6 +130,15 @@ class PluginData:
         if not len(source):
             raise RecipeError(f"data.kind: {type(source).__name__} has no examples.")
         return source
+
+
+def split_own(kind: ReadsFiles, source: Any, schema: DataSchema, request: DataRequest) -> Dataset:
+    if request.ancestors and not request.schema:
+        values = Checked(source, schema).hashes().values
+        key = hashlib.sha256(values.tobytes()).hexdigest()
+        cached_arrays("hashes", key, lambda: [{"hashes": values}], lambda: None)
+        schema = replace(schema, encoder={**schema.encoder, "contents": key})
+    return split(kind, Checked(source, schema, schema.encoder.get("contents")), schema, request)
 
 
 def fingerprint_of(source: Checked) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -34,11 +33,10 @@ class ArraySource:
 
 @dataclass(frozen=True)
 class Subset:
-    """Some of a source's examples, perhaps with the hashes of their contents."""
+    """Some of a source's examples."""
 
     source: Source
     rows: np.ndarray | range
-    known_hashes: Any = None
 
     def __len__(self) -> int:
         return len(self.rows)

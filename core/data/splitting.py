@@ -3,7 +3,7 @@
 import numpy as np
 
 from trainer.config.errors import RecipeError
-from trainer.core.data.hashing import Hashes, hashes_of
+from trainer.core.data.hashing import Hashes, Part, hashes_of
 from trainer.core.data.order import permute
 from trainer.core.data.sources import Subset
 from trainer.core.data.unseen import choose_held_out
@@ -28,7 +28,7 @@ def split(kind: ReadsFiles, source: Source, schema: DataSchema, request: DataReq
     hashes = hashes_of(source) if request.ancestors else None
     is_held = choose(len(source), hashes, request)
     train, heldout = (
-        Subset(source, _compact(rows), hashes and hashes.of(rows))
+        Part(source, _compact(rows), hashes.of(rows)) if hashes else Subset(source, _compact(rows))
         for rows in (np.flatnonzero(~is_held), np.flatnonzero(is_held))
     )
     return Dataset(train, heldout or None, schema)

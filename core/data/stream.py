@@ -93,7 +93,7 @@ class StreamData:
             fingerprint["data.eval_path"] = _content(heldout)
             inputs.check_unchanged(request, fingerprint)
             schema = replace(schema, fingerprint=fingerprint)
-        held = Held(first, skipped, schema, are_draws(arrays))
+        held = Held(first, skipped, schema, are_draws(schema.spec.example))
         repeats = _is_grain_map(whole) and len(whole) == sys.maxsize
         is_new = request.schema is None
         if is_new and skipped and repeats and _has_stage(whole, "RandomMap") and not held.recurs:

@@ -124,7 +124,7 @@ class TokenData:
             for pattern in filter(None, (self._path, request.eval_path)):
                 self._check_form(pattern)
         schema = request.schema or self._fit(request, fingerprint)
-        windows = self.read(self._path, schema)
+        windows = self._windows(self._path, schema)
         tokens = windows.tokens
         codec = self.text_codec(schema)
 
@@ -140,6 +140,11 @@ class TokenData:
         return replace(data, heldout=heldout, text_codec=codec)
 
     def read(self, path: str, schema: DataSchema) -> Windows:
+        if inputs.Fingerprint.of(path) not in schema.fingerprint.values():
+            self._check_form(path)
+        return self._windows(path, schema)
+
+    def _windows(self, path: str, schema: DataSchema) -> Windows:
         tokens = self._checked(path, schema)
         codec = self.text_codec(schema)
         key = [inputs.Fingerprint.of(path), self._dtype]

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from trainer.config.errors import RecipeError
-from trainer.core.data.hashing import Hashes, hashes_of, only
+from trainer.core.data.hashing import Hashes, counts_in, hashes_of, merged, occurrences, only, union
 from trainer.core.data.order import mix
 from trainer.core.host import notices
 from trainer.core.protocols.data import DataRequest, Dataset, Source
-from trainer.core.protocols.lineage import Lineage, counts_in, occurrences, union
+from trainer.core.protocols.lineage import Lineage
 
 _CHANCE = 1e-3  # Below this, the rows that two tables share are taken to be copies.
 
@@ -100,7 +100,7 @@ def keep_unseen(data: Dataset, request: DataRequest) -> Dataset:
     ancestors = request.ancestors
     if ancestors is None:
         return data
-    lineage = ancestors | lineage_of(data)
+    lineage = merged(ancestors, lineage_of(data))
     is_split = not request.eval_path and not data.is_heldout_apart
     known = None
     if not (ancestors.is_complete or request.assume_unseen):

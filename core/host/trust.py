@@ -11,7 +11,7 @@ from typing import Any
 from trainer.config import secrets
 from trainer.config.errors import InputError
 from trainer.config.overrides import IMPORT_KEYS, value_at
-from trainer.config.places import cache_folder
+from trainer.config.places import absolute
 from trainer.core.host import files
 
 _BUILT_IN = re.compile(r"<live>:.*|optax(\.contrib)?:\w+")
@@ -39,11 +39,11 @@ def needs_of(recipe: Mapping[str, Any], hashes: Mapping[Path, str]) -> Needs:
     """
     needs = {f"file {digest}": f"run {path}" for path, digest in hashes.items()}
     for at, path in secrets.strings_in(recipe).items():
-        if ":" not in path or set(IMPORT_KEYS).isdisjoint(at):
+        if ":" not in path or not _is_import_key(at):
             continue
         file, _, name = path.rpartition(":")
         if file.endswith(".py"):
-            needs[f"{name} in {hashes.get(Path(file)) or _hash(Path(file))}"] = f"run {path}"
+            needs[f"{name} in {hashes.get(absolute(file)) or _hash(Path(file))}"] = f"run {path}"
         elif not _BUILT_IN.fullmatch(path):
             needs[_table_text(recipe, at)] = f"run {path}, as {'.'.join(at)}"
     for at, text in secrets.strings_in(recipe).items():
@@ -79,12 +79,17 @@ def unmet(needs: Needs) -> list[str]:
 def remember(needs: Needs) -> None:
     with suppress(OSError):  # The user will only be asked again.
         for mark in map(_mark, needs):
-            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.parent.mkdir(0o700, parents=True, exist_ok=True)
             mark.touch()
 
 
 def _mark(identity: str) -> Path:
-    return cache_folder() / "trusted" / files.sha256_text(ascii(identity))
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    return state / "trainer" / "trusted" / files.sha256_text(ascii(identity))
+
+
+def _is_import_key(at: secrets.Location) -> bool:
+    return [part for part in at if not part.isdecimal()][-1] in IMPORT_KEYS
 
 
 def _hash(file: Path) -> str:

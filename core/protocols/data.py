@@ -64,6 +64,10 @@ class Stream(Protocol):
         """These `rows` of each batch of `size` examples that follows `step` earlier ones."""
 
 
+def _unrecorded() -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class DataSchema:
     """All that a run keeps about its data, in data.json.
@@ -82,7 +86,11 @@ class DataSchema:
     encoder: Mapping[str, Json] = field(default_factory=dict)
     version: int = 4
     unnamed_encoding: str | None = None
-    ancestors: Callable[[], Lineage | None] = field(default=lambda: None, compare=False)
+    ancestors: Callable[[], Lineage | None] = field(default=_unrecorded, compare=False)
+
+    def __getstate__(self) -> dict[str, Json]:
+        """Data workers get a copy, and have no use for the ancestors."""
+        return vars(self) | {"ancestors": _unrecorded}
 
     def to_json(self) -> dict[str, Json]:
         forms = self.spec.example.items()

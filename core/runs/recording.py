@@ -35,10 +35,11 @@ def record(folder: RunFolder, recipe: Recipe, given: Recipe, metadata: dict[str,
     for text in texts.values():  # It is the user's own, or has been trusted.
         trust.remember(run.needs_of_trust(text))
     folder.recipe.put(texts["recipe"])
+    devices = recipe.as_dict()["devices"]
     metadata = metadata | texts
     metadata |= {
         "format": FORMAT,
-        "devices": recipe.devices.model_dump(include=set(_OF_THE_MACHINE), exclude_none=True),
+        "devices": {key: devices[key] for key in _OF_THE_MACHINE if key in devices},
         "environment": recipe.hashes_of_environment(),
         "plugins": metadata.get("plugins", {}) | origins,
         "hashes": folder.hash_files(),
@@ -55,7 +56,9 @@ def record_data(folder: RunFolder, data: Dataset) -> None:
 def check_plugins_can_be_copied(experiment: Experiment) -> None:
     """Refuse a plug-in that finds a file beside itself, since the run will execute a copy."""
     files = {plugins.file_of(path) for path in plugins.plugin_files(experiment.recipe).values()}
-    sources = [each for file in files if file for each in plugins.with_neighbours(file)]
+    sources = [
+        each for file in files if file for each in plugins.with_neighbours(plugins.local_copy(file))
+    ]
     if not (suspects := [source for source in sources if b"__file__" in source.read_bytes()]):
         return
     with TemporaryDirectory() as scratch, notices.hushed():

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from trainer.config.overrides import flatten
-from trainer.config.schema import Recipe
+from trainer.config.schema import TARGET_KEYS, Recipe
 from trainer.core.storage.metadata import Metadata
 
 # The keys that a run most likely filled in itself, and could not fill in the same way again.
@@ -38,6 +38,11 @@ def given_recipe(stored: Recipe, steps: int) -> Recipe:
     for name, target in stored.targets.items():
         if target.path and target.model:
             filled.append(f"targets.{name}.model")
-        elif target.kind == "frozen" and stored.lora and stored.warm_start and not target.model:
+        elif (
+            "path" in TARGET_KEYS[target.kind]
+            and stored.lora
+            and stored.warm_start
+            and not target.model
+        ):
             filled.append(f"targets.{name}")
     return stored.without(filled)

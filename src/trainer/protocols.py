@@ -23,6 +23,7 @@ from trainer.core.protocols.data import (
     Source,
     Stream,
 )
+from trainer.core.protocols.lineage import Lineage
 from trainer.core.protocols.model import (
     Adaptable,
     Cached,
@@ -93,6 +94,7 @@ __all__ = [
     "Inherited",
     "Inputs",
     "Json",
+    "Lineage",
     "MapsLogits",
     "Model",
     "Origin",

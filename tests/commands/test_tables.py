@@ -97,7 +97,7 @@ def test_regression_is_reported_in_the_labels_units(sh):
 
 def test_an_unseen_label_shows_both_and_can_be_mapped(sh):
     labels = [f"{label}." for label in TABLE["two"][:-3]] + ["", "?", "NA"]
-    write("test.csv", TABLE | {"two": labels})
+    write("test.csv", TABLE | {"two": labels, "a": np.add(TABLE["a"], 0.5).tolist()})
     err = trained(sh, "two", status=2, holdout=None, eval_path="test.csv").err
     assert f"test.csv, line 2: the label {labels[0]!r}" in err
     assert "'<=50K', '>50K'" in err

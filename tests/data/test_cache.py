@@ -31,7 +31,7 @@ def test_a_flipped_bit_anywhere_in_the_cache_is_never_used(sh):
     write("t.csv", 0)
     expected = opened("t.csv")[np.arange(300)]
     paths = [path for path in Path("cache/data").glob("*/*") if path.stat().st_size]
-    assert len(paths) == 5
+    assert len(paths) == 6
     for path in paths:
         content = bytearray(path.read_bytes())
         content[len(content) // 2] ^= 1

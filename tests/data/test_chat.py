@@ -175,7 +175,7 @@ def test_init_fits_the_context_to_the_longest_conversation_of_a_csv(sh):
 
 
 def test_init_drafts_a_recipe_that_runs(sh, monkeypatch):
-    chats(sh, [talk("a", "b")] * 12)
+    chats(sh, [talk("a", "b" * length) for length in range(1, 13)])
     shutil.copytree(Path(__file__).parents[1] / "models/llamas/qwen2", "tok", dirs_exist_ok=True)
     Path("tok/tokenizer.json").write_text(Characters("abu<>$").definition)
     assert sh.json("init", "c.jsonl", "--set", "model.pretrained=tok")["rows"] == 12

@@ -37,7 +37,9 @@ sources = [
 
 def three_sources(shards=2):
     for shard in range(shards):
-        pyarrow.parquet.write_table(pa.table({"text": ["abcdefgh" * 3]}), f"web-{shard}.parquet")
+        pyarrow.parquet.write_table(
+            pa.table({"text": [f"{shard:3}" + "abcdefg" * 3]}), f"web-{shard}.parquet"
+        )
         np.arange(200, 230, dtype=np.uint16).tofile(f"ids-{shard}.bin")
     Path("c.txt").write_text("x = 1; y = 2")
     Path("own.py").write_text("def rows(): return (([n % 9] * 4, [n % 9] * 4) for n in range(50))")
@@ -116,7 +118,9 @@ def test_a_mixture_resumes_forks_samples_and_scores_each_source(sh):
 
 def test_text_and_chats_share_one_tokenizer_and_tables_one_encoder(sh):
     three_sources()
-    Path("c.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 5)
+    Path("c.jsonl").write_text(
+        "".join(f'{{"prompt": "a", "completion": "{n}"}}\n' for n in range(5))
+    )
     chat = "data.sources.2={name='chat', kind='chat', path='c.jsonl', template=false}"
     sh("run", "r.toml", "--set", chat, "--set", "run.steps=2")
     told = sh(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import shutil
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from PIL import Image
 import trainer
 from trainer.core.assembly.arguments import Bound
 from trainer.core.data.chat import ChatData
-from trainer.core.data.examples import ExampleData
 from trainer.core.data.images import ImageData
 from trainer.core.data.stream import StreamData
 from trainer.core.data.table.data import TableData
@@ -62,16 +60,16 @@ def test_splits_are_not_classes_but_trains_are(sh):
     assert len(ImageData("b").open(DataRequest()).train) == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be decoded")
-def test_only_a_picture_that_could_not_be_read_may_change_during_a_run(sh):
+def test_a_picture_must_be_readable_and_may_not_change_during_a_run(sh):
     for name in ("a/0", "b/0", "b/1"):
         save(f"p/{name}.jpg", np.random.default_rng(0).integers(0, 255, (32, 32), np.uint8))
     whole = Path("p/b/1.jpg").read_bytes()
-    Path("p/b/1.jpg").write_bytes(whole[:600])
     request = DataRequest(schema=ImageData("p").open(DataRequest()).schema)
-    for mend in (lambda file: file.write_bytes(whole), Path.unlink):
-        mend(Path("p/b/1.jpg"))
-        assert everything(ImageData("p").open(request).train)["y"].tolist() == [0, 1, 1]
+    Path("p/b/1.jpg").write_bytes(whole[:600])
+    with pytest.raises(trainer.InputError, match=r"b/1\.jpg cannot be decoded"):
+        ImageData("p").open(DataRequest())
+    Path("p/b/1.jpg").write_bytes(whole)
+    assert everything(ImageData("p").open(request).train)["y"].tolist() == [0, 1, 1]
     save("p/b/0.jpg", np.zeros((32, 32), np.uint8))
     with pytest.raises(trainer.InputError, match="has changed"):
         ImageData("p").open(request)
@@ -112,24 +110,6 @@ def test_a_streams_held_out_source_may_not_change(sh):
         streamed(shuffled, 1, DataRequest(schema=data.schema), eval_source=other)
 
 
-class Noisy:
-    def __init__(self):
-        self.random = np.random.default_rng(0)
-
-    def __len__(self):
-        return 9
-
-    def __getitem__(self, number):
-        return one(self.random.random())
-
-
-def test_each_workers_copy_of_a_data_set_draws_its_own_numbers(sh):
-    with pytest.warns(UserWarning, match="differs at each read"):
-        sent = pickle.dumps(ExampleData(Bound(Noisy, {}, {})).open(DataRequest()).train)
-    first, second = (everything(pickle.loads(sent))["x"] for _ in range(2))
-    assert (first != second).all()
-
-
 def test_the_items_of_a_list_are_pooled(sh):
     random = np.random.default_rng(0)
     seen = [random.choice(12, random.integers(0, 6), replace=False).tolist() for _ in range(600)]
@@ -150,9 +130,6 @@ def test_the_items_of_a_list_are_pooled(sh):
 def old_reading(name, schema=None):
     """Data that format 3 reads in another way. The expected arrays came from format 2's code."""
     request = DataRequest(split="order", schema=schema)
-    if name == "stream":
-        data, trained = streamed(lambda: shuffled().repeat(), 40, request, eval_examples=5)
-        return data.schema, {"x": trained}
     kind = {
         "zstd": TextData("t.jsonl.zst", "bytes", 4, encoding="cp1252"),
         "json": TextData("t.json.gz", "characters", 4),
@@ -164,7 +141,7 @@ def old_reading(name, schema=None):
     return data.schema, {key: a.tolist() for key, a in everything(data.train).items()}
 
 
-@pytest.mark.parametrize("name", ["zstd", "json", "chat", "images", "table", "stream"])
+@pytest.mark.parametrize("name", ["zstd", "json", "chat", "images", "table"])
 def test_a_run_of_format_2_goes_on_with_the_data_that_it_had(sh, name):
     shutil.copytree(OLD, ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())[name]

@@ -140,7 +140,8 @@ def as_weights_see_it(data):
 
 
 @pytest.mark.parametrize("kind", BUILT_IN["data"])
-def test_every_heir_encodes_as_the_run_did_or_is_refused(sh, kind):
+def test_every_heir_encodes_as_the_run_did_or_is_refused(sh, kind, monkeypatch):
+    monkeypatch.setattr("trainer.core.assembly.data.without_trained", lambda probe, *_: probe)
     Path("own.py").write_text(OWN)
     first, kin, alien = KINDS[kind]()
     inner = first.get("source") or first.get("sources", [first])[0]

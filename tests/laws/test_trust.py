@@ -47,7 +47,7 @@ OPEN_NO_RUN = {"init", "schema", "doctor"}
 
 
 def as_another_user(monkeypatch, name="other"):
-    monkeypatch.setenv("TRAINER_CACHE", str(Path(name).absolute()))
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path(name).absolute()))
 
 
 def test_no_command_executes_a_strangers_code_unasked(sh, monkeypatch):

@@ -361,7 +361,17 @@ def test_an_export_holds_no_secret_and_no_path(sh, form):
     run.folder.update_metadata(recipe=tomli_w.dumps(run.recipe.with_values(secrets).as_dict()))
     sh("export", "runs/r", "--out", home / "w.safetensors")
     out = f"out/m.{form}"
-    sh("export", "runs/r", "--format", form, "--weights", home / "w.safetensors", "--out", out)
+    sh(
+        "export",
+        "runs/r",
+        "--format",
+        form,
+        "--weights",
+        home / "w.safetensors",
+        "--out",
+        out,
+        "--trust",
+    )
     exported = b"".join(sh.contents("out").values())
     places = [Path.cwd(), Path(trainer.__file__).parent, Path(np.__file__).parents[1]]
     private = ["sekrit", "918273645", home.name, *map(str, places)]

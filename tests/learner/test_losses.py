@@ -16,7 +16,7 @@ STEPS = 200
 
 def pair(sh, every=1, normed=False, **tables):
     sh.recipe(
-        data={"shuffle": False, "holdout": None, "eval_path": "blobs.npz"},
+        data={"shuffle": False, "holdout": None, "eval_path": "fresh.npz"},
         model=sh.model("Pair", normed=normed),
         task=None,
         optimizer={"clip_norm": 0.5, "schedule": {"kind": "linear"}},
@@ -69,7 +69,7 @@ def by_hand(first, every):
             w = w | jax.device_get(own)
             values[loss.__name__].append(float(value))
         ema = {name: 0.9 * ema[name] + 0.1 * w[name] for name in w}
-    return w, ema, values, float(maker({}, w, data))
+    return w, ema, values, float(maker({}, w, np.load("fresh.npz")["x"].astype("f")))
 
 
 @pytest.mark.parametrize(

@@ -179,13 +179,14 @@ def test_frozen_weights_stay_and_an_optimizer_can_be_ones_own(sh):
 
 def test_a_schedule_free_optimizer_is_evaluated_on_its_own_weights(sh):
     optimizer = {"kind": "schedule_free_sgd", "learning_rate": 0.05}
-    sh("run", line(sh, {"holdout": None, "eval_path": "line.npz"}, optimizer=optimizer))
+    np.savez("other.npz", x=X + 1, y=Y)
+    sh("run", line(sh, {"holdout": None, "eval_path": "other.npz"}, optimizer=optimizer))
     z = x = np.array([0.5] * 4 + [0])
     for step in range(20):
         z = z - 0.05 * gradient(0.9 * x + 0.1 * z, step)[1]
         x = x + (z - x) / (step + 1)
     assert_allclose(theta_of(sh), x, atol=1e-4)
-    loss = pytest.approx(np.mean((X @ x[:4] + x[4] - Y) ** 2), 1e-3)
+    loss = pytest.approx(np.mean(((X + 1) @ x[:4] + x[4] - Y) ** 2), 1e-3)
     assert sh.history("runs/r")[-1]["eval/loss"] == loss
     assert sh.json("eval", "runs/r")["loss"] == loss
 

@@ -28,7 +28,8 @@ def test_scheduled_power_and_frozen_targets_match_numpy(sh):
         "optimizer": {"kind": "sgd", "learning_rate": 1.0},
     }
     sh("run", sh.recipe(model=sh.model("Line"), data={"holdout": 0}, targets=targets, **tables))
-    sh("resume", "runs/r", "--set", "run.steps=25")  # The decay keeps its length, and then holds.
+    length = "--set", "optimizer.schedule.steps=20"  # The decay keeps that, and then holds.
+    sh("resume", "runs/r", "--set", "run.steps=25", *length)
     g = brentq(lambda g: (g + 1) / ((g + 2) ** 2 * (g + 3)) - 0.1**2, 0, 100)
     byol = average = 0.5
     for t in range(1, 26):
@@ -91,7 +92,7 @@ def test_statistics_are_not_combined_and_frozen_weights_are_not_lost(sh):
 def test_a_teacher_of_another_form_comes_from_another_run_and_outlives_it(sh):
     sh("run", sh.recipe(model=sh.model("Annotated")), "--dir", "taught")
     theirs = sh.weights("taught")
-    data = {"holdout": None, "eval_path": "blobs.npz"}
+    data = {"holdout": None, "eval_path": "fresh.npz"}
     sh.recipe(
         data=data,
         task={"kind": sh.plugin("imitate")},
@@ -100,7 +101,7 @@ def test_a_teacher_of_another_form_comes_from_another_run_and_outlives_it(sh):
     sh("run", "r.toml", "--stop-at", 5)
     shutil.rmtree("taught")
     sh("run", "r.toml", "--resume")
-    expected = (np.load("blobs.npz")["x"] @ theirs["dense/kernel"] + theirs["dense/bias"]).mean()
+    expected = (np.load("fresh.npz")["x"] @ theirs["dense/kernel"] + theirs["dense/bias"]).mean()
     assert sh.history("runs/r")[-1]["eval/taught"] == pytest.approx(expected, 1e-4)
     assert sh.json("eval", "runs/r")["taught"] == pytest.approx(expected, 1e-4)
     assert "a model of its own" in sh("eval", "runs/r", "--weights", "teacher", status=2).err

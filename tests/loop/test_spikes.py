@@ -189,7 +189,7 @@ def test_layers_add_up_to_the_logged_norms_and_change_no_bit(sh):
 
 
 def test_an_average_that_is_far_behind_is_named(sh):
-    sh.recipe(targets={"ema": {"kind": "ema"}}, eval={"weights": "ema"})
+    sh.recipe(targets={"ema": {"kind": "ema", "decay": 0.999}}, eval={"weights": "ema"})
     (doubt,) = sh.json("run", "r.toml")["doubts"]
     assert "'ema' is far behind" in doubt
 
@@ -210,6 +210,6 @@ def test_a_run_records_what_made_it_and_no_secret(sh, monkeypatch):
     first, second = sh.json("inspect", "runs/r")["launches"]
     assert first["commit"] == second["commit"] == git("rev-parse", "HEAD")
     assert (first["clean"], second["clean"], second["step"]) == (True, False, 5)
-    assert first["command"][-1] == "--key=$MY_TOKEN"
+    assert first["command"][-1] == "--key=<secret>"
     assert first["started"] <= first["ended"] <= second["started"]
     assert not any(b"hunter22" in content for content in sh.contents("runs").values())

@@ -12,9 +12,11 @@ X = np.random.default_rng(0).normal(size=(60, 4)).astype("f")
 
 def trained(sh, y, **task):
     np.savez("own.npz", x=X, y=y)
-    data = {"path": "own.npz", "eval_path": "own.npz", "holdout": None}
+    data = {"path": "own.npz", "holdout": 0}
     sh("run", sh.recipe(data=data, task=task))
-    return sh.json("eval", "runs/r"), np.asarray(trainer.load("runs/r").model(X), float)
+    return sh.json("eval", "runs/r", "--data", "own.npz"), np.asarray(
+        trainer.load("runs/r").model(X), float
+    )
 
 
 def test_flags_get_a_sigmoid_each(sh):
@@ -49,10 +51,10 @@ def test_an_ignored_label_counts_nowhere(sh, mark, task):
 def test_ignored_tokens_count_nowhere(sh):
     x = np.random.default_rng(0).integers(0, 5, (20, 6))
     np.savez("own.npz", x=x, y=np.where(np.arange(6) < 2, -100, x))
-    data = {"path": "own.npz", "eval_path": "own.npz", "holdout": None}
+    data = {"path": "own.npz", "holdout": 0}
     model = {"kind": "gpt", "hidden": None, "layers": 1, "width": 8}
     sh("run", sh.recipe(data=data, model=model, task={"kind": "language"}))
     chances = log_softmax(np.asarray(trainer.load("runs/r").model(x), float), axis=-1)
     expected = -np.take_along_axis(chances, x[..., None], -1)[:, 2:].mean()
-    scores = sh.json("eval", "runs/r")
+    scores = sh.json("eval", "runs/r", "--data", "own.npz")
     assert (scores["loss"], scores["tokens"]) == (pytest.approx(expected, 1e-5), 80)

@@ -154,8 +154,8 @@ def test_it_is_traced_once_resumes_exactly_and_learns(sh, name, monkeypatch):
 
 
 def test_evaluation_covers_every_row_once_whatever_the_batch_size(sh):
-    sh("run", sh.recipe(data={"holdout": None, "eval_path": "blobs.npz"}, eval={"batch_size": 7}))
-    data, w = np.load("blobs.npz"), sh.weights("runs/r")
+    sh("run", sh.recipe(data={"holdout": None, "eval_path": "fresh.npz"}, eval={"batch_size": 7}))
+    data, w = np.load("fresh.npz"), sh.weights("runs/r")
     hidden = np.maximum(data["x"] @ w["hidden/layers/0/kernel"] + w["hidden/layers/0/bias"], 0)
     logits = hidden @ w["output/kernel"] + w["output/bias"]
     losses = np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(100), data["y"]]

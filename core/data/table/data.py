@@ -12,7 +12,7 @@ import numpy as np
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.data import inputs
 from trainer.core.data.cache import cached_arrays, cached_json
-from trainer.core.data.hashing import Hashes, hashes_of
+from trainer.core.data.hashing import Hashes, Part, hashes_of
 from trainer.core.data.mixing import Joined
 from trainer.core.data.order import permute
 from trainer.core.data.sources import Subset, example_of
@@ -320,7 +320,7 @@ def _resplit(
         return unchanged
     whole = Joined([train, heldout], example_of(train))
     rest, held = (
-        Subset(whole, order[rows], hashes.of(rows))
+        Part(whole, order[rows], hashes.of(rows))
         for rows in (np.flatnonzero(~is_held), np.flatnonzero(is_held))
     )
     return rest, held, None if groups is None else groups[~is_held]
