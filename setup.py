@@ -8,9 +8,9 @@ from setuptools import Extension, setup
 
 jaxlib = find_spec("jaxlib")
 kernels = Extension(
-    "trainer.core.native._kernels",
-    ["core/native/kernels.cc"],
-    depends=glob("core/native/*.h"),
+    "trainer.core.engine.native._kernels",
+    ["core/engine/native/kernels.cc"],
+    depends=glob("core/engine/native/*.h"),
     extra_compile_args=[
         *("-std=c++17", "-O3", "-g0", "-fvisibility=hidden"),
         *("-ffp-contract=fast", "-fno-math-errno", "-fopenmp-simd"),

@@ -77,7 +77,7 @@ def _leave(status: int, tidy: bool = False) -> NoReturn:
         if tidy:
             sys.stdout.flush()
             sys.stderr.flush()
-            if cluster := sys.modules.get("trainer.core.devices.cluster"):
+            if cluster := sys.modules.get("trainer.core.engine.devices.cluster"):
                 cluster.leave()
             if status == 0:
                 atexit._run_exitfuncs()  # Such as those of a user's logger.

@@ -21,8 +21,8 @@ from trainer.cli.options import Json, Trust
 from trainer.cli.progress import meter
 from trainer.cli.text import tell
 from trainer.config.errors import TrainerError
-from trainer.core.host import notices
-from trainer.core.host.trust import trusting
+from trainer.core.engine.host import notices
+from trainer.core.engine.host.trust import trusting
 
 Result = dict[str, Any]
 

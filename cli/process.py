@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.config.errors import TrainerError
 from trainer.config.places import cache_folder
-from trainer.core.devices.launchers import has_gpu
+from trainer.core.engine.devices.launchers import has_gpu
 
 # Huge pages make random rows of a large table quicker to reach. The rest keeps a step's freed
 # buffers for the next step, where glibc would return them to the kernel each time.

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from trainer.cli import sweeps
 from trainer.cli.text import number, tell
 from trainer.config.errors import printable
-from trainer.core.host.notices import size_text
+from trainer.core.engine.host.notices import size_text
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from trainer.core.loop.listeners import ChunkEnded
-    from trainer.core.runs.outcome import Started
+    from trainer.core.engine.loop.listeners import ChunkEnded
+    from trainer.core.engine.runs.outcome import Started
 
 # Work quicker than this shows no bar, and plain lines about training come no faster.
 _PATIENCE = 1.0
@@ -69,9 +69,9 @@ class TrainingDisplay:
         self._bar = None
 
     def __call__(self, event: Any) -> None:
-        from trainer.core.loop.listeners import ChunkEnded
-        from trainer.core.runs.outcome import Started
-        from trainer.core.sweeps.worker import Standings
+        from trainer.core.engine.loop.listeners import ChunkEnded
+        from trainer.core.engine.runs.outcome import Started
+        from trainer.core.tools.sweeps.worker import Standings
 
         if isinstance(event, Standings):
             self._stand(event)

@@ -25,7 +25,7 @@ def find(recipe: Path) -> Path:
     return source
 
 
-def watched(
+def with_progress(
     train: Callable[[Any], Any],
     context: typer.Context,
     cluster: tuple[Any, ...] = (),
@@ -33,8 +33,8 @@ def watched(
     profile: bool = False,
 ) -> Any:
     """Call `train` with controls that show its progress."""
-    from trainer.core.devices.launchers import Membership
-    from trainer.core.runs.outcome import Controls
+    from trainer.core.engine.devices.launchers import Membership
+    from trainer.core.engine.runs.outcome import Controls
 
     process.end_imports()
     with TrainingDisplay() as display:
@@ -43,7 +43,7 @@ def watched(
 
 
 def summarized(ended: Any) -> Any:
-    from trainer.core.commands.eval import closing_scores
+    from trainer.core.tools.commands.eval import closing_scores
 
     return vars(ended) | {"heldout": scores} if (scores := closing_scores(ended)) else ended
 
@@ -61,7 +61,7 @@ def _show_heldout(scores: Result) -> None:
 
 
 def show_outcome(result: Result) -> None:
-    from trainer.core.storage.folder import RunFolder
+    from trainer.core.engine.storage.folder import RunFolder
 
     run = RunFolder(Path(result["dir"]))
     folder = shlex.quote(result["dir"])

@@ -1,1 +1,1 @@
-"""Everything that trains, stores and uses a model. Each folder is a room with one job."""
+"""The engine, the kits around it, and the tools that use them. built_in.py names their parts."""

@@ -27,10 +27,10 @@ import sys, time, os, jax, jax.numpy as jnp, obstore
 from contextlib import ExitStack
 from pathlib import Path
 from trainer.config.places import user_path
-from trainer.core.storage import arrays
-from trainer.core.storage.bucket import client
-from trainer.core.storage.folder import RunFolder
-from trainer.core.storage.staging import staging_for
+from trainer.core.engine.storage import arrays
+from trainer.core.tools.buckets import client
+from trainer.core.engine.storage.folder import RunFolder
+from trainer.core.engine.storage.staging import staging_for
 arrays.import_orbax()
 state = {f"model/{n}": jax.random.normal(jax.random.key(n), (10**7,)) for n in range(10)}
 change = jax.jit(lambda state: jax.tree.map(jnp.negative, state), donate_argnums=0)

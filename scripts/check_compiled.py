@@ -32,12 +32,12 @@ import numpy as np  # noqa: E402
 
 from trainer.config.recipe import SHIPPED, read_recipe, recipe_from  # noqa: E402
 from trainer.config.schema import Recipe  # noqa: E402
-from trainer.core.compile import hlo  # noqa: E402
-from trainer.core.compile.gpus import KINDS  # noqa: E402
-from trainer.core.devices.sharding import Layout  # noqa: E402
-from trainer.core.runs.plan import Plan, build  # noqa: E402
-from trainer.core.sweeps.fusing import trace_lanes  # noqa: E402
-from trainer.core.sweeps.grouping import Lane, trace_step  # noqa: E402
+from trainer.core.engine.compile import hlo  # noqa: E402
+from trainer.core.engine.compile.gpus import KINDS  # noqa: E402
+from trainer.core.engine.devices.sharding import Layout  # noqa: E402
+from trainer.core.engine.runs.plan import Plan, build  # noqa: E402
+from trainer.core.tools.sweeps.fusing import trace_lanes  # noqa: E402
+from trainer.core.tools.sweeps.grouping import Lane, trace_step  # noqa: E402
 
 ROWS, CONTEXT, VOCABULARY = 4, 1024, 4096  # ROWS is one device's part of the batch.
 FEATURES: dict[str, dict[str, Any]] = {

@@ -13,8 +13,8 @@ import numpy as np
 
 import trainer
 from trainer.config.recipe import SHIPPED
-from trainer.core.commands.export import export_run
-from trainer.core.commands.init import draft_recipe
+from trainer.core.tools.commands.export import export_run
+from trainer.core.kits.tables.draft import draft_table
 from trainer.recipes.clicks import Clicks
 
 RUN = """
@@ -41,7 +41,7 @@ python, adult = sys.argv[1], Path(sys.argv[2]).absolute()
 digits = {"x": np.load(SHIPPED / "data/digits.npz")["x"][:1000]}
 with tempfile.TemporaryDirectory() as scratch:
     drafted = Path(scratch, "adult.toml")
-    draft_recipe(str(adult), "column_15", drafted, {})
+    draft_table(str(adult), "column_15", drafted, {})
     cases = {
         "digits": digits,
         "images": digits,

@@ -2,7 +2,7 @@
 
 python scripts/check_finetuning.py TRAIN TEST [LABEL]
 
-TRAIN and TEST are folders of pictures, or CSV files with one column of text and the column LABEL.
+TRAIN and TEST are folders of images, or CSV files with one column of text and the column LABEL.
 """
 
 import csv
@@ -20,7 +20,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from trainer.core.commands.init_encoder import PICTURES_MODEL, TEXT_MODEL
+from trainer.core.kits.pytorch.draft import PICTURES_MODEL, TEXT_MODEL
 
 train, test, *label = sys.argv[1:]
 

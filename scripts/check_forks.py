@@ -18,8 +18,8 @@ from sklearn.metrics import roc_auc_score
 
 import trainer
 from trainer.cli import process
-from trainer.core.storage import arrays
-from trainer.core.storage.stored import StoredRun
+from trainer.core.engine.storage import arrays
+from trainer.core.engine.storage.stored import StoredRun
 
 SEEDS = range(3)
 LENGTHS = (1000, 2000, 3000)

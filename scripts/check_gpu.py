@@ -88,7 +88,7 @@ def determinism() -> dict[str, Any]:
 
 def estimate() -> dict[str, Any]:
     """What `--dry-run --on` says of GPT-2 124M on this kind of GPU, beside what a run measures."""
-    from trainer.core.compile.gpus import KINDS
+    from trainer.core.engine.compile.gpus import KINDS
 
     recipe = ROOT / "scripts/benchmarks/gpt2.toml"
     ended = trainer("run", recipe, keys=[TEXT, "run.steps=60", "log.every=20"])
@@ -106,7 +106,7 @@ def logits() -> dict[str, float]:
     import trainer as api
 
     found = {}
-    for folder in sorted((ROOT / "tests/models/llamas").iterdir()):
+    for folder in sorted((ROOT / "tests/kits/language/llamas").iterdir()):
         expected = np.load(folder / "expected.npz")
         data = {"x": expected["tokens"], "y": expected["tokens"], "holdout": 0}
         recipe = {"run": {"steps": 1}, "data": data, "task": {"kind": "language"}}

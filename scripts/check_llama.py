@@ -18,7 +18,7 @@ import numpy as np
 
 import trainer
 from trainer.config.recipe import read_recipe
-from trainer.core.runs.launch import make_plan
+from trainer.core.engine.runs.launch import make_plan
 
 FACTS = [("France", "Paris"), ("Japan", "Tokyo, or 東京"), ("Peru", "Lima"), ("Chad", "N'Djamena")]
 RECIPE = """

@@ -27,7 +27,7 @@ def main() -> None:
         build = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
         flags = dict.fromkeys(["CFLAGS", "CXXFLAGS", "LDFLAGS"], FLAGS)
         subprocess.run(build, cwd=copy, env=os.environ | flags, check=True)
-        (built,) = copy.glob("core/native/*.so")
+        (built,) = copy.glob("core/engine/native/*.so")
         assert b"__asan_report_load" in built.read_bytes()
         environment = (
             os.environ
@@ -38,7 +38,7 @@ def main() -> None:
                 "KERNEL_EXAMPLES": sys.argv[1] if sys.argv[1:] else "20",
             }
         )
-        which = "from trainer.core.native import library; print(library._library()._name)"
+        which = "from trainer.core.engine.native import library; print(library._library()._name)"
         loaded = subprocess.check_output([sys.executable, "-c", which], env=environment, text=True)
         assert Path(loaded.strip()).samefile(built)
         tests = [sys.executable, "-m", "pytest", "-s", "tests/native/test_agreement.py"]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import trainer
 from trainer.cli import process
-from trainer.core.commands.inspect import inspect_run
+from trainer.core.tools.commands.inspect import inspect_run
 
 KEYS = {"data.shuffle": False, "eval.every": 2000, "checkpoint.every": 250}
 

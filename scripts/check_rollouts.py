@@ -16,10 +16,10 @@ import transformers
 from flax import nnx
 
 import trainer
-from trainer.core.commands.export import export_run
-from trainer.core.inference.trained import text_codec
-from trainer.core.storage.stored import StoredRun
-from trainer.core.tasks.grpo import GRPO
+from trainer.core.tools.commands.export import export_run
+from trainer.core.engine.inference.trained import text_codec
+from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.kits.language.tasks.grpo import GRPO
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -132,7 +132,7 @@ def loss(folder: Path) -> None:
 
 
 def learning(folder: Path) -> None:
-    from trainer.core.commands.eval import evaluate_run
+    from trainer.core.tools.commands.eval import evaluate_run
 
     began = time.monotonic()
     trainer.run(recipe_in(folder, lora={"match": "attention/"}), folder / "run", stop_at=0)

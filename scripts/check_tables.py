@@ -35,7 +35,7 @@ from sklearn.model_selection import train_test_split
 import trainer
 from trainer.cli import process
 from trainer.config.overrides import parse_overrides
-from trainer.core.commands.init import draft_recipe
+from trainer.core.kits.tables.draft import draft_table
 
 
 def tables(folder: Path) -> Iterator[tuple[str, pd.DataFrame, str]]:
@@ -123,7 +123,7 @@ def ours(train: pd.DataFrame, test: pd.DataFrame, measure: str, keys: dict[str, 
         table, recipe, run = (Path(scratch, name) for name in ("t.csv", "r.toml", "run"))
         train.to_csv(table, index=False)
         task = "regression" if measure == "rmse" else "classification"
-        draft_recipe(str(table), "y", recipe, {"task.kind": task, "data.holdout": 0})
+        draft_table(str(table), "y", recipe, {"task.kind": task, "data.holdout": 0})
         trainer.run(recipe, run, keys)
         found = trainer.load(run).predict(test)
     return score(measure, test["y"], found["prediction"], list(found.values())[-1])

@@ -20,8 +20,8 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from trainer.config.errors import InputError
-from trainer.core.data.conversations import Conversations
-from trainer.core.data.declared import read_tokenizer
+from trainer.core.kits.language.data.conversations import Conversations
+from trainer.core.kits.language.data.declared import read_tokenizer
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = "llama3 llama3_1 llama3_2 qwen2_5 qwen3 mistral gemma gemma3 phi3 phi3_5 phi4 phi4_mini"

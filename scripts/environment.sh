@@ -4,7 +4,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=${VENV:-$ROOT/.venv}
 
 sources() {
-  cat "$ROOT/pyproject.toml" "$ROOT/setup.py" "$ROOT"/core/native/*.{cc,h}
+  cat "$ROOT/pyproject.toml" "$ROOT/setup.py" "$ROOT"/core/engine/native/*.{cc,h}
 }
 
 install() {

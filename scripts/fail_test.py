@@ -25,7 +25,7 @@ import numpy as np
 
 import trainer
 from trainer.cli import process
-from trainer.core.commands.inspect import inspect_run
+from trainer.core.tools.commands.inspect import inspect_run
 
 RECIPE = """
 run = { steps = 6, batch_size = 4 }

@@ -1,4 +1,4 @@
-"""Write the tiny random models in tests/models/llamas, each with its logits from transformers.
+"""Write the tiny random models in tests/kits/language/llamas, each with its logits from transformers.
 
 python scripts/make_llama_fixtures.py      # with torch and transformers
 """
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-FOLDER = Path(__file__).parents[1] / "tests/models/llamas"
+FOLDER = Path(__file__).parents[1] / "tests/kits/language/llamas"
 COMMON = {
     "vocab_size": 20,
     "hidden_size": 16,

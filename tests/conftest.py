@@ -39,7 +39,7 @@ from safetensors.numpy import load_file  # noqa: E402
 from typer.testing import CliRunner  # noqa: E402
 
 from trainer.cli.app import app  # noqa: E402
-from trainer.core.protocols.hardware import Hardware  # noqa: E402
+from trainer.core.engine.protocols.hardware import Hardware  # noqa: E402
 
 PLUGINS = Path(__file__).parent / "plugins.py"
 
@@ -148,14 +148,14 @@ def seen():
 def gpu_programs(monkeypatch):
     """A function after which this CPU gets the programs of a GPU that has no cuDNN."""
     return lambda: monkeypatch.setattr(
-        "trainer.core.devices.sharding.hardware_of", lambda device: Hardware("gpu")
+        "trainer.core.engine.devices.sharding.hardware_of", lambda device: Hardware("gpu")
     )
 
 
 @pytest.fixture
 def cpu_as_any_gpu(monkeypatch):
     """`--on` compiles for this machine's device, so that it needs no CUDA plug-in."""
-    monkeypatch.setattr("trainer.core.compile.gpus.GPU.devices", lambda gpu, count: jax.devices())
+    monkeypatch.setattr("trainer.core.engine.compile.gpus.GPU.devices", lambda gpu, count: jax.devices())
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 from obstore.store import MemoryStore
 
 from trainer.config.overrides import apply_overrides
-from trainer.core.storage.bucket import client
+from trainer.core.tools.buckets import client
 
 GPT = {"kind": "gpt", "layers": 1, "heads": 1, "width": 4}
 LLAMA = {"kind": "llama", "layers": 2, "heads": 1, "width": 4, "mlp_bias": True, "scan": True}

@@ -14,9 +14,10 @@ import trainer
 from trainer.cli import process
 from trainer.cli.app import app
 from trainer.config import schema
-from trainer.core.assembly import components, plugins
-from trainer.core.assembly.arguments import parameters_of
-from trainer.core.sparse.rows import ROW_RULES
+from trainer.core.engine.assembly import components
+from trainer.core.engine.assembly import plugins
+from trainer.core.engine.assembly.arguments import parameters_of
+from trainer.core.engine.sparse.rows import ROW_RULES
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("cli", "config", "core", "recipes")

@@ -14,9 +14,10 @@ import trainer.protocols
 from trainer.cli.app import app
 from trainer.config import schema
 from trainer.config.validation import _tables_in
-from trainer.core.assembly import components, plugins
-from trainer.core.assembly.arguments import parameters_of
-from trainer.core.sparse.rows import ROW_RULES
+from trainer.core.engine.assembly import components
+from trainer.core.engine.assembly import plugins
+from trainer.core.engine.assembly.arguments import parameters_of
+from trainer.core.engine.sparse.rows import ROW_RULES
 
 LISTS = Path(__file__).parent / "surface"
 # These fields are keyed by the user's own names.
@@ -119,7 +120,7 @@ def fields(value, prefix):
 
 def test_the_surface_is_as_listed(sh, monkeypatch, cpu_as_any_gpu):
     for group in ("FLOATS", "INTEGERS", "COMPLEX"):
-        monkeypatch.setattr(f"trainer.core.devices.probes.{group}", ())
+        monkeypatch.setattr(f"trainer.core.engine.devices.probes.{group}", ())
     sh.recipe(eval={"metric": "loss"}, targets={"a": {"kind": "power", "snapshot_every": 5}})
     Path("t.csv").write_text("x,y\n1,a\n2,b\n3,a\n")
     Path("text").symlink_to(Path(__file__).parent / "format-1/text")

@@ -16,7 +16,7 @@ def command(
     weights: shared.SourceWeights = None,
 ) -> Any:
     """Average checkpoints into one set of weights."""
-    from trainer.core.commands.average import average
+    from trainer.core.tools.commands.average import average
 
     try:
         numbers = [float(share) for share in shares.split(",")] if shares else []

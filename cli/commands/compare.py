@@ -14,13 +14,13 @@ def command(
     ],
 ) -> Any:
     """Rank runs, showing the keys that differ."""
-    from trainer.core.commands.compare import compare
+    from trainer.core.tools.commands.compare import compare
 
     return compare(runs)
 
 
 def show(result: Result) -> None:
-    from trainer.core.sweeps.ranking import has_winner, table_of
+    from trainer.core.tools.sweeps.ranking import has_winner, table_of
 
     text.table(*table_of(result))
     if has_winner(result):

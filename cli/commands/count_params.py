@@ -8,7 +8,7 @@ from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.config.errors import listing
-from trainer.core.host.notices import size_text
+from trainer.core.engine.host.notices import size_text
 
 
 def command(
@@ -18,7 +18,7 @@ def command(
     set: shared.Set = None,
 ) -> Any:
     """Count a model's trainable parameters, without allocating them."""
-    from trainer.core.commands.count_params import count_params
+    from trainer.core.tools.commands.count_params import count_params
 
     return count_params(source, scope, exclude or (), set)
 

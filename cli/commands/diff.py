@@ -16,7 +16,7 @@ def command(
     weights: shared.SourceWeights = None,
 ) -> Any:
     """Measure how far two sets of weights are apart."""
-    from trainer.core.commands.diff import diff
+    from trainer.core.tools.commands.diff import diff
 
     return diff(a, b, scope, exclude or (), weights)
 

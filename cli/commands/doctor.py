@@ -3,14 +3,14 @@ from typing import Any
 from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.config.errors import listing
-from trainer.core.host.notices import size_text
+from trainer.core.engine.host.notices import size_text
 
 _NOT_BUILT = "JAX; for the quicker native ones, install g++ and then trainer again"
 
 
 def command() -> Any:
     """Check that this machine's compiler and devices compute correctly."""
-    from trainer.core.commands.doctor import examine
+    from trainer.core.tools.commands.doctor import examine
 
     return examine()
 

@@ -21,7 +21,7 @@ def command(
     ] = None,
 ) -> Any:
     """Choose the length of the weights' average after training."""
-    from trainer.core.commands.ema import choose_width
+    from trainer.core.tools.commands.ema import choose_width
 
     return choose_width(run, width or (), out)
 

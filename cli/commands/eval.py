@@ -17,7 +17,7 @@ def command(
     step: shared.Step = None,
     set: shared.SetData = None,
     media: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Where the hooks' pictures and text go.")
+        Path | None, Option(metavar="FOLDER", help="Where the hooks' images and text go.")
     ] = None,
     watch: Annotated[
         bool, Option("--watch", help="Score each checkpoint as it appears, until the run ends.")
@@ -27,10 +27,10 @@ def command(
     if watch and (step or media):
         raise InputError("--watch scores every checkpoint, and takes neither --step nor --media.")
     if watch:
-        from trainer.core.commands.watching import watch_run
+        from trainer.core.tools.commands.watching import watch_run
 
         return watch_run(run, data, weights, set, show)
-    from trainer.core.commands.eval import evaluate_run
+    from trainer.core.tools.commands.eval import evaluate_run
 
     return evaluate_run(run, data, weights, step, set, media)
 

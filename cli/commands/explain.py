@@ -14,7 +14,7 @@ def command(
     ] = None,
 ) -> Any:
     """Replay one step, and say what went wrong in it."""
-    from trainer.core.commands.explain import explain_run
+    from trainer.core.tools.commands.explain import explain_run
 
     return explain_run(run, step)
 

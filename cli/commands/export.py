@@ -36,7 +36,7 @@ def command(
     ] = None,
 ) -> Any:
     """Write a model, or its weights, for other programs."""
-    from trainer.core.commands.export import export_run
+    from trainer.core.tools.commands.export import export_run
 
     return export_run(run, out, weights, step, format.value, function, parse_overrides(set))
 

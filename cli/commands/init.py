@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from trainer.core.built_in import built_in
 from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
@@ -16,7 +17,7 @@ def command(
         str,
         Argument(
             metavar="DATA",
-            help="A folder of pictures, or a file or glob of a table, conversations or documents.",
+            help="A folder of images, or a file or glob of a table, conversations or documents.",
         ),
     ],
     label: Annotated[
@@ -28,19 +29,12 @@ def command(
     ] = None,
     set: shared.Set = None,
 ) -> Any:
-    """Draft a recipe for a table, pictures, conversations or documents."""
+    """Draft a recipe for a table, images, conversations or documents."""
     out = out or Path(f"{Path(data).name.partition('.')[0].strip('*?') or 'recipe'}.toml")
-    if label is None and Path(data).is_dir():
-        from trainer.core.commands.init_encoder import draft_pictures
-
-        return draft_pictures(data, out, parse_overrides(set))
-    if label is None:
-        from trainer.core.commands.init_chat import draft_chat
-
-        return draft_chat(data, out, parse_overrides(set))
-    from trainer.core.commands.init import draft_recipe
-
-    return draft_recipe(data, label, out, parse_overrides(set))
+    if label is not None:
+        return built_in("draft", "table")(data, label, out, parse_overrides(set))
+    kind = "images" if Path(data).is_dir() else "chat"
+    return built_in("draft", kind)(data, out, parse_overrides(set))
 
 
 def show(result: Result) -> None:

@@ -8,7 +8,7 @@ from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.cli.text import number
 from trainer.config.errors import listing
-from trainer.core.host.notices import size_text
+from trainer.core.engine.host.notices import size_text
 
 
 def command(
@@ -16,7 +16,7 @@ def command(
     verify: Annotated[bool, Option("--verify", help="Check every file of the run.")] = False,
 ) -> Any:
     """Show a run's latest checkpoint."""
-    from trainer.core.commands.inspect import inspect_run
+    from trainer.core.tools.commands.inspect import inspect_run
 
     return inspect_run(run, verify)
 

@@ -16,7 +16,7 @@ def command(
     watch: Annotated[bool, Option("--watch", help="Follow the runs until Ctrl-C.")] = False,
 ) -> Any:
     """List runs, with their state, progress and best metric."""
-    from trainer.core.commands.ls import list_runs
+    from trainer.core.tools.commands.ls import list_runs
 
     shown = None
     while watch:

@@ -12,7 +12,7 @@ def command(
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
 ) -> Any:
     """Write one HTML page of curves and tables."""
-    from trainer.core.commands.report import write_report
+    from trainer.core.tools.commands.report import write_report
 
     return write_report(run, out)
 

@@ -5,7 +5,7 @@ import typer
 from typer import Option
 
 from trainer.cli import options as shared
-from trainer.cli.training import show_outcome, summarized, watched
+from trainer.cli.training import show_outcome, summarized, with_progress
 from trainer.config.overrides import parse_overrides
 
 
@@ -29,10 +29,10 @@ def command(
 
     overrides = parse_overrides(set)
     cluster = (coordinator, processes, process_id)
-    from trainer.core.commands.resume import resume_run
+    from trainer.core.tools.commands.resume import resume_run
 
     return summarized(
-        watched(lambda c: resume_run(run, overrides, dir, c, cooldown), context, cluster, stop_at)
+        with_progress(lambda c: resume_run(run, overrides, dir, c, cooldown), context, cluster, stop_at)
     )
 
 

@@ -8,10 +8,10 @@ from typer import Option
 from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
-from trainer.cli.training import find, show_outcome, summarized, watched
+from trainer.cli.training import find, show_outcome, summarized, with_progress
 from trainer.config.errors import InputError
 from trainer.config.overrides import parse_overrides
-from trainer.core.host.notices import size_text
+from trainer.core.engine.host.notices import size_text
 
 
 def command(
@@ -42,14 +42,14 @@ def command(
     source = find(recipe)
     checked = read_recipe(source, parse_overrides(set))
     if dry_run:
-        from trainer.core.commands.dry_run import dry_run as describe
+        from trainer.core.tools.commands.dry_run import dry_run as describe
 
         return describe(checked, source, on)
-    from trainer.core.commands import run
+    from trainer.core.tools.commands import run
 
     train = partial(run.run_recipe, checked, source, dir, resume)
     return summarized(
-        watched(train, context, (coordinator, processes, process_id), stop_at, profile)
+        with_progress(train, context, (coordinator, processes, process_id), stop_at, profile)
     )
 
 

@@ -42,14 +42,14 @@ def command(
     ] = None,
 ) -> Any:
     """Generate text from a language model, or run one of a run's hooks."""
-    from trainer.core.commands.sample import Question, sample_hook, sample_text
-    from trainer.core.inference.completing import Drawing
+    from trainer.core.tools.commands.sample import Question, sample_hook, sample_text
+    from trainer.core.engine.protocols.text import SamplingParams
 
     if hook is not None and out is not None:
         return sample_hook(run, hook, parse_overrides(set), seed, weights, step, out)
     if hook is not None or out or set:
         raise InputError("--hook and --out go together, and --set goes with them.")
-    how = Drawing(tokens, temperature, top_k, top_p, seed)
+    how = SamplingParams(tokens, temperature, top_k, top_p, seed)
     return sample_text(run, Question(prompt, chat, system), how, weights, step, _stream)
 
 

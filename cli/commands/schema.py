@@ -11,7 +11,7 @@ def command(
     out: Annotated[Path, Option(help="The file to write.")] = Path("recipe.schema.json"),
 ) -> Any:
     """Write a JSON Schema of the recipe, for editors."""
-    from trainer.core.commands.schema import write_schema
+    from trainer.core.tools.commands.schema import write_schema
 
     return write_schema(out)
 

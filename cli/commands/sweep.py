@@ -9,7 +9,7 @@ from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.commands import compare
 from trainer.cli.output import Result
-from trainer.cli.training import find, watched
+from trainer.cli.training import find, with_progress
 from trainer.config.overrides import parse_overrides
 
 
@@ -40,14 +40,14 @@ def command(
 ) -> Any:
     """Train the settings of a grid or a search, and rank them."""
     from trainer.config.grid import parse_axis
-    from trainer.core.commands.sweep import run_sweep
-    from trainer.core.sweeps.trials import Sweep
+    from trainer.core.tools.commands.sweep import run_sweep
+    from trainer.core.tools.sweeps.trials import Sweep
 
     source = find(recipe)
     overrides = parse_overrides(set)
     axes = [parse_axis(text) for text in [*(grid or ()), *(more or ())]]
     folder = dir or Path("runs", f"{source.stem}-sweep")
-    return watched(
+    return with_progress(
         lambda c: run_sweep(Sweep(source, folder, overrides, seeds), axes, c, fuse, search, prune),
         context,
     )

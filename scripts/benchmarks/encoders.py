@@ -24,9 +24,9 @@ def minilm(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
 
 
 def dinov2(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    pictures = np.random.default_rng(0).integers(256, size=(32, 224, 224, 3), dtype=np.uint8)
-    np.savez(bench.folder / "pictures.npz", x=pictures, y=np.arange(32) % 2)
-    yield from _compare(bench, "DINOv2-small", "facebook/dinov2-small", 'path = "pictures.npz"', 4)
+    images = np.random.default_rng(0).integers(256, size=(32, 224, 224, 3), dtype=np.uint8)
+    np.savez(bench.folder / "images.npz", x=images, y=np.arange(32) % 2)
+    yield from _compare(bench, "DINOv2-small", "facebook/dinov2-small", 'path = "images.npz"', 4)
 
 
 def _compare(bench: Bench, name: str, model: str, data: str, batch: int) -> Iterator[Row]:

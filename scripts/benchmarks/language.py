@@ -23,21 +23,22 @@ log = {{ every = 1 }}
 SAMPLE = """
 import sys, time
 from pathlib import Path
-from trainer.core.commands.sample import Question, sample_text
-from trainer.core.inference.completing import Drawing
+from trainer.core.tools.commands.sample import Question, sample_text
+from trainer.core.engine.protocols.text import SamplingParams
 times = []
 note = lambda text: times.append(time.perf_counter())
-sample_text(Path("tuned"), Question("Once upon"), Drawing(int(sys.argv[1]), 0), None, None, note)
+sample_text(Path("tuned"), Question("Once upon"), SamplingParams(int(sys.argv[1]), 0), None, None, note)
 print((len(times) - 5) / (times[-2] - times[3]))
 """
 
 
 BATCH = """
 import json, sys, time, jax, trainer
-from trainer.core.tasks import generation, sampling
+from trainer.core.kits.language.tasks import generation
+from trainer.core.kits.language.tasks import sampling
 model = trainer.load("tuned").model
 prompts = json.load(open("prompts.json"))
-writer = generation.Writer(generation.Sampler(temperature=0), (), model.context)
+writer = generation.Generator(generation.Sampler(temperature=0), (), model.context)
 for _ in range(2):
     began = time.perf_counter()
     sampling.answers(model, writer, prompts, jax.random.key(0), int(sys.argv[1]))

@@ -24,7 +24,7 @@ class Bags(nnx.Module):
 
 
 class Glance(nnx.Module):
-    """It reads one pixel, so that a run goes as fast as its pictures come."""
+    """It reads one pixel, so that a run goes as fast as its images come."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.head = nnx.Linear(3, 2, rngs=rngs)

@@ -9,7 +9,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import trainer
-from trainer.core.commands.export import export_run
+from trainer.core.tools.commands.export import export_run
 
 STEPS = 10
 ROWS = 4
@@ -29,7 +29,7 @@ def compare(pretrained: str, folder: Path) -> dict[str, float]:
     )
     start = folder / "start"  # So that both begin with the same head.
     module.save_pretrained(start)
-    data, inputs = (_texts if is_text else _pictures)(pretrained, folder, start)
+    data, inputs = (_texts if is_text else _images)(pretrained, folder, start)
     recipe = {
         "run": {"steps": STEPS, "batch_size": ROWS},
         "data": data | {"holdout": 0},
@@ -94,7 +94,7 @@ def _arrays(inputs: dict) -> dict:
     return {"x": np.zeros((ROWS, 0)), "words": words.astype(np.int32)}
 
 
-def _pictures(pretrained: str, folder: Path, start: Path) -> tuple[dict, dict]:
+def _images(pretrained: str, folder: Path, start: Path) -> tuple[dict, dict]:
     from PIL import Image
     from sklearn.datasets import load_sample_images
 
@@ -103,9 +103,9 @@ def _pictures(pretrained: str, folder: Path, start: Path) -> tuple[dict, dict]:
     photos = load_sample_images().images
     images = [Image.fromarray(photos[n // 2][:, n % 2 * 300 :]) for n in range(ROWS)]
     for number, image in enumerate(images):
-        (folder / f"pictures/{number // 2}").mkdir(parents=True, exist_ok=True)
-        image.save(folder / f"pictures/{number // 2}/{number}.png")
-    return {"path": str(folder / "pictures")}, dict(processor(images, return_tensors="pt"))
+        (folder / f"images/{number // 2}").mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"images/{number // 2}/{number}.png")
+    return {"path": str(folder / "images")}, dict(processor(images, return_tensors="pt"))
 
 
 def _bytes(trained: object, path: str) -> np.ndarray:

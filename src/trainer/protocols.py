@@ -1,6 +1,6 @@
 """What a plug-in may offer as a model, a task or a kind of data. docs/plugins.md describes each."""
 
-from trainer.core.protocols.data import (
+from trainer.core.engine.protocols.data import (
     Arrays,
     Batches,
     DataKind,
@@ -23,8 +23,8 @@ from trainer.core.protocols.data import (
     Source,
     Stream,
 )
-from trainer.core.protocols.lineage import Lineage
-from trainer.core.protocols.model import (
+from trainer.core.engine.protocols.lineage import Lineage
+from trainer.core.engine.protocols.model import (
     Adaptable,
     Cached,
     Ensemble,
@@ -38,8 +38,8 @@ from trainer.core.protocols.model import (
     Pretrained,
     WrapsTorch,
 )
-from trainer.core.protocols.spec import Batch, Json
-from trainer.core.protocols.task import (
+from trainer.core.engine.protocols.spec import Batch, Json
+from trainer.core.engine.protocols.task import (
     Batched,
     Collects,
     CollectsOnHost,
@@ -57,7 +57,7 @@ from trainer.core.protocols.task import (
     Summarizes,
     Task,
 )
-from trainer.core.protocols.text import Prompt, TextCodec, Tokenizer
+from trainer.core.engine.protocols.text import Prompt, TextCodec, Tokenizer
 
 __all__ = [
     "Adaptable",

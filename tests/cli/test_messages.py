@@ -34,7 +34,7 @@ def test_a_deeply_nested_recipe_is_refused(sh, text):
 
 
 def test_a_regex_that_would_take_for_ever_is_given_up(sh, monkeypatch):
-    monkeypatch.setattr("trainer.core.parameters.names._PATIENCE", 0.05)
+    monkeypatch.setattr("trainer.core.engine.parameters.names._PATIENCE", 0.05)
     model = nnx.Dict()
     setattr(model, "a" * 60 + "b", trainer.SparseEmbed(2, 2, rngs=nnx.Rngs(0)))
     with pytest.warns(UserWarning, match="matches no parameter"):

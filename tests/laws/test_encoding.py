@@ -10,12 +10,12 @@ from PIL import Image
 
 import trainer
 from trainer.config.recipe import read_recipe
-from trainer.core.assembly.components import BUILT_IN
-from trainer.core.assembly.first_weights import first_weights
-from trainer.core.data.tokenizer import Characters
-from trainer.core.models.mlp import joint_ids
-from trainer.core.runs.plan import build
-from trainer.core.storage.stored import StoredRun
+from trainer.core.engine.assembly.components import BUILT_IN
+from trainer.core.engine.assembly.first_weights import first_weights
+from trainer.core.kits.language.data.tokenizer import Characters
+from trainer.core.kits.supervised.mlp import joint_ids
+from trainer.core.engine.runs.plan import build
+from trainer.core.engine.storage.stored import StoredRun
 
 GPT = {"kind": "gpt", "hidden": None, "layers": 1, "heads": 1, "width": 4, "context": 8}
 LANGUAGE = {"model": GPT, "task": {"kind": "language"}}
@@ -141,7 +141,7 @@ def as_weights_see_it(data):
 
 @pytest.mark.parametrize("kind", BUILT_IN["data"])
 def test_every_heir_encodes_as_the_run_did_or_is_refused(sh, kind, monkeypatch):
-    monkeypatch.setattr("trainer.core.assembly.data.without_trained", lambda probe, *_: probe)
+    monkeypatch.setattr("trainer.core.engine.assembly.data.without_trained", lambda probe, *_: probe)
     Path("own.py").write_text(OWN)
     first, kin, alien = KINDS[kind]()
     inner = first.get("source") or first.get("sources", [first])[0]
@@ -307,7 +307,7 @@ def test_a_tables_tokenizers_are_compared_by_their_tokens(sh, monkeypatch):
         files = {"tokenizer.json": json.dumps(definition | {"truncation": cut})}
         return {"files": files, "context": context, "size": 3}
 
-    monkeypatch.setattr("trainer.core.data.table.subwords.read_tokenizer", read_tokenizer)
+    monkeypatch.setattr("trainer.core.kits.tables.data.subwords.read_tokenizer", read_tokenizer)
     data = table("a.csv", "t,y", ["ab,p", "bc,q"]) | {"text": ["t"], "tokenizer": "abc"}
     sh("run", sh.recipe(data=data), "--stop-at", 0)
     fork = "resume", "runs/r", "--dir", "fork", "--stop-at", 0, "--set"
@@ -321,7 +321,7 @@ def test_a_tables_tokenizers_are_compared_by_their_tokens(sh, monkeypatch):
 def test_a_kind_of_ones_own_that_fits_its_encoder_anew_is_refused(sh):
     Path("own.py").write_text(
         "from dataclasses import replace\n"
-        "from trainer.core.data.arrays import ArrayData\n"
+        "from trainer.core.engine.data.arrays import ArrayData\n"
         "class Centred:\n"
         "    def __init__(self, mean: float): self.mean = mean\n"
         "    def open(self, request):\n"

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import save_file
 from test_scores import schema_keys
 
-from trainer.core.sweeps.grouping import _common_keys, group
-from trainer.core.sweeps.trials import Sweep
+from trainer.core.tools.sweeps.grouping import _common_keys, group
+from trainer.core.tools.sweeps.trials import Sweep
 
 # All that these decide is in a trial's traced step or first state, which are its own.
 OWN = ("model", "lora", "task", "losses", "augment", "optimizer", "schedules", "targets", "params")

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from trainer.core.assembly import components
-from trainer.core.data import passages
-from trainer.core.runs.plan import build
-from trainer.core.storage.stored import StoredRun
+from trainer.core.engine.assembly import components
+from trainer.core.kits.language.data import passages
+from trainer.core.engine.runs.plan import build
+from trainer.core.engine.storage.stored import StoredRun
 
 CODE = """
 import numpy as np

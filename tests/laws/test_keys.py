@@ -18,10 +18,10 @@ from PIL import Image
 from trainer.config import schema
 from trainer.config.overrides import flatten
 from trainer.config.recipe import read_recipe
-from trainer.core.assembly import components
-from trainer.core.assembly.arguments import parameters_of
-from trainer.core.data.tokenizer import Characters
-from trainer.core.sparse.rows import ROW_RULES
+from trainer.core.engine.assembly import components
+from trainer.core.engine.assembly.arguments import parameters_of
+from trainer.core.kits.language.data.tokenizer import Characters
+from trainer.core.engine.sparse.rows import ROW_RULES
 
 CODE = """
 import numpy as np
@@ -151,7 +151,7 @@ TABLES = {
 # A key is tried with the first of these with which a new run can start.
 ANY = [True, False, 2, 3, 12, 0.3, 1.5, [2], [2, 2], [0.3, 0.7], [[3, 4]], "7min", ["bias"], "bias"]
 VALUES = {
-    "data.kind": "trainer.core.data.arrays:ArrayData",
+    "data.kind": "trainer.core.engine.data.arrays:ArrayData",
     "data.eval_path": "b.npz",
     "data.source": SOURCE | {"shift": 1},
     "data.eval_source": SOURCE | {"shift": 100},
@@ -374,7 +374,7 @@ def test_a_scheduled_rate_takes_no_other_value_and_cools_down_linearly(sh):
 
 
 def test_another_pretrained_model_is_refused_unless_it_has_only_moved(sh):
-    llamas = Path(__file__).parents[1] / "models/llamas"
+    llamas = Path(__file__).parents[1] / "kits/language/llamas"
     for folder in ("a/base", "b/base"):
         shutil.copytree(llamas / "llama", folder)
     np.save("ids.npy", np.arange(99) % 9)

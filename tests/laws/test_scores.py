@@ -13,14 +13,14 @@ from trainer.config import schema
 from trainer.config.overrides import flatten
 from trainer.config.recipe import read_recipe
 from trainer.config.validation import _tables_in
-from trainer.core.assembly import components
-from trainer.core.assembly.arguments import parameters_of
-from trainer.core.assembly.resolve import open_data, resolve
-from trainer.core.protocols.data import DataSchema
-from trainer.core.protocols.spec import DataSpec
-from trainer.core.storage.folder import RunFolder
-from trainer.core.sweeps import comparability
-from trainer.core.sweeps.comparability import differences, meaning_of
+from trainer.core.engine.assembly import components
+from trainer.core.engine.assembly.arguments import parameters_of
+from trainer.core.engine.assembly.resolve import open_data, resolve
+from trainer.core.engine.protocols.data import DataSchema
+from trainer.core.engine.protocols.spec import DataSpec
+from trainer.core.engine.storage.folder import RunFolder
+from trainer.core.tools.sweeps import comparability
+from trainer.core.tools.sweeps.comparability import differences, meaning_of
 
 # What may differ between runs whose held-out losses are ranked. All that is in these tables only
 # decides which weights come to be scored.

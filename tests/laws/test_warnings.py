@@ -19,7 +19,7 @@ REASONS = {
         "No weight depends on the history, and the damaged one is kept aside.",
     ],
     "frozen.entry": ["The frozen weights are written again from memory."],
-    "writer.check_room": ["A save that fails loses nothing."],
+    "writer.check_disk_space": ["A save that fails loses nothing."],
     "names.narrow": [ONLY_LOOKS, ONLY_LOOKS],
     "counting.count": [ONLY_LOOKS],
     "chat.encode": ["Such a conversation has nothing to learn from.", ASKED_FOR],

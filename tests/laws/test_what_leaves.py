@@ -21,14 +21,14 @@ from trainer.cli.commands.export import Format
 from trainer.config import schema
 from trainer.config.recipe import read_recipe
 from trainer.config.validation import _tables_in
-from trainer.core.assembly import components
-from trainer.core.assembly.arguments import parameters_of
-from trainer.core.commands.outputs import check_unread
-from trainer.core.data.tokenizer import Characters
-from trainer.core.exporting import onnx_rules
-from trainer.core.exporting.comparison import Expected
-from trainer.core.models.llama_format import keeping_its_tokenizer
-from trainer.core.storage.stored import StoredRun
+from trainer.core.engine.assembly import components
+from trainer.core.engine.assembly.arguments import parameters_of
+from trainer.core.engine.storage.outputs import check_unread
+from trainer.core.kits.language.data.tokenizer import Characters
+from trainer.core.tools.export import onnx_rules
+from trainer.core.tools.export.comparison import Expected
+from trainer.core.kits.language.models.llama_format import keeping_its_tokenizer
+from trainer.core.engine.storage.stored import StoredRun
 
 OWN = """
 def look(model, files: list):
@@ -37,7 +37,7 @@ def log(record, api_key: str = "", uri: str = ""):
     pass
 """
 GPT = {"kind": "gpt", "hidden": None, "layers": 1, "heads": 1, "width": 8}
-LLAMA = Path(__file__).parents[1] / "models/llamas/llama"
+LLAMA = Path(__file__).parents[1] / "kits/language/llamas/llama"
 TEXT = {"kind": "text", "path": "t.txt", "context": 8, "holdout": 0}
 TABLE = {"kind": "table", "path": "t.csv"}
 

@@ -1,4 +1,4 @@
-"""Reading pictures and saving checkpoints."""
+"""Reading images and saving checkpoints."""
 
 import time
 from pathlib import Path
@@ -13,7 +13,7 @@ def jpegs_torch(folder: Path, workers: str) -> float:
 
     paths = sorted((folder / "jpegs").glob("*/*.jpg"))
 
-    class Pictures(torch.utils.data.Dataset):
+    class Images(torch.utils.data.Dataset):
         def __len__(self) -> int:
             return 4 * len(paths)
 
@@ -23,7 +23,7 @@ def jpegs_torch(folder: Path, workers: str) -> float:
             image = ImageOps.fit(image, (128, 128), Image.Resampling.BILINEAR)
             return torch.from_numpy(np.array(image)), index % 2
 
-    loader = torch.utils.data.DataLoader(Pictures(), 64, shuffle=True, num_workers=int(workers))
+    loader = torch.utils.data.DataLoader(Images(), 64, shuffle=True, num_workers=int(workers))
     times = [time.perf_counter() for _ in loader]
     return 64 * (len(times) - 9) / (times[-1] - times[8])
 

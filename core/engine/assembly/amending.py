@@ -1,0 +1,95 @@
+"""The recipe with which a run goes on: the one that it stored, with the user's changes."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from trainer.config.overrides import flatten
+from trainer.config.recipe import check_unscheduled
+from trainer.config.schema import Recipe
+from trainer.core.engine.assembly.plugins import file_of, plugin_files, with_neighbours
+from trainer.core.engine.assembly.resolve import resolve
+from trainer.core.engine.host import files
+from trainer.core.engine.host import trust
+from trainer.core.engine.storage.stored import StoredRun
+
+# A default that the run filled in is found anew when a key that it followed from changes.
+_FOLLOWS_FROM = {
+    "eval.mode": ("eval.metric",),
+    "data.holdout": ("data.eval_path", "data.eval_source.kind"),
+    "data.split": ("data.group",),
+    "run.microbatches": ("run.batch_size",),
+}
+
+
+def amended(run: StoredRun, given: Recipe) -> Recipe:
+    """The run's recipe, changed wherever `given` differs from what the user gave it before."""
+    recipe = with_changes(run.recipe, run.given_recipe, given)
+    was = flatten(run.given_recipe.as_dict())
+    now = flatten(given.as_dict())
+    changed = [key for key in now | was if was.get(key) != now.get(key)]
+    check_unscheduled(given, [key for key in changed if key in was and key in now])
+    anew = [key for key, causes in _FOLLOWS_FROM.items() if set(causes) & set(changed)]
+    if any(key.startswith(("run.", "data.")) for key in changed):  # They decide the run's length.
+        anew += [f"{key}.steps" for key in recipe.rate_schedules]
+    recipe = recipe.with_values({key: now.get(key) for key in anew})
+    return recipe.with_defaults({"devices.platform": run.metadata.devices.get("platform")})
+
+
+def with_changes(recipe: Recipe, was: Recipe, now: Recipe) -> Recipe:
+    """The recipe with each change that leads from `was` to `now`."""
+    tables = _merged(recipe.as_dict(), was.as_dict(), now.as_dict())
+    return Recipe.model_validate(tables).written_as(recipe, now)
+
+
+def _merged(base: Any, was: Any, now: Any) -> Any:
+    if was == now:
+        return base
+    if all(isinstance(each, list) and len(each) == len(base) for each in (base, was, now)):
+        return list(map(_merged, base, was, now))
+    if not (isinstance(base, dict) and isinstance(now, dict)):
+        return now
+    was = was if isinstance(was, dict) else {}
+    if now.get("kind") not in (None, was.get("kind"), base.get("kind")):
+        return now  # The old kind's defaults go with it.
+    merged = {key: _merged(base.get(key), was.get(key), now.get(key)) for key in base | now}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def with_own_plugins(recipe: Recipe, run: StoredRun) -> Recipe:
+    """The recipe with the run's copies in place of the plug-in files of the same names."""
+    if trust.unmet(run.needs_of_trust(run.recipe_text)):
+        _trust_own(recipe)
+    stored = plugin_files(run.recipe)
+    copies = {}
+    for key, path in plugin_files(recipe).items():
+        candidates = [stored.get(key, ""), *stored.values()]
+        alike = (ours for ours in candidates if Path(ours).name == Path(path).name)
+        copies[key] = next(alike, path)
+    return recipe.with_values(copies)
+
+
+def _trust_own(recipe: Recipe) -> None:
+    """A scheduler may give the user's own command again on a machine that has not seen the run."""
+    resolved = resolve(recipe).recipe
+    named = filter(None, map(file_of, plugin_files(recipe).values()))
+    hashes = {each: files.sha256(each) for file in named for each in with_neighbours(file)}
+    for each in (recipe, resolved):
+        trust.remember(trust.needs_of(each.as_stored(), hashes))
+
+
+def with_device_count(recipe: Recipe, run: StoredRun) -> Recipe:
+    """The recipe with as few devices as the run was told to use, where this machine has more."""
+    count = run.metadata.devices.get("count")
+    if not count or recipe.devices.mesh or jax.process_count() > 1 or count > jax.device_count():
+        return recipe
+    return recipe.with_defaults({"devices.count": count})
+
+
+def on_fewer_devices(recipe: Recipe) -> Recipe:
+    """The recipe without a mesh that this machine is too small for."""
+    if math.prod((recipe.devices.mesh or {}).values()) <= jax.device_count():
+        return recipe
+    return recipe.with_values({"devices.mesh": None, "devices.rules": None})

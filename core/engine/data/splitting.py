@@ -1,0 +1,50 @@
+"""Choosing the examples to hold out."""
+
+import numpy as np
+
+from trainer.config.errors import RecipeError
+from trainer.core.engine.data.hashing import Hashes, Part, hashes_of
+from trainer.core.engine.data.order import permute
+from trainer.core.engine.data.sources import Subset
+from trainer.core.engine.data.unseen import choose_held_out
+from trainer.core.engine.protocols.data import DataRequest, DataSchema, Dataset, ReadsFiles, Source
+
+
+def held_out(share: float, count: int) -> int:
+    """How many of `count` examples to hold out: at least one, and never all."""
+    if not share:
+        return 0
+    if count < 2:
+        raise RecipeError(f"data.holdout: {count} example is too few to split. Set holdout = 0.")
+    return min(max(round(share * count), 1), count - 1)
+
+
+def split(kind: ReadsFiles, source: Source, schema: DataSchema, request: DataRequest) -> Dataset:
+    """`source` to train on, less its held-out part or with `eval_path` as `kind` reads it."""
+    if request.eval_path:
+        return Dataset(source, kind.read(request.eval_path, schema), schema)
+    if not request.holdout:
+        return Dataset(source, None, schema)
+    hashes = hashes_of(source) if request.ancestors else None
+    is_held = choose(len(source), hashes, request)
+    train, heldout = (
+        Part(source, _compact(rows), hashes.of(rows)) if hashes else Subset(source, _compact(rows))
+        for rows in (np.flatnonzero(~is_held), np.flatnonzero(is_held))
+    )
+    return Dataset(train, heldout or None, schema)
+
+
+def choose(count: int, hashes: Hashes | None, request: DataRequest) -> np.ndarray:
+    """Whether each of so many examples is held out."""
+    if request.split == "group":
+        raise RecipeError('data.split: "group" needs a table. Use "random" or "order".')
+    ranks = np.arange(count)
+    if request.split != "order" and request.holdout:
+        ranks = permute(ranks, count, request.split_seed)
+    usual = ranks >= count - held_out(request.holdout, count)
+    return choose_held_out(hashes, usual, request) if hashes and request.ancestors else usual
+
+
+def _compact(rows: np.ndarray) -> np.ndarray | range:
+    is_range = rows.size and rows[-1] - rows[0] + 1 == len(rows)
+    return range(rows[0], rows[-1] + 1) if is_range else rows

@@ -1,0 +1,93 @@
+"""What a plan's compiled programs need of a device's memory, and the micro-batches that fit it."""
+
+import bisect
+from functools import cache, cached_property
+
+import jax
+
+from trainer.config.errors import RunError
+from trainer.core.engine.compile.strides import compile_all
+from trainer.core.engine.devices import cluster
+from trainer.core.engine.devices import memory
+from trainer.core.engine.host import notices
+from trainer.core.engine.runs.plan import Plan
+
+
+class Footprint:
+    """A plan's bytes on each device. A program is compiled when its figure is first asked for."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.state = memory.device_bytes(plan.shapes)
+
+    @cached_property
+    def steps(self) -> list[jax.stages.Compiled]:
+        with memory.memory_may_run_out():
+            return compile_all(self.plan.compile, self.plan.steps.programs)
+
+    @cached_property
+    def evaluations(self) -> list[jax.stages.Compiled]:
+        return [self.plan.compile_other(traced) for traced in self.plan.trace_evaluations()]
+
+    @property
+    def step(self) -> int:
+        """What a step takes beside the state: its gradients and activations."""
+        return max(map(_temporary_bytes, self.steps))
+
+    @property
+    def evaluation(self) -> int:
+        return max(map(_temporary_bytes, self.evaluations), default=0)
+
+    @property
+    def peak(self) -> int:
+        return self.state + max(self.step, self.evaluation)
+
+    def fits(self, available: int) -> bool:
+        room = available - self.state
+        return room >= 0 and self.step <= room and self.evaluation <= room
+
+
+def _temporary_bytes(program: jax.stages.Compiled) -> int:
+    return getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
+
+
+def fewest_microbatches(plan: Plan, available: int, least: int = 1) -> Footprint | None:
+    """The plan with the fewest micro-batches that fit in so many bytes, if any do."""
+    experiment = plan.experiment
+    rows = experiment.settings.batch_size // experiment.layout.shards
+    counts = [count for count in range(least, rows + 1) if rows % count == 0]
+
+    @cache
+    def footprint(count: int) -> Footprint:
+        return Footprint(Plan(experiment.with_microbatches(count)))
+
+    def fits(count: int) -> bool:
+        return footprint(count).fits(available)
+
+    # One micro-batch needs no sum of gradients. From two on, more always take less memory.
+    if counts[:1] == [1] and fits(1):
+        return footprint(1)
+    if not (counts and fits(counts[-1])):
+        return None
+    return footprint(counts[bisect.bisect_left(counts, True, key=fits)])
+
+
+def sized(plan: Plan) -> Plan:
+    """The plan, with a number in place of `microbatches = "auto"` for this machine's devices."""
+    if not plan.experiment.settings.finds_microbatches:
+        return plan
+    devices = plan.experiment.layout.devices
+    own = next(device for device in devices if device.process_index == jax.process_index())
+    limits = cluster.gather(memory.memory_of(own), cluster.PATIENCE)
+    if None in limits:
+        raise RunError("run.microbatches: this device does not report its memory. Give a number.")
+    found = fewest_microbatches(plan, min(limits))
+    if found is None:
+        raise RunError(
+            f"Out of memory: no number of micro-batches fits in {notices.size_text(min(limits))}. "
+            "Try a lower eval.batch_size, model.remat = true for a transformer, run.precision = "
+            '"bfloat16", devices.sharding = "fsdp" on more devices, or a smaller model.'
+        )
+    count = found.plan.experiment.learner.microbatches
+    notices.say(f"run.microbatches = {count} is the fewest that fit.")
+    return found.plan

@@ -1,1 +1,0 @@
-"""What every room may ask of the host: atomic files, messages to the user, and the Hub."""

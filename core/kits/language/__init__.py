@@ -1,0 +1,1 @@
+"""Text, conversations and the models that write them."""

@@ -1,0 +1,1 @@
+"""Documents, token files, conversations and prompts, with their tokenizers."""

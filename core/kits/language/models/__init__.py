@@ -1,0 +1,1 @@
+"""`gpt` and `llama`, and their published formats."""

@@ -1,0 +1,1 @@
+"""Next-token prediction, DPO, GRPO and generation."""

@@ -1,0 +1,1 @@
+"""PyTorch modules and the models of `transformers`, run as JAX programs."""

@@ -1,0 +1,253 @@
+"""PyTorch modules. A parameter's name is PyTorch's, with slashes for dots."""
+
+import inspect
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from trainer.core.engine.parameters import lora
+from trainer.core.engine.parameters.adapters.base import Adapter, Gather, TorchSource, Weights, lowered
+from trainer.core.kits.pytorch.tracing import (
+    dtype_of,
+    to_jax,
+    to_numpy,
+    to_torch,
+    tracing,
+)
+from trainer.core.engine.parameters.names import Parameter
+from trainer.core.engine.protocols.hardware import Hardware
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_DEVIATION = 0.02
+
+
+class TorchAdapter(Adapter):
+    def __init__(self, source: TorchSource | Any, dtype: Any) -> None:
+        is_source = isinstance(source, TorchSource)
+        made: Any = source.made if is_source else source
+        self.module = _module_of(made)
+        self.wrapper = None if made is self.module else made
+        self.dtype = dtype
+        self.hardware = source.hardware if is_source else Hardware()
+        self.lora = source.lora if is_source else None
+        self.gathers: Mapping[str, Gather] = {}
+        self.adapted = lora.choose(_linear_layers(self.module), self.lora) if self.lora else {}
+        self.parameters = _describe(self.module)
+        for name, layer in self.adapted.items():
+            rank = self.lora.rank if self.lora else 0
+            shapes = {lora.A: (layer.in_features, rank), lora.B: (rank, layer.out_features)}
+            prefix = name.removesuffix("weight")
+            self.parameters += [
+                Parameter((prefix + part,), shape, np.dtype("f")) for part, shape in shapes.items()
+            ]
+
+    def bind(self, values: Weights, key: jax.Array, training: bool, held: Collection[str]) -> Any:
+        return TorchModel(dict(values), key, self, training, tuple(sorted(held)))
+
+    def read(self, model: Any) -> Mapping[str, Any]:
+        return model._weights if isinstance(model, TorchModel) else self._first_weights(model)
+
+    def gather_on_use(self, gathers: Mapping[str, Gather]) -> None:
+        self.gathers = gathers
+
+    def _first_weights(self, source: TorchSource) -> Weights:
+        """What PyTorch allocates it also draws, on the host. The rest is drawn here."""
+
+        def on_host(seed: np.ndarray) -> dict[str, np.ndarray]:
+            with torch.random.fork_rng(devices=()):
+                torch.manual_seed(int(seed))
+                arrays = arrays_of(_module_of(source.make()))
+            return {name: arrays[name] for name in forms}
+
+        allocated = {name for name, _, _, tensor in _tensors(self.module) if not tensor.is_meta}
+        forms = {
+            p.name: jax.ShapeDtypeStruct(p.shape, p.dtype)
+            for p in self.parameters
+            if p.name in allocated
+        }
+        seed = jax.random.bits(source.key)
+        weights = jax.pure_callback(on_host, forms, seed, vmap_method="sequential") if forms else {}
+        rest = [p for p in self.parameters if p.name not in forms]
+        return weights | {p.name: _drawn(p, source.key) for p in rest}
+
+
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["_weights", "_key"],
+    meta_fields=["_adapter", "training", "_held", "_uses_adapters"],
+)
+@dataclass(eq=False)
+class TorchModel:
+    """The module as a function of JAX arrays. Its layers and methods are such functions too.
+
+    Its own fields begin with an underscore, to leave every other name to the module.
+    """
+
+    _weights: Weights = field(repr=False)
+    _key: jax.Array
+    _adapter: TorchAdapter
+    training: bool
+    _held: tuple[str, ...]
+    _uses_adapters: bool = True
+
+    @property
+    def call_parameters(self) -> dict[str, inspect.Parameter]:
+        if self._adapter.wrapper is None:
+            return dict(inspect.signature(self._adapter.module.forward).parameters)
+        return dict(list(inspect.signature(self._adapter.wrapper).parameters.items())[1:])
+
+    def without_adapters(self) -> "TorchModel | None":
+        if self._adapter.lora is None or self._adapter.lora.train:
+            return None
+        return replace(self, _weights=dict(self._weights), training=False, _uses_adapters=False)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        module = _Part(self, self._adapter.module, "")
+        if self._adapter.wrapper is None:
+            return module(*lowered(arguments[:1], self._adapter.dtype), *arguments[1:], **named)
+        return self._adapter.wrapper(module, *arguments, **named)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(_Part(self, self._adapter.module, ""), name)
+
+    def _run(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self._key, key = jax.random.split(self._key)
+        with tracing(key, self._adapter.hardware), self._installed(), self._adapted():
+            return to_jax(function(*to_torch(arguments), **to_torch(named)))
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        """The module holds our arrays meanwhile, and what it does to its buffers is kept."""
+        adapter = self._adapter
+        traced: dict[str, Any] = {}
+        for parameter in adapter.parameters:
+            value = self._weights[parameter.name]
+            gather = adapter.gathers.get(parameter.name)
+            traced |= dict.fromkeys(
+                parameter.names, to_torch(gather(None, value) if gather else value)
+            )
+        slots = list(_tensors(adapter.module))
+        modes = {layer: layer.training for layer in adapter.module.modules()}
+        adapter.module.train(self.training)
+        for name in self._held:
+            adapter.module.get_submodule(name.replace("/", ".")).eval()
+        try:
+            for name, table, slot, _ in slots:
+                table[slot] = traced[name]
+            yield
+            buffers = {p.name for p in adapter.parameters if not p.learnable}
+            if self.training:
+                self._weights |= {n: to_jax(t[slot]) for n, t, slot, _ in slots if n in buffers}
+        finally:
+            for _, table, slot, original in slots:
+                table[slot] = original
+            for layer, mode in modes.items():
+                layer.training = mode
+
+    @contextmanager
+    def _adapted(self) -> Iterator[None]:
+        def add_change(prefix: str, layer: Any, inputs: Any, output: Any) -> Any:
+            x, y = to_jax((inputs[0], output))
+            a, b = (self._weights[prefix + part] for part in (lora.A, lora.B))
+            change = (scale * (x.reshape(-1, x.shape[-1]).astype(a.dtype) @ a)) @ b
+            return to_torch(y + change.reshape(y.shape).astype(y.dtype))
+
+        scale = lora.scale_of(self._adapter.lora) if self._adapter.lora else 0
+        hooks = [
+            layer.register_forward_hook(partial(add_change, name.removesuffix("weight")))
+            for name, layer in self._adapter.adapted.items()
+            if self._uses_adapters
+        ]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A layer or a method of the `model`, whose parameters' names begin with `prefix`."""
+
+    model: TorchModel
+    part: Any
+    prefix: str
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self.model._run(self.part, *arguments, **named)
+
+    def __getitem__(self, index: int | str) -> "_Part":
+        return _Part(self.model, self.part[index], f"{self.prefix}{index}/")
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.part, name)
+        if isinstance(found, torch.Tensor):
+            owners = [p for p in self.model._adapter.parameters if self.prefix + name in p.names]
+            return self.model._weights[owners[0].name] if owners else to_jax(found)
+        return _Part(self.model, found, f"{self.prefix}{name}/") if callable(found) else found
+
+
+def arrays_of(module: torch.nn.Module) -> dict[str, np.ndarray]:
+    return {name: to_numpy(tensor) for name, _, _, tensor in _tensors(module)}
+
+
+def _module_of(made: Any) -> torch.nn.Module:
+    return getattr(made, "torch_module", made)
+
+
+def _tensors(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str, torch.Tensor]]:
+    """Each parameter and buffer under each of its names, with the dict and key that hold it."""
+    for path, layer in module.named_modules(remove_duplicate=False):
+        for table in (layer._parameters, layer._buffers):
+            for slot, tensor in list(table.items()):
+                if tensor is not None:
+                    yield f"{path}.{slot}".lstrip(".").replace(".", "/"), table, slot, tensor
+
+
+def _describe(module: torch.nn.Module) -> list[Parameter]:
+    names: dict[torch.Tensor, list[str]] = defaultdict(list)
+    for name, _, _, tensor in _tensors(module):
+        names[tensor].append(name)
+    described = []
+    for tensor, own in names.items():
+        role = "statistic" if own[0].endswith(_STATISTICS) else "buffer"
+        role = "weight" if tensor.requires_grad else role
+        described.append(Parameter(tuple(sorted(own)), tuple(tensor.shape), dtype_of(tensor), role))
+    return described
+
+
+def _linear_layers(module: torch.nn.Module) -> dict[str, torch.nn.Linear]:
+    """Not a tied one, whose adapter could not be merged, nor one that attention never calls."""
+    tied = {name for p in _describe(module) if p.names[1:] for name in p.names}
+    layers = dict(module.named_modules())
+    unused = [
+        each.out_proj for each in layers.values() if type(each) is torch.nn.MultiheadAttention
+    ]
+    linear = {
+        f"{path}.weight".lstrip(".").replace(".", "/"): layer
+        for path, layer in layers.items()
+        if isinstance(layer, torch.nn.Linear) and layer not in unused
+    }
+    return {name: layer for name, layer in linear.items() if name not in tied}
+
+
+def _drawn(parameter: Parameter, key: jax.Array) -> jax.Array:
+    """As PEFT draws an adapter, and as transformers draws a new head."""
+    key = jax.random.fold_in(key, zlib.crc32(parameter.name.encode()))
+    last = parameter.name.rpartition("/")[2]
+    if last == lora.A:
+        return lora.first_a(key, *parameter.shape)
+    if parameter.learnable and len(parameter.shape) > 1 and last != lora.B:
+        return _DEVIATION * jax.random.normal(key, parameter.shape, parameter.dtype)
+    return jnp.full(parameter.shape, last in ("weight", "running_var"), parameter.dtype)

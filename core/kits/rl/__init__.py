@@ -1,0 +1,1 @@
+"""Reinforcement learning in environments that are written in JAX."""

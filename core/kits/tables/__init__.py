@@ -1,0 +1,1 @@
+"""Tables: reading them, models for them, and the recipe that `init` drafts."""

@@ -1,1 +1,0 @@
-"""The built-in models, written as a plug-in would be."""

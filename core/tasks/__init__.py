@@ -1,1 +1,0 @@
-"""The built-in tasks, written as a plug-in would be."""

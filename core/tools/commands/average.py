@@ -1,0 +1,48 @@
+"""`average`: the mean of the weights of checkpoints, targets and safetensors files."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.config.errors import InputError
+from trainer.core.engine.storage.outputs import check_output
+from trainer.core.engine.host.tensors import write_safetensors
+from trainer.core.engine.parameters import lora
+from trainer.core.engine.storage.stored import weights_at
+from trainer.core.engine.storage.weights import check_alike
+
+
+def average(
+    sources: Sequence[str], out: Path, shares: Sequence[float] = (), weights: str | None = None
+) -> dict[str, Any]:
+    """Write the mean of the sources, each counting by its share."""
+    runs = [source.rpartition(":")[0] for source in sources]  # Those of RUN:TARGET.
+    check_output(out, (".safetensors",), *sources, *runs, weights=weights)
+    shares = list(shares) or [1.0] * len(sources)
+    if len(sources) < 2:
+        raise InputError("An average needs at least two runs, checkpoints or files.")
+    if len(shares) != len(sources) or not all(0 <= s < math.inf for s in shares) or not sum(shares):
+        raise InputError(f"--shares: give {len(sources)} numbers, none negative and not all 0.")
+    shares = [share / sum(shares) for share in shares]
+    first, _, scale = weights_at(sources[0], weights)
+    floats = [name for name, array in first.items() if jnp.issubdtype(array.dtype, jnp.floating)]
+    total = {name: np.zeros(first[name].shape, np.float32) for name in floats}
+    for source, share in zip(sources, shares, strict=True):
+        other, _, own_scale = (
+            (first, None, scale) if source == sources[0] else weights_at(source, weights)
+        )
+        check_alike(first, other, sources[0], source)
+        for name in floats:
+            total[name] += share * other[name].astype(np.float32)
+        for name, change in lora.changes(other, own_scale):
+            total[name] += share * change
+    # The mean of products is not the product of the means, so the kernels take the difference.
+    for name, change in lora.changes(total, scale):
+        total[name] -= change
+    mean = first | {name: total[name].astype(first[name].dtype) for name in floats}
+    write_safetensors(out, mean, **lora.file_metadata(scale))
+    return {"out": out, "sources": list(sources), "shares": shares, "arrays": len(first)}

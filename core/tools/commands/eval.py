@@ -1,0 +1,95 @@
+"""`eval`: a checkpoint's metrics on its held-out data or on another file."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainer.config.errors import InputError, TrainerError, listing
+from trainer.config.overrides import Overrides
+from trainer.config.recipe import in_recipe
+from trainer.core.engine.assembly.ancestry import lineage_of_run
+from trainer.core.engine.storage.outputs import check_unread
+from trainer.core.engine.data.unseen import shares_seen
+from trainer.core.engine.devices import cluster
+from trainer.core.engine.devices import machine
+from trainer.core.engine.devices.memory import memory_may_run_out
+from trainer.core.engine.devices.stopping import Stop
+from trainer.core.engine.host import notices
+from trainer.core.engine.inference.scoring import chosen_state, scorer_of
+from trainer.core.engine.inference.trained import data_kind
+from trainer.core.engine.loop.evaluation import Scorer
+from trainer.core.engine.protocols.data import HasColumns
+from trainer.core.engine.runs.outcome import Outcome
+from trainer.core.engine.storage.media import write_media
+from trainer.core.engine.storage.store import Store
+from trainer.core.engine.storage.stored import Step, StoredRun
+
+_SPLIT_KEYS = ("data.holdout", "data.split", "data.split_seed")
+
+
+def evaluate_run(
+    path: Path,
+    data: str | None = None,
+    weights: str | None = None,
+    step: Step = None,
+    set: Overrides | None = None,
+    media: Path | None = None,
+) -> dict[str, Any]:
+    run = StoredRun.open(path, set)
+    resplit = [key for key in run.overrides if key in _SPLIT_KEYS]
+    if resplit and data is None:
+        raise InputError(
+            f"--set {resplit[0]}: another split would score rows that the run trained on. "
+            "Name a file to score with --data."
+        )
+    if media:
+        check_unread(media, flag="--media")
+    machine.configure(run.recipe.devices, trains=False)
+    run.report_changes()
+    name = weights or run.recipe.eval.weights
+
+    with in_recipe(run.source), memory_may_run_out():
+        # The scorer is built before the weights are read, as a live run may retire them meanwhile.
+        if not (scorer := scorer_of(run, run.step_of(step), data)):
+            raise InputError(
+                f"{run.folder.path} held no data out. Name a file to score with --data."
+            )
+        state = run.folder.read(run.choose(step), partial(chosen_state, run, name, scorer))
+        metrics, shown = scorer(state, Stop())
+    if media:
+        for key, value in shown.items():
+            file = media / f"{key}.{'txt' if isinstance(value, str) else 'png'}"
+            check_unread(file, path, data, flag="--media")
+        write_media(Store(media), shown)
+    elif shown:
+        notices.say(f"To keep what the hooks showed ({listing(shown)}), add --media FOLDER.")
+    return {"step": int(state.step), "weights": name, **metrics, **_overlap(run, scorer, data)}
+
+
+def _overlap(run: StoredRun, scorer: Scorer, data: str | None) -> dict[str, float]:
+    """The shares of the scored examples that were `trained_on`, and that have `twins` there."""
+    if not (scorer.data.heldout and run.stored_recipe.data):
+        return {}
+    shares = shares_seen(scorer.data.heldout, lineage_of_run(run))
+    if data and shares["trained_on"]:
+        notices.say(
+            f"{shares['trained_on']:.1%} of {data} is training data, so this is no held-out score."
+        )
+    return {name: share for name, share in shares.items() if data or share}
+
+
+def closing_scores(ended: Outcome) -> dict[str, Any] | None:
+    """For a table's run that has ended, the checkpoint that will be used and how it scores."""
+    run = StoredRun.open(ended.dir)
+    data = run.recipe.as_dict().get("data", {})
+    is_over = ended.status in ("finished", "early_stopped") and cluster.is_alone()
+    if not (is_over and (data.get("holdout") or data.get("eval_path"))):
+        return None
+    if not isinstance(data_kind(run), HasColumns):
+        return None
+    is_clean = bool(data.get("validation")) or not run.recipe.eval.metric
+    try:
+        return evaluate_run(ended.dir) | {"is_clean": is_clean}
+    except TrainerError as error:  # The run itself is whole, so this is no failure of it.
+        notices.say(f"There is no closing score: {error}")
+        return None

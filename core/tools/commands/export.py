@@ -1,0 +1,115 @@
+"""`export`: a run's weights, or its whole model, for other programs."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from trainer.config.errors import InputError
+from trainer.config.recipe import in_recipe
+from trainer.core.engine.assembly import components
+from trainer.core.engine.storage.outputs import check_empty_folder, check_output
+
+from trainer.core.tools.export import program
+
+from trainer.core.tools.export.jax_folder import write_jax
+
+from trainer.core.engine.host import files
+from trainer.core.engine.host.tensors import write_safetensors
+from trainer.core.engine.inference.trained import TrainedModel, check_weights
+from trainer.core.engine.parameters import lora
+from trainer.core.engine.protocols.model import HostWeights
+from trainer.core.engine.storage.stored import Step, StoredRun
+
+
+def export_run(
+    path: Path,
+    out: Path,
+    weights: str | None = None,
+    step: Step = None,
+    form: str = "safetensors",
+    function: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    if (function or settings) and not (function and form in ("onnx", "jax")):
+        raise InputError("--function goes with --format jax or onnx, and --set with --function.")
+    run = StoredRun.open(path)
+    run.report_changes()
+    if form in ("safetensors", "onnx"):
+        check_output(out, (f".{form}",), path, weights=weights)
+    else:
+        check_empty_folder(out)
+    checkpoint, arrays = run.weights(weights, step)
+    name = weights or run.stored_recipe.eval.weights
+    public_name = Path(name).name  # A file's folder is no one else's business.
+    result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
+    if form == "safetensors":
+        about = {"step": str(checkpoint.step), "weights": public_name}
+        write_safetensors(out, arrays, **about, **lora.file_metadata(run.lora_scale))
+        return result
+    if form in ("onnx", "jax"):
+        trained = TrainedModel(run, checkpoint.step, is_portable=True)
+        with in_recipe(run.source), jax.default_matmul_precision("highest"):
+            return result | _write_program(trained, arrays, form, function, settings or {}, out)
+    return result | _write_folder(run, checkpoint.step, arrays, public_name, form, out)
+
+
+def _write_folder(
+    run: StoredRun, step: int, arrays: HostWeights, weights: str, form: str, out: Path
+) -> dict[str, Any]:
+    from trainer.core.tools.export import hub_folders
+    from trainer.core.tools.export.hub_check import check_folder
+    from trainer.core.tools.export.model_card import model_card
+
+    recipe = run.recipe_at(step)
+    with in_recipe(run.source):
+        model = components.find("model", recipe.model.kind)
+    write = hub_folders.write_peft if form == "peft" else hub_folders.write_transformers
+    with _drafting(out) as draft, jax.default_matmul_precision("highest"):
+        count, dtype = write(run, recipe, model, arrays, draft)
+        if form == "transformers":
+            card = model_card(run, step, weights, hub_folders.pipeline_of(run))
+            files.write_text(draft / "README.md", card)
+        return {"arrays": count, "difference": check_folder(run, step, arrays, draft, dtype)}
+
+
+def _write_program(
+    trained: TrainedModel,
+    arrays: HostWeights,
+    form: str,
+    function: str | None,
+    settings: Mapping[str, Any],
+    out: Path,
+) -> dict[str, Any]:
+    weights = jax.device_put(check_weights(trained.network, arrays, trained.recipe))
+    if function:
+        exported = program.calling(trained, weights, function, settings)
+    else:
+        exported = program.predicting(trained, weights)
+    if form == "jax":
+        with _drafting(out) as draft:
+            return {"difference": write_jax(exported, draft), "inputs": list(exported.forms)}
+    from trainer.core.tools.export.onnx_file import write_onnx
+
+    with files.replacing(out) as draft:
+        difference, inputs = write_onnx(exported, draft)
+    return {"difference": difference, "inputs": inputs}
+
+
+@contextmanager
+def _drafting(out: Path) -> Iterator[Path]:
+    """A hidden folder in `out`, whose files move up if all goes well."""
+    is_new = not out.exists()
+    draft = out / ".partial"
+    try:
+        with files.writing(out):
+            draft.mkdir(parents=True)
+            yield draft
+            for file in draft.iterdir():
+                file.rename(out / file.name)
+        is_new = False
+    finally:
+        shutil.rmtree(out if is_new else draft, ignore_errors=True)

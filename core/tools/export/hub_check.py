@@ -1,0 +1,165 @@
+"""A written folder, loaded by `transformers` and PEFT as its users will, against the run."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.special
+
+from trainer.config.errors import InputError, RunError, TrainerError
+from trainer.core.tools.export.comparison import Expected, example_rows
+from trainer.core.tools.export.hub_folders import BASE, pipeline_of
+from trainer.core.engine.host import files
+from trainer.core.engine.host import notices
+from trainer.core.engine.inference.predictor import Predictor
+from trainer.core.engine.inference.trained import TrainedModel, check_weights, data_kind, text_codec
+from trainer.core.kits.pytorch import transformers_library as library
+from trainer.core.engine.parameters.network import Weights
+from trainer.core.engine.protocols.data import Arrays, ReadsInputs
+from trainer.core.engine.protocols.model import HostWeights
+from trainer.core.engine.protocols.spec import Batch
+from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.engine.parameters.calling import forward
+
+_HEADS = {
+    "text-generation": library.CAUSAL,
+    "text-classification": library.TEXTS,
+    "image-classification": library.IMAGES,
+}
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.2}  # A deep model's own rounding can reach 0.05.
+_ROWS = 4
+_TOKENS = 128
+_POSITIONS = np.s_[:, ::-16]  # Those whose logits are compared, as all of them would be large.
+_PIXEL_LEVELS = 8  # Of 255, on average. Libraries resample and decode JPEG a little differently.
+
+
+def check_folder(
+    run: StoredRun, step: int, weights: HostWeights, folder: Path, dtype: str
+) -> float | None:
+    """How far the folder's model is from the run's, if the libraries to run it are installed.
+
+    It empties `weights` before it loads the folder, so that a large model is never held twice.
+    """
+    is_adapter = (folder / "adapter_config.json").exists()
+    needed = ("torch", "transformers", "peft") if is_adapter else ("torch", "transformers")
+    if not all(map(find_spec, needed)):
+        notices.say(f"The export was not compared with the run, which needs {', '.join(needed)}.")
+        return None
+    trained = TrainedModel(run, step, is_portable=dtype == "float32")
+    batch, expected = _run_ours(trained, weights, dtype)
+    try:
+        with library.quiet(), import_module("torch").no_grad():
+            inputs = _their_inputs(trained, folder, batch)
+            module = _load(trained, folder, dtype, is_adapter)
+            logits = np.concatenate([module(**row).logits.float().numpy() for row in inputs])
+    except TrainerError:
+        raise
+    except Exception as error:
+        raise RunError(f"transformers cannot run the export: {files.reason(error)}") from None
+    if pipeline_of(run) == "text-generation":
+        logits = logits[_POSITIONS]
+    if not expected.decide:
+        return expected.difference({"prediction": logits}, slice(None), _TOLERANCES[dtype])
+    is_multilabel = module.config.problem_type == "multi_label_classification"
+    chances = scipy.special.expit(logits) if is_multilabel else scipy.special.softmax(logits, -1)
+    return expected.difference({"probabilities": chances}, slice(None), _TOLERANCES[dtype])
+
+
+def _run_ours(trained: TrainedModel, weights: HostWeights, dtype: str) -> tuple[Arrays, Expected]:
+    rows = example_rows(trained)
+    batch = {name: array[:: max(len(array) // _ROWS, 1)] for name, array in rows.items()}
+    check_weights(trained.network, weights, trained.recipe)
+    on_device = {name: jax.device_put(weights.pop(name)) for name in list(weights)}
+    if pipeline_of(trained.run) != "text-generation":
+        predictor = Predictor(trained, on_device)
+        return batch, Expected.of(predictor, predictor.outputs(batch))
+    batch = {"x": batch["x"].reshape(-1, batch["x"].shape[-1])[:2, :_TOKENS].clip(0)}
+
+    def logits(weights: Weights, batch: Batch) -> jax.Array:
+        model = trained.network.bind(weights, jax.random.key(0), batched=True)
+        return forward(model, batch)[_POSITIONS]
+
+    # Compiled as a whole for a CPU, a bfloat16 model would hold all its weights in float32 too.
+    with jax.disable_jit(dtype == "bfloat16"):
+        return batch, Expected({"prediction": np.asarray(jax.jit(logits)(on_device, batch))})
+
+
+def _load(trained: TrainedModel, folder: Path, dtype: str, is_adapter: bool) -> Any:
+    arguments = trained.recipe.model.arguments
+    auto = getattr(import_module("transformers"), _HEADS[pipeline_of(trained.run)])
+    if not is_adapter:
+        trusts = bool(arguments.get("trust_remote_code"))
+        return auto.from_pretrained(folder, trust_remote_code=trusts)
+    base = folder / BASE if (folder / BASE).exists() else arguments["pretrained"]
+    revision = arguments.get("revision")
+    module = auto.from_pretrained(base, revision=revision, dtype=dtype, trust_remote_code=False)
+    return import_module("peft").PeftModel.from_pretrained(module, folder, torch_device="cpu")
+
+
+def _their_inputs(trained: TrainedModel, folder: Path, batch: Arrays) -> list[Mapping[str, Any]]:
+    """Each row alone, as a pipeline gives it to the model."""
+    if pipeline_of(trained.run) == "image-classification":
+        return _images(trained, folder, batch["x"])
+    torch = import_module("torch")
+    if "words" in batch:
+        rows = [words[:, words[0] >= 0] for words in batch["words"]]
+    else:
+        rows = list(batch["x"][:, None])
+    names = _check_tokenizer(trained, folder, [row[0].tolist() for row in rows])
+    return [
+        {name: torch.tensor(ids[None]).long() for name, ids in zip(names, row, strict=False)}
+        for row in rows
+    ]
+
+
+def _check_tokenizer(trained: TrainedModel, folder: Path, rows: list[list[int]]) -> list[str]:
+    """`AutoTokenizer` may overrule tokenizer.json. Returns the ids that it gives the model."""
+    if not (folder / "tokenizer.json").exists():
+        return ["input_ids"]
+    transformers = import_module("transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    plain = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    codec = text_codec(trained.run)
+    for text in map((codec or plain).decode, rows):
+        ours = codec.encode(text) if codec else plain.encode(text, add_special_tokens=False)
+        if theirs.encode(text, add_special_tokens=False) != ours:
+            raise InputError(
+                f"--format transformers: for this type of model, AutoTokenizer would split "
+                f"{text[:40]!r} in another way than data.tokenizer. Use --format safetensors."
+            )
+    return [name for name in ("input_ids", "token_type_ids") if name in theirs.model_input_names]
+
+
+def _images(trained: TrainedModel, folder: Path, x: np.ndarray) -> list[Mapping[str, Any]]:
+    transformers = import_module("transformers")
+    processor = transformers.AutoImageProcessor.from_pretrained(
+        folder, backend="pil", trust_remote_code=False
+    )
+    for file, ours in _files(trained):
+        image = transformers.image_utils.load_image(file)
+        (theirs,) = processor(image, do_rescale=False, do_normalize=False)["pixel_values"]
+        if np.abs(np.moveaxis(np.asarray(theirs, float), 0, -1) - ours).mean() > _PIXEL_LEVELS:
+            raise InputError(
+                f"--format transformers: a pipeline would read {file} in another way than the run, "
+                "as it does with 16 bits, transparency or data.channels = 1. Use --format onnx."
+            )
+    x = np.broadcast_to(x if x.ndim == 4 else x[..., None], (*x.shape[:3], 3))
+    unchanged = {"do_resize": False, "do_center_crop": False, "input_data_format": "channels_last"}
+    return [processor(np.array(each), **unchanged, return_tensors="pt") for each in x]
+
+
+def _files(trained: TrainedModel) -> list[tuple[str, np.ndarray]]:
+    """Some of the run's images, if they are files, each with the pixels that the run reads."""
+    path = trained.recipe.as_dict()["data"].get("path")
+    if not (path and isinstance(data_kind(trained.run), ReadsInputs)):
+        return []
+    try:
+        columns, arrays = next(iter(Predictor(trained, {}).read(path).parts))
+    except (InputError, StopIteration):
+        return []
+    return list(islice(zip(map(str, columns.get("file", ())), arrays["x"], strict=False), _ROWS))
