@@ -101,7 +101,8 @@ def show_outcome(result: Result) -> None:
         text.say(f"Next: trainer resume {folder}")
     elif "train/tokens_per_second" in metrics:
         chat = b'"turns": true' in run.data.get()[-4096:]
-        text.say(f"Next: trainer sample {folder}{' --chat' * chat} --prompt TEXT")
+        flag = " --chat" if chat else ""
+        text.say(f"Next: trainer sample {folder}{flag} --prompt TEXT")
     elif run.snapshots.exists():
         text.say(f"Next: trainer ema {folder}")
     elif run.media.exists():

@@ -43,7 +43,8 @@ def _span(form: str, ends: list[Any]) -> Span:
     if len(ends) != 2 or not all(type(end) in kinds and math.isfinite(end) for end in ends):
         raise ValueError(f"{form} takes two {'whole' if form == 'int' else 'plain'} numbers")
     if not ends[0] < ends[1] or (form == "loguniform" and ends[0] <= 0):
-        raise ValueError(f"{form}(a,b) needs {'0 < ' * (form == 'loguniform')}a < b")
+        order = "0 < a < b" if form == "loguniform" else "a < b"
+        raise ValueError(f"{form}(a,b) needs {order}")
     return Span(form, *ends)
 
 

@@ -157,7 +157,7 @@ def _conflicts(raw: dict[str, Any]) -> Iterator[tuple[str, str]]:
     elif isinstance(weights, str) and "model" in _table(targets, weights):
         yield "eval.weights", f"{weights!r} is a model of its own, and not this one's weights."
     also = evaluation.get("also")
-    for name in map(str, also if isinstance(also, list) else [also] * bool(also)):
+    for name in map(str, also if isinstance(also, list) else filter(None, [also])):
         if name not in ("model", *targets) or "model" in _table(targets, name):
             yield "eval.also", f"{name!r} is neither the model nor a target of its form."
     losses = raw.get("losses")

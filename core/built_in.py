@@ -46,6 +46,10 @@ BUILT_IN = {
         "resized_crop": "trainer.core.kits.vision.augment:resized_crop",
         "color_jitter": "trainer.core.kits.vision.colors:color_jitter",
     },
+}
+
+# What else a kit or a tool does for the rest. No recipe names these.
+PARTS = {
     "adapter": {"pytorch": "trainer.core.kits.pytorch.adapter:TorchAdapter"},
     "draft": {
         "table": "trainer.core.kits.tables.draft:draft_table",
@@ -61,4 +65,4 @@ BUILT_IN = {
 
 
 def built_in(table: str, name: str) -> Any:
-    return resolve_name(BUILT_IN[table][name])
+    return resolve_name(PARTS[table][name])

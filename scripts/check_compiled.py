@@ -35,7 +35,7 @@ from trainer.config.schema import Recipe  # noqa: E402
 from trainer.core.engine.compile import hlo  # noqa: E402
 from trainer.core.engine.compile.gpus import KINDS  # noqa: E402
 from trainer.core.engine.devices.sharding import Layout  # noqa: E402
-from trainer.core.engine.runs.plan import Plan, build  # noqa: E402
+from trainer.core.engine.runs.building import build  # noqa: E402
 from trainer.core.tools.sweeps.fusing import trace_lanes  # noqa: E402
 from trainer.core.tools.sweeps.grouping import Lane, trace_step  # noqa: E402
 
@@ -146,17 +146,19 @@ def compiled(recipe: Recipe, count: int, is_fused: bool) -> Programs:
     devices, settings = KINDS["h100"].devices(count), recipe.devices
     own = devices[:1] if is_fused else devices
     layout = Layout(own, settings.sharding == "fsdp", settings.mesh, is_fused=is_fused)
-    plan = Plan(build(recipe, None, layout))
-    steps = plan.steps
+    plan = build(recipe, None, layout)
+    steps = plan.programs.steps
     if is_fused:  # Two trials for each device.
         lane = Lane(None, plan, cache(partial(trace_step, plan)))
         steps = trace_lanes([lane] * 2 * count, devices)[0]
-    evaluations = [traced.lower() for traced in plan.trace_evaluations()]
+    evaluations = [traced.lower() for traced in plan.programs.trace_evaluations()]
     programs = dict(zip(("step", "logged step"), steps.programs, strict=False))
     programs |= zip(("evaluation", "last evaluation"), evaluations, strict=False)
     # The variants are compared with the lone device's plain programs.
     names = [name for name in programs if count == 8 or " " not in name]
-    return {name: hlo.kernels(plan.compile(programs[name]).as_text(), count) for name in names}
+    return {
+        name: hlo.kernels(plan.programs.compile(programs[name]).as_text(), count) for name in names
+    }
 
 
 def arithmetic(kernels: list[hlo.Kernel]) -> float:

@@ -13,8 +13,8 @@ import numpy as np
 
 import trainer
 from trainer.config.recipe import SHIPPED
-from trainer.core.tools.commands.export import export_run
 from trainer.core.kits.tables.draft import draft_table
+from trainer.core.tools.commands.export import export_run
 from trainer.recipes.clicks import Clicks
 
 RUN = """

@@ -18,7 +18,7 @@ import numpy as np
 
 import trainer
 from trainer.config.recipe import read_recipe
-from trainer.core.engine.runs.launch import make_plan
+from trainer.core.engine.runs.launch import new_run
 
 FACTS = [("France", "Paris"), ("Japan", "Tokyo, or 東京"), ("Peru", "Lima"), ("Chad", "N'Djamena")]
 RECIPE = """
@@ -84,9 +84,7 @@ def main() -> None:
         folder = Path(scratch)
         write_data(folder)
         (folder / "r.toml").write_text(RECIPE.format(model=options.model))
-        rows = make_plan(read_recipe(folder / "r.toml")).experiment.data.train[
-            np.arange(len(FACTS))
-        ]
+        rows = new_run(read_recipe(folder / "r.toml"))[0].data.train[np.arange(len(FACTS))]
         losses = train(folder, "sft")
         preferring = train(
             folder, "dpo", "task.kind=dpo", f"data.path={folder}/pairs.jsonl", "run.steps=4"

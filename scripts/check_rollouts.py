@@ -16,10 +16,10 @@ import transformers
 from flax import nnx
 
 import trainer
-from trainer.core.tools.commands.export import export_run
 from trainer.core.engine.inference.trained import text_codec
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.language.tasks.grpo import GRPO
+from trainer.core.tools.commands.export import export_run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [

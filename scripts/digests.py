@@ -15,14 +15,14 @@ from typing import Any
 
 RECORD = Path(__file__).with_suffix(".json")
 COMMON = ["run.steps=60", "eval.every=30", "devices.threads=1", "devices.kernels=jax"]
-RECIPES = {
-    "digits": [],
-    "penguins": [],
-    "clicks": [],
-    "mean_teacher": [],
-    "cartpole": [],
-    "shakespeare": ["data.path=text.txt"],
+TEXT = ["data.path=text.txt"]
+# What a recipe needs to train here, beyond that. Every shipped recipe is trained.
+OVERRIDES = {
+    "distill": [*TEXT, "run.steps=4", "eval.every=4"],
+    "shakespeare": TEXT,
+    "shakespeare_fast": TEXT,
 }
+SHIPPED = sorted(path.stem for path in Path(__file__).parents[1].glob("recipes/*.toml"))
 
 
 def trainer(folder: str, *words: str) -> dict[str, Any]:
@@ -33,8 +33,9 @@ def trainer(folder: str, *words: str) -> dict[str, Any]:
 def main() -> None:
     found = {}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 100)
-        for name, overrides in RECIPES.items():
+        Path(folder, "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 1000)
+        for name in SHIPPED:
+            overrides = OVERRIDES.get(name, [])
             trainer(folder, "run", name, *(f"--set={key}" for key in COMMON + overrides))
             report = trainer(folder, "inspect", f"runs/{name}")
             found[name] = report["digest"]

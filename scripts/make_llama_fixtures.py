@@ -1,4 +1,4 @@
-"""Write the tiny random models in tests/kits/language/llamas, each with its logits from transformers.
+"""Write the tiny random models in tests/kits/language/llamas, with their logits from transformers.
 
 python scripts/make_llama_fixtures.py      # with torch and transformers
 """

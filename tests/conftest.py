@@ -54,15 +54,6 @@ COMMAND = typer.main.get_command(app)
 typer.testing._get_command = lambda app: COMMAND
 
 
-def pytest_collection_modifyitems(config, items):
-    """Those in slow.txt run only if a path is given, as in `scripts/check tests`."""
-    if config.args_source is pytest.Config.ArgsSource.TESTPATHS:
-        slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
-        assert slow <= {item.nodeid for item in items}
-        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in slow])
-        items[:] = [item for item in items if item.nodeid not in slow]
-
-
 @dataclass
 class Ended:
     status: int
@@ -155,7 +146,9 @@ def gpu_programs(monkeypatch):
 @pytest.fixture
 def cpu_as_any_gpu(monkeypatch):
     """`--on` compiles for this machine's device, so that it needs no CUDA plug-in."""
-    monkeypatch.setattr("trainer.core.engine.compile.gpus.GPU.devices", lambda gpu, count: jax.devices())
+    monkeypatch.setattr(
+        "trainer.core.engine.compile.gpus.GPU.devices", lambda gpu, count: jax.devices()
+    )
 
 
 @pytest.fixture

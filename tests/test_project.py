@@ -11,10 +11,11 @@ from pathlib import Path
 import typer.main
 
 import trainer
+import trainer.protocols
 from trainer.cli import process
 from trainer.cli.app import app
 from trainer.config import schema
-from trainer.core.engine.assembly import components
+from trainer.core.built_in import BUILT_IN
 from trainer.core.engine.assembly import plugins
 from trainer.core.engine.assembly.arguments import parameters_of
 from trainer.core.engine.sparse.rows import ROW_RULES
@@ -44,11 +45,15 @@ def test_the_wheel_holds_every_file_and_needs_no_compiler(tmp_path):
 
 def test_the_public_names(sh):
     assert all(getattr(trainer, name).__name__ == name for name in trainer.__all__)
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    exported = [*trainer.__all__, *trainer.protocols.__all__]
+    assert [name for name in exported if not re.search(rf"\b{name}\b", manual)] == []
     assert sh("--version").out == f"trainer {trainer.__version__}\n"
 
 
 def test_a_runs_files_are_touched_only_through_the_store():
-    rooms = [ROOT / "core" / room for room in ("storage", "loop", "runs", "sweeps", "inference")]
+    folders = ("storage", "loop", "runs", "restoring", "inference", "../tools/sweeps")
+    rooms = [ROOT / "core/engine" / folder for folder in folders]
     direct = (
         r"^import (os|shutil|fcntl)\b|files\.(write|read|replacing|sync)(?!ing)"
         r"|\.(write_text|write_bytes|mkdir|unlink|rename|touch|r?glob|iterdir|stat)\("
@@ -56,13 +61,47 @@ def test_a_runs_files_are_touched_only_through_the_store():
     found = [
         p.name for r in rooms for p in r.glob("*.py") if re.search(direct, p.read_text(), re.M)
     ]
-    assert sorted(found) == ["arrays.py", "shards.py", "store.py"]  # Two write arrays by path.
+    assert sorted(found) == ["arrays.py", "outputs.py", "shards.py", "store.py"]
 
 
-def test_a_launch_and_the_loop_read_no_key_of_the_recipe():
-    sources = [path for room in ("runs", "loop") for path in (ROOT / "core" / room).glob("*.py")]
+def test_the_launch_and_the_loop_read_no_key_of_the_recipe():
+    engine = ROOT / "core/engine"
+    sources = [engine / "runs/launch.py", engine / "runs/training.py", *engine.glob("loop/*.py")]
     tables = "|".join(schema.Recipe.model_fields)
     assert [p.name for p in sources if re.search(rf"recipe\.({tables})\b", p.read_text())] == []
+
+
+def test_only_the_migration_compares_the_number_of_a_format():
+    compared = r"(version|format|began)\W{0,2} ([<>]=?|[=!]=|in|not in) \(?[1-4]\b"
+    found = [p.name for p in ROOT.glob("core/**/*.py") if re.search(compared, p.read_text())]
+    assert found == ["migrate.py"]
+
+
+def test_the_engine_and_one_kit_train_without_the_other_kits(tmp_path):
+    package = tmp_path / "trainer"
+    others = [kit.name for kit in ROOT.glob("core/kits/*/") if kit.name != "supervised"]
+    shutil.copytree(ROOT / "src/trainer", package)
+    for kit in set(others) - {"__pycache__"}:
+        shutil.rmtree(package / "core/kits" / kit)
+    table = package / "core/built_in.py"
+    table.write_text(
+        re.sub(rf'"\w+": "trainer.core.kits.({"|".join(others)}).*?",?', "", table.read_text())
+    )
+    script = """
+import sys, trainer
+sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in str(each).lower()]
+assert trainer.__file__.startswith(sys.argv[1])
+trainer.run("digits", set=["run.steps=4"], stop_at=2)
+print(trainer.resume("runs/digits").step, trainer.count_params("runs/digits").total)
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", script, tmp_path],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path), "XDG_STATE_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert ended.stdout.split() == ["4", str(trainer.count_params("digits").total)], ended.stderr
 
 
 def documented():
@@ -102,7 +141,7 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
     }
     assert set(schema.Recipe.model_fields) == {n.split(".")[0] for n in tables} | {"model", "task"}
     expected = {name: set(table.model_fields) for name, table in tables.items()}
-    kinds = {k: v for table in components.BUILT_IN.values() for k, v in table.items()}
+    kinds = {k: v for table in BUILT_IN.values() for k, v in table.items()}
     for name, factory in (
         {k: plugins.resolve(k, "kind", kinds) for k in kinds} | ROW_RULES
     ).items():

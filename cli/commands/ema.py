@@ -40,7 +40,7 @@ def show(result: Result) -> None:
         if row.get(metric) is None or min(values) == max(values):
             return ""
         length = 1 + round((row[metric] - min(values)) / (max(values) - min(values)) * (_BAR - 1))
-        return "█" * length + " best" * (row["width"] == result["best"])
+        return "█" * length + (" best" if row["width"] == result["best"] else "")
 
     text.say(f"Power averages at step {result['step']:,}:")
     cells = [

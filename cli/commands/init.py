@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from trainer.core.built_in import built_in
 from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.config.errors import listing
 from trainer.config.overrides import parse_overrides
+from trainer.core.built_in import built_in
 
 
 def command(

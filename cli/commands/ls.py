@@ -23,7 +23,10 @@ def command(
         result = list_runs(folder)
         standing = [run | {"age": None} for run in result["runs"]]
         if sys.stdout.isatty() or standing != shown:
-            print("\x1b[H\x1b[J" if sys.stdout.isatty() else "\n" * (shown is not None), end="")
+            if sys.stdout.isatty():
+                print("\x1b[H\x1b[J", end="")
+            elif shown is not None:
+                print()
             show(result)
             sys.stdout.flush()
         shown = standing

@@ -27,8 +27,8 @@ def command(
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For a temperature above 0.")] = 0,
 ) -> Any:
     """Write a prediction for each row of a file, or an answer for each prompt."""
-    from trainer.core.tools.commands.predict import predict_file
     from trainer.core.engine.protocols.text import SamplingParams
+    from trainer.core.tools.commands.predict import predict_file
 
     how = SamplingParams(tokens, temperature, seed=seed)
     return predict_file(run, file, out, keep or (), weights, step, set, how)

@@ -32,7 +32,9 @@ def command(
     from trainer.core.tools.commands.resume import resume_run
 
     return summarized(
-        with_progress(lambda c: resume_run(run, overrides, dir, c, cooldown), context, cluster, stop_at)
+        with_progress(
+            lambda c: resume_run(run, overrides, dir, c, cooldown), context, cluster, stop_at
+        )
     )
 
 

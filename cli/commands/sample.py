@@ -42,8 +42,8 @@ def command(
     ] = None,
 ) -> Any:
     """Generate text from a language model, or run one of a run's hooks."""
-    from trainer.core.tools.commands.sample import Question, sample_hook, sample_text
     from trainer.core.engine.protocols.text import SamplingParams
+    from trainer.core.tools.commands.sample import Question, sample_hook, sample_text
 
     if hook is not None and out is not None:
         return sample_hook(run, hook, parse_overrides(set), seed, weights, step, out)

@@ -27,7 +27,8 @@ from trainer.core.tools.commands.sample import Question, sample_text
 from trainer.core.engine.protocols.text import SamplingParams
 times = []
 note = lambda text: times.append(time.perf_counter())
-sample_text(Path("tuned"), Question("Once upon"), SamplingParams(int(sys.argv[1]), 0), None, None, note)
+params = SamplingParams(int(sys.argv[1]), 0)
+sample_text(Path("tuned"), Question("Once upon"), params, None, None, note)
 print((len(times) - 5) / (times[-2] - times[3]))
 """
 

@@ -9,10 +9,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trainer.config.errors import InputError as InputError
     from trainer.config.errors import RunError as RunError
-    from trainer.core.tools.commands.count_params import count_params as count_params
-    from trainer.core.tools.commands.load import load as load
-    from trainer.core.tools.commands.resume import resume as resume
-    from trainer.core.tools.commands.run import run as run
     from trainer.core.engine.protocols.hardware import Hardware as Hardware
     from trainer.core.engine.protocols.hook import Image as Image
     from trainer.core.engine.protocols.spec import DataSpec as DataSpec
@@ -20,6 +16,10 @@ if TYPE_CHECKING:
     from trainer.core.engine.sparse.embedding import SparseEmbed as SparseEmbed
     from trainer.core.kits.language.tasks.generation import generate as generate
     from trainer.core.kits.language.tasks.sampling import complete as complete
+    from trainer.core.tools.commands.count_params import count_params as count_params
+    from trainer.core.tools.commands.load import load as load
+    from trainer.core.tools.commands.resume import resume as resume
+    from trainer.core.tools.commands.run import run as run
 
 __version__ = "0.1.0"
 

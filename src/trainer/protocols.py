@@ -21,7 +21,6 @@ from trainer.core.engine.protocols.data import (
     ReadsFiles,
     ReadsInputs,
     Source,
-    Stream,
 )
 from trainer.core.engine.protocols.lineage import Lineage
 from trainer.core.engine.protocols.model import (
@@ -31,7 +30,6 @@ from trainer.core.engine.protocols.model import (
     Exportable,
     HasContext,
     HasDefaults,
-    HasShardingRules,
     MapsLogits,
     Model,
     Pinned,
@@ -88,7 +86,6 @@ __all__ = [
     "HasModes",
     "HasOrigins",
     "HasProcessor",
-    "HasShardingRules",
     "HasSpec",
     "HasText",
     "Inherited",
@@ -109,7 +106,6 @@ __all__ = [
     "ReadsInputs",
     "Reward",
     "Source",
-    "Stream",
     "Summarizes",
     "Task",
     "TextCodec",

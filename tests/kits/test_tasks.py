@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from marks import slow_among
 from numpy.testing import assert_allclose
 
 import trainer
@@ -137,7 +138,9 @@ def test_the_suite_covers_every_shipped_recipe():
     assert {path.stem for path in SHIPPED.glob("*.toml")} - ELSEWHERE == set(RECIPES) - set(BASES)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name", slow_among(RECIPES, "byol", "cnn", "diffusion", "gan", "images", "sac", "sorting")
+)
 def test_it_is_traced_once_resumes_exactly_and_learns(sh, name, monkeypatch):
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 50)
     overrides, metric, bar = RECIPES[name]

@@ -11,11 +11,11 @@ from PIL import Image
 import trainer
 from trainer.config.recipe import read_recipe
 from trainer.core.engine.assembly.components import BUILT_IN
-from trainer.core.engine.assembly.first_weights import first_weights
+from trainer.core.engine.restoring.state import read_initialization
+from trainer.core.engine.runs.building import build
+from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.language.data.tokenizer import Characters
 from trainer.core.kits.supervised.mlp import joint_ids
-from trainer.core.engine.runs.plan import build
-from trainer.core.engine.storage.stored import StoredRun
 
 GPT = {"kind": "gpt", "hidden": None, "layers": 1, "heads": 1, "width": 4, "context": 8}
 LANGUAGE = {"model": GPT, "task": {"kind": "language"}}
@@ -141,7 +141,9 @@ def as_weights_see_it(data):
 
 @pytest.mark.parametrize("kind", BUILT_IN["data"])
 def test_every_heir_encodes_as_the_run_did_or_is_refused(sh, kind, monkeypatch):
-    monkeypatch.setattr("trainer.core.engine.assembly.data.without_trained", lambda probe, *_: probe)
+    monkeypatch.setattr(
+        "trainer.core.engine.assembly.data.without_trained", lambda probe, *_: probe
+    )
     Path("own.py").write_text(OWN)
     first, kin, alien = KINDS[kind]()
     inner = first.get("source") or first.get("sources", [first])[0]
@@ -171,7 +173,7 @@ def test_every_heir_encodes_as_the_run_did_or_is_refused(sh, kind, monkeypatch):
     def taught(data):
         teacher = {"teacher": {"kind": "frozen", "path": "first"}}
         experiment = build(read_recipe(Path(recipe(data, targets=teacher))), None)
-        first_weights(experiment)
+        read_initialization(experiment)
         return experiment.data
 
     sh("run", recipe(first), "--dir", "first", "--stop-at", 0)
@@ -228,7 +230,7 @@ def test_a_teacher_keeps_its_rows_and_gets_zeros_for_new_categories(sh):
     first, second, _ = tables()
     sh("run", sh.recipe(data=first), "--dir", "first", "--stop-at", 0)
     sh.recipe(data=second, targets={"teacher": {"kind": "frozen", "path": "first"}})
-    rows = first_weights(build(read_recipe(Path("r.toml")), None))["teacher"]
+    rows = read_initialization(build(read_recipe(Path("r.toml")), None)).weights["teacher"]
     old = sh.weights("first")["categories/small/embedding"]
     assert_array_equal(rows["categories/small/embedding"], np.pad(old, [(0, 2), (0, 0)]))
 

@@ -14,9 +14,9 @@ import pytest
 from PIL import Image
 
 from trainer.core.engine.assembly import components
-from trainer.core.kits.language.data import passages
-from trainer.core.engine.runs.plan import build
+from trainer.core.engine.runs.building import build
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.kits.language.data import passages
 
 CODE = """
 import numpy as np

@@ -20,8 +20,8 @@ from trainer.config.overrides import flatten
 from trainer.config.recipe import read_recipe
 from trainer.core.engine.assembly import components
 from trainer.core.engine.assembly.arguments import parameters_of
-from trainer.core.kits.language.data.tokenizer import Characters
 from trainer.core.engine.sparse.rows import ROW_RULES
+from trainer.core.kits.language.data.tokenizer import Characters
 
 CODE = """
 import numpy as np

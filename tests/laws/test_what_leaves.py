@@ -24,11 +24,11 @@ from trainer.config.validation import _tables_in
 from trainer.core.engine.assembly import components
 from trainer.core.engine.assembly.arguments import parameters_of
 from trainer.core.engine.storage.outputs import check_unread
+from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.language.data.tokenizer import Characters
+from trainer.core.kits.language.models.llama_format import keeping_its_tokenizer
 from trainer.core.tools.export import onnx_rules
 from trainer.core.tools.export.comparison import Expected
-from trainer.core.kits.language.models.llama_format import keeping_its_tokenizer
-from trainer.core.engine.storage.stored import StoredRun
 
 OWN = """
 def look(model, files: list):

@@ -1,18 +1,21 @@
 """The recipe with which a run goes on: the one that it stored, with the user's changes."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from trainer.config.errors import InputError
 from trainer.config.overrides import flatten
 from trainer.config.recipe import check_unscheduled
 from trainer.config.schema import Recipe
+from trainer.core.engine.assembly import components, optimizers
+from trainer.core.engine.assembly.arguments import parameters_of
 from trainer.core.engine.assembly.plugins import file_of, plugin_files, with_neighbours
 from trainer.core.engine.assembly.resolve import resolve
-from trainer.core.engine.host import files
-from trainer.core.engine.host import trust
+from trainer.core.engine.host import files, trust
 from trainer.core.engine.storage.stored import StoredRun
 
 # A default that the run filled in is found anew when a key that it followed from changes.
@@ -93,3 +96,42 @@ def on_fewer_devices(recipe: Recipe) -> Recipe:
     if math.prod((recipe.devices.mesh or {}).values()) <= jax.device_count():
         return recipe
     return recipe.with_values({"devices.mesh": None, "devices.rules": None})
+
+
+def cooldown_keys(recipe: Recipe, step: int, length: int) -> dict[str, Any]:
+    """The overrides that take every rate linearly from its value at `step` to 0."""
+    schedules = recipe.rate_schedules
+    if any(each.cooldown and each.cooldown[0] < step for each in schedules.values()):
+        raise InputError(
+            "--cooldown: this run is in a cooldown already. Fork the one it came from."
+        )
+    keys: dict[str, Any] = {f"{key}.cooldown": [step, step + length] for key in schedules}
+    keys |= {f"{key}.steps": each.steps for key, each in schedules.items() if each.steps}
+    return keys | {"run.steps": step + length}
+
+
+def stale_keys(recipe: Recipe, overrides: Mapping[str, Any]) -> list[str]:
+    """Those that belong to a kind which the overrides replace: its defaults, and its own keys."""
+    stale = []
+    for table in ("data", "model", "task", "optimizer"):
+        old = getattr(recipe, table)
+        kind = overrides.get(f"{table}.kind")
+        if old and isinstance(kind, str) and old.kind and kind != old.kind:
+            was, now = (parameters_of(_factory(table, each)) for each in (old.kind, kind))
+            stale += [
+                f"{table}.{name}"
+                for name, value in old.arguments.items()
+                if name not in now
+                or (name in was and value in (was[name].default, _listed(was[name].default)))
+            ]
+    return [key for key in stale if key not in overrides]
+
+
+def _listed(default: Any) -> Any:
+    return list(default) if isinstance(default, tuple) else default
+
+
+def _factory(table: str, kind: str) -> Any:
+    if table == "optimizer":
+        return optimizers.find_rule(kind, "optimizer.kind")
+    return components.find(table, kind)

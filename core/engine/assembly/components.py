@@ -10,14 +10,14 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
-from trainer.core.built_in import BUILT_IN
 from trainer.config.errors import RecipeError
 from trainer.config.schema import Component, Lora, Model, Recipe
+from trainer.core.built_in import BUILT_IN
 from trainer.core.engine.assembly import plugins
 from trainer.core.engine.assembly.arguments import Bound, bind, parameters_of
+from trainer.core.engine.evaluation import hooks
 from trainer.core.engine.learner.curves import Curve
 from trainer.core.engine.learner.task import Context, FullTask
-from trainer.core.engine.loop import hooks
 from trainer.core.engine.parameters.adapters.base import TorchSource
 from trainer.core.engine.parameters.adapters.linen import LinenModel
 from trainer.core.engine.parameters.lora import add_adapters
@@ -27,6 +27,7 @@ from trainer.core.engine.protocols.model import HasDefaults
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.protocols.task import Reward, Task
 from trainer.core.engine.protocols.text import TextCodec
+
 
 def find(table: str, kind: str) -> Any:
     return plugins.resolve(kind, f"{table}.kind", BUILT_IN[table])
@@ -42,8 +43,10 @@ def defaults_from(factory: Any, table: Component) -> dict[str, Any]:
 def read_model(table: Model, key: str = "model") -> Bound:
     factory = plugins.resolve(table.kind, f"{key}.kind", BUILT_IN["model"])
     supplied = ["rngs", "spec", *(("parent", "name") if _is_linen(factory) else ())]
-    supplied += ["key"] * _takes_key(factory, table.arguments)
-    supplied += ["hardware"] * is_annotated(factory, "hardware", Hardware)
+    if _takes_key(factory, table.arguments):
+        supplied.append("key")
+    if is_annotated(factory, "hardware", Hardware):
+        supplied.append("hardware")
     return _bind(factory, table, key, supplied)
 
 

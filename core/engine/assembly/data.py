@@ -12,8 +12,7 @@ from pydantic import ValidationError
 from trainer.config import schema
 from trainer.config.errors import RecipeError
 from trainer.config.validation import dotted, unknown_key, wrong_value
-from trainer.core.engine.assembly import components
-from trainer.core.engine.assembly import plugins
+from trainer.core.engine.assembly import components, plugins
 from trainer.core.engine.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.engine.data.balance import balanced
 from trainer.core.engine.data.inheriting import inherit
@@ -21,7 +20,14 @@ from trainer.core.engine.data.mixture import Ingredient, Mixture
 from trainer.core.engine.data.plugin import PluginData
 from trainer.core.engine.data.unseen import keep_unseen, without_trained
 from trainer.core.engine.learner.curves import Curve
-from trainer.core.engine.protocols.data import DataKind, DataRequest, Dataset, Factory, ReadsFiles, Source
+from trainer.core.engine.protocols.data import (
+    DataKind,
+    DataRequest,
+    Dataset,
+    Factory,
+    ReadsFiles,
+    Source,
+)
 
 _RUNNERS = {*schema.Data.model_fields} - {"kind"}
 
@@ -87,7 +93,9 @@ def open_as(table: schema.Data, bound: Bound, request: DataRequest) -> Dataset:
     return balanced(data) if is_balanced else data
 
 
-def read_sets(recipe: schema.Recipe, suggested: Mapping[str, Any], data: Dataset) -> dict[str, Source]:
+def read_sets(
+    recipe: schema.Recipe, suggested: Mapping[str, Any], data: Dataset
+) -> dict[str, Source]:
     """Each is read as the data is, or the mixture's nearest source, but for its own keys."""
     sets: dict[str, Source] = {}
     for index, own in enumerate(recipe.eval.sets or ()):
@@ -192,7 +200,9 @@ def _source_tables(data: schema.Data, suggested: Mapping[str, Any]) -> dict[str,
         own = {
             k: v for k, v in source.items() if k != "name" and (k != "weight" or isinstance(v, str))
         }
-        kind = own.get("kind") or _guess_kind(_checked(shared | own, key), suggested.get("data.kind"))
+        kind = own.get("kind") or _guess_kind(
+            _checked(shared | own, key), suggested.get("data.kind")
+        )
         if (factory := components.find("data", str(kind))) is Mixture:
             raise RecipeError(f"{key}.kind: a source cannot be a mixture. List its sources here.")
         taken = {*parameters_of(factory), *_RUNNERS, "balance"}

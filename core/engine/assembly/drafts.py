@@ -9,8 +9,8 @@ import tomlkit
 
 from trainer.config.errors import InputError, printable
 from trainer.config.places import absolute
-from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.host import files
+from trainer.core.engine.storage.outputs import check_output
 
 
 def check_new(out: Path) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 from trainer.config.errors import RecipeError
 from trainer.core.engine.data.inheriting import Misfit, check_encoding, probe_spec
 from trainer.core.engine.learner.state import overwritten
+from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.parameters.network import Network
 from trainer.core.engine.protocols.data import Dataset, Inherited
 from trainer.core.engine.protocols.spec import DataSpec, PyTree
-from trainer.core.engine.parameters.calling import forward
 
 Build = Callable[[DataSpec], Network]
 

@@ -41,6 +41,7 @@ FRAGILE = {
     contrib.acprop: "can take huge first steps; if it does, add a warm-up or raise eps",
 }
 
+_MUON_WEIGHTS = "muon_weight_dimension_numbers"
 _MASKS = ("mask", "weight_decay_mask", "trust_ratio_mask")
 # Optax does not check these, and a wrong one trains badly without a word.
 _TYPES: dict[str, Any] = dict.fromkeys(("b1", "b2", "b3", "momentum", "rho"), BelowOne)
@@ -86,7 +87,6 @@ def step_arguments(
     given: Mapping[str, Any],
     members: Sequence[Parameter],
     factor: Any,
-    initial_format: int,
 ) -> dict[str, Any]:
     """Arguments that depend on the group's `members`, or on the schedule's present `factor`."""
     arguments: dict[str, Any] = {}
@@ -95,12 +95,13 @@ def step_arguments(
     if factory is contrib.muon:
         if given.get("adam_learning_rate") is not None:
             arguments["adam_learning_rate"] = given["adam_learning_rate"] * factor
-        # A run that began in format 1 has Muon's state for its embeddings, and keeps it.
-        if initial_format > 1:
+        if given.get(_MUON_WEIGHTS) == "matrices":  # Embeddings too, as is Optax's own default.
+            arguments[_MUON_WEIGHTS] = None
+        else:
             numbers = contrib.MuonDimensionNumbers()
             is_matrix = {p.name: len(p.shape) == 2 and not _is_embedding(p) for p in members}
             chosen = {name: numbers if matrix else None for name, matrix in is_matrix.items()}
-            arguments["muon_weight_dimension_numbers"] = _by_name(chosen)
+            arguments[_MUON_WEIGHTS] = _by_name(chosen)
     return arguments
 
 

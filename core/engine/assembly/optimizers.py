@@ -11,8 +11,7 @@ import optax
 
 from trainer.config import schema
 from trainer.config.errors import Problems, RecipeError, listing, suggestion
-from trainer.core.engine.assembly import optax_rules
-from trainer.core.engine.assembly import plugins
+from trainer.core.engine.assembly import optax_rules, plugins
 from trainer.core.engine.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.engine.assembly.curves import following, of_table, own_function
 from trainer.core.engine.assembly.layer_decay import layer_scales
@@ -25,7 +24,6 @@ from trainer.core.engine.parameters.names import Parameter, select
 from trainer.core.engine.sparse.native import NativeRowGroup
 from trainer.core.engine.sparse.optimizer import RowGroup, optimizer_of
 from trainer.core.engine.sparse.rows import ROW_RULES, RowRule
-from trainer.core.engine.storage.formats import FORMAT
 
 _OURS = ("learning_rate", "clip_value")  # The floats of a rule that are not its own arguments.
 
@@ -50,7 +48,7 @@ class Rule:
     def rate_is_a_factor(self) -> bool:
         return _rate_is_a_factor(self.bound.factory)
 
-    def make(self, members: Sequence[Parameter], initial_format: int, rate: Any, **now: Any) -> Any:
+    def make(self, members: Sequence[Parameter], rate: Any, **now: Any) -> Any:
         """The rule at this rate, with the values that its scheduled arguments have `now`.
 
         One that takes no rate has its updates scaled by it.
@@ -58,9 +56,7 @@ class Rule:
         bound = replace(self.bound, arguments=self.bound.arguments | now)
         factory = bound.factory
         factor = rate / (self.settings.learning_rate or 1)
-        arguments = optax_rules.step_arguments(
-            factory, bound.arguments, members, factor, initial_format
-        )
+        arguments = optax_rules.step_arguments(factory, bound.arguments, members, factor)
         made = optax_rules.mended(factory, bound(learning_rate=rate, **arguments))
         if self.native:
             made = adam.with_kernel(factory, made, rate, bound.arguments | arguments)
@@ -110,7 +106,6 @@ def build_optimizer(
     settings: schema.Optimizer,
     parameters: Sequence[Parameter],
     frozen: set[str],
-    initial_format: int = FORMAT,
     curves: Mapping[str, Curve] | None = None,
     layer_decay: schema.LayerDecay | None = None,
     native: bool = False,
@@ -144,10 +139,10 @@ def build_optimizer(
                     "and the first match wins. Put this group first, or remove it."
                 )
             for label, cohort in _cohorts(f"group{index}", members, trained_since or {}).items():
-                groups |= _groups(label, rule, cohort, group, initial_format)
+                groups |= _groups(label, rule, cohort, group)
     with problems.collect():
         for label, cohort in reversed(_cohorts("main", trained, trained_since or {}).items()):
-            groups = _groups(label, rules[0], cohort, None, initial_format) | groups
+            groups = _groups(label, rules[0], cohort, None) | groups
     problems.raise_any()
     if layer_decay:
         scales = layer_scales(layer_decay, learnable, [rule.kind for rule in rules])
@@ -245,7 +240,7 @@ def find_rule(kind: str, key: str) -> Callable[..., Any]:
 
 
 def _groups(
-    label: str, rule: Rule, members: list[Parameter], own: schema.Group | None, initial_format: int
+    label: str, rule: Rule, members: list[Parameter], own: schema.Group | None
 ) -> dict[str, Group]:
     """A rule's group, and a sparse_adam group for any tables that nothing gave a rule."""
     tables = [p for p in members if p.role == "table"]
@@ -272,10 +267,10 @@ def _groups(
         curves = {name: curve for name, curve in rule.curves.items() if name in taken}
         default = Rule(rule.key, "sparse_adam", bound, settings, curves=curves, native=rule.native)
         shares = {label: (rule, dense), f"{label}_tables": (default, tables)}
-    return {name: _group(*share, initial_format) for name, share in shares.items() if share[1]}
+    return {name: _group(*share) for name, share in shares.items() if share[1]}
 
 
-def _group(rule: Rule, members: list[Parameter], initial_format: int) -> Group:
+def _group(rule: Rule, members: list[Parameter]) -> Group:
     settings = rule.settings
     assert settings.learning_rate is not None and settings.schedule is not None
     schedule = rate_schedule(settings.schedule, rule.key)
@@ -291,7 +286,7 @@ def _group(rule: Rule, members: list[Parameter], initial_format: int) -> Group:
     return (of_rows if rule.by_rows else Group)(
         kind=rule.kind,
         names=tuple(p.name for p in members),
-        make=partial(rule.make, members, initial_format),
+        make=partial(rule.make, members),
         learning_rate=settings.learning_rate,
         schedule=schedule,
         clip_value=settings.clip_value,

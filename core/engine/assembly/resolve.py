@@ -13,29 +13,40 @@ from typing import Any
 import numpy as np
 
 from trainer.config import schema
-from trainer.config.errors import Problems, RecipeError
+from trainer.config.errors import InputError, Problems, RecipeError
 from trainer.config.overrides import apply_overrides
 from trainer.config.schema import Recipe
 from trainer.config.validation import validate
-from trainer.core.engine.assembly import components
-from trainer.core.engine.assembly import optimizers
+from trainer.core.engine.assembly import components, optimizers
 from trainer.core.engine.assembly.arguments import Bound
 from trainer.core.engine.assembly.curves import following, of_table, read_curves
-from trainer.core.engine.assembly.data import data_defaults, open_as, read_data, read_sets, serving_kind
+from trainer.core.engine.assembly.data import (
+    data_defaults,
+    open_as,
+    read_data,
+    read_sets,
+    serving_kind,
+)
 from trainer.core.engine.assembly.logger import read_logger
-from trainer.core.engine.data.inputs import UndecodableError
 from trainer.core.engine.host import notices
 from trainer.core.engine.learner.curves import Curve
 from trainer.core.engine.learner.schedules import ENDING
 from trainer.core.engine.learner.task import FullTask
-from trainer.core.engine.protocols.data import Arrays, DataRequest, DataSchema, Dataset, HasText, Inherited
+from trainer.core.engine.parameters.calling import takes
+from trainer.core.engine.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    HasText,
+    Inherited,
+)
 from trainer.core.engine.protocols.lineage import Lineage
 from trainer.core.engine.protocols.model import Pinned
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.protocols.task import HasLabel, HasSpec, Prepares
 from trainer.core.engine.protocols.text import TextCodec
 from trainer.core.engine.storage.metadata import Seen
-from trainer.core.engine.parameters.calling import takes
 
 
 @dataclass(frozen=True)
@@ -247,13 +258,10 @@ def open_data(
         seed=recipe.run.seed,
         ancestors=ancestors,
     )
-    try:
+    if stored and stored.readings:
+        data = _open_as_before(recipe, stored, request)
+    else:
         data = open_as(settings, resolved.data, request)
-    except UndecodableError:
-        if not (stored and stored.unnamed_encoding):
-            raise
-        named = resolve_components(recipe.with_values({"data.encoding": stored.unnamed_encoding}))
-        return recipe, *open_data(named, replace(stored, unnamed_encoding=None))[1:]
     data = replace(data, schema=replace(data.schema, ancestors=lambda: ancestors))
     if bound or resolved.losses:
         data = replace(data, sets=read_sets(recipe, resolved.suggested, data))
@@ -264,6 +272,18 @@ def open_data(
     # Once more, now that the data can be checked against what the task needs of it.
     resolved = resolve_components(recipe.with_values({"task.kind": kind}))
     return open_data(resolved, stored, inherited, ancestors)
+
+
+def _open_as_before(recipe: Recipe, stored: DataSchema, request: DataRequest) -> Dataset:
+    refusals = []
+    for keys in stored.readings:
+        try:
+            read = resolve_components(recipe.with_defaults(keys))
+            assert read.data and read.recipe.data
+            return open_as(read.recipe.data, read.data, request)
+        except InputError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def settle(recipe: Recipe, data: Dataset, task: FullTask, seen: Seen) -> tuple[Recipe, int]:

@@ -4,17 +4,18 @@ import math
 from dataclasses import dataclass
 
 from trainer.config import schema
+from trainer.core.engine.assembly.cadence import Cadence
 from trainer.core.engine.devices import machine
-from trainer.core.engine.loop.cadence import Cadence
-from trainer.core.engine.loop.goal import Goal
-from trainer.core.engine.loop.rewinding import REACH
+from trainer.core.engine.evaluation.goal import Goal
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.engine.storage.writer import Retention
+
+REACH = 128  # No rewind skips a step that lies further back.
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The rooms above this one read these, and never the recipe.
+    """The launch and the loop read these, and never the recipe.
 
     Attributes:
         order: The seed of the examples' order, if they are shuffled.

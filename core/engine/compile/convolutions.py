@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 def rules_for(traced: jax.stages.Traced) -> list[tuple[core.Primitive, Any]]:
     convolves = _convolves(traced.jaxpr.jaxpr, set())
-    return [(lax.conv_general_dilated_p, _with_channels_last)] * convolves
+    return [(lax.conv_general_dilated_p, _with_channels_last)] if convolves else []
 
 
 def _convolves(program: core.Jaxpr, seen: set[int]) -> bool:

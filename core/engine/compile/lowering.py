@@ -14,7 +14,8 @@ def lowered(
     traced: jax.stages.Traced, hardware: Hardware, in_loop: bool = False
 ) -> jax.stages.Lowered:
     rules = convolutions.rules_for(traced) if in_loop and hardware.platform == "cpu" else []
-    rules += [random_bits.rule(in_loop)] * hardware.native
+    if hardware.native:
+        rules.append(random_bits.rule(in_loop))
     if not rules:
         return traced.lower()
     overrides: Any = tuple(rules)

@@ -25,7 +25,14 @@ from trainer.core.engine.data.sources import (
 )
 from trainer.core.engine.data.splitting import split
 from trainer.core.engine.host import files
-from trainer.core.engine.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Inputs, Source
+from trainer.core.engine.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    Inputs,
+    Source,
+)
 from trainer.core.engine.protocols.spec import DataSpec
 
 

@@ -20,8 +20,7 @@ import numpy as np
 
 from trainer.config.errors import InputError, RunError
 from trainer.config.places import cache_folder
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.protocols.data import Arrays
 
 # Raise this when a change to reading or encoding makes earlier entries wrong.

@@ -17,7 +17,14 @@ from trainer.core.engine.data.plugin import (
     fit_schema,
     split_own,
 )
-from trainer.core.engine.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Factory, Source
+from trainer.core.engine.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    Factory,
+    Source,
+)
 
 
 @dataclass(frozen=True)

@@ -196,7 +196,7 @@ def _image_misfits(before: Mapping[str, Json], now: Mapping[str, Json]) -> Itera
     if not _agree(before["classes"], now["classes"]):
         yield Misfit(f"its classes were {listing(map(repr, before['classes']), 5)}", "y")
     if "levels" in before and now.get("levels", before["levels"]) != before["levels"]:
-        low, high = before["levels"]
+        low, high = before["levels"][:2]
         yield Misfit(f"its images ran from {low:g} to {high:g}, and these do not", "x")
     if before.get("fit") != now.get("fit"):
         yield Misfit("it had another data.crop, data.stretch or data.resample", "x")

@@ -38,10 +38,6 @@ class DataChangedError(InputError):
     """The data is not that with which the run began."""
 
 
-class UndecodableError(InputError):
-    """A file's bytes are not text in its encoding."""
-
-
 def expand(pattern: str) -> list[Path]:
     """The file at `pattern`, or else the files that it matches as a glob, in order."""
     path = user_path(pattern)
@@ -143,7 +139,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_text(
-    path: Path, encoding: str | None = None, zstd: bool = True, errors: str = "strict"
+    path: Path, encoding: str | None = None, errors: str = "strict"
 ) -> Iterator[tuple[io.TextIOWrapper, BinaryIO]]:
     """A file as text with plain line ends, and the file on disk, whose position shows progress.
 
@@ -151,7 +147,7 @@ def open_text(
     """
     with reading(path), path.open("rb") as raw:
         codec = next((c for magic, c in _CODECS.items() if raw.peek(4).startswith(magic)), None)
-        stream = _unpacked(raw, codec) if codec == "gzip" or (codec and zstd) else raw
+        stream = _unpacked(raw, codec) if codec else raw
         start = stream.peek(4)
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError(f"{path} is a spreadsheet or a zip archive. Save it as CSV or text.")
@@ -160,19 +156,19 @@ def open_text(
         try:
             yield io.TextIOWrapper(stream, name, errors), raw
         except UnicodeDecodeError as error:
-            raise UndecodableError(
-                f"{path}, line {_undecodable_line(path, name, zstd)}: the byte "
+            raise InputError(
+                f"{path}, line {_undecodable_line(path, name)}: the byte "
                 f"{error.object[error.start]:#04x} is not {name.removesuffix('-sig').upper()}. "
                 'Name the file\'s encoding with data.encoding, such as "cp1252" for Western text '
                 "from Windows."
             ) from None
 
 
-def _undecodable_line(path: Path, encoding: str, zstd: bool) -> int:
+def _undecodable_line(path: Path, encoding: str) -> int:
     """Text is decoded ahead of its reader, so the error itself does not tell the line."""
     with (
-        open_text(path, encoding, zstd, "replace") as (replaced, _),
-        open_text(path, encoding, zstd, "ignore") as (ignored, _),
+        open_text(path, encoding, "replace") as (replaced, _),
+        open_text(path, encoding, "ignore") as (ignored, _),
     ):
         lines = enumerate(itertools.zip_longest(replaced, ignored), 1)
         return next((number for number, (one, other) in lines if one != other), 1)

@@ -79,5 +79,3 @@ def check_labels(
 def needs_float64(center: float, scale: float) -> bool:
     """Whether float32 would blur numbers that lie about `scale` apart around `center`."""
     return abs(center) > _FLOAT32_REACH * abs(scale)
-
-

@@ -11,7 +11,14 @@ import numpy as np
 
 from trainer.config.errors import RecipeError
 from trainer.core.engine.data.hashing import merged
-from trainer.core.engine.data.mixing import NEUTRAL, Example, Joined, MixedBatches, Opened, shares_at
+from trainer.core.engine.data.mixing import (
+    NEUTRAL,
+    Example,
+    Joined,
+    MixedBatches,
+    Opened,
+    shares_at,
+)
 from trainer.core.engine.data.sources import example_of
 from trainer.core.engine.data.unseen import lineage_of, without_trained
 from trainer.core.engine.host import files

@@ -31,7 +31,14 @@ from trainer.core.engine.data.sources import (
 )
 from trainer.core.engine.data.splitting import split
 from trainer.core.engine.host import notices
-from trainer.core.engine.protocols.data import Arrays, DataRequest, DataSchema, Dataset, ReadsFiles, Source
+from trainer.core.engine.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    ReadsFiles,
+    Source,
+)
 from trainer.core.engine.protocols.spec import DataSpec
 
 _LABEL_SAMPLE = 4096

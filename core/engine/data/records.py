@@ -12,10 +12,6 @@ from trainer.config.errors import InputError, listing
 from trainer.core.engine.data import inputs
 from trainer.core.engine.host import notices
 
-# A key of the encoder. A run that lacks it goes on with the data that it began with, in which CSV
-# is plain text, a question has no choices, and what cannot be used is left out unasked.
-WHOLE = "whole_records"
-
 _SAMPLE = 2**16
 _PARQUET_ROWS = 256
 _LONGEST_CELL = 2**31 - 1
@@ -30,7 +26,7 @@ def container_of(path: Path, encoding: str | None, names: Collection[str]) -> st
     """
     if _is_parquet(path):
         return "parquet"
-    if is_named_as_json(path):
+    if _is_named_as_json(path):
         return "json"
     sample = _sample(path, encoding)
     if sample.lstrip().removeprefix("[").lstrip().startswith("{"):
@@ -46,7 +42,7 @@ def container_of(path: Path, encoding: str | None, names: Collection[str]) -> st
     return None
 
 
-def is_named_as_json(path: Path) -> bool:
+def _is_named_as_json(path: Path) -> bool:
     return _has_ending(path, ".json", ".jsonl", ".ndjson")
 
 

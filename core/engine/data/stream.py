@@ -78,10 +78,8 @@ class StreamData:
         fields = choose_fields(first[0], self._rename, request)
         sample = Collated(first, fields, self._outputs)
         fingerprint = {"first examples": fingerprint_of(Checked(sample))["last examples"]}
-        was = request.schema.fingerprint if request.schema else {}
-        if "all first examples" in was or not request.schema:
-            fingerprint["all first examples"] = _content(Checked(sample))
-        inputs.check_unchanged(request, {**was, **fingerprint})
+        fingerprint["all first examples"] = _content(Checked(sample))
+        _check_recorded(request, fingerprint)
         schema = request.schema or schema_of(sample, request, fingerprint)
         arrays = _in_memory(first, schema)
         heldout: Source | None = Subset(arrays, range(skipped)) or None
@@ -89,9 +87,9 @@ class StreamData:
             heldout = self._held_out(self._eval_source(shard=0, shards=1), schema)
         elif request.eval_path:
             heldout = self.read(request.eval_path, schema)
-        if heldout and not skipped and schema.version >= 3:
+        if heldout and not skipped:
             fingerprint["data.eval_path"] = _content(heldout)
-            inputs.check_unchanged(request, fingerprint)
+            _check_recorded(request, fingerprint)
             schema = replace(schema, fingerprint=fingerprint)
         held = Held(first, skipped, schema, are_draws(schema.spec.example))
         repeats = _is_grain_map(whole) and len(whole) == sys.maxsize
@@ -140,21 +138,25 @@ class StreamData:
         rows: np.ndarray,
         _: Any,
     ) -> Batches:
-        source = Checked(
-            Collated(_Passes(whole, held, schema.version), schema.encoder["fields"]), schema
-        )
+        source = Checked(Collated(_Epochs(whole, held), schema.encoder["fields"]), schema)
         return in_workers(lambda number: source[number * size + rows], step, self._workers)
 
 
-class _Passes:
+def _check_recorded(request: DataRequest, now: Mapping[str, str]) -> None:
+    """Compare those of these fingerprints that the run has."""
+    was = request.schema.fingerprint if request.schema else {}
+    inputs.check_unchanged(request, {**was, **{key: now[key] for key in now.keys() & was}})
+
+
+class _Epochs:
     """Endless passes over a Grain MapDataset, without its held-out examples."""
 
-    def __init__(self, whole: Any, held: Held, version: int) -> None:
+    def __init__(self, whole: Any, held: Held) -> None:
         self._held = held
         self._left = len(whole) - held.count
-        self._reshuffles = version >= 3 and _has_stage(whole, "Shuffle")
+        self._reshuffles = _has_stage(whole, "Shuffle")
         # Grain shuffles and draws anew in each pass, which would bring held-out examples back.
-        self._is_anew = not (version < 3 or held.count or len(whole) == sys.maxsize)
+        self._is_anew = not (held.count or len(whole) == sys.maxsize)
         self._examples = whole.repeat() if self._is_anew else whole
 
     def __len__(self) -> int:
@@ -234,7 +236,7 @@ class _InOrder:
 
     def _new_pass(self) -> Any:
         made: Any = self._make()
-        is_anew = _is_grain_map(made) and not self._held.count and self._schema.version >= 3
+        is_anew = _is_grain_map(made) and not self._held.count
         return iter(made.repeat() if is_anew and len(made) < sys.maxsize else made)
 
     def _more(self, count: int, number: int) -> list[Any]:

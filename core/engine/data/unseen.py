@@ -9,7 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from trainer.config.errors import RecipeError
-from trainer.core.engine.data.hashing import Hashes, counts_in, hashes_of, merged, occurrences, only, union
+from trainer.core.engine.data.hashing import (
+    Hashes,
+    counts_in,
+    hashes_of,
+    merged,
+    occurrences,
+    only,
+    union,
+)
 from trainer.core.engine.data.order import mix
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import DataRequest, Dataset, Source

@@ -7,17 +7,23 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from types import FrameType
+from typing import NamedTuple
 
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.host.background import Result, in_background
 
-OUT_OF_TIME = 0.5  # Below every signal's number, so that a signal wins when both apply.
+
+class Cause(NamedTuple):
+    """Why a run stops before its end. A signal's number counts for more than the time."""
+
+    signal: int = 0
+    out_of_time: bool = False
 
 
 class Interrupted(Exception):
     """Work was abandoned because the run was asked to stop."""
 
-    def __init__(self, cause: float) -> None:
+    def __init__(self, cause: Cause) -> None:
         self.cause = cause
 
 
@@ -35,17 +41,16 @@ class Stop:
         self.signal = 0
         self.is_forced = False  # By a second Ctrl-C, after which nothing more is saved.
 
-    @property
-    def cause(self) -> float:
-        """This process's reason to stop: a signal's number, OUT_OF_TIME, or 0 for none."""
-        late = self._deadline is not None and time.monotonic() >= self._deadline
-        return self.signal or (OUT_OF_TIME if late else 0)
-
     def check(self) -> None:
         """Raise Interrupted, on every process, if any has a reason to stop."""
-        (cause,) = cluster.greatest([self.cause], self.timeout)
-        if cause:
+        if any(cause := self._agree(False)[1]):
             raise Interrupted(cause)
+
+    def _agree(self, is_waiting: bool) -> tuple[bool, Cause]:
+        """Whether any process is waiting, and the reason to stop that any has."""
+        is_late = self._deadline is not None and time.monotonic() >= self._deadline
+        waiting, number, late = cluster.greatest([is_waiting, self.signal, is_late], self.timeout)
+        return bool(waiting), Cause(int(number), bool(late))
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -73,9 +78,8 @@ class Stop:
         """The result of `work`, such as compiling, which a request to stop leaves behind."""
         result: Future[Result] = in_background(work)
         while True:
-            waiting = bool(wait([result], timeout=0.05).not_done)
-            waiting, cause = cluster.greatest([waiting, self.cause], self.timeout)  # type: ignore[assignment]
+            waiting, cause = self._agree(bool(wait([result], timeout=0.05).not_done))
             if not waiting:
                 return result.result()
-            if cause:
+            if any(cause):
                 raise Interrupted(cause)

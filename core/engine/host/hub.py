@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import RecipeError
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.host.tensors import open_safetensors
 
 _NO_ACCESS = (

@@ -11,12 +11,12 @@ from trainer.core.engine.assembly import components
 from trainer.core.engine.data.arrays import array_inputs
 from trainer.core.engine.data.sources import ArraySource
 from trainer.core.engine.inference.trained import TrainedModel, data_kind, text_codec
+from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.protocols import checks
 from trainer.core.engine.protocols.data import Arrays, DecodesLabels, Inputs, ReadsInputs
 from trainer.core.engine.protocols.spec import Batch
 from trainer.core.engine.protocols.task import Batched, Decides, HasLabel, Predicts
-from trainer.core.engine.parameters.calling import forward
 
 _BATCH_BYTES = 4 * 2**20
 _MOST_ROWS = 1024

@@ -7,15 +7,15 @@ import jax
 
 from trainer.config.errors import InputError
 from trainer.core.engine.assembly.amending import on_fewer_devices
+from trainer.core.engine.assembly.assemble import build_model_and_task
 from trainer.core.engine.assembly.data import serving_kind
-from trainer.core.engine.assembly.experiment import build_model_and_task
 from trainer.core.engine.assembly.resolve import open_data, resolve_components
 from trainer.core.engine.assembly.settings import settings_of
 from trainer.core.engine.devices import machine
+from trainer.core.engine.evaluation.scorer import Scorer
 from trainer.core.engine.inference.trained import check_weights
 from trainer.core.engine.learner.state import EvalState, TrainState, from_leaves, to_leaves
 from trainer.core.engine.learner.task import asked_for
-from trainer.core.engine.loop.evaluation import Scorer
 from trainer.core.engine.protocols.data import Dataset, ReadsFiles
 from trainer.core.engine.protocols.spec import Json, PyTree, strip_weak_types
 from trainer.core.engine.storage import arrays

@@ -7,11 +7,17 @@ from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.core.engine.assembly import components
 from trainer.core.engine.assembly.data import is_data_kind, read_data, serving_kind
-from trainer.core.engine.assembly.resolve import task_defaults, resolve_model
+from trainer.core.engine.assembly.resolve import resolve_model, task_defaults
 from trainer.core.engine.data.mixture import Mixture
 from trainer.core.engine.devices.sharding import hardware_of
 from trainer.core.engine.parameters.network import PORTABLE, Network, Weights
-from trainer.core.engine.protocols.data import DataKind, DecodesLabels, HasColumns, HasText, ReadsInputs
+from trainer.core.engine.protocols.data import (
+    DataKind,
+    DecodesLabels,
+    HasColumns,
+    HasText,
+    ReadsInputs,
+)
 from trainer.core.engine.protocols.model import HostWeights
 from trainer.core.engine.protocols.text import TextCodec
 from trainer.core.engine.storage.stored import Step, StoredRun

@@ -9,7 +9,13 @@ import numpy as np
 import optax
 
 from trainer.core.engine.learner.gradients import Forward
-from trainer.core.engine.learner.optimizer import Gradients, Update, UpdateContext, gradient_norm
+from trainer.core.engine.learner.optimizer import (
+    UNMEASURED,
+    Gradients,
+    Update,
+    UpdateContext,
+    gradient_norm,
+)
 from trainer.core.engine.learner.state import TrainState
 from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.protocols.checks import PASSED
@@ -49,7 +55,7 @@ class StepMetrics(NamedTuple):
     def idle(self) -> "StepMetrics":
         """From the shapes of a loss's report, its report of a step in which it does not run."""
         sums, gains = optax.tree.zeros_like((self.sums, self.square_gains))
-        gauges = dict.fromkeys(self.gauges, np.float32(-1))
+        gauges = dict.fromkeys(self.gauges, np.float32(UNMEASURED))
         checks = dict.fromkeys(self.checks, np.int32(PASSED))
         spiked = None if self.spiked is None else np.False_
         return StepMetrics(sums, gauges, gains, np.True_, checks, spiked)

@@ -19,6 +19,8 @@ Aux = TypeVar("Aux")
 # For each weight an array of its shape, or else a pytree of the ids and values of some of its rows.
 Gradients = dict[str, PyTree]
 
+UNMEASURED = -1  # In place of a rate or a norm that a step has not measured.
+
 
 class UpdateContext(NamedTuple):
     """The loss, whether to apply the update at all, and the platform that it is traced for."""
@@ -140,9 +142,9 @@ class Optimizer:
         return []
 
     def rate(self, step: jax.Array | int) -> jax.Array:
-        """The learning rate that is logged: the first group's, or -1 if that is not known."""
+        """The learning rate that is logged: the first group's, if that is known."""
         first = next(iter(self.groups.values()))
-        return first.rate(step) if first.knows_rate else jnp.float32(-1)
+        return first.rate(step) if first.knows_rate else jnp.float32(UNMEASURED)
 
     @property
     def names(self) -> list[str]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.core.engine.assembly.cadence import Cadence
+from trainer.core.engine.assembly.feed import Feed, StackedFeed
 from trainer.core.engine.devices import cluster
-from trainer.core.engine.loop.cadence import Cadence
-from trainer.core.engine.loop.feed import Feed, StackedFeed
 from trainer.core.engine.protocols.spec import Batch
 
 

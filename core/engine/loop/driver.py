@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from trainer.config.errors import DivergedError
 from trainer.core.engine.compile.strides import Stepper
-from trainer.core.engine.devices.stopping import Interrupted, Stop
+from trainer.core.engine.devices.stopping import Cause, Interrupted, Stop
 from trainer.core.engine.learner.state import TrainState
 from trainer.core.engine.loop.chunks import Chunk, Chunks
 from trainer.core.engine.loop.recorder import Recorder
@@ -43,8 +43,8 @@ class Driver:
         self.savers = savers
         self.stop = stop
 
-    def run(self) -> float:
-        """Train until all have ended or a stop is asked for. Returns `Stop.cause`, or 0 if none."""
+    def run(self) -> Cause:
+        """Train until all have ended or a stop is asked for."""
         try:
             self._review_all()  # A resumed run may owe an evaluation, as may a rewound one.
             while self.states:
@@ -52,7 +52,7 @@ class Driver:
                     self._take_chunk()
                 self._review_all()
                 self.stop.check()
-            return 0
+            return Cause(self.stop.signal)
         except Interrupted as interruption:
             while self.states:
                 with self._may_diverge(run := min(self.states)):

@@ -8,8 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.loop.progress import Record
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import read_history

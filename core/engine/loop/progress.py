@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainer.core.engine.evaluation.goal import Goal
 from trainer.core.engine.host import notices
 from trainer.core.engine.learner.metrics import StepMetrics
-from trainer.core.engine.loop.goal import Goal
+from trainer.core.engine.learner.optimizer import UNMEASURED
 from trainer.core.engine.protocols.spec import Json
 
 Record = dict[str, Json]
@@ -58,7 +59,7 @@ class Progress:
         for end in (np.flatnonzero(logged) + 1).tolist():
             self._add(metrics, start, end)
             gauges = {name: float(values[end - 1]) for name, values in metrics.gauges.items()}
-            gauges = {name: value for name, value in gauges.items() if not value < 0}
+            gauges = {name: value for name, value in gauges.items() if value != UNMEASURED}
             for name in [name for name in gauges if name.endswith("weight_norm")]:
                 prefix = name.removesuffix("weight_norm")
                 others = sum(sum_ for key, sum_ in self.squares.items() if key.startswith(prefix))

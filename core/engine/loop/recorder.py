@@ -7,17 +7,16 @@ from functools import partial
 import numpy as np
 
 from trainer.config.errors import DivergedError, RunError, listing
+from trainer.core.engine.assembly.cadence import Cadence
+from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.devices.stopping import Stop
 from trainer.core.engine.learner.metrics import StepMetrics, numbers_in
 from trainer.core.engine.learner.state import EvalState, TrainState
-from trainer.core.engine.loop import diagnostics
-from trainer.core.engine.loop import faults
-from trainer.core.engine.loop.evaluation import Scorer
-from trainer.core.engine.loop.goal import Goal
+from trainer.core.engine.loop import diagnostics, faults
 from trainer.core.engine.loop.layers import Probe
 from trainer.core.engine.loop.listeners import ChunkEnded, Listener
-from trainer.core.engine.loop.progress import Record
+from trainer.core.engine.loop.progress import Progress, Record
 from trainer.core.engine.loop.rewinding import passed_over
 from trainer.core.engine.loop.saving import Saver
 from trainer.core.engine.loop.watch import Watch
@@ -31,37 +30,29 @@ from trainer.core.engine.storage.media import write_media
 from trainer.core.engine.storage.snapshots import Snapshot
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Recorder:
     """Takes in what the driver's steps have led to.
 
     Attributes:
-        evaluated: "model", or the target whose weights are evaluated.
-        probe: Measures the layers.
-        speeds: From the seconds that a step took to the figures that are logged about it.
-        settings_at: From a step to the scheduled values that are logged with it.
         should_prune: Asked after each evaluation whether a search has given the run up.
         on_end: Called once the run has ended and its folder says how.
     """
 
+    run: Run
     folder: RunFolder
+    cadence: Cadence
+    progress: Progress
     saver: Saver
     watch: Watch
-    probe: Probe
-    scorer: Scorer
-    evaluated: str
-    also: Sequence[str]
-    goal: Goal | None
-    speeds: Callable[[float], dict[str, float]]
-    settings_at: Callable[[int], dict[str, float]]
     listeners: Sequence[Listener]
     should_prune: Callable[[], bool]
     on_end: Callable[[DivergedError | None], object]
 
     def __post_init__(self) -> None:
-        self.progress = self.saver.progress
-        self._cadence = self.saver.cadence
-        self._learner = self.saver.learner
+        self._goal = self.run.settings.goal
+        self._probe = Probe(self.run.learner, self.run.programs.compile_other)
+        self._speeds = self.run.speeds()
         self._is_pruned = False
         self._layers: list[Record] = []
 
@@ -76,11 +67,11 @@ class Recorder:
 
     @property
     def owes_evaluation(self) -> bool:
-        return bool(self.progress.pending and self.scorer)
+        return bool(self.progress.pending and self.run.scorer)
 
     @property
     def is_at_last_step(self) -> bool:
-        return self.step == self._cadence.steps
+        return self.step == self.cadence.steps
 
     @property
     def is_at_best_step(self) -> bool:
@@ -88,8 +79,8 @@ class Recorder:
 
     @property
     def is_over(self) -> bool:
-        at_end = self.step >= self._cadence.end
-        return at_end or self._is_pruned or self.progress.out_of_patience(self.goal)
+        at_end = self.step >= self.cadence.end
+        return at_end or self._is_pruned or self.progress.out_of_patience(self._goal)
 
     @property
     def skips_next_step(self) -> bool:
@@ -98,9 +89,9 @@ class Recorder:
     def before_chunk(self, state: TrainState, batches: Batch) -> TrainState:
         """The state with a new rollout, if one is due. The coming step's layers may be measured."""
         step = self.step
-        state = self._learner.rollouts.on_host(state, step, batches)
-        if self._cadence.measures_layers(step + 1):
-            _, self._layers = self.probe(state, self.saver.feed.take(step, 1))
+        state = self.run.learner.rollouts.on_host(state, step, batches)
+        if self.cadence.measures_layers(step + 1):
+            _, self._layers = self._probe(state, self.run.feed.take(step, 1))
         return state
 
     def record(
@@ -108,13 +99,13 @@ class Recorder:
     ) -> ChunkEnded:
         """Take in the steps that have led to `state`, and raise if one of them was not sound."""
         self._keep_layers()
-        speeds = self.speeds(seconds_a_step)
+        speeds = self._speeds(seconds_a_step)
         if fault := self.watch.first_fault(metrics):
             sound = fault.spike.step - 1 - self.step
             self.saver.log(self.progress.absorb(metrics, is_logged[:sound], speeds))
             raise fault
         records = self._advance(state, metrics, is_logged, speeds)
-        losses = {name: metrics.means(name) for name in self._learner.loss_names}
+        losses = {name: metrics.means(name) for name in self.run.learner.loss_names}
         means = {name: float(each.mean()) for name, each in losses.items() if each.size}
         return ChunkEnded(self.step, means, records)
 
@@ -128,17 +119,19 @@ class Recorder:
     def evaluate(self, state: TrainState, stop: Stop) -> ChunkEnded:
         """Score the state, which moves `progress.best_step` here if it is the best so far."""
         step = self.step
-        chosen = state.for_evaluation(self.evaluated, self.saver.eval_weights(state))
-        metrics, media = self.scorer(chosen, stop, self.also)
+        chosen = state.for_evaluation(
+            self.run.settings.evaluated, self.run.programs.eval_weights(state)
+        )
+        metrics, media = self.run.scorer(chosen, stop, self.run.settings.also)
         if media:
             cluster.by_leader(partial(write_media, self.folder.media / step, media))
         numbers = numbers_in(metrics)
-        if self.goal and self.goal.metric not in numbers:
+        if self._goal and self._goal.metric not in numbers:
             raise RunError(
-                f"eval.metric: there is no {self.goal.metric!r} among {listing(numbers)}."
+                f"eval.metric: there is no {self._goal.metric!r} among {listing(numbers)}."
             )
         self.progress.doubts = list(self._diagnose(chosen, metrics, stop))
-        record = self.progress.add_evaluation(numbers, self.goal)
+        record = self.progress.add_evaluation(numbers, self._goal)
         self.saver.log([record])
         self._is_pruned = not self.is_over and self.should_prune()
         return ChunkEnded(step, {}, [record])
@@ -153,7 +146,7 @@ class Recorder:
         self.saver.save(state)
         self.saver.wait()
         if cluster.is_leader():
-            finished = self.progress.is_finished(self._cadence.steps, self.goal)
+            finished = self.progress.is_finished(self.cadence.steps, self._goal)
             self.folder.update_metadata(finished=finished, pruned=self._is_pruned)
         self.on_end(None)
 
@@ -176,23 +169,25 @@ class Recorder:
         progress = self.progress
         records = progress.absorb(metrics, is_logged, speeds)
         for record in records:
-            record |= {f"train/{k}": v for k, v in self.settings_at(record["step"]).items()}
-        if self.scorer and self._cadence.evaluates(progress.step):
+            record |= {f"train/{k}": v for k, v in self.run.settings_at(record["step"]).items()}
+        if self.run.scorer and self.cadence.evaluates(progress.step):
             # This step's record waits for its evaluation, which a stop may put off until a resume.
             progress.pending = records.pop() if is_logged[-1] else {"step": progress.step}
         self.saver.log(records)
-        faults.check_something_was_learned(progress.skipped, self._cadence.steps)
+        faults.check_something_was_learned(progress.skipped, self.cadence.steps)
         self._keep_snapshots(state)
         return records
 
     def _diagnose(self, chosen: EvalState, metrics: Metrics, stop: Stop) -> Iterator[str]:
-        task = self._learner.model_and_task.task
+        task = self.run.task
         yield from diagnostics.about_scores(self.progress, metrics, task.modes)
         first = self.progress.losses.get("loss", {}).get("first")
-        is_average = self.evaluated != "model" and task.is_stationary
-        if is_average and first and self.is_at_last_step and self.scorer.evaluator:
-            raw = self.scorer.score(chosen._replace(chosen=chosen.weights), stop)
-            yield from diagnostics.about_average(self.evaluated, metrics, raw, first[0])
+        is_average = self.run.settings.evaluated != "model" and task.is_stationary
+        if is_average and first and self.is_at_last_step and self.run.scorer.evaluator:
+            raw = self.run.scorer.score(chosen._replace(chosen=chosen.weights), stop)
+            yield from diagnostics.about_average(
+                self.run.settings.evaluated, metrics, raw, first[0]
+            )
 
     def _keep_layers(self) -> None:
         if self._layers and cluster.is_leader():
@@ -202,11 +197,11 @@ class Recorder:
     def _keep_snapshots(self, state: TrainState) -> None:
         """Each holds all of its target that can change, and comes before this step's checkpoint."""
         step = self.step
-        for target, period in self._cadence.snapshot_every.items():
+        for target, period in self.cadence.snapshot_every.items():
             if step % period == 0:
                 whole = overlay(state.weights, state.targets[target])
-                names = [*state.params, *self._learner.model_and_task.network.changing]
-                weights = {name: self.scorer.layout.fetch(whole[name]) for name in names}
+                names = [*state.params, *self.run.network.changing]
+                weights = {name: self.run.layout.fetch(whole[name]) for name in names}
                 snapshot = Snapshot.of(self.folder.snapshots, target, step)
                 cluster.by_leader(partial(snapshot.write, weights))
                 self.progress.snapshots.setdefault(target, []).append(step)

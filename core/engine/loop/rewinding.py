@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from trainer.core.engine.assembly.settings import REACH
 from trainer.core.engine.learner.metrics import StepMetrics
 from trainer.core.engine.learner.state import TrainState
 from trainer.core.engine.loop.spikes import Spike
@@ -11,7 +12,6 @@ from trainer.core.engine.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.metadata import Rewind
 
-REACH = 128  # No rewind skips a step that lies further back.
 _SHORTEST = 10
 _MOST_IN_A_ROW = 6
 

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import RunError, listing
+from trainer.core.engine.assembly.cadence import Cadence
+from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.learner.state import TrainState, to_leaves
 from trainer.core.engine.learner.step import Learner
-from trainer.core.engine.loop.cadence import Cadence
 from trainer.core.engine.loop.faults import Fault
-from trainer.core.engine.loop.feed import Feed
 from trainer.core.engine.loop.progress import Progress, Record
 from trainer.core.engine.loop.spikes import failure_at
 from trainer.core.engine.parameters.network import Weights
@@ -37,9 +37,7 @@ class _Content(NamedTuple):
 class Saver:
     """Saves a state together with the progress and the history that describe it."""
 
-    learner: Learner
-    eval_weights: Callable[[TrainState], Weights]
-    feed: Feed
+    run: Run
     cadence: Cadence
     progress: Progress
     history: History
@@ -99,13 +97,13 @@ class Saver:
         vars(self.progress).update(vars(Progress(**copy.deepcopy(progress))))
         self.history.reopen()
         self.writer.go_on_from(checkpoint)
-        self.feed.close()
-        self.feed.go_on_from(self.progress.step, self.progress.position)
+        self.run.feed.close()
+        self.run.feed.go_on_from(self.progress.step, self.progress.position)
         self._note_saved()
 
     def _content(self, state: TrainState) -> _Content:
-        self.progress.position = self.feed.position(self.progress.step)
-        leaves = checked_leaves(self.learner, state, self.eval_weights(state))
+        self.progress.position = self.run.feed.position(self.progress.step)
+        leaves = checked_leaves(self.run.learner, state, self.run.programs.eval_weights(state))
         return _Content(leaves, asdict(self.progress), self.history.sync())
 
     def _position(self) -> tuple[int, bool]:

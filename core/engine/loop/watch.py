@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer.config.errors import DivergedError
+from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.host import notices
 from trainer.core.engine.learner.metrics import StepMetrics
 from trainer.core.engine.learner.state import TrainState
 from trainer.core.engine.loop import faults
 from trainer.core.engine.loop.faults import Fault
+from trainer.core.engine.loop.progress import Progress
 from trainer.core.engine.loop.rewinding import Skips, plan_rewind, steps_to_skip
 from trainer.core.engine.loop.saving import Saver
 from trainer.core.engine.loop.spikes import Spike, find_spikes
@@ -32,27 +34,28 @@ class Watch:
     """Every process sees the same metrics, and so comes to the same decisions.
 
     Attributes:
-        on_spike: "warn", "skip", "rewind" or "stop".
         restore: Gives the state of a checkpoint or, for None, the run's first state.
     """
 
+    run: Run
     folder: RunFolder
+    progress: Progress
     saver: Saver
-    on_spike: str
-    skips: Skips
     restore: Callable[[Checkpoint | None], TrainState]
 
     def __post_init__(self) -> None:
+        self.skips = Skips(self.run.settings.skip_steps, self.folder.read_metadata().rewinds)
+        self._on_spike = self.run.settings.on_spike
         self._warnings = 0
 
     def first_fault(self, metrics: StepMetrics) -> Fault | None:
         """The first of a chunk's steps that the run may not go on from."""
-        learner = self.saver.learner
-        progress = self.saver.progress
+        learner = self.run.learner
+        progress = self.progress
         sound = faults.sound_steps(learner, metrics)
         tolerance = learner.model_and_task.spike_tolerance
         for spike in find_spikes(progress, metrics, sound, learner.loss_names, tolerance):
-            if self.on_spike in ("rewind", "stop"):
+            if self._on_spike in ("rewind", "stop"):
                 return Fault(f"Training spiked at step {spike.step}: {spike.words}.", spike)
             if progress.spiked is None or spike.step > progress.spiked + _APART:
                 self._note(spike)
@@ -64,10 +67,10 @@ class Watch:
 
     def rewind(self, error: DivergedError) -> TrainState | None:
         """The earlier state from which the run goes on, if it may. Its files go back too."""
-        if self.on_spike != "rewind" or not isinstance(error, Fault):
+        if self._on_spike != "rewind" or not isinstance(error, Fault):
             return None
         spike = error.spike
-        if not (steps := steps_to_skip(spike, self.skips.rewinds, self.saver.cadence.steps)):
+        if not (steps := steps_to_skip(spike, self.skips.rewinds, self.run.steps)):
             return None
         self.saver.flush()
         if not (found := cluster.by_leader(lambda: self._go_back(spike, *steps))):
@@ -89,7 +92,7 @@ class Watch:
         lines = [str(error)]
         if cause := self._cause(error.spike):
             lines.append(f"The trouble began at step {cause.step}, where {cause.words}.")
-        if self.on_spike == "rewind":
+        if self._on_spike == "rewind":
             count = len(self.skips.rewinds)
             lines.append(f"It has given up after {count} rewind(s), as that does not help.")
         steps = self.folder.steps()
@@ -111,7 +114,7 @@ class Watch:
         """The first spike that came just before the failure, or that the loss never left."""
         for record in read_records(self.folder.spikes):
             spike = Spike(*map(record.get, Spike._fields))  # type: ignore[arg-type]
-            recent = self.saver.progress.losses.get(spike.name, {}).get("recent", [0])
+            recent = self.progress.losses.get(spike.name, {}).get("recent", [0])
             is_soon = failure.step - spike.step <= _SOON
             if spike.score > 1 and (is_soon or np.median(recent[-8:]) > spike.limit):
                 return spike
@@ -125,7 +128,7 @@ class Watch:
         self._warnings += 1
         if self._warnings > _MOST_WARNINGS or not cluster.is_leader():
             return
-        done = " That update was skipped." if self.on_spike == "skip" else ""
+        done = " That update was skipped." if self._on_spike == "skip" else ""
         if self._warnings == _MOST_WARNINGS:
             done += f" Later spikes are only listed in {self.folder.spikes}."
         notices.warn(

@@ -52,5 +52,3 @@ def output_of(model: Model, batch: Batch, training: bool) -> jax.Array:
             f"{type(output).__name__}. For other outputs, write a loss of your own."
         )
     return output
-
-

@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from trainer.core.built_in import built_in
 from trainer.config.errors import RecipeError
+from trainer.core.built_in import built_in
 from trainer.core.engine.parameters.adapters.base import Adapter, TorchSource, lowered
 from trainer.core.engine.parameters.adapters.base import Weights as Weights
 from trainer.core.engine.parameters.adapters.nnx import NnxAdapter
@@ -43,24 +44,36 @@ def adapter_for(model: Any) -> Callable[[Any, Any], Adapter] | None:
     return None
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class _Structure:
+    """What a trace returns beside the weights."""
+
+    adapter: Adapter
+
+
 class Network:
     """A model's structure, traced once without allocating its weights.
 
     Attributes:
         parameters: Every array of the model but its random streams, sorted by name.
         changing: The names of those that a forward pass may change, such as running statistics.
-        initialize: A compiled function from a random key to the first weights.
     """
 
     def __init__(self, build: Callable[[jax.Array], Any], precision: str = "float32") -> None:
         self._build = build
         self._compute_dtype = {"bfloat16": jnp.bfloat16, PORTABLE: jnp.float32}.get(precision)
         self._held: set[str] = set()
-        self.initialize = jax.jit(self._construct)
-        self.initialize.eval_shape(jax.eval_shape(jax.random.key, 0))
+        self._construct = jax.jit(self._constructed)  # Its shapes and its values share one trace.
+        self.adapter = self._construct.eval_shape(jax.eval_shape(jax.random.key, 0))[1].adapter
+        self.parameters = sorted(self.adapter.parameters, key=lambda parameter: parameter.name)
         self.changing = [p.name for p in self.parameters if not p.learnable]
+        self._dtypes = {parameter.name: parameter.dtype for parameter in self.parameters}
 
-    def _construct(self, key: jax.Array) -> Weights:
+    def initialize(self, key: jax.Array) -> Weights:
+        return self._construct(key)[0]
+
+    def _constructed(self, key: jax.Array) -> tuple[Weights, _Structure]:
         # The runner decides the sharding, so a model's own annotations must not ask for a mesh.
         with nnx.use_eager_sharding(False):
             model = self._build(key)
@@ -69,10 +82,10 @@ class Network:
                 "model.kind: must make a Flax, Equinox or PyTorch module or (params, apply), not "
                 f"{type(model).__name__}."
             )
-        self.adapter = adapter(model, self._compute_dtype)
-        self.parameters = sorted(self.adapter.parameters, key=lambda parameter: parameter.name)
-        self._dtypes = {parameter.name: parameter.dtype for parameter in self.parameters}
-        return self.read(model, self._dtypes)
+        made = adapter(model, self._compute_dtype)
+        arrays = made.read(model)
+        weights = {p.name: jnp.asarray(arrays[p.name], p.dtype) for p in made.parameters}
+        return weights, _Structure(made)
 
     @property
     def statistics(self) -> list[str]:

@@ -75,9 +75,9 @@ class DataSchema:
     Attributes:
         fingerprint: Descriptions of the content, which must be the same on resuming.
         encoder: What turns raw input into arrays, as JSON: a table's encoder or a tokenizer.
-        version: The stored format in which the run began. A kind that has since come to read its
-            files in another way must go on reading this run's as it did.
-        unnamed_encoding: That in which the run has read its own files, if they are not UTF-8.
+        version: The stored format in which the run began.
+        readings: Keys of the recipe with which the run has read its own files, though it does not
+            say so. Each set is tried in turn.
         ancestors: Reads what the run was given as the request's `ancestors`. It is stored apart.
     """
 
@@ -85,7 +85,7 @@ class DataSchema:
     fingerprint: Mapping[str, str] = field(default_factory=dict)
     encoder: Mapping[str, Json] = field(default_factory=dict)
     version: int = 4
-    unnamed_encoding: str | None = None
+    readings: Sequence[Mapping[str, Json]] = ()
     ancestors: Callable[[], Lineage | None] = field(default=_unrecorded, compare=False)
 
     def __getstate__(self) -> dict[str, Json]:
@@ -102,9 +102,8 @@ class DataSchema:
     def from_json(cls, stored: Mapping[str, Json]) -> "DataSchema":
         forms = stored["spec"]["example"].items()
         example = {n: jax.ShapeDtypeStruct(tuple(a["shape"]), a["dtype"]) for n, a in forms}
-        return cls(
-            **{"version": 2, **stored, "spec": DataSpec(**stored["spec"] | {"example": example})}
-        )
+        spec = DataSpec(**stored["spec"] | {"example": example})
+        return cls(**{**stored, "spec": spec})
 
 
 @dataclass(frozen=True)

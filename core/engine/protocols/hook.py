@@ -68,8 +68,3 @@ class HookData:
     heldout: Examples | None
     train: Examples | None
     text_codec: TextCodec | None = None
-
-    @property
-    def writing(self) -> TextCodec | None:
-        """An earlier name for `text_codec`."""
-        return self.text_codec

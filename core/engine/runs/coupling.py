@@ -6,47 +6,47 @@ from dataclasses import replace
 import numpy as np
 
 from trainer.config.errors import RecipeError
-from trainer.core.engine.assembly.experiment import Experiment
+from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.data.order import examples_at
 from trainer.core.engine.devices.stopping import Stop
+from trainer.core.engine.evaluation.scorer import Evaluator
 from trainer.core.engine.learner.state import EvalState
-from trainer.core.engine.loop.evaluation import Evaluator
-from trainer.core.engine.runs.plan import Plan
+from trainer.core.engine.restoring.state import Initialization, initial_state
 
 _HALF = 4
 _TRIES = 4
 _IF_MEANT = "If that is meant, set run.per_microbatch = true."
 
 
-def check_microbatches(plan: Plan) -> None:
-    experiment = plan.experiment
-    microbatches = experiment.learner.microbatches
-    size = experiment.settings.batch_size // microbatches
-    if experiment.settings.per_microbatch:
+def check_microbatches(run: Run) -> None:
+    microbatches = run.learner.microbatches
+    size = run.settings.batch_size // microbatches
+    if run.settings.per_microbatch:
         return
-    if size == 1 and set(experiment.network.statistics) & set(experiment.network.changing):
+    if size == 1 and set(run.network.statistics) & set(run.network.changing):
         raise RecipeError(
             "run.batch_size: each micro-batch has one example, so BatchNorm normalizes it against "
             "itself alone, which leaves nothing of a dense layer's output. Raise run.batch_size, "
             f"lower run.microbatches, or use LayerNorm. {_IF_MEANT}"
         )
-    if microbatches == 1 or not experiment.data.train:
+    if microbatches == 1 or not run.data.train:
         return
-    if _couples(experiment, plan.random_state().for_evaluation("model", {})):
+    state = initial_state(run, Initialization(), Stop())
+    if _couples(run, state.for_evaluation("model", {})):
         raise RecipeError(
             "run.microbatches: the loss is not a sum over examples, but compares those of a batch. "
             f"Showing it {size} at a time would train another loss. {_IF_MEANT}"
         )
 
 
-def _couples(experiment: Experiment, state: EvalState) -> bool:
+def _couples(run: Run, state: EvalState) -> bool:
     """A sum over examples has `L(a, b) + L(c, d) == L(a, d) + L(c, b)` for any half-batches."""
-    source = experiment.data.train
-    model_and_task = experiment.learner.model_and_task
+    source = run.data.train
+    model_and_task = run.learner.model_and_task
     assert source is not None
     task = copy.copy(model_and_task.task)
     task.evaluates = False  # So that it is scored by its losses.
-    evaluator = Evaluator(replace(model_and_task, task=task), source, 2 * _HALF, experiment.layout)
+    evaluator = Evaluator(replace(model_and_task, task=task), source, 2 * _HALF, run.layout)
     rows = examples_at(np.arange(_TRIES * 4 * _HALF), len(source), 0).reshape(_TRIES, 4, _HALF)
     for a, b, c, d in rows:
         try:

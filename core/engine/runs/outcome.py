@@ -15,11 +15,10 @@ from trainer.config.errors import DivergedError, InputError
 from trainer.config.overrides import plain
 from trainer.core.engine.assembly.settings import Settings
 from trainer.core.engine.devices.launchers import Membership
-from trainer.core.engine.devices.stopping import OUT_OF_TIME
+from trainer.core.engine.devices.stopping import Cause
 from trainer.core.engine.inference.trained import TrainedModel
 from trainer.core.engine.learner.step import Learner
-from trainer.core.engine.loop import diagnostics
-from trainer.core.engine.loop import layers
+from trainer.core.engine.loop import diagnostics, layers
 from trainer.core.engine.loop.progress import Progress
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import read_history, read_records
@@ -104,20 +103,19 @@ class Outcome:
         return trained.network.bind(weights, jax.random.key(0))
 
 
-def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: float = 0) -> Outcome:
+def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: Cause) -> Outcome:
     steps = settings.cadence.steps
-    if cause > OUT_OF_TIME:
+    if cause.signal:
         status = "interrupted"
     elif progress.is_finished(steps, settings.goal):
         status = "finished" if progress.step >= steps else "early_stopped"
     else:
-        status = "out_of_time" if cause else "stopped"
+        status = "out_of_time" if cause.out_of_time else "stopped"
     metrics = {
         k: v for record in read_history(folder.history) for k, v in record.items() if k != "step"
     }
     best = {"step": progress.best_step, "metric": settings.metric, "value": progress.best_value}
     metadata = folder.read_metadata()
-    signal = int(cause) if status == "interrupted" else None
     return Outcome(
         folder.path,
         status,
@@ -125,7 +123,7 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: fl
         steps,
         metrics,
         best if progress.best_step is not None else None,
-        signal,
+        cause.signal or None,
         rewinds=[{"step": r.step, "skip_steps": [r.first, r.last]} for r in metadata.rewinds],
         parent=metadata.parent.model_dump() if metadata.parent else None,
     )

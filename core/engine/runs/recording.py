@@ -10,19 +10,27 @@ from trainer.config.places import absolute
 from trainer.config.recipe import recipe_text
 from trainer.config.schema import Recipe
 from trainer.core.engine.assembly import plugins
-from trainer.core.engine.assembly.experiment import Experiment, assemble
+from trainer.core.engine.assembly.assemble import assemble
 from trainer.core.engine.assembly.resolve import resolve
-from trainer.core.engine.host import notices
-from trainer.core.engine.host import trust
+from trainer.core.engine.assembly.run import Run
+from trainer.core.engine.host import notices, trust
 from trainer.core.engine.protocols.data import Dataset
 from trainer.core.engine.runs.model_changes import step_text
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.formats import FORMAT
+from trainer.core.engine.storage.history import write_history
 from trainer.core.engine.storage.lineage import write_lineage
-from trainer.core.engine.storage.metadata import Metadata, write_metadata
+from trainer.core.engine.storage.metadata import Metadata, versions, write_metadata
 from trainer.core.engine.storage.stored import StoredRun
 
 _OF_THE_MACHINE = ("platform", "count")
+
+
+def record_new(folder: RunFolder, run: Run, given: Recipe, metadata: dict[str, Any]) -> None:
+    with folder.creating():
+        record_data(folder, run.data)
+        write_history(folder.history, [])
+        record(folder, run.recipe, given, metadata | {"versions": versions(), "began": FORMAT})
 
 
 def record(folder: RunFolder, recipe: Recipe, given: Recipe, metadata: dict[str, Any]) -> None:
@@ -32,9 +40,9 @@ def record(folder: RunFolder, recipe: Recipe, given: Recipe, metadata: dict[str,
     """
     copies, origins = _copy_plugins(folder, recipe)
     texts = {"recipe": _text(recipe, copies), "given": _text(given, copies)}
-    run = StoredRun(folder)
+    stored = StoredRun(folder)
     for text in texts.values():  # It is the user's own, or has been trusted.
-        trust.remember(run.needs_of_trust(text))
+        trust.remember(stored.needs_of_trust(text))
     folder.recipe.put(texts["recipe"])
     devices = recipe.as_dict()["devices"]
     metadata = metadata | texts
@@ -54,24 +62,24 @@ def record_data(folder: RunFolder, data: Dataset) -> None:
         write_lineage(folder.lineage, ancestors, data.lineage)
 
 
-def check_plugins_can_be_copied(experiment: Experiment) -> None:
+def check_plugins_can_be_copied(run: Run) -> None:
     """Refuse a plug-in that finds a file beside itself, since the run will execute a copy."""
-    files = {plugins.file_of(path) for path in plugins.plugin_files(experiment.recipe).values()}
+    files = {plugins.file_of(path) for path in plugins.plugin_files(run.recipe).values()}
     sources = [
         each for file in files if file for each in plugins.with_neighbours(plugins.local_copy(file))
     ]
     if not (suspects := [source for source in sources if b"__file__" in source.read_bytes()]):
         return
     with TemporaryDirectory() as scratch, notices.hushed():
-        copies, _ = _copy_plugins(RunFolder(Path(scratch)), experiment.recipe)
+        copies, _ = _copy_plugins(RunFolder(Path(scratch)), run.recipe)
         anchored = {
             key: anchor_paths(path, Path(scratch), ("kind",)) for key, path in copies.items()
         }
         try:
-            resolved = resolve(experiment.recipe.with_values(anchored))
-            copy = assemble(resolved, experiment.past, experiment.layout)
-            is_same_data = copy.data.schema.fingerprint == experiment.data.schema.fingerprint
-            if is_same_data and step_text(copy) == step_text(experiment):
+            resolved = resolve(run.recipe.with_values(anchored))
+            copy = assemble(resolved, run.past, run.layout)
+            is_same_data = copy.data.schema.fingerprint == run.data.schema.fingerprint
+            if is_same_data and step_text(copy) == step_text(run):
                 return
             fault = "trains something else"
         except Exception as error:

@@ -10,13 +10,26 @@ import optax
 from trainer.config.errors import RecipeError
 from trainer.core.engine.learner import keys
 from trainer.core.engine.learner.curves import Curve
-from trainer.core.engine.learner.optimizer import Aux, Gradients, Group, Optimizer, Update, UpdateContext
+from trainer.core.engine.learner.optimizer import (
+    Aux,
+    Gradients,
+    Group,
+    Optimizer,
+    Update,
+    UpdateContext,
+)
 from trainer.core.engine.learner.state import TrainState
 from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.protocols.spec import PyTree
 from trainer.core.engine.sparse import embedding
 from trainer.core.engine.sparse.lazy_ema import LazyEMA
-from trainer.core.engine.sparse.rows import PADDING, RowRule, Rows, merge_repeats, round_stochastically
+from trainer.core.engine.sparse.rows import (
+    PADDING,
+    RowRule,
+    Rows,
+    merge_repeats,
+    round_stochastically,
+)
 
 # Row state is padded to a multiple of this, so that it divides among devices whatever the table.
 _ROW_MULTIPLE = 64

@@ -166,7 +166,7 @@ def _plainly(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _indexed(folder: Path, handler: Any) -> Iterator[Path]:
-    """A view, with the index added, of arrays that format 1 saved under a name such as `a[1]`."""
+    """A view, with the index added, of arrays that were saved under a name such as `a[1]`."""
     with _scratch() as scratch:
         for entry in folder.iterdir():
             if entry.name.startswith("ocdbt.process_"):

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer.config.errors import RunError
 from trainer.core.engine.host import files
+from trainer.core.engine.storage import migrate
 from trainer.core.engine.storage.formats import FORMAT, SEAL, check_format, seal_of, sealed
 from trainer.core.engine.storage.store import Store
 
@@ -42,11 +43,7 @@ class Checkpoint:
     @property
     def progress(self) -> dict[str, Any]:
         """The fields of the loop's Progress."""
-        if "progress" in self.manifest:
-            return self.manifest["progress"]
-        progress = dict(self.manifest["journal"])  # Format 1 had one count for all metrics.
-        progress["counts"] = dict.fromkeys(progress["sums"], progress.pop("summed"))
-        return progress
+        return migrate.progress(self.manifest)
 
     @property
     def frozen(self) -> "Checkpoint | None":
@@ -83,9 +80,9 @@ class Checkpoint:
 
     def amended(self, progress: dict[str, Any], history: dict[str, Any]) -> "Checkpoint":
         """The same arrays, with a later account of the run at their step."""
-        rest = {key: value for key, value in self.manifest.items() if key != "journal"}
         return Checkpoint(
-            self.folder, rest | {"format": FORMAT, "progress": progress, "history": history}
+            self.folder,
+            self.manifest | {"format": FORMAT, "progress": progress, "history": history},
         )
 
     def write_manifest(self, scratch: Store | None = None) -> None:

@@ -11,7 +11,11 @@ from trainer.config.places import Place, absolute, as_url, user_path
 from trainer.core.engine.host import files
 from trainer.core.engine.storage.checkpoint import FROZEN, MANIFEST, Checkpoint, DamagedError
 from trainer.core.engine.storage.history import file_fault, last_step
-from trainer.core.engine.storage.metadata import Metadata, read_metadata, write_metadata
+from trainer.core.engine.storage.metadata import (
+    Metadata,
+    read_metadata,
+    update_metadata,
+)
 from trainer.core.engine.storage.store import LEASE, LOCK, Store
 from trainer.core.engine.storage.stores import store_at
 
@@ -83,9 +87,7 @@ class RunFolder:
         return read_metadata(self.metadata)[0]
 
     def update_metadata(self, **changes: Any) -> None:
-        metadata = self.read_metadata()
-        if any(getattr(metadata, name) != value for name, value in changes.items()):
-            write_metadata(self.metadata, metadata.model_copy(update=changes))
+        update_metadata(self.metadata, changes)
 
     def hash_files(self) -> dict[str, str]:
         """The hashes for `Metadata.hashes`."""

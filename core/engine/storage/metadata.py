@@ -6,19 +6,20 @@ import math
 import platform
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trainer import __version__
 from trainer.config.errors import RunError
 from trainer.config.validation import dotted
-from trainer.core.engine.storage.formats import FORMAT, SEAL, check_format, seal_of, sealed
+from trainer.core.engine.storage import migrate
+from trainer.core.engine.storage.formats import SEAL, check_format, seal_of, sealed
 from trainer.core.engine.storage.store import Store
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, defer_build=True, serialize_by_alias=True)
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
 
 
 class StoredParameter(_Strict):
@@ -81,12 +82,13 @@ class Launch(_Strict):
 
 
 class Metadata(_Strict):
-    """Format 1 lacks the fields from `initial_format` on, and format 2 those from `since` on.
+    """A folder of an earlier format may lack any field that has a default.
 
     Attributes:
         plugins: For each copy of a plug-in file, where the original was.
         devices: The recipe's `platform` and `count`, which belong to the machine.
-        initial_format: The format in which the run was started.
+        began: The format in which the run was started.
+        recorded_after: Its recipes are in `earlier` only for the steps after this one.
         failed: The error, other than divergence, that ended its last stretch of training.
         pruned: Whether a search stopped it as hopeless.
         recipe: The text of recipe.toml as it was last accepted.
@@ -113,7 +115,9 @@ class Metadata(_Strict):
     has_saved: bool = False
     finished: bool = False
     diverged: str | None = None
-    initial_format: int = Field(1, alias="began")
+    began: int
+    has_lazy_targets: bool = True
+    recorded_after: int = 0
     failed: str | None = None
     pruned: bool = False
     recipe: str | None = None
@@ -147,7 +151,7 @@ def read_metadata(file: Store) -> tuple[Metadata, bool]:
     seal = stored.pop(SEAL, None) if isinstance(stored, dict) else None
     check_format(file.parent, stored.get("format") if isinstance(stored, dict) else None)
     try:
-        metadata = Metadata.model_validate(stored)
+        metadata = Metadata.model_validate(migrate.metadata(stored))
     except ValidationError as failure:
         error = failure.errors()[0]
         raise RunError(
@@ -159,12 +163,20 @@ def read_metadata(file: Store) -> tuple[Metadata, bool]:
             f"{file} has changed since it was written. Restore it from a backup or, if all that "
             f'it says is right, remove its last entry, "{SEAL}".'
         )
-    return metadata, seal is None and metadata.format > 1
+    return metadata, seal is None and migrate.is_sealed(stored)
 
 
 def write_metadata(file: Store, metadata: Metadata) -> None:
-    content = metadata.model_dump(exclude_unset=metadata.format < FORMAT)
-    file.put(sealed(content) if metadata.format > 1 else json.dumps(content, indent=1))
+    file.put(sealed(metadata.model_dump()))
+
+
+def update_metadata(file: Store, changes: dict[str, Any]) -> None:
+    """Only these fields are written, so the folder keeps its format until it next trains."""
+    metadata = read_metadata(file)[0]
+    if any(getattr(metadata, name) != value for name, value in changes.items()):
+        stored = {name: value for name, value in file.get_json().items() if name != SEAL}
+        stored |= metadata.model_copy(update=changes).model_dump(include=set(changes))
+        file.put(sealed(stored) if migrate.is_sealed(stored) else json.dumps(stored, indent=1))
 
 
 def versions() -> dict[str, str]:

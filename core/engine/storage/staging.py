@@ -7,8 +7,7 @@ from typing import Any
 import jax
 
 from trainer.core.engine.devices import cluster
-from trainer.core.engine.storage import arrays
-from trainer.core.engine.storage import shards
+from trainer.core.engine.storage import arrays, shards
 from trainer.core.engine.storage.checkpoint import hash_files
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.store import Store

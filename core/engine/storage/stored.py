@@ -14,8 +14,7 @@ from trainer.config.errors import InputError, RunError
 from trainer.config.overrides import Overrides, parse_overrides, plain
 from trainer.config.places import Place, absolute, as_url, user_path
 from trainer.config.recipe import read_recipe
-from trainer.core.engine.host import notices
-from trainer.core.engine.host import trust
+from trainer.core.engine.host import notices, trust
 from trainer.core.engine.host.tensors import metadata_of, read_safetensors
 from trainer.core.engine.parameters import lora
 from trainer.core.engine.parameters.names import Parameter
@@ -81,7 +80,7 @@ class StoredRun:
                     f"{self.source}: {key}: its environment variable is not what it was when the "
                     "run trained. Set it back."
                 )
-        return recipe.with_defaults(migrate.recipe_defaults(self.metadata))
+        return migrate.recipe(recipe, self.metadata.began)
 
     @cached_property
     def given_recipe(self) -> schema.Recipe:
@@ -113,6 +112,11 @@ class StoredRun:
         return found
 
     @property
+    def tokens_per_step(self) -> int:
+        size = self.stored_recipe.run.batch_size
+        return self.metadata.tokens_per_step or migrate.tokens_per_step(self.data_schema.spec, size)
+
+    @property
     def lora_scale(self) -> float | None:
         settings = self.stored_recipe.lora
         return lora.scale_of(settings) if settings else None
@@ -141,7 +145,7 @@ class StoredRun:
         fault = self.changed_files.get(path.name)
         if not fault:
             with suppress(KeyError, TypeError, AttributeError):
-                stored = migrate.data_schema(path.get_json())
+                stored = migrate.data_schema(path.get_json(), self.stored_recipe)
                 ancestors = partial(self.lineage, "ancestors")
                 return replace(DataSchema.from_json(stored), ancestors=ancestors)
         raise RunError(

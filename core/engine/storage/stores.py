@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trainer.core.built_in import built_in
 from trainer.config.places import Url
+from trainer.core.built_in import built_in
 from trainer.core.engine.storage.store import Store
 
 

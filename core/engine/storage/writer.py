@@ -10,8 +10,7 @@ import jax
 
 from trainer.config.errors import RunError
 from trainer.core.engine.devices import cluster
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.host.background import in_background
 from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.checkpoint import Checkpoint, DamagedError
@@ -190,7 +189,9 @@ def retire(folder: RunFolder, retention: Retention, progress: Mapping[str, Any])
     retire_frozen(folder)
 
 
-def check_disk_space(folder: RunFolder, checkpoint_bytes: int, copies: int, frozen_bytes: int) -> None:
+def check_disk_space(
+    folder: RunFolder, checkpoint_bytes: int, copies: int, frozen_bytes: int
+) -> None:
     """Refuse a disk with no room for one checkpoint; warn of one that cannot hold `copies`."""
     free = folder.store.free_bytes()
     size = notices.size_text(checkpoint_bytes)

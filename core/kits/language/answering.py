@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.errors import InputError
-from trainer.core.kits.language.data.prompts import read_prompts
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
-from trainer.core.engine.protocols.text import SamplingParams
-from trainer.core.kits.language.completing import Completer, codec_of
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.inference.trained import TrainedModel
+from trainer.core.engine.protocols.text import SamplingParams
 from trainer.core.engine.storage.stored import Step, StoredRun
+from trainer.core.kits.language.completing import Completer, codec_of
+from trainer.core.kits.language.data.prompts import read_prompts
 
 
 def answer_file(

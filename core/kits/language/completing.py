@@ -1,19 +1,17 @@
 """A stored language model, ready to write."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import jax
 
-from trainer.core.engine.protocols.text import SamplingParams
 from trainer.config.errors import InputError
 from trainer.core.engine.host import notices
 from trainer.core.engine.inference.trained import TrainedModel, text_codec
 from trainer.core.engine.parameters.network import Weights
-from trainer.core.engine.protocols.text import TextCodec
+from trainer.core.engine.protocols.text import SamplingParams, TextCodec
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.language.tasks import sampling
-from trainer.core.kits.language.tasks.generation import Sampler, Generator
+from trainer.core.kits.language.tasks.generation import Generator, Sampler
 
 
 def codec_of(run: StoredRun) -> TextCodec:
@@ -38,7 +36,9 @@ class Completer:
     def answers(self, prompts: Sequence[list[int]], how: SamplingParams) -> list[str]:
         key = jax.random.key(how.seed)
         with notices.progress("Generating", len(prompts)) as done:
-            found = sampling.answers(self._model, self._generator(how), prompts, key, how.tokens, done)
+            found = sampling.answers(
+                self._model, self._generator(how), prompts, key, how.tokens, done
+            )
         return list(map(self.codec.answer, found))
 
     def _generator(self, how: SamplingParams) -> Generator:

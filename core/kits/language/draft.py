@@ -13,12 +13,11 @@ from trainer.config.recipe import in_recipe
 from trainer.config.validation import validate
 from trainer.core.engine.assembly import components
 from trainer.core.engine.assembly.arguments import parameters_of
-from trainer.core.engine.assembly.resolve import open_data, resolve
 from trainer.core.engine.assembly.drafts import check_new, write_draft
-from trainer.core.engine.data import inputs
-from trainer.core.engine.data import records
-from trainer.core.kits.language.data.chat_forms import COLUMNS, Reading
+from trainer.core.engine.assembly.resolve import open_data, resolve
+from trainer.core.engine.data import inputs, records
 from trainer.core.engine.devices import machine
+from trainer.core.kits.language.data.chat_forms import COLUMNS, Reading
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS_A_STEP = 512

@@ -15,7 +15,15 @@ import numpy as np
 import torch
 
 from trainer.core.engine.parameters import lora
-from trainer.core.engine.parameters.adapters.base import Adapter, Gather, TorchSource, Weights, lowered
+from trainer.core.engine.parameters.adapters.base import (
+    Adapter,
+    Gather,
+    TorchSource,
+    Weights,
+    lowered,
+)
+from trainer.core.engine.parameters.names import Parameter
+from trainer.core.engine.protocols.hardware import Hardware
 from trainer.core.kits.pytorch.tracing import (
     dtype_of,
     to_jax,
@@ -23,8 +31,6 @@ from trainer.core.kits.pytorch.tracing import (
     to_torch,
     tracing,
 )
-from trainer.core.engine.parameters.names import Parameter
-from trainer.core.engine.protocols.hardware import Hardware
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _DEVIATION = 0.02

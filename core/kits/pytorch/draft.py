@@ -15,15 +15,16 @@ from trainer.config.overrides import apply_overrides
 from trainer.config.recipe import in_recipe
 from trainer.config.validation import validate
 from trainer.core.engine.assembly import components
-from trainer.core.engine.assembly.experiment import Experiment, assemble
-from trainer.core.engine.assembly.resolve import resolve
+from trainer.core.engine.assembly.assemble import assemble
 from trainer.core.engine.assembly.drafts import check_new, write_draft
-from trainer.core.kits.vision import decoding as images
-from trainer.core.kits.vision.images import splits_in
+from trainer.core.engine.assembly.resolve import resolve
+from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.host import notices
+from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.protocols.model import WrapsTorch
 from trainer.core.engine.protocols.spec import batch_of
-from trainer.core.engine.parameters.calling import forward
+from trainer.core.kits.vision import decoding as images
+from trainer.core.kits.vision.images import splits_in
 
 PICTURES_MODEL = "facebook/dinov2-small"
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -119,7 +120,9 @@ def _draft(
         chosen |= {"params.freeze": [f"^{backbone}/"]} if is_frozen else {}
         comments["optimizer.groups"] = "The new head learns faster than the pretrained backbone."
         comments["params"] = "Only the head is trained. Remove this to train the backbone too."
-        comments["model"] = "" if is_frozen else f'To freeze its backbone: params.freeze = ["^{backbone}/"]'
+        comments["model"] = (
+            "" if is_frozen else f'To freeze its backbone: params.freeze = ["^{backbone}/"]'
+        )
         _offer(is_frozen, is_cpu or rows < _FEW, backbone)
     write_draft(changed(chosen), comments, out)
     texts = trial.recipe.as_dict()["data"].get("text")
@@ -128,7 +131,7 @@ def _draft(
     return {"out": out, "task": task, "rows": rows + held, "columns": columns, "dropped": {}}
 
 
-def _backbone(trial: Experiment) -> str:
+def _backbone(trial: Run) -> str:
     """The outermost layer that has the most parameters."""
     layers = Counter(p.name.partition("/")[0] for p in trial.network.parameters)
     return layers.most_common(1)[0][0]
@@ -137,8 +140,8 @@ def _backbone(trial: Experiment) -> str:
 def _offer(is_frozen: bool, is_worth_it: bool, backbone: str) -> None:
     if is_frozen:
         notices.say(
-            "The backbone is frozen, which is three times as quick and suits few examples. To train it "
-            "too, remove [params] from the recipe."
+            "The backbone is frozen, which is three times as quick and suits few examples. To "
+            "train it too, remove [params] from the recipe."
         )
     elif is_worth_it:
         notices.say(
@@ -147,7 +150,7 @@ def _offer(is_frozen: bool, is_worth_it: bool, backbone: str) -> None:
         )
 
 
-def _shorter(trial: Experiment, is_cpu: bool) -> dict[str, Any]:
+def _shorter(trial: Run, is_cpu: bool) -> dict[str, Any]:
     """Settings that spare the model work which the data does not call for."""
     train = trial.data.train
     if train is None or trial.recipe.data is None:
@@ -164,7 +167,7 @@ def _shorter(trial: Experiment, is_cpu: bool) -> dict[str, Any]:
     return {"data.size": [56 * math.ceil(side / 32)] * 2, "data.crop": 1.0}
 
 
-def _operations(trial: Experiment) -> float:
+def _operations(trial: Run) -> float:
     """Those of a forward pass over one example."""
 
     def apply(weights: Any, batch: Any) -> jax.Array:

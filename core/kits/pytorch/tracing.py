@@ -15,8 +15,8 @@ import torch
 
 from trainer.config.errors import RecipeError, TrainerError
 from trainer.core.engine.host import notices
-from trainer.core.kits.pytorch import operations as torch_ops
 from trainer.core.engine.protocols.hardware import Hardware
+from trainer.core.kits.pytorch import operations as torch_ops
 
 torchax = notices.import_extra("torchax", "A PyTorch model", "trainer[torch]")
 _ENV = torchax.default_env()

@@ -13,11 +13,11 @@ import numpy as np
 from trainer.config.errors import InputError, RecipeError
 from trainer.core.engine.host import hub
 from trainer.core.engine.host.tensors import read_safetensors
-from trainer.core.kits.pytorch import transformers_library as library
-from trainer.core.kits.supervised.layers import as_float
-from trainer.core.kits.pytorch.transformers_library import CAUSAL, IMAGES, TEXTS
 from trainer.core.engine.protocols.model import Arguments, HostWeights
 from trainer.core.engine.protocols.spec import DataSpec, Json
+from trainer.core.kits.pytorch import transformers_library as library
+from trainer.core.kits.pytorch.transformers_library import CAUSAL, IMAGES, TEXTS
+from trainer.core.kits.supervised.layers import as_float
 
 _USUAL_CONTEXT = {TEXTS: 128, CAUSAL: 1024}
 

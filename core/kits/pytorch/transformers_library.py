@@ -11,9 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import RecipeError, suggestion
-from trainer.core.engine.host import files
-from trainer.core.engine.host import hub
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, hub, notices
 from trainer.core.engine.protocols.model import Arguments, HostWeights
 from trainer.core.engine.protocols.spec import Json
 
@@ -263,7 +261,9 @@ def read_processor(source: str, arguments: Arguments) -> dict[str, Json]:
             raise _untrusted(arguments) from None
         raise RecipeError(f"{_KEY}: its image processor: {files.reason(error)}") from None
     fields = json.loads(processor.to_json_string())
-    suggested: dict[str, Json] = {"data.resample": _RESAMPLING.get(fields.get("resample"), "bilinear")}
+    suggested: dict[str, Json] = {
+        "data.resample": _RESAMPLING.get(fields.get("resample"), "bilinear")
+    }
     if fields.get("do_normalize"):
         suggested["model.mean"] = np.ravel(fields["image_mean"]).tolist()
         suggested["model.std"] = np.ravel(fields["image_std"]).tolist()

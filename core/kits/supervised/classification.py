@@ -11,11 +11,11 @@ import optax
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, NonNegative
+from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.protocols.model import Model
 from trainer.core.engine.protocols.spec import Batch, DataSpec
 from trainer.core.engine.protocols.task import Loss, Metrics
 from trainer.core.kits.supervised import statistics
-from trainer.core.engine.parameters.calling import forward
 from trainer.core.kits.supervised.task import class_logits, counted, each_member, label_shape
 
 # AUC keeps a score for every class and example, so it is left out beyond this many classes.

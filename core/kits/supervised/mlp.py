@@ -12,9 +12,15 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count, Natural
-from trainer.core.kits.supervised.layers import Activation, Hidden, as_float, input_shape, output_count
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.sparse.embedding import SparseEmbed, check_ids
+from trainer.core.kits.supervised.layers import (
+    Activation,
+    Hidden,
+    as_float,
+    input_shape,
+    output_count,
+)
 
 # A categorical column with more values than this gets a table that is updated by rows.
 SPARSE_FROM = 1000

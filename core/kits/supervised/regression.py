@@ -9,11 +9,11 @@ import numpy as np
 import optax
 
 from trainer.config.errors import RecipeError
+from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.protocols.model import Model
 from trainer.core.engine.protocols.spec import Batch, DataSpec
 from trainer.core.engine.protocols.task import Loss, Metrics
 from trainer.core.kits.supervised.statistics import average, mean_interval
-from trainer.core.engine.parameters.calling import forward
 from trainer.core.kits.supervised.task import each_member, label_shape
 
 

@@ -7,8 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from trainer.config.errors import RecipeError, listing
-from trainer.core.engine.protocols.model import KEY_NAMES, Ensemble, Model, call_parameters, mode_arguments
+from trainer.core.engine.protocols.model import (
+    Ensemble,
+    Model,
+)
 from trainer.core.engine.protocols.spec import Batch, DataSpec
+
 
 def each_member(model: Model, batch: Batch, training: bool) -> tuple[Any, Batch]:
     """In training, an ensemble's members count as so many copies of the batch."""

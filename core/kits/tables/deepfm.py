@@ -10,10 +10,10 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import BelowOne, Count, NonNegative
-from trainer.core.kits.supervised import layers
-from trainer.core.kits.supervised.mlp import Words, joint_ids
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.sparse.embedding import SparseEmbed
+from trainer.core.kits.supervised import layers
+from trainer.core.kits.supervised.mlp import Words, joint_ids
 
 
 class DeepFM(nnx.Module):

@@ -12,20 +12,19 @@ from trainer.config.recipe import in_recipe
 from trainer.config.validation import validate
 from trainer.core.engine.assembly import components
 from trainer.core.engine.assembly.arguments import bind
-from trainer.core.engine.assembly.experiment import assemble
-from trainer.core.engine.assembly.resolve import resolve
+from trainer.core.engine.assembly.assemble import assemble
 from trainer.core.engine.assembly.drafts import check_new, write_draft
+from trainer.core.engine.assembly.resolve import resolve
+from trainer.core.engine.host import notices
+from trainer.core.engine.parameters.calling import takes
+from trainer.core.engine.protocols.task import HasLabel
 from trainer.core.kits.pytorch.draft import TEXT_MODEL, draft_text, wants_encoder
-from trainer.core.kits.tables.data import ambiguities
-from trainer.core.kits.tables.data import survey
+from trainer.core.kits.supervised.mlp import SPARSE_FROM
+from trainer.core.kits.tables.data import ambiguities, survey
 from trainer.core.kits.tables.data.options import AmbiguousError, TableOptions
 from trainer.core.kits.tables.data.profile import Values, profile
 from trainer.core.kits.tables.data.reader import TableFiles
 from trainer.core.kits.tables.data.roles import Roles, assign_roles, choose_task
-from trainer.core.engine.host import notices
-from trainer.core.kits.supervised.mlp import SPARSE_FROM
-from trainer.core.engine.protocols.task import HasLabel
-from trainer.core.engine.parameters.calling import takes
 
 _FEWEST_TO_VALIDATE = 20
 

@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 
 from trainer.config.schema import BelowOne, Count, NonNegative
+from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.kits.supervised.layers import as_float, input_shape, output_count
 from trainer.core.kits.supervised.mlp import Categories, Words
-from trainer.core.engine.protocols.spec import DataSpec
 
 _WORD_FEATURES = 16
 _WIDEST = 512

@@ -8,8 +8,8 @@ import jax
 from flax import nnx
 
 from trainer.config.schema import BelowOne, Count
-from trainer.core.kits.supervised import layers
 from trainer.core.engine.protocols.spec import DataSpec
+from trainer.core.kits.supervised import layers
 
 
 class CNN(nnx.Module):

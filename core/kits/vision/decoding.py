@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 
 # What Pillow opens beyond these, such as EPS through Ghostscript, is no image to train on.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
@@ -33,8 +32,15 @@ _ORIENTATION = 0x0112
 _END_OF_JPEG = b"\xff\xd9"
 _WHITES = (1, 255, 4095, 65535)
 
-Levels = tuple[float, float]
-AS_BEFORE_FORMAT_3 = (0, 65536)
+Range = tuple[float, float]
+
+
+class Levels(NamedTuple):
+    """The values of black and white, and that of white in images of floats where it is another."""
+
+    black: float
+    white: float
+    float_white: float | None = None
 
 
 def find_images(folder: Path, follows_loops: bool = False) -> tuple[list[str], list[str]]:
@@ -61,13 +67,13 @@ def find_images(folder: Path, follows_loops: bool = False) -> tuple[list[str], l
 
 
 @contextmanager
-def opened(path: str | Path, mapped: bool = False) -> Iterator[Any]:
-    """If Pillow may use a `mapped` file, it scrambles a raw TIFF that EXIF says to turn."""
+def opened(path: str | Path) -> Iterator[Any]:
+    """Given a path, Pillow maps the file, and scrambles a raw TIFF that EXIF says to turn."""
     pillow = notices.import_extra("PIL.Image", "A folder of images", "pillow")
     try:
         with (
             open(path, "rb") as file,
-            pillow.open(path if mapped else file, "r", _FORMATS) as image,
+            pillow.open(file, "r", _FORMATS) as image,
         ):
             yield image
     except (OSError, ValueError, SyntaxError, EOFError, pillow.DecompressionBombError) as error:
@@ -80,7 +86,7 @@ class Look(NamedTuple):
     """An image's upright height and width and, if it has over 8 bits, the range of its values."""
 
     size: tuple[int, int]
-    levels: Levels | None
+    levels: Range | None
     is_readable: bool
 
 
@@ -105,7 +111,7 @@ def look_at(path: Path) -> Look:
     return Look(size, None, True)
 
 
-def covering(levels: Iterable[Levels]) -> Levels:
+def covering(levels: Iterable[Range]) -> Range:
     """A usual range of values that holds all of these."""
     lows, highs = zip(*levels, strict=True)
     return min(*lows, 0), next((top for top in _WHITES if max(highs) <= top), max(highs))
@@ -115,7 +121,7 @@ def _is_wide(image: Any) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _levels(image: Any) -> Levels:
+def _levels(image: Any) -> Range:
     values = np.asarray(image)
     values = values[np.isfinite(values)]
     return float(values.min(initial=0)), float(values.max(initial=0))
@@ -125,10 +131,10 @@ def _as_bytes(image: Any, levels: Levels | None) -> Any:
     """Pillow would clip these values rather than scale them."""
     from PIL import Image
 
-    low, high = levels or covering([_levels(image)])
+    low, high, of_floats = levels or Levels(*covering([_levels(image)]))
+    if of_floats and image.mode == "F":
+        high = of_floats
     values = np.nan_to_num(np.asarray(image, np.float64), nan=low)
-    if levels == AS_BEFORE_FORMAT_3 and image.mode == "F":
-        return image
     return Image.fromarray(((values - low) * 256 / (high - low)).clip(0, 255).astype(np.uint8))
 
 
@@ -172,7 +178,7 @@ def decode(
     from PIL import Image, ImageOps
 
     mode = "RGB" if channels == 3 else "L"
-    with opened(path, mapped=levels == AS_BEFORE_FORMAT_3) as image:
+    with opened(path) as image:
         if fit is None:  # A JPEG is then decoded at a smaller scale.
             image.draft(None, (max(height, width),) * 2)
         ImageOps.exif_transpose(image, in_place=True)

@@ -19,14 +19,12 @@ from pydantic import Field
 from trainer.config.errors import InputError, RecipeError, listing, printable, suggestion
 from trainer.config.schema import Count, Natural
 from trainer.core.engine.data import inputs
-from trainer.core.kits.vision import decoding as images
 from trainer.core.engine.data.arrays import array_inputs
 from trainer.core.engine.data.cache import cached_json
 from trainer.core.engine.data.hashing import Hashes
 from trainer.core.engine.data.inheriting import keep_places
 from trainer.core.engine.data.splitting import split
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.protocols.data import (
     Arrays,
     DataRequest,
@@ -37,6 +35,7 @@ from trainer.core.engine.protocols.data import (
     Source,
 )
 from trainer.core.engine.protocols.spec import DataSpec, Json
+from trainer.core.kits.vision import decoding
 
 _DEFAULT_SIZE = (64, 64)
 _LARGEST_KEPT = 256
@@ -68,8 +67,8 @@ class Images:
     labels: np.ndarray
     contents: np.ndarray
     shape: tuple[int, ...]
-    levels: images.Levels | None = None
-    fit: images.Fit | None = None
+    levels: decoding.Levels | None = None
+    fit: decoding.Fit | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -78,7 +77,7 @@ class Images:
         height, width, channels = self.shape
         paths = [self.paths[index] for index in indices.ravel()]
         decoded = [
-            images.decode(p, height, width, channels, self.levels, self.fit) for p in paths
+            decoding.decode(p, height, width, channels, self.levels, self.fit) for p in paths
         ]
         return {"x": np.reshape(decoded, (*indices.shape, *self.shape)), "y": self.labels[indices]}
 
@@ -106,7 +105,7 @@ class ImageData:
         self._workers = workers
         self._resizing = None
         if crop or stretch or resample:
-            self._resizing = images.Fit(None if stretch else crop or 1, resample or "bilinear")
+            self._resizing = decoding.Fit(None if stretch else crop or 1, resample or "bilinear")
 
     def open(self, request: DataRequest) -> Dataset:
         if request.label not in (None, "classes"):
@@ -130,7 +129,7 @@ class ImageData:
     def inputs(self, data: Any, schema: DataSchema) -> Inputs:
         """An image, a folder or a glob of them, a list of paths, or arrays."""
         if isinstance(data, str | os.PathLike):
-            found = images.find_images(Path(data))[0] if Path(data).is_dir() else None
+            found = decoding.find_images(Path(data))[0] if Path(data).is_dir() else None
             data = (
                 inputs.expand(os.fspath(data)) if found is None else [Path(data, n) for n in found]
             )
@@ -145,7 +144,7 @@ class ImageData:
         parts = (
             (
                 {"file": [printable(path) for path in some]},
-                {"x": np.stack([images.decode(path, *form) for path in some])},
+                {"x": np.stack([decoding.decode(path, *form) for path in some])},
             )
             for some in groups
         )
@@ -153,7 +152,7 @@ class ImageData:
 
     def transformers_files(self, schema: DataSchema, normalization: Json) -> Mapping[str, str]:
         height, width, _ = schema.spec.example["x"].shape
-        fit = _fit_of(schema) or images.Fit(1, "bilinear")
+        fit = _fit_of(schema) or decoding.Fit(1, "bilinear")
         size = {"height": height, "width": width}
         settings = {
             "image_processor_type": "BitImageProcessor",  # It has every step that is needed.
@@ -239,14 +238,12 @@ def _are_images(spec: DataSpec) -> bool:
     return "x" in spec.example and spec.example["x"].ndim == 3
 
 
-def _levels(schema: DataSchema) -> images.Levels | None:
-    if schema.version < 3:
-        return images.AS_BEFORE_FORMAT_3
-    return tuple(schema.encoder["levels"]) if "levels" in schema.encoder else None
+def _levels(schema: DataSchema) -> decoding.Levels | None:
+    return decoding.Levels(*schema.encoder["levels"]) if "levels" in schema.encoder else None
 
 
-def _fit_of(schema: DataSchema) -> images.Fit | None:
-    return images.Fit(*schema.encoder["fit"]) if "fit" in schema.encoder else None
+def _fit_of(schema: DataSchema) -> decoding.Fit | None:
+    return decoding.Fit(*schema.encoder["fit"]) if "fit" in schema.encoder else None
 
 
 def _class_of(name: str) -> str:
@@ -258,7 +255,7 @@ def _listed(folder: str, follows_loops: bool = False) -> list[str]:
         raise InputError(
             f"{folder} is not a folder. Images need one, with a subfolder for each class."
         )
-    found, others = images.find_images(Path(folder), follows_loops)
+    found, others = decoding.find_images(Path(folder), follows_loops)
     names = [name for name in found if "/" in name]
     if not names:
         raise InputError(f"{folder} has no images in subfolders. Put those of each class in one.")
@@ -291,9 +288,9 @@ def _labelled(folder: str, survey: _Survey, schema: DataSchema) -> Images:
 
 def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
     """A run that stored `unreadable` images may go on once those are mended or removed."""
-    is_old = schema is not None and schema.version < 3
+    follows_loops = bool(schema and schema.encoder.get("follows_loops"))
     excused = schema.encoder.get("unreadable", {}).get(key, []) if schema else None
-    present = _listed(folder, follows_loops=is_old)
+    present = _listed(folder, follows_loops)
     names = sorted({*present, *(excused or ())})
 
     def stamps() -> str:
@@ -305,7 +302,7 @@ def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
         digests = {}
         with notices.progress("Checking the images", len(present)) as done:
             for name in present:
-                looks[name] = images.look_at(Path(folder, name))
+                looks[name] = decoding.look_at(Path(folder, name))
                 digests[name] = files.sha256(Path(folder, name))
                 done(len(looks))
         unreadable = [name for name in present if not looks[name].is_readable]
@@ -315,7 +312,7 @@ def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
         return [
             f"{len(names):,} images with SHA-256 {digest[:32]}",
             sorted({each.size for each in looks.values()})[:2],
-            images.covering(levels) if levels else None,
+            decoding.covering(levels) if levels else None,
             statistics.median([high for _, high in levels] or [0]),
             unreadable,
             [int(digests.get(name, "0")[:16], 16) for name in names],
@@ -326,5 +323,5 @@ def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
             raise InputError(f"{folder} changed while it was being read. Try again.")
 
     before = stamps()
-    cache_key = [ascii(present), before, excused or None, is_old, _Survey._fields]
+    cache_key = [ascii(present), before, excused or None, follows_loops, _Survey._fields]
     return _Survey(names, *cached_json("images", cache_key, look, check))

@@ -8,8 +8,8 @@ from flax import nnx
 from pydantic import Field
 
 from trainer.config.schema import Count
-from trainer.core.kits.supervised import layers
 from trainer.core.engine.protocols.spec import DataSpec
+from trainer.core.kits.supervised import layers
 
 
 class ResNet(nnx.Module):

@@ -12,8 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
 from trainer.config.errors import InputError, RunError
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 
 Result = TypeVar("Result")
 Version = dict[str, str]

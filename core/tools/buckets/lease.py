@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from trainer.config.errors import InputError, RunError
 from trainer.core.engine.host import notices
+from trainer.core.engine.storage.store import InUseError
 from trainer.core.tools.buckets.client import (
     Bucket,
     BucketError,
@@ -20,7 +21,6 @@ from trainer.core.tools.buckets.client import (
     Version,
     repeated,
 )
-from trainer.core.engine.storage.store import InUseError
 
 _TERM = 30.0
 # For each lease of another's, its content and since when this process has seen that.

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from trainer.core.engine.storage.store import LOCK, Status, Store
 from trainer.core.tools.buckets import order
 from trainer.core.tools.buckets.client import Bucket, Version
-from trainer.core.engine.storage.store import LOCK, Status, Store
 
 _HELD = ".uploading"
 _KEPT_HERE = 8

@@ -54,7 +54,8 @@ def upload_order(names: Collection[str], needed: list[int]) -> list[list[str]]:
         shared,
         *(stage for step in needed for stage in checkpoint(step)),
         *(stage for step in sorted(others) for stage in checkpoint(step)),
-        [_METADATA] * (_METADATA in names),  # It may name any of them, as where a rewind goes.
+        # It may name any of them, as where a rewind goes.
+        [_METADATA] if _METADATA in names else [],
         later,
     ]
     return [stage for stage in stages if stage]

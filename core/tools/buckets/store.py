@@ -13,14 +13,13 @@ from typing import BinaryIO, NamedTuple
 
 from trainer.config.errors import RunError, listing
 from trainer.config.places import cache_folder
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
+from trainer.core.engine.storage.store import LEASE, LOCK, Status, Store
 from trainer.core.tools.buckets import order
 from trainer.core.tools.buckets.client import Bucket, BucketError, Meta, repeated
 from trainer.core.tools.buckets.lease import Lease, is_held
 from trainer.core.tools.buckets.mirror import Entry, Mirror, Stamp
 from trainer.core.tools.buckets.uploader import Uploader
-from trainer.core.engine.storage.store import LEASE, LOCK, Status, Store
 
 PATIENCE = 120.0  # The seconds for which a run that has ended waits for a bucket that is down.
 _AT_ONCE = 8

@@ -9,8 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from trainer.config.errors import RunError, listing
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.tools.buckets import order
 from trainer.core.tools.buckets.client import (
     PART,

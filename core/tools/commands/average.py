@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.host.tensors import write_safetensors
 from trainer.core.engine.parameters import lora
+from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.storage.stored import weights_at
 from trainer.core.engine.storage.weights import check_alike
 

@@ -53,7 +53,8 @@ class _Bar(logging.Handler):
             print(record.getMessage(), file=sys.stderr)
 
     def end_line(self) -> None:
-        print("\n" * bool(self._drawn), end="", file=sys.stderr)
+        if self._drawn:
+            print(file=sys.stderr)
         self._drawn = 0
 
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from trainer.config.errors import DivergedError
-from trainer.core.tools.commands.explain import explain_run, step_of_trouble
 from trainer.core.engine.devices import cluster
-from trainer.core.tools.explain.replay import LEAD, start_for
 from trainer.core.engine.host import notices
 from trainer.core.engine.loop import diagnostics
 from trainer.core.engine.loop.listeners import ChunkEnded
 from trainer.core.engine.runs.outcome import Controls, Outcome
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.tools.commands.explain import explain_run, step_of_trouble
+from trainer.core.tools.explain.replay import LEAD, start_for
 
 _PATIENCE = 30
 

@@ -12,13 +12,12 @@ from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import user_path
 from trainer.config.recipe import find_recipe, in_recipe, overridden, read_recipe
 from trainer.config.secrets import check_expanded
-from trainer.core.engine.assembly import components
-from trainer.core.engine.assembly import resolve
-from trainer.core.engine.assembly.first_weights import inherited_encoder
+from trainer.core.engine.assembly import components, resolve
 from trainer.core.engine.parameters.adapters.nnx import describe
 from trainer.core.engine.parameters.counting import Count, count
 from trainer.core.engine.parameters.network import adapter_for
 from trainer.core.engine.protocols.spec import DataSpec
+from trainer.core.engine.restoring.teachers import inherited_encoder
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.stored import StoredRun
 

@@ -11,7 +11,6 @@ from trainer.config.errors import TrainerError
 from trainer.config.overrides import IMPORT_KEYS, flatten
 from trainer.config.recipe import in_recipe
 from trainer.core.engine.assembly.resolve import open_data, resolve_components
-from trainer.core.tools.commands import charts
 from trainer.core.engine.data.order import permute
 from trainer.core.engine.data.sources import origins_of
 from trainer.core.engine.host import notices
@@ -22,6 +21,7 @@ from trainer.core.engine.protocols.hook import Image
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.storage.media import as_png
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.tools.commands import charts
 
 _MOST_ROWS = 5000
 _MOST_VALUES = 2**27
@@ -76,7 +76,7 @@ def diagnose(path: Path) -> list[str]:
     return [
         f"<h2>On {len(outputs):,} held-out {'images' if are_images else 'rows'}</h2>",
         f'<p class="lead">Weights {escape(run.recipe.eval.weights)}, step {trained.step:,}</p>',
-        f'<p class="warning">{escape(leak)}</p>' * bool(leak),
+        f'<p class="warning">{escape(leak)}</p>' if leak else "",
         f'<div class="charts">{"".join(figures)}{importance}</div>',
         *(_worst(source, rows, arrays, outputs, names) if are_images else ()),
     ]

@@ -12,9 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config import schema
-from trainer.core.engine.devices import machine
-from trainer.core.engine.devices import memory
-from trainer.core.engine.devices import probes
+from trainer.core.engine.devices import machine, memory, probes
 from trainer.core.engine.host import files
 from trainer.core.engine.native import library
 from trainer.core.engine.storage import arrays

@@ -11,17 +11,17 @@ import numpy as np
 from trainer.config.errors import InputError, listing
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import WIDEST
-from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.devices import machine
 from trainer.core.engine.devices.memory import memory_may_run_out
 from trainer.core.engine.devices.stopping import Stop
+from trainer.core.engine.evaluation.goal import Goal
+from trainer.core.engine.evaluation.scorer import Scorer
 from trainer.core.engine.host import notices
 from trainer.core.engine.host.tensors import write_safetensors
 from trainer.core.engine.inference.posthoc_ema import TOLERANCE, Averages
 from trainer.core.engine.inference.scoring import load_eval_state, scorer_of
-from trainer.core.engine.loop.evaluation import Scorer
-from trainer.core.engine.loop.goal import Goal
 from trainer.core.engine.parameters import lora
+from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.storage.stored import StoredRun
 
 _SEARCHED = [0.01, *(round(0.02 * n, 2) for n in range(1, 15))]

@@ -7,20 +7,19 @@ from typing import Any
 from trainer.config.errors import InputError, TrainerError, listing
 from trainer.config.overrides import Overrides
 from trainer.config.recipe import in_recipe
-from trainer.core.engine.assembly.ancestry import lineage_of_run
-from trainer.core.engine.storage.outputs import check_unread
 from trainer.core.engine.data.unseen import shares_seen
-from trainer.core.engine.devices import cluster
-from trainer.core.engine.devices import machine
+from trainer.core.engine.devices import cluster, machine
 from trainer.core.engine.devices.memory import memory_may_run_out
 from trainer.core.engine.devices.stopping import Stop
+from trainer.core.engine.evaluation.scorer import Scorer
 from trainer.core.engine.host import notices
 from trainer.core.engine.inference.scoring import chosen_state, scorer_of
 from trainer.core.engine.inference.trained import data_kind
-from trainer.core.engine.loop.evaluation import Scorer
 from trainer.core.engine.protocols.data import HasColumns
+from trainer.core.engine.restoring.ancestry import lineage_of_run
 from trainer.core.engine.runs.outcome import Outcome
 from trainer.core.engine.storage.media import write_media
+from trainer.core.engine.storage.outputs import check_unread
 from trainer.core.engine.storage.store import Store
 from trainer.core.engine.storage.stored import Step, StoredRun
 

@@ -14,16 +14,16 @@ from trainer.config.errors import InputError
 from trainer.config.places import Place
 from trainer.config.recipe import in_recipe
 from trainer.core.engine.devices.memory import memory_may_run_out
-from trainer.core.tools.explain import verdict
-from trainer.core.tools.explain.examples import ranked_examples, ranked_held_out
-from trainer.core.tools.explain.operations import first_operation
-from trainer.core.tools.explain.replay import Look, Replay
-from trainer.core.tools.explain.verdict import Verdict
 from trainer.core.engine.learner.probe import results_of_step
 from trainer.core.engine.loop.layers import first_batch
 from trainer.core.engine.loop.progress import Record
 from trainer.core.engine.storage.history import read_history, read_records
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.tools.explain import verdict
+from trainer.core.tools.explain.examples import ranked_examples, ranked_held_out
+from trainer.core.tools.explain.operations import first_operation
+from trainer.core.tools.explain.replay import Look, Replay
+from trainer.core.tools.explain.verdict import Verdict
 
 _MOST_SHOWN = 8
 _ROUNDING = 1e-4
@@ -68,7 +68,7 @@ def _explain(run: StoredRun, step: int, may_go_back: bool) -> dict[str, Any]:
         raise InputError(f"--step {step}: the run has only {run.metadata.steps} steps.")
     known = [each for each in (_worst(run), *_spikes(run)) if each and each["step"] == step]
     replay = Replay(run, step)
-    with closing(replay.plan.feed):
+    with closing(replay.run.feed):
         name = known[-1]["name"] if known else replay.learner.loss_names[0]
         ordinary, looks = replay.approach(name)
         if may_go_back and (earlier := verdict.earlier_culprit(ordinary, looks)):
@@ -105,7 +105,7 @@ def _explain(run: StoredRun, step: int, may_go_back: bool) -> dict[str, Any]:
 def _operation(run: StoredRun, replay: Replay, look: Look) -> dict[str, Any] | None:
     if math.isfinite(look.loss) and all(r["update_norm"] is not None for r in look.parameters):
         return None
-    batch = first_batch(replay.plan.feed.take(replay.step - 1, 1))
+    batch = first_batch(replay.run.feed.take(replay.step - 1, 1))
     learner = replace(replay.learner, shard_batch=lambda batch: batch)
     operation = first_operation(partial(results_of_step, learner), replay.state, batch)
     for copy, original in run.metadata.plugins.items():
@@ -157,7 +157,7 @@ def _is_reproduced(run: StoredRun, replay: Replay, name: str, known: list[Record
 
 def _why_not_reproduced(run: StoredRun, replay: Replay, found: Verdict) -> Verdict:
     finding = "The replay does not give the loss that was recorded"
-    feed = replay.plan.feed
+    feed = replay.run.feed
     first, second = (jax.device_get(first_batch(feed.sample(replay.step - 1))) for _ in range(2))
     if not all(np.array_equal(first[name], second[name], equal_nan=True) for name in first):
         finding += ": the data source is not deterministic, as it gives other arrays at each read."
@@ -165,7 +165,7 @@ def _why_not_reproduced(run: StoredRun, replay: Replay, found: Verdict) -> Verdi
             "Have the same indices give the same arrays, and put random changes in [[augment]]."
         )
         return Verdict("randomness", finding, advice)
-    origin = replay.plan.origin
+    origin = replay.run.origin
     written, _ = run.folder.latest_sound()
     has_moved = written and any(written.manifest[key] != origin[key] for key in origin)
     if has_moved or any(launch.fused for launch in run.metadata.launches):

@@ -11,18 +11,15 @@ import jax
 from trainer.config.errors import InputError
 from trainer.config.recipe import in_recipe
 from trainer.core.engine.assembly import components
-from trainer.core.engine.storage.outputs import check_empty_folder, check_output
-
-from trainer.core.tools.export import program
-
-from trainer.core.tools.export.jax_folder import write_jax
-
 from trainer.core.engine.host import files
 from trainer.core.engine.host.tensors import write_safetensors
 from trainer.core.engine.inference.trained import TrainedModel, check_weights
 from trainer.core.engine.parameters import lora
 from trainer.core.engine.protocols.model import HostWeights
+from trainer.core.engine.storage.outputs import check_empty_folder, check_output
 from trainer.core.engine.storage.stored import Step, StoredRun
+from trainer.core.tools.export import program
+from trainer.core.tools.export.jax_folder import write_jax
 
 
 def export_run(

@@ -4,8 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer.core.engine.storage import arrays
-from trainer.core.engine.storage import scores
+from trainer.core.engine.storage import arrays, scores
 from trainer.core.engine.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import file_fault
@@ -91,7 +90,7 @@ def _verify_files(folder: RunFolder, latest: Checkpoint | None) -> dict[str, str
     """The fault of each other file that has one, and None for each that is sound to its end."""
     metadata = folder.read_metadata()
     found: dict[str, str | None] = dict.fromkeys(metadata.hashes)
-    if metadata.recipe is not None:  # Format 1 has neither this nor a hash of run.json.
+    if metadata.recipe is not None:  # Without this, run.json has no hash of itself either.
         found |= dict.fromkeys((folder.recipe.name, folder.metadata.name))
     found |= folder.changed_files()
     for snapshot in snapshots_in(folder.snapshots):

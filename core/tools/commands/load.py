@@ -10,10 +10,9 @@ import numpy as np
 
 from trainer.config.overrides import Overrides
 from trainer.core.engine.host.trust import trusting
-from trainer.core.engine.protocols.text import SamplingParams
 from trainer.core.engine.inference.predictor import Predictor
 from trainer.core.engine.inference.trained import TrainedModel
-from trainer.core.engine.protocols.text import Prompt
+from trainer.core.engine.protocols.text import Prompt, SamplingParams
 from trainer.core.engine.storage.stored import Step, StoredRun
 
 if TYPE_CHECKING:

@@ -11,12 +11,11 @@ import pyarrow as pa
 
 from trainer.config.errors import InputError, suggestion
 from trainer.config.overrides import Overrides
-from trainer.core.engine.storage.outputs import check_output
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
-from trainer.core.engine.protocols.text import SamplingParams
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.inference.predictor import Predictor
 from trainer.core.engine.inference.trained import TrainedModel, text_codec
+from trainer.core.engine.protocols.text import SamplingParams
+from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.storage.stored import Step, StoredRun
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

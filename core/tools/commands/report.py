@@ -11,15 +11,15 @@ from typing import Any
 from trainer.config.errors import listing
 from trainer.config.places import absolute
 from trainer.config.recipe import recipe_text
-from trainer.core.tools.commands import charts
-from trainer.core.tools.commands.diagnosis import diagnose
-from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.host import files
 from trainer.core.engine.loop import layers
 from trainer.core.engine.storage import scores
 from trainer.core.engine.storage.history import read_records
 from trainer.core.engine.storage.media import media_at, media_steps
+from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.storage.store import Store
+from trainer.core.tools.commands import charts
+from trainer.core.tools.commands.diagnosis import diagnose
 from trainer.core.tools.sweeps.ranking import best_of, compare_runs, ranking_of, table_of
 from trainer.core.tools.sweeps.scores import RunSummary, find_runs
 
@@ -167,7 +167,7 @@ def _media(media: Store) -> list[str]:
         shown = every[:: -math.ceil(len(every) / _MOST_FRAMES)][::-1]
         last = len(shown) - 1
         frames = [
-            f"<div{' hidden' * (i < last)}>step {step:,}{_frame(file)}</div>"
+            f"<div{' hidden' if i < last else ''}>step {step:,}{_frame(file)}</div>"
             for i, (step, file) in enumerate(shown)
         ]
         limits = f'max="{last}" value="{last}" autocomplete="off" aria-label="step"'
@@ -198,10 +198,16 @@ def _curve_keys(runs: Sequence[RunSummary], first: str) -> list[str]:
 
 
 def _table(header: list[str], rows: list[list[str]], keyed: bool = False) -> str:
-    lines = ["<tr>" + "<th></th>" * keyed + "".join(f"<th>{escape(cell)}</th>" for cell in header)]
+    lines = [
+        "<tr>"
+        + ("<th></th>" if keyed else "")
+        + "".join(f"<th>{escape(cell)}</th>" for cell in header)
+    ]
     for index, row in enumerate(rows):
         key = (
-            f'<td><span class="key" style="background:{charts.colour(index)}"></span></td>' * keyed
+            f'<td><span class="key" style="background:{charts.colour(index)}"></span></td>'
+            if keyed
+            else ""
         )
         lines.append(f"<tr>{key}" + "".join(f"<td>{escape(cell)}</td>" for cell in row))
     return f"<table>{'</tr>'.join(lines)}</tr></table>"

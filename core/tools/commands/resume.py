@@ -9,14 +9,13 @@ from trainer.config.errors import InputError
 from trainer.config.overrides import Overrides, parse_overrides
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import in_recipe, overridden, recipe_file_text
-from trainer.core.engine.assembly import forks
-from trainer.core.engine.assembly.amending import with_changes
-from trainer.core.tools.commands.closing import with_diagnosis
+from trainer.core.engine.assembly.amending import cooldown_keys, stale_keys, with_changes
 from trainer.core.engine.host.trust import trusting
 from trainer.core.engine.runs.launch import launch
 from trainer.core.engine.runs.outcome import Controls, Outcome, pass_signal_on
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.tools.commands.closing import with_diagnosis
 
 
 def resume(
@@ -54,7 +53,7 @@ def resume_run(
             "latest" if stored.pinned is None else stored.pinned, lambda checkpoint: checkpoint.step
         )
         stored = replace(stored, pinned=step)  # The run may still be training.
-        overrides = {**overrides, **forks.cooldown_keys(stored.recipe, step, cooldown)}
+        overrides = {**overrides, **cooldown_keys(stored.recipe, step, cooldown)}
     try:
         return _resume(stored, overrides, dir, controls)
     except InputError as error:
@@ -75,9 +74,9 @@ def _resume(
         recipe = with_changes(recipe, stored.recipe, edited)
     with in_recipe(path):
         recipe = overridden(recipe, overrides)
-        recipe = recipe.without(forks.stale_keys(stored.recipe, overrides))
+        recipe = recipe.without(stale_keys(stored.recipe, overrides))
     inherits_mode = recipe.eval.mode == before.eval.mode and "eval.mode" not in overrides
     if recipe.eval.metric != before.eval.metric and inherits_mode:
         recipe = recipe.with_values({"eval.mode": None})  # That one belongs to the old metric.
     folder = RunFolder(user_path(dir)) if dir else stored.folder
-    return with_diagnosis(partial(launch, recipe, path, folder, run=stored), folder, controls)
+    return with_diagnosis(partial(launch, recipe, path, folder, stored=stored), folder, controls)

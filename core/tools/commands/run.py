@@ -12,17 +12,16 @@ from trainer.config.errors import InputError, listing
 from trainer.config.overrides import Overrides, flatten, parse_overrides
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import FROM_PYTHON, find_recipe, read_recipe, recipe_from
-from trainer.core.engine.assembly import live
-from trainer.core.engine.assembly import plugins
+from trainer.core.engine.assembly import live, plugins
 from trainer.core.engine.assembly.amending import with_own_plugins
-from trainer.core.tools.commands.bar import progress_bar
-from trainer.core.tools.commands.closing import with_diagnosis
 from trainer.core.engine.host import notices
 from trainer.core.engine.host.trust import trusting
 from trainer.core.engine.runs.launch import launch
 from trainer.core.engine.runs.outcome import Controls, Outcome, pass_signal_on
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.tools.commands.bar import progress_bar
+from trainer.core.tools.commands.closing import with_diagnosis
 
 
 def run(
@@ -93,4 +92,4 @@ def run_recipe(
     if stored:
         recipe = with_own_plugins(recipe, stored)
         folder = stored.folder
-    return with_diagnosis(partial(launch, recipe, source, folder, run=stored), folder, controls)
+    return with_diagnosis(partial(launch, recipe, source, folder, stored=stored), folder, controls)

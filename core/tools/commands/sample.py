@@ -10,13 +10,13 @@ import jax
 
 from trainer.config.errors import InputError
 from trainer.config.recipe import in_recipe
-from trainer.core.engine.storage.outputs import check_empty_folder
+from trainer.core.engine.evaluation.hooks import run_hook
 from trainer.core.engine.host import files
-from trainer.core.engine.protocols.text import SamplingParams
 from trainer.core.engine.inference.scoring import chosen_state, scorer_of
 from trainer.core.engine.inference.trained import TrainedModel
-from trainer.core.engine.loop.hooks import run_hook
+from trainer.core.engine.protocols.text import SamplingParams
 from trainer.core.engine.storage.media import write_media
+from trainer.core.engine.storage.outputs import check_empty_folder
 from trainer.core.engine.storage.store import Store
 from trainer.core.engine.storage.stored import Step, StoredRun
 

@@ -12,9 +12,9 @@ from trainer.config.errors import InputError
 from trainer.core.engine.assembly import components
 from trainer.core.engine.assembly.arguments import parameters_of, type_of
 from trainer.core.engine.assembly.optax_rules import known_optimizers
-from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.data.mixture import Mixture
 from trainer.core.engine.host import files
+from trainer.core.engine.storage.outputs import check_output
 
 _SUPPLIED = ("rngs", "spec", "hardware", "batch_size", "batch", "key", "model", "data")
 _TEXT = {"type": "string"}

@@ -10,14 +10,14 @@ import jax
 from trainer.config.errors import InputError, listing
 from trainer.config.grid import MAX_TRIALS, Span
 from trainer.config.places import user_path
-from trainer.core.engine.assembly.experiment import Experiment
+from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.assembly.settings import start_jax
 from trainer.core.engine.devices import machine
 from trainer.core.engine.devices.launchers import Membership
 from trainer.core.engine.host import notices
-from trainer.core.engine.runs.launch import make_plan
+from trainer.core.engine.runs.building import build
+from trainer.core.engine.runs.launch import new_run
 from trainer.core.engine.runs.outcome import Controls
-from trainer.core.engine.runs.plan import build
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.tools.sweeps.comparability import differences, meaning_of
 from trainer.core.tools.sweeps.grouping import group
@@ -49,8 +49,8 @@ def run_sweep(
     start_jax(first.recipe, first.run)
     _check(sweep, trials, traces=bool(count) or not fuse)
     with sweep.about(first):
-        experiment = build(first.recipe, first.run)
-    ranking = _ranking(experiment, prune)
+        run = build(first.recipe, first.run)
+    ranking = _ranking(run, prune)
     if count:
         _check_comparable(sweep, trials, ranking)
     study = Study(ranking, axes, sweep.seeds) if count or prune else None
@@ -126,7 +126,7 @@ def _check(sweep: Sweep, trials: list[Trial], traces: bool) -> None:
         if traces and not trial.folder.exists and setting not in traced:
             traced.add(setting)
             with sweep.about(trial):
-                make_plan(trial.written)
+                new_run(trial.written)
 
 
 def _check_comparable(sweep: Sweep, trials: list[Trial], ranking: Ranking) -> None:
@@ -134,10 +134,10 @@ def _check_comparable(sweep: Sweep, trials: list[Trial], ranking: Ranking) -> No
     meanings = []
     for trial in trials:
         with sweep.about(trial), notices.hushed():
-            experiment = build(trial.written, None)
-        sets = experiment.metadata["eval_sets"]
-        meaning = meaning_of(ranking.metric, experiment.recipe, experiment.data.schema, sets)
-        meanings.append(meaning | {"eval.metric": _ranking(experiment, prunes=False)})
+            run = build(trial.written, None)
+        sets = run.metadata["eval_sets"]
+        meaning = meaning_of(ranking.metric, run.recipe, run.data.schema, sets)
+        meanings.append(meaning | {"eval.metric": _ranking(run, prunes=False)})
     if unlike := differences(meanings):
         raise InputError(
             f"--search: {ranking.metric} would not compare between the trials, as they differ in "
@@ -145,10 +145,10 @@ def _check_comparable(sweep: Sweep, trials: list[Trial], ranking: Ranking) -> No
         )
 
 
-def _ranking(experiment: Experiment, prunes: bool) -> Ranking:
-    settings = experiment.recipe.eval
-    loss = f"{experiment.learner.objectives[0].prefix}loss"
-    is_scored = experiment.data.heldout is not None
+def _ranking(run: Run, prunes: bool) -> Ranking:
+    settings = run.recipe.eval
+    loss = f"{run.learner.objectives[0].prefix}loss"
+    is_scored = run.data.heldout is not None
     if prunes and not (settings.every and (is_scored or settings.metric)):
         raise InputError(
             "--prune: it goes by evaluations, so it needs held-out data and eval.every."

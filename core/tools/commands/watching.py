@@ -8,14 +8,13 @@ from typing import Any
 
 from trainer.config.errors import InputError, RunError
 from trainer.config.overrides import Overrides
-from trainer.core.tools.commands.eval import evaluate_run
 from trainer.core.engine.data.inputs import content_of
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.learner.metrics import numbers_in
 from trainer.core.engine.storage import scores
-from trainer.core.tools.buckets.client import BucketError
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.tools.buckets.client import BucketError
+from trainer.core.tools.commands.eval import evaluate_run
 
 _SECONDS = 2.0
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from trainer.core.engine.data.sources import origins_of
-from trainer.core.tools.explain.replay import Replay
 from trainer.core.engine.learner import probe
 from trainer.core.engine.loop.layers import first_batch
 from trainer.core.engine.protocols.data import Arrays, Origin
+from trainer.core.tools.explain.replay import Replay
 
 _HELD_OUT_BATCHES = 64
 _HUGE = 100  # Times the largest value of an ordinary example.
@@ -30,8 +30,8 @@ class Example(NamedTuple):
 
 def ranked_examples(replay: Replay, prefix: str) -> list[Example]:
     """Those of the coming step, the worst first. A task that makes its own batches has none."""
-    data = replay.plan.experiment.data
-    feed = replay.plan.feed
+    data = replay.run.data
+    feed = replay.run.feed
     if data.train is None:
         return []
     batch = jax.device_get(first_batch(feed.take(replay.step - 1, 1)))
@@ -40,10 +40,10 @@ def ranked_examples(replay: Replay, prefix: str) -> list[Example]:
 
 def ranked_held_out(replay: Replay, prefix: str) -> list[Example]:
     """As many as would be trained on in some dozens of steps."""
-    data = replay.plan.experiment.data
+    data = replay.run.data
     if not (data.train and data.heldout):
         return []
-    rows = np.arange(min(len(data.heldout), _HELD_OUT_BATCHES * replay.plan.feed.batch_size))
+    rows = np.arange(min(len(data.heldout), _HELD_OUT_BATCHES * replay.run.feed.batch_size))
     return _ranked(replay, prefix, data.heldout[rows], origins_of(data.heldout, rows))
 
 
@@ -79,6 +79,6 @@ def _flaws(arrays: Arrays) -> list[tuple[str, float] | None]:
             limit = _HUGE * max(np.median(sizes.max(axis=1)), 1)
             for row in np.flatnonzero(~(sizes.max(axis=1) < limit)):
                 place = sizes[row].argmax()
-                where = f"{name!r}" + f" at position {place}" * (rows.shape[1] > 1)
+                where = f"{name!r} at position {place}" if rows.shape[1] > 1 else repr(name)
                 flaws[row] = where, float(rows[row, place])
     return flaws

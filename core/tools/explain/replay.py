@@ -11,16 +11,16 @@ import numpy as np
 
 from trainer.config.errors import InputError
 from trainer.core.engine.assembly.amending import on_fewer_devices, with_device_count
+from trainer.core.engine.assembly.cadence import Cadence
 from trainer.core.engine.assembly.settings import start_jax
-from trainer.core.engine.devices.stopping import Stop
 from trainer.core.engine.host import notices
-from trainer.core.engine.loop.cadence import Cadence
 from trainer.core.engine.loop.chunks import Chunks
 from trainer.core.engine.loop.layers import Probe
 from trainer.core.engine.loop.progress import Progress, Record
 from trainer.core.engine.loop.rewinding import Skips, passed_over
 from trainer.core.engine.protocols.spec import Batch
-from trainer.core.engine.runs.plan import Plan, build
+from trainer.core.engine.restoring.state import state_at
+from trainer.core.engine.runs.building import build
 from trainer.core.engine.storage.checkpoint import Checkpoint
 from trainer.core.engine.storage.metadata import Rewind
 from trainer.core.engine.storage.stored import StoredRun
@@ -44,14 +44,14 @@ class Look(NamedTuple):
     parameters: list[Record]
 
 
-def start_for(run: StoredRun, step: int) -> Checkpoint | None:
+def start_for(stored: StoredRun, step: int) -> Checkpoint | None:
     """The checkpoint from which to replay `step`, or None for the run's first weights."""
-    since = run.metadata.since
-    undone = run.metadata.rewinds[len(_rewinds_before(run, step)) :]
+    since = stored.metadata.since
+    undone = stored.metadata.rewinds[len(_rewinds_before(stored, step)) :]
     step = min([step, *(each.first for each in undone)])
-    start = next(run.folder.sound_before(step - LEAD), None)
+    start = next(stored.folder.sound_before(step - LEAD), None)
     if start is None and (since or step > _QUICK):
-        start = next(run.folder.sound_before(step), None)
+        start = next(stored.folder.sound_before(step), None)
     if start is None and since:
         raise InputError(
             f"Step {step} cannot be replayed: the recipe was changed at step {since}, and no "
@@ -68,30 +68,30 @@ class Replay:
         records: The history that the replay has made.
     """
 
-    def __init__(self, run: StoredRun, step: int) -> None:
-        start_jax(run.recipe, run)
-        recipe = with_device_count(on_fewer_devices(run.recipe), run)
-        self.plan = plan = Plan(build(recipe, run))
-        self.learner = plan.experiment.learner
+    def __init__(self, stored: StoredRun, step: int) -> None:
+        start_jax(stored.recipe, stored)
+        recipe = with_device_count(on_fewer_devices(stored.recipe), stored)
+        self.run = run = build(recipe, stored)
+        self.learner = run.learner
         self.step = step
-        self.start = run.folder.retrying(partial(self._restore, run))
+        self.start = stored.folder.retrying(partial(self._restore, stored))
         self.progress = Progress(**self.start.progress) if self.start else Progress()
-        plan.feed.go_on_from(self.progress.step, self.progress.position)
-        self.skips = Skips(plan.experiment.settings.skip_steps, _rewinds_before(run, step))
+        run.feed.go_on_from(self.progress.step, self.progress.position)
+        self.skips = Skips(run.settings.skip_steps, _rewinds_before(stored, step))
         self.records: list[Record] = []
         self.losses: dict[str, float] = {}
-        self._stepper = plan.compile_stepper()
-        self._probe = Probe(self.learner, plan.compile_other)
+        self._stepper = run.programs.compile_stepper()
+        self._probe = Probe(self.learner, run.programs.compile_other)
 
-    def _restore(self, run: StoredRun) -> Checkpoint | None:
-        start = start_for(run, self.step)
-        self.state = self.plan.first_state(start, Stop())
+    def _restore(self, stored: StoredRun) -> Checkpoint | None:
+        start = start_for(stored, self.step)
+        self.state = state_at(self.run, start)
         return start
 
     def approach(self, name: str) -> tuple[Look, list[Look]]:
         """Stop just before the step. Gives an ordinary look, and those up to and at the step."""
         self.advance(self.step - 1 - LEAD)
-        feeds = [self.plan.feed.sample(n * 7) for n in range(_SAMPLES)]
+        feeds = [self.run.feed.sample(n * 7) for n in range(_SAMPLES)]
         samples = [self._probe(self.state, feed) for feed in feeds]
         losses = [np.nan_to_num(each[name], nan=math.inf) for each, _ in samples]
         middle = int(np.argsort(losses)[_SAMPLES // 2])
@@ -104,7 +104,7 @@ class Replay:
         for step in range(self.progress.step + 1, self.step + 1):
             self.advance(step - 1)
             if step not in self.skips or step == self.step:
-                feed = self.plan.feed.take(step - 1, 1)
+                feed = self.run.feed.take(step - 1, 1)
                 state = self.learner.rollouts.on_host(self.state, step - 1, feed)
                 losses, parameters = self._probe(state, feed)
                 number = jax.device_put(ordinary_step, self.state.step.sharding)
@@ -113,11 +113,11 @@ class Replay:
 
     def advance(self, until: int) -> None:
         progress = self.progress
-        cadence = self.plan.experiment.settings.cadence
+        cadence = self.run.settings.cadence
         cadence = Cadence(
             cadence.steps, cadence.log_every, stop_at=until, collect_every=cadence.collect_every
         )
-        feed = self.plan.feed
+        feed = self.run.feed
         chunks = Chunks(feed, cadence, math.inf, lambda: self.skips.edges)
         start = progress.step
         with notices.progress("Replaying", max(until - start, 1)) as done:
@@ -141,9 +141,9 @@ class Replay:
                 done(progress.step - start)
 
 
-def _rewinds_before(run: StoredRun, step: int) -> list[Rewind]:
+def _rewinds_before(stored: StoredRun, step: int) -> list[Rewind]:
     """Those that were in force when the step was last trained on."""
-    rewinds = run.metadata.rewinds
+    rewinds = stored.metadata.rewinds
     undoing = [number for number, each in enumerate(rewinds) if each.step == step]
     undoing += [number for number, each in enumerate(rewinds) if each.first <= step <= each.last]
     return rewinds[: undoing[0]] if undoing else rewinds

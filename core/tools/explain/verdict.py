@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from trainer.core.engine.loop import layers
 from trainer.core.tools.explain.examples import Example
 from trainer.core.tools.explain.replay import Look
-from trainer.core.engine.loop import layers
 
 _LARGE_UPDATE = 0.05  # As a share of the weights.
 

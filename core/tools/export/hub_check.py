@@ -12,19 +12,18 @@ import numpy as np
 import scipy.special
 
 from trainer.config.errors import InputError, RunError, TrainerError
-from trainer.core.tools.export.comparison import Expected, example_rows
-from trainer.core.tools.export.hub_folders import BASE, pipeline_of
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.inference.predictor import Predictor
 from trainer.core.engine.inference.trained import TrainedModel, check_weights, data_kind, text_codec
-from trainer.core.kits.pytorch import transformers_library as library
+from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.protocols.data import Arrays, ReadsInputs
 from trainer.core.engine.protocols.model import HostWeights
 from trainer.core.engine.protocols.spec import Batch
 from trainer.core.engine.storage.stored import StoredRun
-from trainer.core.engine.parameters.calling import forward
+from trainer.core.kits.pytorch import transformers_library as library
+from trainer.core.tools.export.comparison import Expected, example_rows
+from trainer.core.tools.export.hub_folders import BASE, pipeline_of
 
 _HEADS = {
     "text-generation": library.CAUSAL,

@@ -11,17 +11,22 @@ import numpy as np
 
 from trainer.config.errors import InputError, listing
 from trainer.config.schema import Recipe
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.host.tensors import write_safetensors
 from trainer.core.engine.inference.trained import data_kind, text_codec
-from trainer.core.kits.pytorch import transformers_library
-from trainer.core.kits.language.models.llama_format import keeping_its_tokenizer
 from trainer.core.engine.parameters import lora
 from trainer.core.engine.protocols.data import DecodesLabels, HasProcessor
-from trainer.core.engine.protocols.model import Adaptable, Arguments, Exportable, HostWeights, Pretrained
+from trainer.core.engine.protocols.model import (
+    Adaptable,
+    Arguments,
+    Exportable,
+    HostWeights,
+    Pretrained,
+)
 from trainer.core.engine.protocols.text import TextCodec
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.kits.language.models.llama_format import keeping_its_tokenizer
+from trainer.core.kits.pytorch import transformers_library
 
 BASE = "base"  # The subfolder for the model that an adapter fits, where no published one does.
 

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import InputError
+from trainer.core.engine.host import files, notices
 from trainer.core.tools.export.program import Program
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
 
 
 def write_jax(program: Program, folder: Path) -> float:

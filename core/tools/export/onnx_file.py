@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError
+from trainer.core.engine.host import notices
 from trainer.core.tools.export.onnx_graph import Graph, UnsupportedError, Value, onnx, type_code
 from trainer.core.tools.export.onnx_tracing import Translator
 from trainer.core.tools.export.program import SEED, Program
-from trainer.core.engine.host import notices
 
 _OPSETS = {"": 18, "ai.onnx.ml": 3}
 _LARGEST = 2**31 - 2**24  # Protocol Buffers' limit, less some room for the nodes.

@@ -13,12 +13,12 @@ from trainer.config.overrides import flatten
 from trainer.core.engine.assembly import plugins
 from trainer.core.engine.assembly.arguments import bind, parameters_of
 from trainer.core.engine.data.labels import needs_float64
-from trainer.core.tools.export.comparison import Expected, example_rows
 from trainer.core.engine.inference.predictor import Predictor
 from trainer.core.engine.inference.trained import TrainedModel, data_kind
 from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.protocols.data import Arrays, Preprocesses, Preprocessing
 from trainer.core.engine.protocols.spec import Batch
+from trainer.core.tools.export.comparison import Expected, example_rows
 
 SEED = "seed"
 _CALLS = 5  # The examples that a function is tried on.

@@ -13,8 +13,7 @@ from typing import Any
 
 from trainer.config.overrides import flatten
 from trainer.config.schema import Recipe
-from trainer.core.engine.assembly import components
-from trainer.core.engine.assembly import plugins
+from trainer.core.engine.assembly import components, plugins
 from trainer.core.engine.assembly.arguments import parameters_of
 from trainer.core.engine.assembly.settings import settings_of
 from trainer.core.engine.host import files

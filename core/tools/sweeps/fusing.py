@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from trainer.core.engine.assembly.feed import Feed, StackedFeed
 from trainer.core.engine.compile.fusion import TRIALS, AllAtOnce, FusedStep, TakingTurns, stacked
 from trainer.core.engine.compile.programs import Program
 from trainer.core.engine.compile.strides import DynamicLoop, FixedScan, Shapes
 from trainer.core.engine.devices.sharding import Layout
-from trainer.core.engine.devices.stopping import OUT_OF_TIME
-from trainer.core.engine.loop.feed import Feed, StackedFeed
-from trainer.core.engine.runs.launch import Ready, open_run, train
+from trainer.core.engine.runs.launch import open_run
 from trainer.core.engine.runs.outcome import Controls
+from trainer.core.engine.runs.training import OpenRun, train
 from trainer.core.tools.sweeps.grouping import Lane
 from trainer.core.tools.sweeps.trials import Sweep, Trial
 
@@ -28,56 +28,50 @@ def train_fused(
     sweep: Sweep, lanes: list[Lane], controls: Controls, watch: Callable[[Trial, object], None]
 ) -> int | None:
     """Train those that have not ended, and return the signal that stopped them, if one did."""
-    plan = lanes[0].plan
-    steps, shapes, feed = trace_lanes(
-        lanes, jax.devices(plan.experiment.layout.devices[0].platform)
-    )
-    shared = _SharedPrograms(plan.compile_other)
+    run = lanes[0].run
+    steps, shapes, feed = trace_lanes(lanes, jax.devices(run.layout.devices[0].platform))
+    shared = _SharedPrograms(run.programs.compile_other)
     runs = {}
     with ExitStack() as held:
         for number, lane in enumerate(lanes):
             trial = lane.trial
             if trial.ending:
                 continue
-            lane.plan.share_programs(shared)
-            run = trial.run
-            folder = run.folder if run else trial.folder
+            lane.run.programs.share(shared)
+            stored = trial.run
+            folder = stored.folder if stored else trial.folder
             own = replace(controls, watch=partial(watch, trial))
-            ready = held.enter_context(
-                open_run(trial.recipe, sweep.source, folder, own, run, lane.plan)
+            opened = held.enter_context(
+                open_run(trial.recipe, sweep.source, folder, own, stored, lane.run)
             )
-            if isinstance(ready, Ready):
-                runs[number] = ready
+            if isinstance(opened, OpenRun):
+                runs[number] = opened
         if not runs:
             return None
         stepper = TakingTurns if TRIALS in shapes.feed else AllAtOnce
-        cause, _ = train(runs, lambda: stepper(steps.compiled(plan.compile), shapes), feed)
-    return int(cause) if cause > OUT_OF_TIME else None
+        cause, _ = train(runs, lambda: stepper(steps.compiled(run.programs.compile), shapes), feed)
+    return cause.signal or None
 
 
 def trace_lanes(
     lanes: list[Lane], devices: list[Any]
 ) -> tuple[DynamicLoop | FixedScan, Shapes, StackedFeed]:
     """The group's steps, how its lanes lie on the devices, and its batches."""
-    plan = lanes[0].plan
-    experiment = plan.experiment
+    run = lanes[0].run
     layout = Layout(devices[: len(lanes)])
-    is_cpu = experiment.learner.platform == "cpu"
+    is_cpu = run.learner.platform == "cpu"
     count = layout.shards if is_cpu else math.ceil(len(lanes) / layout.shards) * layout.shards
     lanes = lanes + lanes[-1:] * (count - len(lanes))
-    orders = [lane.plan.experiment.settings.order for lane in lanes]
+    orders = [lane.run.settings.order for lane in lanes]
     distinct = list(dict.fromkeys(orders))
     share = min(_FEEDS_IN_FULL / len(distinct), 1)
-    size = experiment.settings.batch_size
-    feeds = [
-        Feed(experiment.data, size, order, experiment.layout, share, experiment.offset)
-        for order in distinct
-    ]
+    size = run.settings.batch_size
+    feeds = [Feed(run.data, size, order, run.layout, share, run.offset) for order in distinct]
 
     def placed(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    single = jax.tree.map(lambda array: placed(array, None), plan.shapes)
+    single = jax.tree.map(lambda array: placed(array, None), run.programs.shapes)
     shardings = jax.tree.map(lambda _: layout.along(0, count), single)
     shardings = shardings._replace(step=layout.replicated)
     state = jax.tree.map(placed, jax.eval_shape(partial(stacked, lanes=count), single), shardings)
@@ -92,7 +86,7 @@ def trace_lanes(
     shapes = Shapes(state, batches, feeds[0].capacity, layout.replicated)
     cores = layout.replicated.mesh if is_cpu else None
     step = FusedStep([lane.trace for lane in lanes], list(map(distinct.index, orders)), cores)
-    return plan.trace_steps(step, shapes), shapes, StackedFeed(feeds)
+    return run.programs.trace_steps(step, shapes), shapes, StackedFeed(feeds)
 
 
 class _SharedPrograms(dict[Any, Any]):

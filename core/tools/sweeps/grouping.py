@@ -14,13 +14,12 @@ import numpy as np
 from trainer.config.errors import listing
 from trainer.config.overrides import flatten
 from trainer.core.engine.assembly.amending import amended
+from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.compile.programs import Program
-from trainer.core.engine.devices import machine
-from trainer.core.engine.devices import memory
+from trainer.core.engine.devices import machine, memory
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import Dataset
-from trainer.core.engine.runs.plan import Plan, build
-from trainer.core.engine.runs.sizing import sized
+from trainer.core.engine.runs.building import build, checked
 from trainer.core.tools.sweeps.comparability import is_under
 from trainer.core.tools.sweeps.trials import Sweep, Trial
 
@@ -35,15 +34,15 @@ _OWN = (
 
 @dataclass(frozen=True, eq=False)
 class Lane:
-    """A trial with its plan, and its step traced for a given `is_logged`."""
+    """A trial with its run, and its step traced for a given `is_logged`."""
 
     trial: Trial
-    plan: Plan
+    run: Run
     trace: Callable[[bool | None], tuple[Program, Any]]
 
     @property
     def traced(self) -> tuple[Program, Any]:
-        return self.trace(True if self.plan.experiment.learner.platform == "gpu" else None)
+        return self.trace(True if self.run.learner.platform == "gpu" else None)
 
 
 def group(sweep: Sweep, trials: list[Trial]) -> list[list[Lane] | Trial]:
@@ -60,11 +59,11 @@ def group(sweep: Sweep, trials: list[Trial]) -> list[list[Lane] | Trial]:
                 continue
             with sweep.about(trial):
                 lane = _lane(trial, traces, data)
-                experiment = lane.plan.experiment
-                if experiment.data.stream or experiment.data.workers:
+                run = lane.run
+                if run.data.stream or run.data.workers:
                     alone[trial] = "its data is read in order, by a stream or by workers"
                     continue
-                if experiment.learner.rollouts.is_on_host:
+                if run.learner.rollouts.is_on_host:
                     alone[trial] = "it collects its rollouts on the host"
                     continue
                 alike.setdefault(_shared(lane), []).append(lane)
@@ -87,23 +86,23 @@ def group(sweep: Sweep, trials: list[Trial]) -> list[list[Lane] | Trial]:
 
 
 def _lane(trial: Trial, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
-    run = trial.run
+    stored = trial.run
     recipe = trial.recipe
     layout = machine.find_layout(recipe.devices, is_fused=True)
-    experiment = build(amended(run, recipe) if run else recipe, run, layout)
+    run = build(amended(stored, recipe) if stored else recipe, stored, layout)
     # Trials on the same data hold one copy of it, and seeds of one setting share one trace.
-    content = str([_common_keys(trial), _fingerprint(experiment.data)])
-    plan = sized(Plan(replace(experiment, data=data.setdefault(content, experiment.data))))
+    content = str([_common_keys(trial), _fingerprint(run.data)])
+    run = checked(replace(run, data=data.setdefault(content, run.data)))
     setting = str([content, {k: v for k, v in trial.settings.items() if k != "run.seed"}])
-    return Lane(trial, plan, traces.setdefault(setting, cache(partial(trace_step, plan))))
+    return Lane(trial, run, traces.setdefault(setting, cache(partial(trace_step, run))))
 
 
 def _shared(lane: Lane) -> tuple[Any, ...]:
     """All that a group has once for all its trials: the program, the data and the loop."""
-    experiment = lane.plan.experiment
+    run = lane.run
     program, result = lane.traced
-    loop = str([_common_keys(lane.trial), experiment.settings.cadence])
-    return program.form, jax.tree.structure(result), id(experiment.data), loop
+    loop = str([_common_keys(lane.trial), run.settings.cadence])
+    return program.form, jax.tree.structure(result), id(run.data), loop
 
 
 def _common_keys(trial: Trial) -> dict[str, Any]:
@@ -123,15 +122,13 @@ def _fingerprint(data: Dataset) -> str:
     return found.hexdigest()
 
 
-def trace_step(plan: Plan, is_logged: bool | None) -> tuple[Program, Any]:
+def trace_step(run: Run, is_logged: bool | None) -> tuple[Program, Any]:
     def step(state: Any, batch: Any, traced: Any) -> Any:
-        return plan.experiment.learner.step(
-            state, batch, traced if is_logged is None else is_logged
-        )
+        return run.learner.step(state, batch, traced if is_logged is None else is_logged)
 
-    state = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), plan.shapes)
+    state = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), run.programs.shapes)
     batch = {
-        name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in plan.feed.shapes.items()
+        name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in run.feed.shapes.items()
     }
     jaxpr, result = jax.make_jaxpr(step, return_shape=True)(
         state, batch, np.False_ if is_logged is None else None
@@ -141,8 +138,8 @@ def trace_step(plan: Plan, is_logged: bool | None) -> tuple[Program, Any]:
 
 def _room(lane: Lane) -> int:
     """How many such trials fit. Each has its state in a lane, outside it, and at its best."""
-    each = 3 * memory.device_bytes(lane.plan.shapes) + lane.traced[0].bytes // 4
-    available = memory.memory_of(lane.plan.experiment.layout.devices[0]) or 2**33
+    each = 3 * memory.device_bytes(lane.run.programs.shapes) + lane.traced[0].bytes // 4
+    available = memory.memory_of(lane.run.layout.devices[0]) or 2**33
     return min(max(available // 2 // each, 1), _MOST_LANES)
 
 
@@ -158,7 +155,7 @@ def _described(lanes: list[Lane]) -> str:
 
 def _reason(trial: Trial, firsts: list[Trial], is_overflow: bool) -> str:
     if is_overflow or not firsts:
-        return "; memory allows no more in the group before" * is_overflow
+        return "; memory allows no more in the group before" if is_overflow else ""
     keys = min(
         ([k for k, v in trial.settings.items() if v != other.settings[k]] for other in firsts),
         key=len,

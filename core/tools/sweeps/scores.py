@@ -12,10 +12,9 @@ from trainer.config.errors import listing
 from trainer.config.places import user_path
 from trainer.config.schema import Recipe
 from trainer.config.validation import shown
-from trainer.core.engine.assembly import changes
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
-from trainer.core.engine.loop.goal import Goal
+from trainer.core.engine.evaluation.goal import Goal
+from trainer.core.engine.host import files, notices
+from trainer.core.engine.runs import changes
 from trainer.core.engine.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import read_history
@@ -139,8 +138,7 @@ class RunSummary:
 
     def settings(self, step: int) -> dict[str, Any] | None:
         """The keys in force at this step, and a hash of the `data`. None if it is not known."""
-        since = self.metadata.since
-        if 0 < step <= since and all(each.through < since for each in self.metadata.earlier):
+        if 0 < step <= self.metadata.recorded_after:
             return None
         content = None if self.damage else self.run.data_schema.fingerprint
         return self._keys(step) | {"data": files.sha256_text(str(content))[:6]}

@@ -13,10 +13,10 @@ from typing import Any
 from trainer.config.errors import InputError
 from trainer.config.grid import Span
 from trainer.core.engine.host import notices
-from trainer.core.engine.runs.launch import make_plan
-from trainer.core.tools.buckets.client import BucketError
+from trainer.core.engine.runs.launch import new_run
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.stores import store_at
+from trainer.core.tools.buckets.client import BucketError
 from trainer.core.tools.sweeps.scores import Ranking, RunSummary
 from trainer.core.tools.sweeps.trials import Sweep, Trial, name_of
 
@@ -167,7 +167,7 @@ class Search:
             try:
                 trial = self._sweep.at(point)[0]
                 with self._sweep.about(trial):
-                    self._possible[name] = trial.folder.exists or bool(make_plan(trial.written))
+                    self._possible[name] = trial.folder.exists or bool(new_run(trial.written))
             except InputError as error:
                 self._possible[name] = False
                 notices.say(f"Passing over a draw that cannot be trained. {error}")

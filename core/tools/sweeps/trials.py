@@ -14,10 +14,10 @@ from trainer.config import schema
 from trainer.config.errors import InputError
 from trainer.config.grid import MAX_TRIALS
 from trainer.config.recipe import in_recipe, read_recipe
-from trainer.core.engine.assembly import changes
 from trainer.core.engine.assembly.amending import amended, with_own_plugins
 from trainer.core.engine.assembly.resolve import resolve
 from trainer.core.engine.host import files
+from trainer.core.engine.runs import changes
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.store import InUseError, Store
 from trainer.core.engine.storage.stored import StoredRun

@@ -71,10 +71,8 @@ class Worker:
         if row is None or (row.state in ("waiting", "running") and trial.name not in self._tried):
             row = self._look(trial)
             if row.state != "waiting":
-                notices.say(
-                    f"{self._title(trial)} has already "
-                    f"{'been ' * (row.state == 'pruned')}{row.state}."
-                )
+                state = "been pruned" if row.state == "pruned" else row.state
+                notices.say(f"{self._title(trial)} has already {state}.")
         return row.state == "waiting" and trial.name not in self._tried
 
     def _take(self, work: Work) -> bool:

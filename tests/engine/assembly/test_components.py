@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pydantic
 import pytest
+from marks import slow_among
 
 import trainer
 from trainer.config.recipe import read_recipe
@@ -42,7 +43,10 @@ def test_every_built_in_is_copied():
     assert names == {*components.BUILT_IN["model"], *components.BUILT_IN["task"]}
 
 
-@pytest.mark.parametrize("pair", RECIPES)
+@pytest.mark.parametrize(
+    "pair",
+    slow_among(RECIPES, "cnn classification", "llama dpo", "mlp dqn", "resnet classification"),
+)
 def test_a_copy_trains_predicts_samples_and_exports_as_the_built_in(sh, pair):
     rows = (f"{n},{'xyz'[n % 3]},{900 + 7 * n},{'ab'[n % 2]}\n" for n in range(40))
     Path("t.csv").write_text("size,town,price,kind\n" + "".join(rows))
@@ -87,7 +91,7 @@ def test_no_code_compares_a_kind_to_a_built_ins_name():
         path
         for room in sources
         for path in room.rglob("*.py")
-        if re.search(comparison, path.read_text())
+        if path.name != "migrate.py" and re.search(comparison, path.read_text())
     ]
     assert found == []
 

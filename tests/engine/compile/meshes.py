@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.config.recipe import recipe_from
 from trainer.core.engine.compile import hlo
-from trainer.core.engine.runs.launch import make_plan
+from trainer.core.engine.runs.launch import new_run
 
 
 def work(program):
@@ -46,8 +46,8 @@ for name, count, mesh in (
         "optimizer": {"kind": "sgd"},
         "devices": {"count": count, "mesh": mesh, "sharding": "fsdp", "kernels": "jax"},
     }
-    plan = make_plan(recipe_from(recipe, {}))
-    found[name] = {"step": work(plan.steps.programs[0])}
+    plan = new_run(recipe_from(recipe, {}))[0]
+    found[name] = {"step": work(plan.programs.steps.programs[0])}
     if name in ("1", "2x4"):  # The lone device's whole batch, and the mesh's 15 rows.
-        found[name]["odd evaluation"] = work(plan.trace_evaluations()[bool(mesh)].lower())
+        found[name]["odd evaluation"] = work(plan.programs.trace_evaluations()[bool(mesh)].lower())
 print(json.dumps(found))

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from trainer.core.engine.compile import estimate
-from trainer.core.engine.compile import hlo
+from trainer.core.engine.compile import estimate, hlo
 from trainer.core.engine.compile.gpus import KINDS
 from trainer.core.engine.devices import memory
 
@@ -35,6 +34,7 @@ def limit(monkeypatch, size):
     monkeypatch.setattr(memory, "memory_of", lambda device: size)
 
 
+@pytest.mark.slow
 def test_auto_and_the_suggestion_take_the_fewest_microbatches_that_fit(
     sh, monkeypatch, cpu_as_any_gpu
 ):
@@ -115,6 +115,7 @@ def test_a_programs_products_are_counted_and_timed_by_the_formula():
     assert seconds["products"] == pytest.approx(5 / 0.7, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_on_a_mesh_each_device_does_its_share_and_sends_no_more_for_a_larger_batch(sh):
     script = Path(__file__).with_name("meshes.py")
     found = json.loads(subprocess.check_output([sys.executable, script]))

@@ -12,10 +12,9 @@ from scipy.special import log_softmax
 
 from trainer.config.recipe import find_recipe, read_recipe
 from trainer.core.engine.compile.lowering import lowered
-from trainer.core.engine.devices import peaks
-from trainer.core.engine.devices import utilization
+from trainer.core.engine.devices import peaks, utilization
 from trainer.core.engine.protocols.hardware import Hardware
-from trainer.core.engine.runs.launch import make_plan
+from trainer.core.engine.runs.launch import new_run
 from trainer.core.kits.language.tasks.language import token_losses
 
 TARGETS = {"slow": {"kind": "periodic", "every": 3}, "ema": {"kind": "ema", "every": 2}}
@@ -25,7 +24,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="stands i
 
 def plan_of(name, overrides):
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 50)
-    return make_plan(read_recipe(find_recipe(name), overrides))
+    return new_run(read_recipe(find_recipe(name), overrides))[0]
 
 
 def loops_and_branches(traced):
@@ -100,7 +99,7 @@ def test_a_bfloat16_model_has_no_float32_product(sh, gpu_programs, name, overrid
     # Muon's own products are the optimizer's, and exact.
     adam = {"optimizer": {}, "run.precision": "bfloat16"}
     plan = plan_of(name, overrides | adam)
-    for traced in (plan.steps.traced, *plan.trace_evaluations()):
+    for traced in (plan.programs.steps.traced, *plan.programs.trace_evaluations()):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
         products = re.findall(r"stablehlo\.(?:dot_general|convolution).* : \((.*?)\) ->", text)
         assert products

@@ -13,12 +13,11 @@ from numpy.testing import assert_array_equal
 from trainer import InputError, RunError
 from trainer.config.places import cache_folder
 from trainer.config.recipe import read_recipe
-from trainer.core.engine.data import inputs
-from trainer.core.engine.data import npy
-from trainer.core.kits.language.data import text
+from trainer.core.engine.data import inputs, npy
 from trainer.core.engine.data.arrays import ArrayData
-from trainer.core.kits.tables.data.data import TableData
 from trainer.core.engine.protocols.data import DataRequest
+from trainer.core.kits.language.data import text
+from trainer.core.kits.tables.data.data import TableData
 
 
 def write(name, start):

@@ -29,6 +29,7 @@ def losses(sh, run):
     return pytest.approx([record["train/loss"] for record in sh.history(run)], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_examples_train_as_arrays_do_and_resume_exactly_with_any_workers(sh):
     expected = as_arrays(sh, range(100))
     ended = sh("run", sh.recipe(data=data("examples", "Rows")), "--dir", "rows")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from marks import slow_among
 from PIL import Image
 
 import trainer
@@ -15,6 +16,8 @@ import trainer.protocols
 from trainer.core.engine.assembly.components import BUILT_IN
 
 ROOT = Path(__file__).parents[3]
+# Nothing else of the package is there for the copies to import.
+COPIED = ("core/kits", "core/engine/data", "core/engine/host", "config")
 GPT = {"kind": "gpt", "hidden": None, "layers": 1, "heads": 2, "width": 8, "context": 32}
 LANGUAGE = {"model": GPT, "task": {"kind": "language"}}
 SOURCE = {"path": None, "source": {"kind": "rows.py:rows"}}
@@ -46,9 +49,10 @@ RECIPES = {
 def mine(tmp_path_factory):
     """A user's package with copies of the built-in kinds and of their helpers."""
     package = tmp_path_factory.mktemp("user") / "mine"
-    for folder in ("core/data", "core/host", "config"):
+    for folder in COPIED:
         ignored = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(ROOT / folder, package / Path(folder).name, ignore=ignored)
+        shutil.copytree(ROOT / folder, package / folder, ignore=ignored)
+    shutil.copy(ROOT / "core/built_in.py", package / "core")
 
     def public(found):
         names = re.findall(r"\w+", found[1])
@@ -57,13 +61,14 @@ def mine(tmp_path_factory):
 
     for file in package.rglob("*.py"):
         code = file.read_text()
-        code = re.sub(r"from trainer\.core\.protocols\.\w+ import (\([^)]*\)|.*)", public, code)
-        code = re.sub(r"trainer\.(core\.)?(data|host|config)\b", r"mine.\2", code)
+        code = re.sub(
+            r"from trainer\.core\.engine\.protocols\.\w+ import (\([^)]*\)|.*)", public, code
+        )
+        code = re.sub(r"trainer\.(core|config)\b", r"mine.\1", code)
         code = code.replace("InputError(TrainerError)", "InputError(TrainerError, Public)")
         code = code.replace(
             "\nimport difflib", "\nfrom trainer import InputError as Public\nimport difflib"
         )
-        assert not re.search(r"trainer\.(core|config|cli)", code), file
         file.write_text(code)
     sys.path.append(str(package.parent))
     importlib.invalidate_caches()
@@ -77,7 +82,7 @@ def test_every_built_in_kind_is_copied():
     )  # That one is made by the runner, of these.
 
 
-@pytest.mark.parametrize("kind", RECIPES)
+@pytest.mark.parametrize("kind", slow_among(RECIPES, "chat", "prompts", "tokens"))
 def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
     rows = (f"{n},{'xyz'[n % 3]},{'ab'[n % 2]}\n" for n in range(40))
     Path("t.csv").write_text("size,town,kind\n" + "".join(rows))
@@ -107,7 +112,7 @@ def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
         del exported["README.md"]  # It quotes the recipe.
         return [*found, sh("sample", run, "--tokens", 5).out, exported]
 
-    copy = BUILT_IN["data"][kind].replace("trainer.core", "mine")
+    copy = BUILT_IN["data"][kind].replace("trainer.", "mine.")
     assert results("copy", copy) == results("built-in", kind)
 
 

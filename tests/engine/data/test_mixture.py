@@ -12,9 +12,9 @@ from numpy.testing import assert_array_equal
 
 from trainer.config.recipe import read_recipe
 from trainer.core.engine.data.mixing import apportion
-from trainer.core.kits.language.data.tokens import TokenData
 from trainer.core.engine.protocols.data import DataRequest
-from trainer.core.engine.runs.plan import build
+from trainer.core.engine.runs.building import build
+from trainer.core.kits.language.data.tokens import TokenData
 
 RECIPE = """
 run = { steps = 12, batch_size = 8 }

@@ -11,10 +11,7 @@ import pytest
 import trainer
 from trainer.config.schema import Devices
 from trainer.core.engine.compile import options
-from trainer.core.engine.devices import cluster
-from trainer.core.engine.devices import machine
-from trainer.core.engine.devices import peaks
-from trainer.core.engine.devices import probes
+from trainer.core.engine.devices import cluster, machine, peaks, probes
 from trainer.core.engine.devices.launchers import Membership
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from marks import slow_among
 from numpy.testing import assert_allclose
 
 ROOT = Path(__file__).parents[3]
@@ -59,6 +60,7 @@ def has_logged(past=0):
     return path.exists() and path.read_bytes().count(b"\n") > past
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing():
     script = [sys.executable, ROOT / "scripts/kill_test.py", "--kills", "3", "--steps", "600"]
     result = subprocess.run(script, capture_output=True, text=True)
@@ -123,6 +125,7 @@ def test_a_signal_abandons_a_compilation(sh, monkeypatch):
     not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2,
     reason="needs two cores",
 )
+@pytest.mark.slow
 def test_a_run_started_on_two_cores_and_resumed_on_one_is_the_same(sh, monkeypatch):
     monkeypatch.delenv("PJRT_NPROC", raising=False)
     np.savez("big.npz", x=np.random.default_rng(0).normal(size=(4096, 128)), y=np.arange(4096) % 3)
@@ -190,6 +193,7 @@ def test_two_processes_stop_together_survive_a_kill_and_resume_on_one(sh):
         assert together == pytest.approx(alone, rel=1e-2, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_two_processes_rewind_in_a_mixture_and_fork_as_one_does(sh):
     Path("own.py").write_text(
         "import jax.numpy as jnp\n"
@@ -217,13 +221,16 @@ def test_two_processes_rewind_in_a_mixture_and_fork_as_one_does(sh):
         assert_allclose(sh.weights("fork", "--weights", "a")[name], array, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_process_that_never_joins_ends_the_wait_with_a_message(sh):
     with hosts("run", sh.recipe(devices={"timeout": "1s"}), present=[0]) as (process,):
         assert "joined within 1 s" in ended(process, 1)["error"]
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("family", ["dense", "sparse", "language"])
+@pytest.mark.parametrize(
+    "family", slow_among(["dense", "sparse", "language"], "language", "sparse")
+)
 def test_layouts_agree_and_spread_the_state(sh, family):
     random = np.random.default_rng(0)
     np.savez("clicks.npz", ids=random.integers(0, 200, (4000, 2)), y=random.integers(0, 2, 4000))

@@ -73,7 +73,8 @@ def by_hand(first, every):
 
 
 @pytest.mark.parametrize(
-    ("every", "parts", "devices"), [(1, 1, 1), (5, 1, 1), (1, 2, 1), (5, 2, 2)]
+    ("every", "parts", "devices"),
+    [(1, 1, 1), (5, 1, 1), (1, 2, 1), pytest.param(5, 2, 2, marks=pytest.mark.slow)],
 )
 def test_two_losses_match_a_loop_written_by_hand(sh, every, parts, devices):
     tables = {"run": {"steps": STEPS, "microbatches": parts}, "log": {"every": 20}}

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import trainer
 from trainer.config.recipe import read_recipe
-from trainer.core.engine.runs.launch import make_plan
+from trainer.core.engine.runs.launch import new_run
 from trainer.core.engine.sparse.rows import Rows, merge_repeats, round_stochastically
 from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.checkpoint import Checkpoint
@@ -181,8 +181,8 @@ def test_the_compiled_step_has_no_temporary_the_size_of_the_table(sh):
         targets=targets,
         task=sh.plugin("distil"),
     )
-    plan = make_plan(read_recipe(Path(recipe)))
-    compiled = plan.compile(plan.steps.programs[0])
+    plan = new_run(read_recipe(Path(recipe)))[0]
+    compiled = plan.programs.compile(plan.programs.steps.programs[0])
     assert compiled.memory_analysis().temp_size_in_bytes < 4_000_000 / 4
 
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from trainer.config.errors import DivergedError
+from trainer.core.engine.assembly.cadence import Cadence
 from trainer.core.engine.devices.stopping import Stop
-from trainer.core.engine.loop.cadence import Cadence
 from trainer.core.engine.loop.chunks import Chunks
 from trainer.core.engine.loop.driver import Driver
 
@@ -85,7 +85,7 @@ def test_a_best_is_saved_and_so_is_the_state_before_the_last_evaluation():
     run = Run(best=(4,))
     cause, reads = drive(run)
     assert run.notes == [("save_best", 4), ("save", 12), ("finish", 12), ("settle",)]
-    assert cause == 0
+    assert not any(cause)
     assert reads == [0, "step", 1, "step", 2, "step", 4, "step", 8, "step"]
 
 

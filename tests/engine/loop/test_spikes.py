@@ -109,7 +109,12 @@ STREAM = {"kind": "stream", "source": {"kind": "own.py:rows"}, "eval_examples": 
     ("bad", "factor", "more"),
     [
         (range(31, 44), 1e3, {}),
-        ([31], math.nan, {"data": STREAM | {"path": None, "holdout": None}}),
+        pytest.param(
+            [31],
+            math.nan,
+            {"data": STREAM | {"path": None, "holdout": None}},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_rewound_run_is_the_run_with_those_skip_steps(sh, bad, factor, more):
@@ -132,6 +137,7 @@ def test_a_rewound_run_is_the_run_with_those_skip_steps(sh, bad, factor, more):
     assert (found["reproduced"], found["loss"] is None) == (True, math.isnan(factor))
 
 
+@pytest.mark.slow
 def test_a_rewind_that_is_cut_short_at_any_write_is_completed(sh, monkeypatch):
     sh("run", poisoned(sh, run={"on_spike": "rewind"}), "--dir", "whole")
     move_to, put = Store.move_to, Store.put

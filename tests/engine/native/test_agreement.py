@@ -21,14 +21,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from trainer.core.engine.compile.lowering import lowered
 from trainer.core.engine.learner.optimizer import UpdateContext
-from trainer.core.kits.language.models.attention import Positions, attend
-from trainer.core.engine.native import adam
-from trainer.core.engine.native import library
+from trainer.core.engine.native import adam, library
 from trainer.core.engine.protocols.hardware import Hardware
 from trainer.core.engine.sparse.lazy_ema import LazyEMA
 from trainer.core.engine.sparse.native import NativeRowGroup
 from trainer.core.engine.sparse.optimizer import RowGroup
 from trainer.core.engine.sparse.rows import PADDING, ROW_RULES, Rows
+from trainer.core.kits.language.models.attention import Positions, attend
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="There is no compiler.")
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", 2))
@@ -223,6 +222,7 @@ def digest():
     return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(results)))
 
 
+@pytest.mark.slow
 def test_the_number_of_threads_changes_no_bit():
     for threads in ["1", "5", "3", "16"][:EXAMPLES]:
         found = subprocess.check_output(

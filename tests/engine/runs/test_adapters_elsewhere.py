@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import trainer
+from trainer.core.engine.parameters import lora
 from trainer.core.kits.language.data.tokenizer import Characters
 from trainer.core.kits.language.models import llama_format
-from trainer.core.engine.parameters import lora
 
 X = np.random.default_rng(0).normal(size=(5, 4)).astype("f")
 LINEAR = {"hidden": []}

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import trainer
 from trainer.config.recipe import read_recipe
-from trainer.core.engine.runs.plan import Plan, build
+from trainer.core.engine.runs.building import build
 from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.stored import StoredRun
 
@@ -57,9 +57,7 @@ def test_another_optimizer_begins_afresh_and_another_batch_goes_on_in_the_data(s
     ended = fork(sh, "run.batch_size=12", "optimizer.kind=lion")
     assert ended["steps"] == 5 + (160 - 40) // 12
     assert "optimizer/main/state/mu/output/bias" in ended["parent"]["made"]
-    old, new = (
-        Plan(build(run.recipe, run)).feed for run in map(StoredRun.open, ("runs/r", "fork"))
-    )
+    old, new = (build(run.recipe, run).feed for run in map(StoredRun.open, ("runs/r", "fork")))
     assert_array_equal(
         new.take(5, 2)["x"][:2].reshape(24, 4), old.take(5, 3)["x"][:3].reshape(24, 4)
     )

@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 
 import trainer
 from trainer.core.engine.data.order import examples_at
+from trainer.core.engine.evaluation.scorer import Evaluator
 from trainer.core.engine.host.notices import TrainerWarning
-from trainer.core.engine.loop.evaluation import Evaluator
 
 EVERYTHING = {
     "run": {"steps": 40},

@@ -8,9 +8,8 @@ from pathlib import Path
 import fail_test
 import pytest
 
-from trainer.core.engine.runs import launch
-from trainer.core.engine.storage import arrays
-from trainer.core.engine.storage import scores
+from trainer.core.engine.runs import resuming
+from trainer.core.engine.storage import arrays, scores
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.metadata import Rewind
 
@@ -68,13 +67,13 @@ def test_what_was_kept_outlives_a_change_of_recipe(sh):
 
 def test_a_fork_takes_checkpoints_that_the_live_run_retires_meanwhile(sh, stopped, monkeypatch):
     sh("resume", "runs/r", "--dir", "calm")
-    make_plan = launch.make_plan
+    checked = resuming.checked
 
     def slowly(*given):
         shutil.rmtree("runs/r/checkpoints")
-        return make_plan(*given)
+        return checked(*given)
 
-    monkeypatch.setattr(launch, "make_plan", slowly)
+    monkeypatch.setattr(resuming, "checked", slowly)
     sh("resume", "runs/r", "--dir", "fork")
     assert sh.json("inspect", "fork", "--verify")["checkpoints"] == [5, 10, 20]
     assert (sh.digest("fork"), sh.history("fork")) == (sh.digest("calm"), sh.history("calm"))

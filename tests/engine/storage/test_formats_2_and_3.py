@@ -18,7 +18,9 @@ EXPECTED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*(left|Left) out:trainer.core.engine.host.notices.TrainerWarning")
+@pytest.mark.filterwarnings(
+    "ignore:.*(left|Left) out:trainer.core.engine.host.notices.TrainerWarning"
+)
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
     pytest.importorskip(EXPECTED[name].get("needs", "trainer"))

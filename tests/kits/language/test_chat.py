@@ -11,9 +11,9 @@ import pytest
 from scipy.special import log_softmax
 
 import trainer
+from trainer.core.engine.protocols.data import DataRequest
 from trainer.core.kits.language.data.text import TextData
 from trainer.core.kits.language.data.tokenizer import Characters
-from trainer.core.engine.protocols.data import DataRequest
 
 ALPHABET = string.ascii_lowercase + " <>$\n"
 TURN = "<{{ m.role[0] }}>{{ m.content }}{{ eos_token }}"
@@ -176,7 +176,9 @@ def test_init_fits_the_context_to_the_longest_conversation_of_a_csv(sh):
 
 def test_init_drafts_a_recipe_that_runs(sh, monkeypatch):
     chats(sh, [talk("a", "b" * length) for length in range(1, 13)])
-    shutil.copytree(Path(__file__).parents[2] / "kits/language/llamas/qwen2", "tok", dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).parents[2] / "kits/language/llamas/qwen2", "tok", dirs_exist_ok=True
+    )
     Path("tok/tokenizer.json").write_text(Characters("abu<>$").definition)
     assert sh.json("init", "c.jsonl", "--set", "model.pretrained=tok")["rows"] == 12
     assert sh.json("run", "c.toml", "--stop-at", 0)["steps"] == 30

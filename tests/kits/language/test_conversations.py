@@ -15,14 +15,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer import InputError
+from trainer.core.engine.data.records import WHOLE
+from trainer.core.engine.host import notices
 from trainer.core.kits.language.data.chat import ChatData
 from trainer.core.kits.language.data.conversations import Conversations
 from trainer.core.kits.language.data.declared import read_tokenizer
-from trainer.core.engine.data.records import WHOLE
 from trainer.core.kits.language.data.template import PLAIN, Template
 from trainer.core.kits.language.data.text import TextData
 from trainer.core.kits.language.data.tokenizer import Bytes, Characters, load_tokenizer
-from trainer.core.engine.host import notices
 from trainer.protocols import DataRequest
 
 CALLS = (

@@ -10,11 +10,10 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
 
-from trainer.core.kits.language.models import attention
-from trainer.core.kits.language.models import decoder
+from trainer.core.engine.protocols.hardware import Hardware
+from trainer.core.kits.language.models import attention, decoder
 from trainer.core.kits.language.models.gpt import GPT
 from trainer.core.kits.language.models.llama import Llama
-from trainer.core.engine.protocols.hardware import Hardware
 from trainer.core.kits.language.tasks.language import token_losses
 
 SIZES = {"layers": 3, "heads": 4, "width": 16, "context": 21, "vocabulary": 37}

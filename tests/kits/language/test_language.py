@@ -10,10 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import trainer
+from trainer.core.engine.protocols.data import DataRequest
 from trainer.core.kits.language.data.text import TextData
 from trainer.core.kits.language.data.tokenizer import Bytes, Characters, Subwords
 from trainer.core.kits.language.models.decoder import Decoder
-from trainer.core.engine.protocols.data import DataRequest
 
 TEXT = "abcdefgh\n" * 30
 
@@ -133,6 +133,7 @@ def test_sampling_continues_the_text_and_compiles_nothing_for_each_token(sh, mon
     assert "'z' is not among" in sh("sample", "runs/r", "--prompt", "z", status=2).err
 
 
+@pytest.mark.slow
 def test_rematerialisation_changes_no_weight(sh):
     language(sh, run={"steps": 3}, optimizer={"kind": "sgd"})
     for remat in ("false", "true"):

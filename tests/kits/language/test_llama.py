@@ -128,7 +128,10 @@ def test_lora_adapts_any_linear_layer_and_warm_start_renames(sh):
         "path": "base.safetensors",
         "rename": {"^hidden/layers/0": "first", "^output": "second"},
     }
-    model = {"kind": f"{Path(__file__).parents[2]}/engine/parameters/frameworks.py:Nnx", "hidden": None}
+    model = {
+        "kind": f"{Path(__file__).parents[2]}/engine/parameters/frameworks.py:Nnx",
+        "hidden": None,
+    }
     sh("run", sh.recipe(model=model, warm_start=start), "--dir", "renamed", "--stop-at", 0)
     assert_array_equal(sh.weights("renamed")["second/kernel"], before["output/kernel"])
 

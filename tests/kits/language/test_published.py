@@ -14,11 +14,11 @@ from PIL import Image
 
 import trainer
 from trainer.core.engine.assembly.arguments import Bound
-from trainer.core.kits.language.data.chat import ChatData
-from trainer.core.kits.vision.images import ImageData
 from trainer.core.engine.data.stream import StreamData
-from trainer.core.kits.tables.data.data import TableData
+from trainer.core.kits.language.data.chat import ChatData
 from trainer.core.kits.language.data.text import TextData
+from trainer.core.kits.tables.data.data import TableData
+from trainer.core.kits.vision.images import ImageData
 from trainer.protocols import DataRequest, DataSchema
 
 OLD = Path(__file__).parents[2] / "format-2/reading"

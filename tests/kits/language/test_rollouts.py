@@ -15,15 +15,15 @@ from scipy.special import log_softmax
 
 import trainer
 from trainer.config.recipe import SHIPPED, read_recipe
-from trainer.core.engine.assembly.first_weights import with_teachers
+from trainer.core.engine.parameters.adapters.linen import LinenModel
+from trainer.core.engine.parameters.network import Network
+from trainer.core.engine.restoring.teachers import with_teachers
+from trainer.core.engine.runs.building import build
+from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.engine.storage.weights import read_copy
 from trainer.core.kits.language.data.tokenizer import Bytes, Characters
 from trainer.core.kits.language.models.gpt import GPT
 from trainer.core.kits.language.models.llama import Llama
-from trainer.core.engine.parameters.adapters.linen import LinenModel
-from trainer.core.engine.parameters.network import Network
-from trainer.core.engine.runs.plan import Plan, build
-from trainer.core.engine.storage.stored import StoredRun
-from trainer.core.engine.storage.weights import read_copy
 from trainer.core.kits.language.tasks.grpo import GRPO
 from trainer.core.kits.language.tasks.language import without_dropout
 from trainer.protocols import TextCodec
@@ -318,6 +318,6 @@ def test_patience_on_a_task_that_scores_no_loss_is_refused_before_training(sh):
 
 @pytest.mark.parametrize("recipe", ["ppo", "pendulum"])
 def test_ppo_takes_bfloat16(sh, recipe):
-    plan = Plan(build(read_recipe(SHIPPED / f"{recipe}.toml", {"run.precision": "bfloat16"}), None))
-    assert plan.shapes.carry["rollout"]["advantage"].dtype == np.float32
-    assert plan.steps
+    plan = build(read_recipe(SHIPPED / f"{recipe}.toml", {"run.precision": "bfloat16"}), None)
+    assert plan.programs.shapes.carry["rollout"]["advantage"].dtype == np.float32
+    assert plan.programs.steps

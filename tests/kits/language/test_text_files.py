@@ -12,11 +12,11 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, tr
 
 from trainer import InputError
 from trainer.core.engine.data import inputs
+from trainer.core.engine.data.order import permute
+from trainer.core.engine.data.records import WHOLE
 from trainer.core.kits.language.data import tokenizer
 from trainer.core.kits.language.data.chat import ChatData, _packed
-from trainer.core.engine.data.order import permute
 from trainer.core.kits.language.data.prompts import PromptData
-from trainer.core.engine.data.records import WHOLE
 from trainer.core.kits.language.data.template import PLAIN
 from trainer.core.kits.language.data.text import TextData
 from trainer.core.kits.language.data.tokenizer import Bytes, Characters, Subwords, same_ids

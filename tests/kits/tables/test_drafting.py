@@ -12,9 +12,9 @@ from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
 import trainer
-from trainer.core.kits.tables.data.data import TableData
 from trainer.core.engine.protocols.data import DataRequest
 from trainer.core.kits.supervised.classification import Classification
+from trainer.core.kits.tables.data.data import TableData
 
 RANDOM = np.random.default_rng(1)
 A, B = RANDOM.normal(size=(2, 300)).round(3)
@@ -80,6 +80,7 @@ def test_validation_rows_are_apart_from_the_training_and_the_held_out_ones(sh, s
         assert sum(len(set(part // 10)) for part in parts) == 30
 
 
+@pytest.mark.slow
 def test_free_text_is_learnt_from_and_the_report_names_a_column_that_leaks(sh):
     filler = RANDOM.choice(["the", "a", "parcel", "came", "on", "monday", "it", "was"], (300, 6))
     y = np.where(A > 0, "<b>good", "bad")

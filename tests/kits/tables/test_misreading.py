@@ -13,8 +13,8 @@ import tomli
 from numpy.testing import assert_allclose, assert_array_equal
 
 import trainer
-from trainer.core.kits.tables.data.data import TableData
 from trainer.core.engine.protocols.data import DataRequest
+from trainer.core.kits.tables.data.data import TableData
 
 X = np.random.default_rng(0).normal(size=60).round(3)
 TINY = ("--set", "run.steps=1")

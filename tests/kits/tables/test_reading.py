@@ -17,12 +17,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from trainer import InputError
-from trainer.core.kits.tables.data import cells
-from trainer.core.kits.tables.data import dates
+from trainer.core.engine.protocols.data import DataRequest
+from trainer.core.kits.tables.data import cells, dates
 from trainer.core.kits.tables.data.data import TableData
 from trainer.core.kits.tables.data.dialect import Hints
 from trainer.core.kits.tables.data.reader import TableFiles
-from trainer.core.engine.protocols.data import DataRequest
 
 NAMES = ["size", "price", "town", "day", "kind"]
 TOWNS = ["Orléans", "Bern, BE", 'the "old" port', "two\nlines", None]

@@ -186,6 +186,7 @@ def test_init_reports_a_stray_word_and_does_not_make_categories_of_it(sh):
     assert not Path("r.toml").exists()
 
 
+@pytest.mark.slow
 def test_init_chooses_sparse_rules_for_columns_of_very_many_values(sh):
     users = RANDOM.integers(0, 1500, 6000)
     write("t.csv", {"user_id": users, "x": RANDOM.random(6000), "click": users % 2})

@@ -13,10 +13,9 @@ from bucket_server import Server
 
 import trainer
 from trainer.config.places import user_path
-from trainer.core.tools.buckets import client
-from trainer.core.tools.buckets import uploader
-from trainer.core.tools.buckets import store as bucket_store
 from trainer.core.engine.storage.stores import store_at
+from trainer.core.tools.buckets import client, uploader
+from trainer.core.tools.buckets import store as bucket_store
 
 pytestmark = pytest.mark.slow
 LARGE = os.urandom(2**19)

@@ -21,13 +21,11 @@ from obstore.store import MemoryStore
 
 import trainer
 from trainer.config.places import user_path
-from trainer.core.tools.buckets import client
-from trainer.core.tools.buckets import lease
-from trainer.core.tools.buckets import uploader
-from trainer.core.tools.buckets import store as bucket_store
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.store import LEASE, InUseError
 from trainer.core.engine.storage.stores import store_at
+from trainer.core.tools.buckets import client, lease, uploader
+from trainer.core.tools.buckets import store as bucket_store
 
 SERVER = os.environ.get("TRAINER_TEST_BUCKET")
 BUCKETS = ["memory", *["server"] * bool(SERVER)]

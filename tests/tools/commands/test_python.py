@@ -63,6 +63,7 @@ def test_a_live_model_starts_from_its_own_weights_and_a_list_is_a_data_set(sh):
     np.testing.assert_array_equal(ended.model.kernel[...], model.kernel[...])
 
 
+@pytest.mark.slow
 def test_the_manuals_mlflow_logger_fills_a_local_store(sh, monkeypatch):
     for name in ("MLFLOW_DISABLE_TELEMETRY", "MLFLOW_ALLOW_FILE_STORE"):
         monkeypatch.setenv(name, "true")
@@ -86,6 +87,7 @@ def test_the_manuals_mlflow_logger_fills_a_local_store(sh, monkeypatch):
     assert "Did you mean 'uri'" in sh("run", "r.toml", *wrong, status=2).err
 
 
+@pytest.mark.slow
 def test_ls_tells_each_state(sh):
     sh.recipe(eval={"metric": "accuracy"})
     best = sh.json("run", "r.toml", "--dir", "runs/a/done")["best"]

@@ -55,6 +55,7 @@ def test_a_wrong_grid_is_refused(text):
         parse_axis(f"k={text}")
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_crash_and_a_divergence_and_its_statistics_match_scipy(sh, monkeypatch):
     sh.recipe(run={"seed": 5}, optimizer={"kind": "sgd"}, checkpoint={"every": 10})
     sweep = ["sweep", "r.toml", "--seeds", 3, "--grid", "optimizer.learning_rate=1e30,0.001,0.1"]

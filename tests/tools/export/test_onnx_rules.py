@@ -10,8 +10,7 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from trainer.core.tools.export import onnx_rules
-from trainer.core.tools.export import onnx_tracing
+from trainer.core.tools.export import onnx_rules, onnx_tracing
 from trainer.core.tools.export.onnx_graph import Graph, onnx, type_code
 
 SMALL = [0, 1e-30, 1e-10, 1e-7, 1e-4, 0.01, 0.3, 0.49999997, 0.5, 0.9999, 1, 1.5, 2.5, 3.7, 5, 9]

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from marks import slow_among
 from numpy.testing import assert_allclose
 
 from trainer.core.engine.compile.strides import DynamicLoop
@@ -63,7 +64,7 @@ def assert_alike(sh, fused, alone):
         assert_allclose(array, reference[name], atol=3e-4)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_among(CASES, "dqn", "two losses"))
 def test_a_fused_trial_is_the_trial_alone(sh, case, gpu_programs):
     if case in ("a table", "dqn"):  # These run under vmap, and the others take turns.
         gpu_programs()

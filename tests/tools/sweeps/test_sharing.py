@@ -16,6 +16,7 @@ from trainer.core.tools.sweeps.trials import Sweep
 SEARCH = "optimizer.learning_rate=loguniform(1e-4,1)", "run.seed=int(0,9)", "--prune", "--dir"
 
 
+@pytest.mark.slow
 def test_a_search_prunes_and_goes_on_as_if_it_had_never_stopped(sh):
     sh.recipe(eval={"every": 5, "metric": "loss"}, optimizer={"kind": "sgd"})
     rows = sh.json("sweep", "r.toml", "--search", 6, *SEARCH, "whole")["rows"]
@@ -74,6 +75,7 @@ def test_a_search_that_cannot_work_is_refused_before_any_trial(sh, words, messag
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_three_workers_of_which_one_is_killed_train_each_step_once(sh):
     Path("note.py").write_text(
         "import os, time\n"

@@ -8,7 +8,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from trainer.core.engine.parameters.adapters.base import Adapter, Weights, lowered, name_of, parameter_of
+from trainer.core.engine.parameters.adapters.base import (
+    Adapter,
+    Weights,
+    lowered,
+    name_of,
+    parameter_of,
+)
 from trainer.core.engine.protocols.model import KEY_NAMES, call_parameters, mode_arguments
 
 

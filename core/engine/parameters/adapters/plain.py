@@ -9,7 +9,13 @@ import jax
 import numpy as np
 
 from trainer.config.errors import RecipeError
-from trainer.core.engine.parameters.adapters.base import Adapter, Weights, lowered, name_of, parameter_of
+from trainer.core.engine.parameters.adapters.base import (
+    Adapter,
+    Weights,
+    lowered,
+    name_of,
+    parameter_of,
+)
 from trainer.core.engine.protocols.model import KEY_NAMES, mode_arguments
 
 

@@ -15,20 +15,12 @@ from pydantic import AfterValidator
 
 from trainer.config.errors import InputError, RecipeError
 from trainer.config.schema import Count
-from trainer.core.engine.data import inputs
-from trainer.core.engine.data import records
+from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.cache import cached_arrays
-from trainer.core.kits.language.data.chat_format_2 import OldConversations
-from trainer.core.kits.language.data.chat_forms import COLUMNS, Fields, Part, Reading, check_fields, hash_messages
-from trainer.core.kits.language.data.codec import StoredCodec
-from trainer.core.kits.language.data.conversations import Conversations
-from trainer.core.kits.language.data.declared import read_tokenizer, with_template
 from trainer.core.engine.data.hashing import Hashes
 from trainer.core.engine.data.inheriting import check_same_tokenizer
 from trainer.core.engine.data.order import permute
 from trainer.core.engine.data.splitting import choose
-from trainer.core.kits.language.data.template import PLAIN
-from trainer.core.kits.language.data.tokenizer import load_tokenizer
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import (
     Arrays,
@@ -40,6 +32,19 @@ from trainer.core.engine.protocols.data import (
     Source,
 )
 from trainer.core.engine.protocols.spec import DataSpec
+from trainer.core.kits.language.data.chat_forms import (
+    COLUMNS,
+    Fields,
+    Part,
+    Reading,
+    check_fields,
+    hash_messages,
+)
+from trainer.core.kits.language.data.codec import StoredCodec
+from trainer.core.kits.language.data.conversations import Conversations
+from trainer.core.kits.language.data.declared import read_tokenizer, with_template
+from trainer.core.kits.language.data.template import PLAIN
+from trainer.core.kits.language.data.tokenizer import load_tokenizer
 
 PAIRS = "preferences"  # The `label` of a task that compares two answers.
 
@@ -213,7 +218,7 @@ class ChatData:
         if self._pack and request.label != PAIRS:
             example["segments"] = example["x"]
         spec = DataSpec(example, tokenizer.size)
-        encoder |= {"turns": bool(self._template), records.WHOLE: True}
+        encoder |= {"turns": bool(self._template)}
         return DataSchema(spec, fingerprint, encoder)
 
     def _encoded(self, pattern: str, schema: DataSchema) -> Arrays:
@@ -221,18 +226,10 @@ class ChatData:
         content = inputs.Fingerprint.of(pattern)
         shape = schema.spec.example["x"].shape
 
-        is_old = schema.version < 3 and content in schema.fingerprint.values()
-
         def encode() -> Iterator[Arrays]:
             count = cut = lost = idle = longest = 0
-            reader: Conversations | OldConversations
-            if is_old:
-                reader = OldConversations(schema.encoder)
-            else:
-                reader = Conversations(schema.encoder, self._fields, self._may_drop)
-            for hashes, sequences in self._sequences(
-                pattern, reader, len(shape) == 2, records.WHOLE in schema.encoder
-            ):
+            reader = Conversations(schema.encoder, self._fields, self._may_drop)
+            for hashes, sequences in self._sequences(pattern, reader, len(shape) == 2):
                 kept = [(t[: shape[-1] + 1], marks[: shape[-1] + 1]) for t, marks in sequences]
                 count += 1
                 cut += any(len(t) > shape[-1] + 1 for t, _ in sequences)
@@ -246,9 +243,8 @@ class ChatData:
                     lost += 1
                 else:
                     idle += 1
-            if isinstance(reader, Conversations):
-                reader.report()
-            if cut and self._truncate is False and records.WHOLE in schema.encoder:
+            reader.report()
+            if cut and self._truncate is False:
                 raise InputError(
                     f"{pattern}: {cut:,} of its {count:,} conversations are longer than the "
                     f"{shape[-1]} tokens of data.context. Set data.context = {longest} to keep all "
@@ -273,19 +269,19 @@ class ChatData:
                     "remains."
                 )
 
-        reading = [self._encoding, self._fields, self._may_drop, self._truncate, is_old]
+        reading = [self._encoding, self._fields, self._may_drop, self._truncate]
         return cached_arrays(
             "chat", [content, schema.encoder, shape, reading], encode, content.check
         )
 
     def _sequences(
-        self, pattern: str, reader: Conversations | OldConversations, pairs: bool, is_whole: bool
+        self, pattern: str, reader: Conversations, pairs: bool
     ) -> Iterator[tuple[list[np.uint64], list[Any]]]:
         """For each record, the hashes of its conversation and its prompt, and its sequences."""
         for place, record in self._records(pattern, "Tokenizing"):
             try:
                 sequences = reader.encode(record, pairs)
-                reading = Reading.of(record, self._fields, is_whole)
+                reading = Reading.of(record, self._fields)
                 messages = reading.conversations(pairs)[0].messages
                 yield [hash_messages(messages), hash_messages(messages[:-1])], sequences
             except RecipeError:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
-from trainer.core.kits.language.data import choices
 from trainer.core.engine.data.hashing import hash_text
+from trainer.core.kits.language.data import choices
 
 Message = dict[str, Any]
 # What `data.fields` may say that a field is.
@@ -64,16 +64,14 @@ class Reading:
     """One record, from which each part is taken as it is used.
 
     Attributes:
-        is_whole: Whether a question comes with its choices and its tools.
         lost: What the record holds for the model, but no conversation can.
     """
 
     fields: dict[str, Any]
-    is_whole: bool = True
     lost: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, record: Any, names: Fields | None = None, is_whole: bool = True) -> "Reading":
+    def of(cls, record: Any, names: Fields | None = None) -> "Reading":
         """`names` gives, for some of the usual names of a field, the one that this file has."""
         fields = _present(record) if isinstance(record, dict) else {}
         own = {usual: name.lower() for usual, name in (names or {}).items()}
@@ -83,7 +81,7 @@ class Reading:
         fields.update(named)
         if isinstance(fields.get("input"), dict):  # As in OpenAI's files of preferences.
             fields |= _present(fields.pop("input"))
-        return cls(fields, is_whole)
+        return cls(fields)
 
     @property
     def has_pair(self) -> bool:
@@ -131,7 +129,7 @@ class Reading:
             messages.pop()
         self._add_choices(messages)
         messages = _with_system(messages, self._take(_SYSTEM))
-        if self.is_whole and (tools := self._tools()):
+        if tools := self._tools():
             messages[0]["tools"] = tools
         elif is_plain and len(messages) == 1:
             return messages[0]["content"]
@@ -155,7 +153,7 @@ class Reading:
 
     def _add_choices(self, messages: list[Message]) -> dict[str, Any]:
         """List the record's choices after the question with which these messages end."""
-        is_asking = self.is_whole and messages and messages[-1]["role"] == "user"
+        is_asking = messages and messages[-1]["role"] == "user"
         offered = choices.take_choices(self.fields) if is_asking else {}
         if offered:
             messages[-1]["content"] = choices.listed(messages[-1]["content"], offered)

@@ -5,13 +5,12 @@ from collections.abc import Collection, Mapping
 from functools import cache, cached_property, partial
 from typing import Any
 
-from trainer.core.kits.language.data.chat_forms import check_nothing_lost
-from trainer.core.kits.language.data.chat_spans import render_prompt
-from trainer.core.engine.data.records import WHOLE
-from trainer.core.kits.language.data.template import Template
-from trainer.core.kits.language.data.tokenizer import StoredTokenizer, load_tokenizer
 from trainer.core.engine.protocols.data import DataSchema
 from trainer.core.engine.protocols.text import Prompt, TextCodec
+from trainer.core.kits.language.data.chat_forms import check_nothing_lost
+from trainer.core.kits.language.data.chat_spans import render_prompt
+from trainer.core.kits.language.data.template import Template
+from trainer.core.kits.language.data.tokenizer import StoredTokenizer, load_tokenizer
 
 
 class StoredCodec(TextCodec):
@@ -55,8 +54,7 @@ class StoredCodec(TextCodec):
             return super().ask(prompt, chat)
         tools = prompt[0].get("tools") if prompt else None
         rendered = render_prompt(self._template(bool(tools)), prompt, tools)
-        if WHOLE in self._encoder:
-            check_nothing_lost(rendered.lost, self._may_drop)
+        check_nothing_lost(rendered.lost, self._may_drop)
         return self.encode(rendered.text)
 
     def files(self) -> Mapping[str, str]:

@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import InputError, listing
+from trainer.core.engine.host import notices
 from trainer.core.kits.language.data import chat_spans
-from trainer.core.kits.language.data.chat_forms import Conversation, Fields, Reading, check_nothing_lost
+from trainer.core.kits.language.data.chat_forms import (
+    Conversation,
+    Fields,
+    Reading,
+    check_nothing_lost,
+)
 from trainer.core.kits.language.data.chat_spans import Rendered
-from trainer.core.engine.data.records import WHOLE
 from trainer.core.kits.language.data.template import Spans, Template
 from trainer.core.kits.language.data.tokenizer import load_tokenizer
-from trainer.core.engine.host import notices
 
 _USED = {"role", "content", "tool_calls", "weight", "train", "reasoning_content"}
 _COMPARED_TOKENS = 8  # How far back from a cut the tokens may differ from those of the whole text.
@@ -38,12 +42,11 @@ class Conversations:
 
     def encode(self, record: Any, pairs: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """The tokens and the marks of its conversation or, with `pairs`, of its two."""
-        reading = Reading.of(record, self._fields, WHOLE in self._encoder)
+        reading = Reading.of(record, self._fields)
         conversations = reading.conversations(pairs)
         rendered = list(map(self._render, conversations))
-        if reading.is_whole:
-            lost = reading.lost.union(*(each.lost for each in rendered))
-            check_nothing_lost(lost, self._may_drop)
+        lost = reading.lost.union(*(each.lost for each in rendered))
+        check_nothing_lost(lost, self._may_drop)
         others = dict(reading.fields)
         for message in (message for each in conversations for message in each.messages):
             others |= {name: value for name, value in message.items() if name not in _USED}

@@ -8,10 +8,9 @@ from typing import Any
 
 from trainer.config.errors import RecipeError
 from trainer.core.engine.data import inputs
-from trainer.core.kits.language.data.tokenizer import USUAL_ENDS, Subwords
-from trainer.core.engine.host import hub
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import hub, notices
 from trainer.core.engine.protocols.data import Inherited
+from trainer.core.kits.language.data.tokenizer import USUAL_ENDS, Subwords
 
 _KEY = "data.tokenizer"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

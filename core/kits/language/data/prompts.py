@@ -14,9 +14,22 @@ from pydantic import AfterValidator
 from trainer.config.errors import InputError
 from trainer.config.places import cache_folder
 from trainer.config.schema import Count
-from trainer.core.engine.data import inputs
-from trainer.core.engine.data import records
+from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.cache import cached_arrays
+from trainer.core.engine.data.hashing import Hashes
+from trainer.core.engine.data.inheriting import check_same_tokenizer
+from trainer.core.engine.data.splitting import split
+from trainer.core.engine.host import notices
+from trainer.core.engine.protocols.data import (
+    Arrays,
+    DataRequest,
+    DataSchema,
+    Dataset,
+    Origin,
+    Source,
+)
+from trainer.core.engine.protocols.spec import DataSpec
+from trainer.core.engine.protocols.text import Prompt
 from trainer.core.kits.language.data.chat_forms import (
     COLUMNS,
     Fields,
@@ -28,14 +41,7 @@ from trainer.core.kits.language.data.chat_forms import (
 )
 from trainer.core.kits.language.data.codec import StoredCodec
 from trainer.core.kits.language.data.declared import read_tokenizer
-from trainer.core.engine.data.hashing import Hashes
-from trainer.core.engine.data.inheriting import check_same_tokenizer
-from trainer.core.engine.data.splitting import split
 from trainer.core.kits.language.data.tokenizer import load_tokenizer
-from trainer.core.engine.host import notices
-from trainer.core.engine.protocols.data import Arrays, DataRequest, DataSchema, Dataset, Origin, Source
-from trainer.core.engine.protocols.spec import DataSpec
-from trainer.core.engine.protocols.text import Prompt
 
 _UNLIMITED = 2**30
 # A prompt or a record is unusually long from so many times the median on, and from these sizes.
@@ -51,24 +57,22 @@ def read_prompts(
     fields: Fields | None = None,
     may_drop: Collection[str] | None = None,
     plain: bool | None = None,
-    is_whole: bool = True,
 ) -> Iterator[tuple[str, dict[str, Any], Prompt]]:
     """Each record's place, fields and prompt. Plain text has a prompt on each line."""
     count = 0
     for path in inputs.expand(pattern):
         container = records.container_of(path, encoding, [*COLUMNS, *(fields or {}).values()])
         found: Iterator[tuple[str, Any]]
-        if plain or container is None or (container == "csv" and not is_whole):
+        if plain or container is None:
             found = _lines(path, encoding)
         else:
             found = records.read_records(path, container, encoding, "Reading")
         for place, record in found:
             record = {"prompt": record} if isinstance(record, str) else record
-            reading = Reading.of(record, fields, is_whole)
+            reading = Reading.of(record, fields)
             try:
                 prompt = reading.question()
-                if is_whole:
-                    check_nothing_lost(reading.lost, may_drop)
+                check_nothing_lost(reading.lost, may_drop)
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
             yield place, record, prompt
@@ -191,7 +195,7 @@ class PromptData:
             encoder = read_tokenizer(self._tokenizer, self._end_token, request.inherited)
         if request.inherited:
             check_same_tokenizer(encoder, request.inherited)
-        return encoder | {"turns": self._template and "template" in encoder, records.WHOLE: True}
+        return encoder | {"turns": self._template and "template" in encoder}
 
     def _prompts(self, pattern: str, schema: DataSchema) -> Prompts:
         content = inputs.Fingerprint.of(pattern)
@@ -208,7 +212,7 @@ class PromptData:
     def _encode(self, pattern: str, schema: DataSchema) -> Iterator[Arrays]:
         codec = self.text_codec(schema)
         kept = count = 0
-        found = read_prompts(pattern, *self._reading, records.WHOLE in schema.encoder)
+        found = read_prompts(pattern, *self._reading)
         for count, (place, record, prompt) in enumerate(found, 1):
             try:
                 tokens = np.array(codec.ask(prompt, codec.is_chat), np.int32)

@@ -13,20 +13,12 @@ from pydantic import AfterValidator
 
 from trainer.config.errors import InputError, listing
 from trainer.config.schema import Count
-from trainer.core.engine.data import inputs
-from trainer.core.engine.data import records
+from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.arrays import array_inputs
 from trainer.core.engine.data.cache import cached_arrays, cached_json
-from trainer.core.kits.language.data.codec import StoredCodec
-from trainer.core.kits.language.data.declared import read_tokenizer
-from trainer.core.kits.language.data.documents import between_groups, documents_of, joined, order_for_split
 from trainer.core.engine.data.inheriting import check_same_tokenizer, keep_places
 from trainer.core.engine.data.inputs import Fingerprint
-from trainer.core.kits.language.data.passages import cached_passages
-from trainer.core.kits.language.data.tokenizer import encode_pieces, load_tokenizer
-from trainer.core.kits.language.data.windows import Windows, split_tokens
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 from trainer.core.engine.protocols.data import (
     Arrays,
     DataRequest,
@@ -37,6 +29,17 @@ from trainer.core.engine.protocols.data import (
     Source,
 )
 from trainer.core.engine.protocols.spec import DataSpec, Json
+from trainer.core.kits.language.data.codec import StoredCodec
+from trainer.core.kits.language.data.declared import read_tokenizer
+from trainer.core.kits.language.data.documents import (
+    between_groups,
+    documents_of,
+    joined,
+    order_for_split,
+)
+from trainer.core.kits.language.data.passages import cached_passages
+from trainer.core.kits.language.data.tokenizer import encode_pieces, load_tokenizer
+from trainer.core.kits.language.data.windows import Windows, split_tokens
 
 _PIECE = 2**20
 _LAST_LONE_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
@@ -112,7 +115,7 @@ class TextData:
         tokenizer = load_tokenizer(schema.encoder)
         where = f"token {place:,}"
         first, *others = inputs.expand(self._path)
-        if not (others or self._container(first, records.WHOLE in schema.encoder)):
+        if not (others or self._container(first)):
             starts = range(0, place, _PIECE)
             pieces = (tokens[start : min(start + _PIECE, place)] for start in starts)
             counts = sum(
@@ -149,7 +152,7 @@ class TextData:
             check_same_tokenizer(encoder, inherited)
         window = jax.ShapeDtypeStruct((self._context,), np.int32)
         spec = DataSpec({"x": window, "y": window}, load_tokenizer(encoder).size)
-        return DataSchema(spec, fingerprint, encoder | {records.WHOLE: True})
+        return DataSchema(spec, fingerprint, encoder)
 
     def _alphabet(self, paths: list[Path]) -> str:
         characters: set[str] = set()
@@ -166,17 +169,14 @@ class TextData:
         """The documents as `documents.joined` gives them, and their key in the cache."""
         content = Fingerprint.of(path)
         paths = inputs.expand(path)
-        is_whole = records.WHOLE in schema.encoder
-        is_old = schema.version < 3 and content in schema.fingerprint.values()
 
         def encode() -> Iterator[Arrays]:
             tokenizer = load_tokenizer(schema.encoder)
-            documents = self._documents(paths, "Tokenizing", is_whole, is_old)
-            encode_all: Any = encode_pieces if is_whole else map
-            encoded = (encode_all(tokenizer.encode, pieces) for pieces in documents)
+            documents = self._documents(paths, "Tokenizing")
+            encoded = (encode_pieces(tokenizer.encode, pieces) for pieces in documents)
             yield from _joined(encoded, schema)
 
-        key = [content, schema.encoder, schema.version, is_old, self._reading(paths)]
+        key = [content, schema.encoder, self._reading(paths)]
         stored = cached_arrays("text", key, encode, content.check)
         if len(stored["tokens"]) < 2:
             raise InputError(f"{path} holds fewer than two tokens, so there is nothing to predict.")
@@ -187,42 +187,29 @@ class TextData:
         endings = [path.suffixes for path in paths]
         return [self._field, self._encoding, self._plain, self._skip_missing, endings]
 
-    def _documents(
-        self, paths: list[Path], verb: str, is_whole: bool = True, is_old: bool = False
-    ) -> Iterator[Iterable[str]]:
+    def _documents(self, paths: list[Path], verb: str) -> Iterator[Iterable[str]]:
         """Each record's text, or the pieces of a plain file."""
         for path in paths:
-            if is_old:
-                container = "json" if _was_json_lines(path) else None
-            else:
-                container = self._container(path, is_whole)
-            if container:
+            if container := self._container(path):
                 found = records.read_records(path, container, self._encoding, verb)
-                yield from ([text] for text in self._texts(found, is_whole))
+                yield from ([text] for text in self._texts(found))
             else:
-                yield self._pieces(path, verb, is_old)
+                yield self._pieces(path, verb)
 
-    def _pieces(self, path: Path, verb: str, is_old: bool) -> Iterator[str]:
+    def _pieces(self, path: Path, verb: str) -> Iterator[str]:
         with (
-            inputs.open_text(path, self._encoding, zstd=not is_old) as (text, raw),
+            inputs.open_text(path, self._encoding) as (text, raw),
             notices.progress(f"{verb} {path.name}", path.stat().st_size) as done,
         ):
             for piece in _cut(text):
                 yield piece
                 done(raw.tell())
 
-    def _container(self, path: Path, is_whole: bool) -> str | None:
-        container = records.container_of(path, self._encoding, [self._field])
-        if self._plain or (container == "csv" and not is_whole):
-            return None
-        if container == "json" and not (is_whole or records.is_named_as_json(path)):
-            first = records.first_record(path, self._encoding) or {}
-            return container if self._field in first else None
-        return container
+    def _container(self, path: Path) -> str | None:
+        return None if self._plain else records.container_of(path, self._encoding, [self._field])
 
-    def _texts(self, found: Iterable[tuple[str, Any]], is_whole: bool) -> Iterator[str]:
+    def _texts(self, found: Iterable[tuple[str, Any]]) -> Iterator[str]:
         """A record with no text is refused if it has a field in which that could be instead."""
-        may_skip = self._skip_missing or not is_whole
         beside_text: set[str] = set()
         count = 0
         skipped = []
@@ -234,12 +221,14 @@ class TextData:
                 beside_text |= names
                 count += 1
                 yield text
-            elif text is None and (may_skip or count or not names or self._field in fields):
+            elif text is None and (
+                self._skip_missing or count or not names or self._field in fields
+            ):
                 skipped.append((place, names))
             else:
                 raise self._no_text(place, names)
         for place, names in skipped:
-            if not count or not (may_skip or names <= beside_text):
+            if not count or not (self._skip_missing or names <= beside_text):
                 raise self._no_text(place, names)
         if skipped:
             notices.warn(
@@ -258,18 +247,12 @@ class TextData:
 
 def _joined(documents: Iterable[Iterable[np.ndarray]], schema: DataSchema) -> Iterator[Arrays]:
     tokenizer = load_tokenizer(schema.encoder)
-    opening = [] if schema.version < 3 else list(tokenizer.opening)
+    opening = list(tokenizer.opening) if schema.encoder.get("has_opening", True) else []
     between = list(dict.fromkeys([tokenizer.separator, *opening]))
     return joined(documents, opening, between, np.uint16 if tokenizer.size <= 2**16 else np.uint32)
 
 
-def _was_json_lines(path: Path) -> bool:
-    """Before format 3, the name alone decided."""
-    return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
-
-
 def _cut(text: Any) -> Iterator[str]:
-    """The places matter only to a run without `records.WHOLE`, which encodes each piece alone."""
     rest = ""
     while more := text.read(_PIECE):
         rest += more

@@ -108,7 +108,7 @@ class Subwords:
     """A Hugging Face tokenizer, from the content of its tokenizer.json."""
 
     def __init__(self, definition: str, special: Mapping[str, str] | None = None) -> None:
-        """`special` is None for a run of format 1, whose end token went by its spelling."""
+        """Without `special` tokens, the end token goes by its spelling."""
         self.definition = definition
         tokenizers = notices.import_extra("tokenizers", "A tokenizer.json")
         try:

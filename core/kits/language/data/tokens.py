@@ -13,15 +13,15 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.schema import Count
 from trainer.core.engine.data import inputs
 from trainer.core.engine.data.cache import cached_json
+from trainer.core.engine.data.inheriting import check_same_tokenizer
+from trainer.core.engine.protocols.data import DataRequest, DataSchema, Dataset
+from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.kits.language.data.codec import StoredCodec
 from trainer.core.kits.language.data.declared import read_tokenizer
-from trainer.core.engine.data.inheriting import check_same_tokenizer
 from trainer.core.kits.language.data.passages import cached_passages
 from trainer.core.kits.language.data.text import TextData
 from trainer.core.kits.language.data.tokenizer import load_tokenizer
 from trainer.core.kits.language.data.windows import Windows, split_tokens
-from trainer.core.engine.protocols.data import DataRequest, DataSchema, Dataset
-from trainer.core.engine.protocols.spec import DataSpec
 
 # llm.c's files, such as its FineWeb, begin with one of these in a header of 256 words.
 _HEADERS = {20240520: "<u2", 20240801: "<u4"}

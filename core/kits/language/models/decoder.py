@@ -11,10 +11,10 @@ import numpy as np
 from flax import nnx
 
 from trainer.config.errors import RecipeError
-from trainer.core.kits.language.models.attention import Cache, Positions
-from trainer.core.kits.language.models.stack import Remat, run_blocks
 from trainer.core.engine.protocols.hardware import DATA, Hardware
 from trainer.core.engine.protocols.spec import DataSpec
+from trainer.core.kits.language.models.attention import Cache, Positions
+from trainer.core.kits.language.models.stack import Remat, run_blocks
 
 # Chunks cost one more product with the output layer, so they begin only where memory is at stake.
 _MOST_LOGITS = 2**30
@@ -98,7 +98,9 @@ class Decoder(nnx.Module):
         positions = Positions.of(x.shape[1], segments)
         hidden = self.hardware.split(self.embed(x, positions), DATA)
         is_training = not self.blocks[0].dropout.deterministic
-        hidden = run_blocks(self.blocks, hidden, positions, is_training and self.remat, self._scans())
+        hidden = run_blocks(
+            self.blocks, hidden, positions, is_training and self.remat, self._scans()
+        )
         return self.hardware.split(self.norm(hidden), DATA).reshape(*x.shape, -1)
 
     def _scans(self) -> bool:

@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-
 from jax.ad_checkpoint import checkpoint_name
+
 from trainer.config.errors import RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.schema import BelowOne, Count, Positive
 from trainer.core.engine.host import hub
+from trainer.core.engine.protocols.hardware import Hardware
+from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.kits.language.models import gpt2_format
 from trainer.core.kits.language.models.attention import Cache, Positions, attend
 from trainer.core.kits.language.models.decoder import Decoder, sizes_for
 from trainer.core.kits.language.models.stack import Remat, mlp_output
-from trainer.core.engine.protocols.hardware import Hardware
-from trainer.core.engine.protocols.spec import DataSpec
 
 _DEVIATION = 0.02
 
@@ -126,12 +126,16 @@ class Block(nnx.Module):
         self.approximate = gelu == "tanh"
         self.hardware = hardware
 
-    def __call__(self, x: jax.Array, positions: Positions, cache: Cache | None) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, x: jax.Array, positions: Positions, cache: Cache | None
+    ) -> tuple[jax.Array, Any]:
         shape = (-1, positions.positions.shape[1], self.heads, x.shape[1] // self.heads)
         parts = self._project(self.attention_norm(x))
         q, k, v = (checkpoint_name(part, "attention").reshape(shape) for part in parts)
         mixed, cache = attend(q, k, v, positions, cache, self.hardware)
-        x = checkpoint_name(x + self.dropout(self.attention["output"](mixed.reshape(x.shape))), "attention")
+        x = checkpoint_name(
+            x + self.dropout(self.attention["output"](mixed.reshape(x.shape))), "attention"
+        )
         inner = checkpoint_name(self.mlp["up"](self.mlp_norm(x)), "mlp")
         activation = partial(gelu, approximate=self.approximate)
         output = mlp_output(self.mlp["down"], activation, self.hardware, inner)

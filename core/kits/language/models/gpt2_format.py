@@ -7,8 +7,8 @@ import numpy as np
 
 from trainer.config.errors import RecipeError
 from trainer.core.engine.host import hub
-from trainer.core.kits.language.models.decoder import agreed, has_own_head
 from trainer.core.engine.protocols.model import Arguments, HostWeights
+from trainer.core.kits.language.models.decoder import agreed, has_own_head
 
 _KEYS = {
     "layers": "n_layer",

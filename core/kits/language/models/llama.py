@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-
 from jax.ad_checkpoint import checkpoint_name
+
 from trainer.config.errors import RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.schema import Count, Positive
 from trainer.core.engine.host import hub
+from trainer.core.engine.protocols.hardware import Hardware
+from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.kits.language.models import llama_format
 from trainer.core.kits.language.models.attention import Cache, Positions, attend
 from trainer.core.kits.language.models.decoder import Decoder, sizes_for
 from trainer.core.kits.language.models.stack import Remat, mlp_output
-from trainer.core.engine.protocols.hardware import Hardware
-from trainer.core.engine.protocols.spec import DataSpec
 
 _DEVIATION = 0.02
 _USUAL_CONTEXT = 1024  # For the data, as a pretrained model's own may be a hundred times that.
@@ -178,7 +178,9 @@ class Attention(nnx.Module):
         self.frequencies = frequencies
         self.hardware = make.hardware
 
-    def __call__(self, x: jax.Array, positions: Positions, cache: Cache | None) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, x: jax.Array, positions: Positions, cache: Cache | None
+    ) -> tuple[jax.Array, Any]:
         length = positions.positions.shape[1]
         size = 2 * len(self.frequencies)
         q, k, v = (
@@ -212,7 +214,9 @@ class Block(nnx.Module):
         # It drops nothing, but knows whether the model is training.
         self.dropout = nnx.Dropout(0.0)
 
-    def __call__(self, x: jax.Array, positions: Positions, cache: Cache | None) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, x: jax.Array, positions: Positions, cache: Cache | None
+    ) -> tuple[jax.Array, Any]:
         mixed, cache = self.attention(self.attention_norm(x), positions, cache)
         x = checkpoint_name(x + mixed, "attention")
         normed = self.mlp_norm(x)

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import RecipeError, listing
-from trainer.core.engine.host import hub
-from trainer.core.engine.host import notices
-from trainer.core.kits.language.models.decoder import agreed, has_own_head
+from trainer.core.engine.host import hub, notices
 from trainer.core.engine.protocols.model import Arguments, HostWeights
+from trainer.core.kits.language.models.decoder import agreed, has_own_head
 
 _KEY = "model.pretrained"
 # Each family's class in transformers, and the keys of ours that it has a switch for.

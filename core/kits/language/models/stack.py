@@ -7,15 +7,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 
-from trainer.core.kits.language.models.attention import Positions
 from trainer.core.engine.protocols.hardware import Hardware
+from trainer.core.kits.language.models.attention import Positions
 
 # What the backward pass computes again: nothing, whole blocks, their MLPs, or all but products.
 Remat = bool | Literal["mlp", "elementwise"]
-
-
 
 
 def mlp_output(

@@ -168,7 +168,9 @@ def _read_prompts(model: PyTree, rows: jax.Array, lengths: jax.Array) -> tuple[j
     """What the padding leaves in the cache is overwritten before any token can see it."""
     count, capacity = rows.shape
     size = min(_BLOCK, capacity)
-    empty = jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), model.empty_cache(capacity))
+    empty = jax.tree.map(
+        lambda a: jnp.broadcast_to(a, (count, *a.shape)), model.empty_cache(capacity)
+    )
 
     def read(block: jax.Array, cache: PyTree) -> tuple[jax.Array, PyTree]:
         start = jnp.minimum(block * size, capacity - size)

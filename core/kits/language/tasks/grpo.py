@@ -19,7 +19,11 @@ from trainer.core.engine.protocols.task import Loss, Metrics, Reward
 from trainer.core.engine.protocols.text import TextCodec
 from trainer.core.kits.language.tasks import rewards
 from trainer.core.kits.language.tasks.generation import PADDING, Generated, compiled_with, generate
-from trainer.core.kits.language.tasks.language import next_token_losses, token_losses, without_dropout
+from trainer.core.kits.language.tasks.language import (
+    next_token_losses,
+    token_losses,
+    without_dropout,
+)
 
 _SHOWN = 3
 

@@ -13,10 +13,10 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.config.schema import NonNegative
+from trainer.core.engine.parameters.calling import output_of
 from trainer.core.engine.protocols.model import Arguments, MapsLogits, Model, call_parameters
 from trainer.core.engine.protocols.spec import Batch, DataSpec, PyTree
 from trainer.core.engine.protocols.task import Loss, Metrics
-from trainer.core.engine.parameters.calling import output_of
 from trainer.core.kits.supervised.task import class_logits, counted, label_shape
 
 

@@ -15,13 +15,23 @@ from trainer.core.engine.protocols.hook import HookData
 from trainer.core.engine.protocols.model import HasContext, Model
 from trainer.core.engine.protocols.spec import PyTree
 from trainer.core.engine.protocols.text import Prompt, TextCodec
-from trainer.core.kits.language.tasks.generation import PADDING, Sampler, Generator, DecodeState, compiled_with
+from trainer.core.kits.language.tasks.generation import (
+    PADDING,
+    DecodeState,
+    Generator,
+    Sampler,
+    compiled_with,
+)
 
 _ROWS = 16
-_CAPACITY_STEP = 32  # Rows are so many tokens long or a multiple, so that few programs serve them all.
+_CAPACITY_STEP = (
+    32  # Rows are so many tokens long or a multiple, so that few programs serve them all.
+)
 
 
-def generator_for(model: Model, codec: TextCodec, sampler: Sampler, is_pretrained: bool) -> Generator:
+def generator_for(
+    model: Model, codec: TextCodec, sampler: Sampler, is_pretrained: bool
+) -> Generator:
     """A pretrained model has seen longer rows than the run's."""
     limits = [model.context] if isinstance(model, HasContext) else []
     limits += [] if is_pretrained and limits else [codec.context]
@@ -63,7 +73,11 @@ def _start(
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def _advance(
-    generator: Generator, rebuild: Callable[..., Model], arrays: PyTree, state: DecodeState, until: int
+    generator: Generator,
+    rebuild: Callable[..., Model],
+    arrays: PyTree,
+    state: DecodeState,
+    until: int,
 ) -> DecodeState:
     return generator.advance(rebuild(arrays), state, until)
 
@@ -106,7 +120,9 @@ def complete(
 ) -> list[str]:
     """What the model writes after each prompt. This runs on the host, as a hook does."""
     chat = tokenizer.is_chat if chat is None else chat
-    generator = generator_for(model, tokenizer, Sampler(tokenizer.size, temperature, None, top_p), False)
+    generator = generator_for(
+        model, tokenizer, Sampler(tokenizer.size, temperature, None, top_p), False
+    )
     ids = [tokenizer.ask(prompt, chat) for prompt in prompts]
     return list(map(tokenizer.answer, answers(model, generator, ids, key, tokens)))
 

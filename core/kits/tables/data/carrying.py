@@ -5,11 +5,11 @@ from dataclasses import replace
 import pyarrow as pa
 
 from trainer.core.engine.data.inheriting import keep_places
+from trainer.core.engine.host import notices
+from trainer.core.engine.protocols.data import Inherited
 from trainer.core.kits.tables.data import cells
 from trainer.core.kits.tables.data.encoder import Categorical, Encoder, Numeric
 from trainer.core.kits.tables.data.labels import Label
-from trainer.core.engine.host import notices
-from trainer.core.engine.protocols.data import Inherited
 
 
 def carry_classes(label: Label, sizes: list[int], inherited: Inherited) -> tuple[Label, list[int]]:

@@ -17,18 +17,6 @@ from trainer.core.engine.data.mixing import Joined
 from trainer.core.engine.data.order import permute
 from trainer.core.engine.data.sources import Subset, example_of
 from trainer.core.engine.data.splitting import held_out
-from trainer.core.kits.tables.data import labels
-from trainer.core.kits.tables.data import portable
-from trainer.core.kits.tables.data import survey
-from trainer.core.kits.tables.data.block import Cell
-from trainer.core.kits.tables.data.ambiguities import total_row
-from trainer.core.kits.tables.data.drift import Drift
-from trainer.core.kits.tables.data.encoder import Encoder
-from trainer.core.kits.tables.data.fitting import fit
-from trainer.core.kits.tables.data.options import TableOptions
-from trainer.core.kits.tables.data.reader import Rows, TableFiles, TableInMemory
-from trainer.core.kits.tables.data.split import group_buckets, labelled_blocks
-from trainer.core.kits.tables.data.summary import no_column
 from trainer.core.engine.data.unseen import choose_held_out
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import (
@@ -42,6 +30,16 @@ from trainer.core.engine.protocols.data import (
     Source,
 )
 from trainer.core.engine.protocols.spec import Json
+from trainer.core.kits.tables.data import labels, portable, survey
+from trainer.core.kits.tables.data.ambiguities import total_row
+from trainer.core.kits.tables.data.block import Cell
+from trainer.core.kits.tables.data.drift import Drift
+from trainer.core.kits.tables.data.encoder import Encoder
+from trainer.core.kits.tables.data.fitting import fit
+from trainer.core.kits.tables.data.options import TableOptions
+from trainer.core.kits.tables.data.reader import Rows, TableFiles, TableInMemory
+from trainer.core.kits.tables.data.split import group_buckets, labelled_blocks
+from trainer.core.kits.tables.data.summary import no_column
 
 _NOT_FITTED: Json = {
     "eval_path": None,

@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 
 from trainer.config.errors import InputError, listing
+from trainer.core.engine.host import notices
 from trainer.core.kits.tables.data import cells
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.encoder import Encoder, Numeric
 from trainer.core.kits.tables.data.options import TableOptions
-from trainer.core.engine.host import notices
 
 # In fewer rows than this, a gap or an outlier in each says nothing about the whole column.
 _MANY = 5

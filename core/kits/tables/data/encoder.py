@@ -15,15 +15,12 @@ import pyarrow.compute as pc
 from trainer.config.errors import InputError
 from trainer.core.engine.data.hashing import hash_rows
 from trainer.core.engine.data.order import mix
-from trainer.core.kits.tables.data import cells
-from trainer.core.kits.tables.data import dates
-from trainer.core.kits.tables.data import subwords
-from trainer.core.kits.tables.data import words
+from trainer.core.engine.protocols.data import Arrays
+from trainer.core.engine.protocols.spec import DataSpec
+from trainer.core.kits.tables.data import cells, dates, subwords, words
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.labels import Label
 from trainer.core.kits.tables.data.survey import TYPES, parse
-from trainer.core.engine.protocols.data import Arrays
-from trainer.core.engine.protocols.spec import DataSpec
 
 # No input is taken to lie further from the mean than this many deviations.
 FARTHEST = 1e4
@@ -201,7 +198,10 @@ class Encoder:
             example["words"] = (2, self.tokenizer["context"]), "int32"  # type: ignore[assignment]
             buckets = self.tokenizer["size"]
         knots = [
-            each for c in self.numeric if c.knots for each in c.knots + [[0.0, 1.0]] * c.flagged
+            each
+            for c in self.numeric
+            if c.knots
+            for each in ([*c.knots, [0.0, 1.0]] if c.flagged else c.knots)
         ]
         forms = {name: jax.ShapeDtypeStruct(*form) for name, form in example.items()}
         return DataSpec(

@@ -5,19 +5,22 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
-from trainer.core.kits.tables.data import cells
-from trainer.core.kits.tables.data import ambiguities
-from trainer.core.kits.tables.data import subwords
-from trainer.core.kits.tables.data import survey
+from trainer.core.engine.host import notices
+from trainer.core.engine.protocols.data import DataRequest
+from trainer.core.kits.tables.data import ambiguities, cells, subwords, survey
 from trainer.core.kits.tables.data.carrying import carry_classes, carry_encoder
-from trainer.core.kits.tables.data.encoder import Categorical, Encoder, Numeric, raw_features, unit_of
+from trainer.core.kits.tables.data.encoder import (
+    Categorical,
+    Encoder,
+    Numeric,
+    raw_features,
+    unit_of,
+)
 from trainer.core.kits.tables.data.options import TableOptions
 from trainer.core.kits.tables.data.reader import Rows
 from trainer.core.kits.tables.data.split import labelled_blocks, plan_split
 from trainer.core.kits.tables.data.summary import TableSummary
 from trainer.core.kits.tables.data.words import LENGTH
-from trainer.core.engine.host import notices
-from trainer.core.engine.protocols.data import DataRequest
 
 MAX_VOCABULARY = 1_000_000
 MAX_ONE_HOT = 20_000

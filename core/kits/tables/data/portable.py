@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.core.engine.data.labels import needs_float64
 from trainer.config.errors import InputError, listing
+from trainer.core.engine.data.labels import needs_float64
+from trainer.core.engine.host import notices
+from trainer.core.engine.protocols.data import Arrays, Preprocessing
+from trainer.core.engine.protocols.spec import Batch
 from trainer.core.kits.tables.data import labels
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.cells import Missing
@@ -17,13 +20,9 @@ from trainer.core.kits.tables.data.encoder import FARTHEST, Categorical, Encoder
 from trainer.core.kits.tables.data.options import TableOptions
 from trainer.core.kits.tables.data.reader import TableFiles
 from trainer.core.kits.tables.data.survey import TYPES
-from trainer.core.engine.host import notices
-from trainer.core.engine.protocols.data import Arrays, Preprocessing
-from trainer.core.engine.protocols.spec import Batch
 
 _ROWS = 64
 _PARTS = 16
-
 
 
 def preprocessing(encoder: Encoder, options: TableOptions) -> Preprocessing:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow.compute as pc
 
-from trainer.core.kits.tables.data import cells
-from trainer.core.kits.tables.data import labels
+from trainer.core.kits.tables.data import cells, labels
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.options import TableOptions
 from trainer.core.kits.tables.data.reader import Rows

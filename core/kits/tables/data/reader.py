@@ -16,6 +16,7 @@ import pyarrow.parquet
 
 from trainer.config.errors import InputError, listing
 from trainer.core.engine.data import inputs
+from trainer.core.engine.host import notices
 from trainer.core.kits.tables.data.block import (
     Block,
     block_scale,
@@ -27,7 +28,6 @@ from trainer.core.kits.tables.data.block import (
 from trainer.core.kits.tables.data.delimited import read_delimited, read_lines, without_blank_rows
 from trainer.core.kits.tables.data.dialect import Dialect, Hints, sniff
 from trainer.core.kits.tables.data.sheets import sheet_text
-from trainer.core.engine.host import notices
 
 _PARQUET_CELLS = 2**19
 

@@ -6,8 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from trainer.core.kits.tables.data import cells
-from trainer.core.kits.tables.data import survey
+from trainer.core.kits.tables.data import cells, survey
 from trainer.core.kits.tables.data.ambiguities import MOST_NUMBERED_CLASSES
 from trainer.core.kits.tables.data.options import TableOptions
 from trainer.core.kits.tables.data.profile import Values

@@ -6,8 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from trainer.config.errors import InputError, listing
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import files, notices
 
 
 @lru_cache(1)

@@ -8,13 +8,12 @@ import numpy as np
 from trainer.config.errors import RecipeError
 from trainer.core.engine.data.order import mix, permute
 from trainer.core.engine.data.splitting import held_out
-from trainer.core.kits.tables.data import cells
-from trainer.core.kits.tables.data import labels
+from trainer.core.engine.protocols.data import DataRequest
+from trainer.core.kits.tables.data import cells, labels
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.encoder import stable_hashes
 from trainer.core.kits.tables.data.options import TableOptions
 from trainer.core.kits.tables.data.reader import Rows
-from trainer.core.engine.protocols.data import DataRequest
 
 GROUP_BUCKETS = 2**18
 

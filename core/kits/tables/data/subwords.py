@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import RecipeError
+from trainer.core.engine.host import files, notices
 from trainer.core.kits.tables.data.block import Block
-from trainer.core.engine.host import files
-from trainer.core.engine.host import notices
 
 
 def read_tokenizer(source: str, context: int) -> dict[str, Any]:

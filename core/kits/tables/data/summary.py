@@ -7,9 +7,7 @@ import numpy as np
 
 from trainer.config.errors import InputError, Problems, RecipeError, listing, suggestion
 from trainer.core.engine.data.labels import MAX_CLASSES
-from trainer.core.kits.tables.data import labels
-from trainer.core.kits.tables.data import survey
-from trainer.core.kits.tables.data import words
+from trainer.core.kits.tables.data import labels, survey, words
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.options import TableOptions
 from trainer.core.kits.tables.data.reader import Rows

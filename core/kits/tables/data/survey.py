@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.kits.tables.data import cells
-from trainer.core.kits.tables.data import dates
+from trainer.core.kits.tables.data import cells, dates
 from trainer.core.kits.tables.data.block import Block, Cell
 from trainer.core.kits.tables.data.options import AmbiguousError
 

@@ -11,10 +11,10 @@ import numpy as np
 from trainer.core.engine.compile.options import compile_for
 from trainer.core.engine.devices.sharding import Layout
 from trainer.core.engine.devices.stopping import Stop
+from trainer.core.engine.evaluation.hooks import run_hooks
 from trainer.core.engine.learner.forward import ModelAndTask, Scores
 from trainer.core.engine.learner.metrics import plain
 from trainer.core.engine.learner.state import EvalState
-from trainer.core.engine.loop.hooks import run_hooks
 from trainer.core.engine.parameters.tables import overlay
 from trainer.core.engine.protocols import checks
 from trainer.core.engine.protocols.data import Dataset, Source

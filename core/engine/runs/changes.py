@@ -10,11 +10,11 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.overrides import flatten
 from trainer.config.secrets import WITHHELD
 from trainer.config.validation import shown
+from trainer.core.built_in import built_in
 from trainer.core.engine.assembly.curves import read_curves
-from trainer.core.engine.assembly.experiment import Experiment
 from trainer.core.engine.assembly.optimizers import rate_schedule
 from trainer.core.engine.assembly.resolve import open_data, resolve
-from trainer.core.built_in import built_in
+from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.host import notices
 from trainer.core.engine.storage.checkpoint import Checkpoint
 from trainer.core.engine.storage.metadata import versions
@@ -49,7 +49,7 @@ def differences(before: schema.Recipe, after: schema.Recipe) -> Changes:
     old = flatten(before.as_stored())
     new = flatten(after.as_stored())
     ignored = ["devices.platform", "devices.count"]
-    if "model.revision" not in old:  # Before format 3, no run recorded it.
+    if "model.revision" not in old:  # What was not recorded cannot have changed.
         ignored.append("model.revision")
     for key in old.keys() & new.keys():
         if WITHHELD in str(old[key]) and "${env:" in str(new[key]):
@@ -107,7 +107,7 @@ def _has_moved(was: Any, now: Any) -> bool:
     return old.is_absolute() and old.name == new.name and not old.exists()
 
 
-def check_steps_left(changes: Changes, experiment: Experiment, step: int, steps: int) -> None:
+def check_steps_left(changes: Changes, run: Run, step: int, steps: int) -> None:
     """Refuse changes for steps that are past, and more than the run's `steps` at a rate of 0."""
     was, now = changes.get("run.skip_steps", (None, None))
     for first, last in now or ():
@@ -116,22 +116,22 @@ def check_steps_left(changes: Changes, experiment: Experiment, step: int, steps:
                 f"run.skip_steps: the run has already trained step {first}. To undo that, resume "
                 "an earlier checkpoint with --dir NEW."
             )
-    groups = experiment.learner.optimizer.groups.values()
+    groups = run.learner.optimizer.groups.values()
     moving = [group for group in groups if group.learning_rate or "learning_rate" in group.curves]
-    last = experiment.steps - 1
+    last = run.steps - 1
     if last >= steps and moving and not any(group.rate(last) for group in moving):
         raise RecipeError(
             "run.steps: the learning rate's schedule has come to 0 by then, so the added steps "
-            f"would train nothing. Stretch it with optimizer.schedule.steps={experiment.steps}, or "
+            f"would train nothing. Stretch it with optimizer.schedule.steps={run.steps}, or "
             "lengthen its points. A cooldown is over: fork the run that it came from."
         )
 
 
-def check_encoder(experiment: Experiment) -> None:
+def check_encoder(run: Run) -> None:
     """Refuse a tokenizer that has not merely moved. The run would go on using its own."""
-    now = open_data(resolve(experiment.recipe), None)[1].schema
+    now = open_data(resolve(run.recipe), None)[1].schema
     identity = built_in("tokenizer", "identity")
-    if identity(now.encoder) != identity(experiment.data.schema.encoder):
+    if identity(now.encoder) != identity(run.data.schema.encoder):
         raise RecipeError(
             "data.tokenizer: this is not the one that the run began with, so its ids would mean "
             "something else. Start a new run, and choose among its weights with [warm_start]."
@@ -167,15 +167,15 @@ def check_arrays(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
         )
 
 
-def report(changes: Changes, before: schema.Recipe, experiment: Experiment, step: int) -> None:
+def report(changes: Changes, before: schema.Recipe, run: Run, step: int) -> None:
     for key, (was, now) in changes.items():
         notices.say(f"{key}: {_text(was)} -> {_text(now)}")
     if not any(
         key.startswith(("run.steps", "run.epochs", "run.tokens", "optimizer.")) for key in changes
     ):
         return
-    last = experiment.steps - 1
-    now, end = (_rate(experiment.recipe, at) for at in (step, last))
+    last = run.steps - 1
+    now, end = (_rate(run.recipe, at) for at in (step, last))
     notices.say(
         f"Learning rate at step {step + 1}: was {_rate(before, step):.4g}, is now {now:.4g}; at "
         f"the end, {end:.4g}."

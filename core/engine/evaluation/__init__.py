@@ -1,0 +1,1 @@
+"""Scoring weights on held-out data, and the hooks that look at them."""

@@ -1,0 +1,1 @@
+"""Where a state comes from: a checkpoint, a pretrained model, another run, or its seed."""

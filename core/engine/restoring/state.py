@@ -1,0 +1,83 @@
+"""A run's state on its devices: that of a checkpoint, or a new one with loaded weights."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import jax
+import numpy as np
+
+from trainer.core.engine.assembly.run import Run
+from trainer.core.engine.devices.stopping import Stop
+from trainer.core.engine.learner.state import TrainState, from_leaves, overwritten, to_leaves
+from trainer.core.engine.parameters.lora import is_adapter
+from trainer.core.engine.parameters.network import Weights
+from trainer.core.engine.protocols.model import HostWeights
+from trainer.core.engine.restoring.sources import pretrained_weights, warm_start_weights
+from trainer.core.engine.restoring.teachers import teachers_weights
+from trainer.core.engine.storage import arrays
+from trainer.core.engine.storage.checkpoint import Checkpoint
+
+
+@dataclass
+class Initialization:
+    """What a new state takes in place of random values.
+
+    Attributes:
+        weights: For "model" and for each teacher. They are let go once they are on the devices.
+        rest: Reads a fork's other arrays, by their stored names.
+    """
+
+    weights: dict[str, HostWeights] = field(default_factory=dict)
+    rest: Callable[[], Weights] = dict
+
+
+def read_initialization(run: Run) -> Initialization:
+    found = {"model": models_weights(run), **teachers_weights(run)}
+    return Initialization({name: weights for name, weights in found.items() if weights})
+
+
+def models_weights(run: Run) -> HostWeights:
+    """Those of its pretrained model and, over them, those of its warm start."""
+    parameters = run.network.parameters
+    base = [p for p in parameters if not is_adapter(p.name)]
+    outputs = run.data.schema.spec.outputs
+    pretrained = pretrained_weights(run.recipe.model, base, "model.pretrained", outputs)
+    return pretrained | warm_start_weights(run.recipe, parameters)
+
+
+def initial_state(run: Run, initialization: Initialization, stop: Stop) -> TrainState:
+    programs = run.programs
+
+    def initialize(seed: jax.Array, loaded: dict[str, Weights], rest: Weights) -> TrainState:
+        state = programs.init(seed, loaded)
+        return from_leaves(overwritten(to_leaves(state), rest), state)
+
+    loaded = run.layout.place_weights(initialization.weights)
+    initialization.weights = {}
+    given = np.uint32(run.settings.seed), loaded, initialization.rest()
+    init = jax.jit(initialize, donate_argnums=(1, 2), out_shardings=programs.shardings)
+    with warnings.catch_warnings():  # An array that has grown cannot be written in place.
+        warnings.filterwarnings("ignore", "Some donated buffers")
+        return stop.abandonable(partial(programs.compile_other, init.trace(*given)))(*given)
+
+
+def restored_state(run: Run, checkpoint: Checkpoint) -> TrainState:
+    """A run that has only now begun to skip spikes has yet to learn what is usual."""
+    shapes = run.programs.shapes
+    wanted = to_leaves(shapes)
+    stored = {name: like for name, like in wanted.items() if name in checkpoint.arrays}
+    leaves = arrays.restore(checkpoint, stored)
+    if len(leaves) < len(wanted):
+        init = partial(run.learner.guard.init, run.learner.loss_names)
+        blank = jax.jit(init, out_shardings=run.programs.shardings.guard)
+        leaves = to_leaves(shapes._replace(guard=blank())) | leaves
+    return from_leaves(leaves, shapes)
+
+
+def state_at(run: Run, checkpoint: Checkpoint | None) -> TrainState:
+    """That of a checkpoint or, for None, of step 0."""
+    if checkpoint:
+        return restored_state(run, checkpoint)
+    return initial_state(run, read_initialization(run), Stop())
