@@ -4,6 +4,8 @@ import builtins
 import gc
 import json
 import os
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -41,7 +43,8 @@ from typer.testing import CliRunner  # noqa: E402
 from trainer.cli.app import app  # noqa: E402
 from trainer.core.engine.protocols.hardware import Hardware  # noqa: E402
 
-PLUGINS = Path(__file__).parent / "plugins.py"
+ROOT = Path(__file__).parents[1]
+PLUGINS = ROOT / "tests/plugins.py"
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -125,6 +128,40 @@ def sh(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     return Shell()
+
+
+@pytest.fixture
+def user(sh, users_environment):
+    """As `sh`, but each command is a process that compiles as hard as a user's does."""
+
+    class User(Shell):
+        def __call__(self, *arguments, status=0):
+            command = [sys.executable, "-m", "trainer", *map(str, arguments)]
+            settings = users_environment | {"HF_HUB_OFFLINE": os.environ["HF_HUB_OFFLINE"]}
+            result = subprocess.run(command, capture_output=True, text=True, env=settings)
+            assert status in (None, result.returncode), result.stderr
+            return Ended(result.returncode, result.stdout, result.stderr)
+
+    return User()
+
+
+@pytest.fixture
+def online(monkeypatch):
+    """Lets the test download models."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+
+
+@pytest.fixture
+def real_data():
+    """Gives the path of a public file that docs/contributing.md lists, or skips the test."""
+
+    def find(name):
+        if not (folder := os.environ.get("TRAINER_TEST_DATA")):
+            pytest.skip(f"TRAINER_TEST_DATA must name a folder that has {name}")
+        return Path(ROOT, folder, name).resolve(strict=True)
+
+    return find
 
 
 @pytest.fixture
