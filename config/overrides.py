@@ -31,7 +31,7 @@ _PATHS_IF_PRESENT = {("data", "tokenizer"), ("data", "template"), ("model", "pre
 NAMED_TABLES = ("schedule", "logger")
 _DEEPEST = 50
 TOO_DEEP = "its lists or tables are nested too deeply."
-IMPORT_KEYS = ("kind", "env", "logger", "reward")
+IMPORT_KEYS = ("kind", "env", "logger", "reward", "metric")
 
 
 def parse_value(text: str) -> Any:

@@ -300,6 +300,7 @@ class EvalSet(Component):
     name: Annotated[str, AfterValidator(_word)]
     path: str
     kind: str | None = None
+    score: Literal["loss", "choices", "answers"] = "loss"
 
 
 class Eval(Table):
@@ -401,6 +402,10 @@ class Recipe(Table):
         for other in others:
             self._written.update(other._written)
         return self
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.model.arguments.get("pretrained"))
 
     @property
     def rate_schedules(self) -> dict[str, Schedule]:

@@ -38,6 +38,10 @@ BUILT_IN = {
         "dqn": "trainer.core.kits.rl.dqn:DQN",
     },
     "hook": {"samples": "trainer.core.kits.language.tasks.sampling:samples"},
+    "score": {
+        "choices": "trainer.core.kits.language.scores:Choices",
+        "answers": "trainer.core.kits.language.scores:Answers",
+    },
     "augment": {
         "crop": "trainer.core.kits.vision.augment:crop",
         "flip": "trainer.core.kits.vision.augment:flip",

@@ -153,7 +153,8 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
             "learning_rate",
             *("batch", "key", "model", "data"),
         }
-    expected["grpo"].remove("tokenizer")  # The run gives it.
+    for name in ("grpo", *BUILT_IN["score"]):
+        expected[name].remove("tokenizer")  # The run gives it.
     found = documented()
     assert {name: found.get(name) for name in expected} == expected
 

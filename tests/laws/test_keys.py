@@ -53,6 +53,7 @@ def examples(shift: int = 0):
 GPT = {"kind": "gpt", "layers": 1, "heads": 2, "width": 8}
 TEXT = {"data": {"kind": "text", "path": "a.txt", "context": 8}, "model": GPT}
 CHAT = {"data": {"kind": "chat", "path": "chats.jsonl", "context": 64}, "model": GPT}
+QUIZ = {"name": "a", "path": "quiz.jsonl"}
 TABLE = {"data": {"path": "a.csv", "label": "y"}}
 IMAGES = {"data": {"path": "images"}}
 SOURCE = {"kind": "code.py:examples"}
@@ -131,6 +132,10 @@ TABLES = {
             "targets": {"old": {"kind": "periodic", "every": 2}},
         },
     ),
+    **{
+        kind: ("eval.sets.0", CHAT | {"eval": {"sets": [QUIZ | {"score": kind}]}})
+        for kind in components.BUILT_IN["score"]
+    },
     "samples": ("eval.hooks.0", TEXT | {"eval": {"hooks": [{"kind": "samples"}]}}),
     **{
         kind: ("augment.0", IMAGES | {"augment": [{"kind": kind}]})
@@ -195,8 +200,11 @@ VALUES = {
     "eval.weights": "t",
     "eval.metric": "accuracy",
     "eval.also": "t",
-    "eval.sets.0.path": "c.npz",
     "eval.sets.0.kind": "arrays",
+    "eval.sets.0.score": "loss",
+    "eval.sets.0.metric": "code.py:length",
+    "eval.sets.0.encoding": "ascii",
+    "eval.sets.0.fields": {"gold": "answer"},
     "devices.count": 1,
     "devices.mesh": {"data": 1},
 }
@@ -282,7 +290,8 @@ def files(sh):
     chats = [
         {"prompt": f"q{n}", "completion": "a", "chosen": "b", "rejected": "c"} for n in range(20)
     ]
-    for name, some in (("chats", chats), ("more", chats[1:])):
+    quiz = [{"prompt": f"r{n}", "choices": ["a", "b"], "answer": 0} for n in range(2)]
+    for name, some in (("chats", chats), ("more", chats[1:]), ("quiz", quiz), ("exam", quiz[1:])):
         Path(f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in some))
     for name in ("ids", "more"):
         np.save(f"{name}.npy", random.integers(9, size=200, dtype="u2"))
@@ -320,6 +329,7 @@ def test_a_changed_key_does_what_it_does_in_a_new_run(sh, files, tables, key, an
     before = standing(sh, "old")
 
     others = ["b.npz", "b.csv", "b.txt", "more.jsonl", "more.npy", "more"] * (key == "data.path")
+    others += ["c.npz", "exam.jsonl"] * (key == "eval.sets.0.path")
     values = [VALUES[key]] if key in VALUES else [*others, *literals(annotation), *ANY]
     for value in values:
         change = ["--stop-at", 0, f"--set={key}={written(value)}"]

@@ -88,7 +88,7 @@ def assemble(resolved: Resolved, past: Past | None = None, layout: Layout | None
     for first, last in recipe.run.skip_steps or ():
         if first == 1 and last % (task.updates or 1):
             problems.add("run.skip_steps", "that skips the first rollout, but not all its updates.")
-    if recipe.eval.metric and not (data.heldout or data.sets or resolved.hooks):
+    if recipe.eval.metric and not (data.is_scored or resolved.hooks):
         problems.add(
             "eval.metric", "there is no held-out data. Set data.holdout or data.eval_path."
         )

@@ -147,7 +147,7 @@ def build_task(
         found = plugins.resolve(env, "task.env")
         offered["env"] = found() if callable(found) else found
     if is_annotated(task.factory, "reward", Reward):
-        offered["reward"] = _rewards(task.arguments["reward"])
+        offered["reward"] = rewards_at(task.arguments["reward"], "task.reward")
     curves = {name: each for name, each in task.arguments.items() if isinstance(each, Curve)}
     offered = {name: value for name, value in offered.items() if task.asks_for(name)}
     make = partial(task.factory, **task.arguments | offered)
@@ -155,12 +155,12 @@ def build_task(
     return FullTask(first, functions, make if curves else None)
 
 
-def _rewards(given: Any) -> Any:
-    if isinstance(given, list):
-        return list(map(_rewards, given))
-    found = plugins.resolve(given, "task.reward") if isinstance(given, str) else None
+def rewards_at(given: Any, key: str) -> Any:
+    if isinstance(given, list) and key == "task.reward":
+        return [rewards_at(each, key) for each in given]
+    found = plugins.resolve(given, key) if isinstance(given, str) else None
     if not (callable(found) and len(parameters_of(found)) >= 2):
-        raise RecipeError("task.reward: must name a function of (prompts, completions, ...).")
+        raise RecipeError(f"{key}: must name a function of (prompts, completions, ...).")
     return found
 
 

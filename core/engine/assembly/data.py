@@ -26,7 +26,6 @@ from trainer.core.engine.protocols.data import (
     Dataset,
     Factory,
     ReadsFiles,
-    Source,
 )
 
 _RUNNERS = {*schema.Data.model_fields} - {"kind"}
@@ -93,25 +92,42 @@ def open_as(table: schema.Data, bound: Bound, request: DataRequest) -> Dataset:
     return balanced(data) if is_balanced else data
 
 
-def read_sets(
-    recipe: schema.Recipe, suggested: Mapping[str, Any], data: Dataset
-) -> dict[str, Source]:
+def with_sets(recipe: schema.Recipe, suggested: Mapping[str, Any], data: Dataset) -> Dataset:
     """Each is read as the data is, or the mixture's nearest source, but for its own keys."""
-    sets: dict[str, Source] = {}
+    sets: dict[str, Any] = {}
+    questions: dict[str, Any] = {}
     for index, own in enumerate(recipe.eval.sets or ()):
         key = f"eval.sets.{index}"
-        if own.name in (*sets, *data.parts, *(recipe.eval.also or ())):
+        if own.name in (*sets, *questions, *data.parts, *(recipe.eval.also or ())):
             raise RecipeError(f"{key}.name: {own.name!r} is taken. Choose another.")
         assert recipe.data is not None
         like = _table_like(own, recipe.data, suggested)
-        table = schema.Data.model_validate(like | dict(own.arguments))
-        kind = build_data(read_data(table, {}, {}, key))
-        if not isinstance(kind, ReadsFiles):
-            raise RecipeError(f"{key}: this kind of data cannot read another file.")
-        sets[own.name] = kind.read(own.path, data.schema)
+        if own.score == "loss":
+            table = schema.Data.model_validate(like | dict(own.arguments))
+            kind = build_data(read_data(table, {}, {}, key))
+            if not isinstance(kind, ReadsFiles):
+                raise RecipeError(f"{key}: this kind of data cannot read another file.")
+            source = kind.read(own.path, data.schema)
+        else:
+            source = _questions(own, like, data, key)
         if data.lineage:
-            sets[own.name] = without_trained(sets[own.name], data.lineage, f"{key}.path")
-    return sets
+            source = without_trained(source, data.lineage, f"{key}.path")
+        (sets if own.score == "loss" else questions)[own.name] = source
+    return replace(data, sets=sets, questions=questions)
+
+
+def _questions(own: schema.EvalSet, like: Mapping[str, Any], data: Dataset, key: str) -> Any:
+    if own.kind:
+        raise RecipeError(f"{key}.kind: the score {own.score!r} reads its file itself. Remove it.")
+    if data.text_codec is None:
+        raise RecipeError(f"{key}.score: {own.score!r} needs a run on text, with a tokenizer.")
+    arguments = {name: like[name] for name in ("fields", "encoding") if name in like}
+    arguments |= {"path": own.path, **own.arguments}
+    factory = components.find("score", own.score)
+    bound = bind(factory, arguments, key, supplied=["tokenizer"], fields=type(own).model_fields)
+    metric = own.arguments.get("metric")
+    functions = {"metric": components.rewards_at(metric, f"{key}.metric")} if metric else {}
+    return bound(tokenizer=data.text_codec, **functions)
 
 
 def _table_like(

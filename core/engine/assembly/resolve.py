@@ -24,8 +24,8 @@ from trainer.core.engine.assembly.data import (
     data_defaults,
     open_as,
     read_data,
-    read_sets,
     serving_kind,
+    with_sets,
 )
 from trainer.core.engine.assembly.logger import read_logger
 from trainer.core.engine.host import notices
@@ -264,7 +264,7 @@ def open_data(
         data = open_as(settings, resolved.data, request)
     data = replace(data, schema=replace(data.schema, ancestors=lambda: ancestors))
     if bound or resolved.losses:
-        data = replace(data, sets=read_sets(recipe, resolved.suggested, data))
+        data = with_sets(recipe, resolved.suggested, data)
         return recipe, data, resolved.build_task(data.schema)
     y = data.schema.spec.example.get("y")
     kind = "classification" if y is not None and y.dtype.kind in "iub" else "regression"
@@ -297,8 +297,15 @@ def settle(recipe: Recipe, data: Dataset, task: FullTask, seen: Seen) -> tuple[R
     if any(target.final_decay is not None for target in recipe.targets.values()):
         lengths["optimizer.schedule.steps"] = steps  # That decay runs over the schedule's length.
     metric = recipe.eval.metric or ""
-    mode = task.modes.get(metric) or task.modes.get(own_name(metric, recipe, data))
+    modes = modes_of(task, data)
+    mode = modes.get(metric) or modes.get(own_name(metric, recipe, data))
     return recipe.with_defaults({**lengths, "eval.mode": mode}), steps
+
+
+def modes_of(task: FullTask, data: Dataset) -> dict[str, str]:
+    """Whether "min" or "max" is best, for the task's metrics and those of sets of questions."""
+    sets = data.questions.items()
+    return task.modes | {f"{n}/{key}": mode for n, each in sets for key, mode in each.modes.items()}
 
 
 def own_name(metric: str, recipe: Recipe, data: Dataset) -> str:

@@ -112,7 +112,8 @@ class Run:
     @cached_property
     def scorer(self) -> Scorer:
         size = self.settings.eval_batch_size
-        return Scorer(self.learner.model_and_task, self.data, self.hooks, size, self.layout)
+        model = self.learner.model_and_task
+        return Scorer(model, self.data, self.hooks, size, self.layout, self.recipe.is_pretrained)
 
     @cached_property
     def programs(self) -> Programs:
@@ -120,7 +121,7 @@ class Run:
 
     @cached_property
     def settings(self) -> Settings:
-        evaluates = bool(self.data.heldout or self.data.sets or self.hooks)
+        evaluates = bool(self.data.is_scored or self.hooks)
         settings = settings_of(self.recipe, self.steps, evaluates)
         rollouts = self.learner.rollouts
         period = rollouts.updates if rollouts.is_on_host else None

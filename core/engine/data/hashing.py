@@ -29,12 +29,14 @@ class Hashes(NamedTuple):
             Equal documents, conversations and images are one example.
         are_contents: False if they stand for places in the source, which could not be read whole.
         implied: Those of other examples that these give away, as a conversation does its prompt.
+        aliases: Those that the same examples have in another form.
     """
 
     values: np.ndarray
     are_draws: bool = False
     are_contents: bool = True
     implied: np.ndarray | None = None
+    aliases: np.ndarray | None = None
 
     def of(self, rows: np.ndarray | range) -> "Hashes":
         chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows

@@ -33,6 +33,8 @@ def seen(hashes: Hashes, trained: np.ndarray) -> np.ndarray:
     another table are new, unless more of them have a twin than chance explains.
     """
     counts = counts_in(trained, hashes.values)
+    if hashes.aliases is not None:
+        counts += counts_in(trained, hashes.aliases)
     if not (hashes.are_draws and counts.any()):
         return counts > 0
     from scipy.stats import binom

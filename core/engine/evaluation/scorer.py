@@ -2,23 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 
 from trainer.core.engine.compile.options import compile_for
+from trainer.core.engine.data.sources import ArraySource, Subset
+from trainer.core.engine.devices import cluster
 from trainer.core.engine.devices.sharding import Layout
 from trainer.core.engine.devices.stopping import Stop
 from trainer.core.engine.evaluation.hooks import run_hooks
 from trainer.core.engine.learner.forward import ModelAndTask, Scores
 from trainer.core.engine.learner.metrics import plain
 from trainer.core.engine.learner.state import EvalState
+from trainer.core.engine.learner.task import FullTask
 from trainer.core.engine.parameters.tables import overlay
 from trainer.core.engine.protocols import checks
-from trainer.core.engine.protocols.data import Dataset, Source
+from trainer.core.engine.protocols.data import Arrays, Dataset, Source
 from trainer.core.engine.protocols.hook import Image
+from trainer.core.engine.protocols.scores import Subject
 from trainer.core.engine.protocols.spec import Batch
 from trainer.core.engine.protocols.task import Metrics
 
@@ -33,7 +39,11 @@ class Scorer:
         hooks: Sequence[Callable[..., object]],
         batch_size: int,
         layout: Layout,
+        is_pretrained: bool = False,
     ) -> None:
+        self._batch_size = batch_size
+        self._is_pretrained = is_pretrained
+        self._mappers: dict[Callable[..., jax.Array], Evaluator] = {}
         self.model_and_task = model_and_task
         self.layout = layout
         self.hooks = hooks
@@ -43,7 +53,7 @@ class Scorer:
 
     def __bool__(self) -> bool:
         """Whether there is anything to evaluate."""
-        return bool(self.evaluator or self.hooks)
+        return bool(self.data.is_scored or self.hooks)
 
     def __call__(
         self, state: EvalState, stop: Stop, also: Sequence[str] = ()
@@ -63,6 +73,33 @@ class Scorer:
 
     def score(self, state: EvalState, stop: Stop) -> Metrics:
         """The task's metrics on the held-out data, and by name on its parts and on other sets."""
+        metrics = self._by_task(state, stop)
+        for name, questions in self.data.questions.items():
+            stop.check()
+            model = self.model_and_task.network.bind(state.chosen, jax.random.key(0), batched=True)
+            subject = Subject(model, partial(self._map, state, stop), self._is_pretrained)
+            scores = questions.score(subject)
+            metrics |= _under(name, cluster.by_leader(scores.copy))  # All must agree on the best.
+        return metrics
+
+    def _map(
+        self, state: EvalState, stop: Stop, function: Callable[..., jax.Array], arrays: Arrays
+    ) -> np.ndarray:
+        """Rows repeat to fill the last batch, so that there is one size to compile."""
+        source = ArraySource(arrays)
+        count = len(source)
+        size = min(self._batch_size, count)
+        whole = Subset(source, np.arange(count + -count % size) % count)
+        if function not in self._mappers:
+            own = SimpleNamespace(
+                batched=True, evaluate=lambda *given: ({}, {"": function(*given)})
+            )
+            mapping = replace(self.model_and_task, task=FullTask(own, {}))
+            self._mappers[function] = Evaluator(mapping, whole, size, self.layout)
+        batches = self._mappers[function].scores(state, whole, stop)
+        return np.concatenate([scores.kept[""] for _, scores in batches])[:count]
+
+    def _by_task(self, state: EvalState, stop: Stop) -> Metrics:
         data = self.data
         if (evaluator := self.evaluator) is None:
             return {}

@@ -43,14 +43,15 @@ def scorer_of(
         if not isinstance(kind, ReadsFiles):
             raise InputError(f"--data {path}: this run's data does not come from a file.")
         source = kind.read(path, schema)
-        data = replace(data, parts={}, sets={})
+        data = replace(data, parts={}, sets={}, questions={})
     task = task or resolved.build_task(schema)
     resolved = replace(resolved, recipe=on_fewer_devices(resolved.recipe))
     model_and_task, layout = build_model_and_task(
         resolved, schema.spec, task, machine.find_layout(resolved.recipe.devices)
     )
     batch_size = settings_of(recipe, run.metadata.steps).eval_batch_size
-    return Scorer(model_and_task, replace(data, heldout=source), hooks, batch_size, layout)
+    data = replace(data, heldout=source)
+    return Scorer(model_and_task, data, hooks, batch_size, layout, recipe.is_pretrained)
 
 
 def chosen_state(run: StoredRun, name: str, scorer: Scorer, checkpoint: Checkpoint) -> EvalState:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from trainer.core.engine.protocols.lineage import Lineage
+from trainer.core.engine.protocols.scores import Questions
 from trainer.core.engine.protocols.spec import Batch, DataSpec, Json
 from trainer.core.engine.protocols.text import TextCodec
 
@@ -121,6 +122,7 @@ class Dataset:
         show: Describes one example to a person, for `--dry-run`.
         parts: The parts of `heldout`, if each is to be scored under a name of its own too.
         sets: Other held-out data by name, which the runner adds from [[eval.sets]].
+        questions: Those of [[eval.sets]] that have a score of their own.
         usage: From a run's steps and batch size, what it will read of each of several sources.
         is_heldout_apart: Whether `heldout` comes from elsewhere, though there is no `eval_path`.
         lineage: The examples that the run and its ancestors use, which the runner adds.
@@ -140,6 +142,11 @@ class Dataset:
     usage: Callable[[int, int], list[dict[str, Json]]] | None = None
     is_heldout_apart: bool = False
     lineage: Lineage | None = None
+    questions: Mapping[str, Questions] = field(default_factory=dict)
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.heldout or self.sets or self.questions)
 
 
 class Inherited(NamedTuple):

@@ -9,7 +9,7 @@ from trainer.config import schema
 from trainer.config.errors import RecipeError, listing
 from trainer.config.recipe import recipe_text
 from trainer.core.engine.assembly.assemble import assemble
-from trainer.core.engine.assembly.resolve import resolve
+from trainer.core.engine.assembly.resolve import modes_of, resolve
 from trainer.core.engine.assembly.run import Past, Run
 from trainer.core.engine.data.hashing import merged
 from trainer.core.engine.data.inputs import DataChangedError
@@ -112,7 +112,7 @@ def checked(run: Run) -> Run:
     """The run with its micro-batches settled and its step traced, which is the last check."""
     if run.data.workers:
         notices.import_extra("grain", "data.workers")
-    if run.settings.metric and not run.task.promises(run.own_metric):
+    if run.settings.metric:
         _check_metric(run, run.own_metric)
     run = sized(run)
     assert run.programs.steps
@@ -122,13 +122,14 @@ def checked(run: Run) -> Run:
 def _check_metric(run: Run, metric: str) -> None:
     """Refuse a metric that the task does not declare, unless it reports it and has a mode."""
     model_and_task = run.learner.model_and_task
-    if not run.hooks:  # What those return is known only once they have run.
-        task = model_and_task.task
-        known = dict.fromkeys(filter(task.promises, task.modes))
-        known |= run.programs.lower_scoring(model_and_task).out_info.sums
+    task = model_and_task.task
+    known = [name for name in modes_of(task, run.data) if name not in task.modes]
+    has_examples = run.data.heldout or run.data.sets
+    known += filter(task.promises, task.modes if has_examples else ())
+    if metric not in known and not run.hooks:  # What those return is known only once they have run.
+        known += run.programs.lower_scoring(model_and_task).out_info.sums if has_examples else ()
         if metric not in known:
-            raise RecipeError(
-                f"eval.metric: this task has no {metric!r}. It has: {listing(known)}."
-            )
+            names = listing(dict.fromkeys(known))
+            raise RecipeError(f"eval.metric: this task has no {metric!r}. It has: {names}.")
     if run.settings.goal is None:
         raise RecipeError(f'eval.mode: is required for the metric {metric!r}: "min" or "max".')

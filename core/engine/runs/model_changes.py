@@ -72,8 +72,9 @@ def effect_of(changed: Changes, before: Recipe, run: Run) -> Effect:
         return key if key and not _scores_alike(run, before, table) else None
 
     rewired_by = alters("model")
-    sources = ["eval.sets."] if run.own_metric != run.settings.metric else []
-    if run.own_metric not in run.task.modes:
+    is_of_questions = run.own_metric.partition("/")[0] in run.data.questions
+    sources = ["eval.sets."] if is_of_questions or run.own_metric != run.settings.metric else []
+    if not (is_of_questions or run.own_metric in run.task.modes):
         sources.append("eval.hooks.")
     chosen_anew = any(key in _CHOOSING or key.startswith(tuple(sources)) for key in changed)
     return Effect(rewired_by, bool(rewired_by or chosen_anew or alters("task") or alters("losses")))

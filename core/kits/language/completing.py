@@ -25,7 +25,7 @@ class Completer:
     def __init__(self, trained: TrainedModel, weights: Weights) -> None:
         self.codec = codec_of(trained.run)
         self._model = trained.network.bind(weights, jax.random.key(0), batched=True)
-        self._is_pretrained = bool(trained.recipe.model.arguments.get("pretrained"))
+        self._is_pretrained = trained.recipe.is_pretrained
 
     def stream(self, prompt: list[int], how: SamplingParams) -> Iterator[list[int]]:
         """One prompt's answer as it grows."""

@@ -88,10 +88,15 @@ class Reading:
         return self._has(_CHOSEN) and self._has(_REJECTED)
 
     @property
-    def has_conversation(self) -> bool:
-        if self._has(_MESSAGES):
+    def has_answer(self) -> bool:
+        if self._has(_ANSWER) or choices.is_answered(self.fields):
             return True
-        return self._has(_PROMPT) and (self._has(_ANSWER) or choices.is_answered(self.fields))
+        own = Reading(dict(self.fields))
+        return self._has(_MESSAGES) and own._messages(_MESSAGES)[-1]["role"] == "assistant"
+
+    @property
+    def has_conversation(self) -> bool:
+        return self._has(_MESSAGES) or (self._has(_PROMPT) and self.has_answer)
 
     def conversations(self, pairs: bool) -> list[Conversation]:
         """Its one conversation or, with `pairs`, the chosen and the rejected one."""

@@ -48,26 +48,41 @@ def listed(question: str, choices: Mapping[str, Any]) -> str:
 
 def take_reply(fields: dict[str, Any], choices: Mapping[str, Any]) -> Any:
     """The right choice's line. An answer in other words, such as a worked one, stays as it is."""
+    name, answer, meant = _take_answer(fields, choices)
+    if not meant and "text" in ANSWERS[name] and not re.fullmatch(r"-?\d+|\w|", _written(answer)):
+        return answer
+    label = take_label({name: answer}, choices)
+    return f"{label}. {choices[label]}"
+
+
+def take_label(fields: dict[str, Any], choices: Mapping[str, Any]) -> str:
+    """That of the right choice."""
+    name, answer, meant = _take_answer(fields, choices)
+    if len(meant) == 1:
+        return meant.pop()
+    raise InputError(
+        f"its {name!r} is {answer!r:.40}, which fits {len(meant)} of its {len(choices)} choices. "
+        f"Say what it is with data.fields.gold = {name!r} for an index from 0, or with "
+        "data.fields.answerkey for a label, or data.fields.completion for a choice's text."
+    )
+
+
+def _written(answer: Any) -> str:
+    return str(answer).strip().removesuffix(".0")  # As a data frame writes whole numbers.
+
+
+def _take_answer(fields: dict[str, Any], choices: Mapping[str, Any]) -> tuple[str, Any, set[str]]:
+    """The field that names the right choice, its value, and the labels that this may mean."""
     name = next(name for name in ANSWERS if name in fields)
     answer = fields.pop(name)
-    written = str(answer).strip().removesuffix(".0")  # As a data frame writes whole numbers.
+    written = _written(answer)
     ways = {
         # Beside choices that are text, a number of JSON's own is an index.
         "text": [label for label, text in choices.items() if text == answer],
         "label": [label for label in choices if label.lower() == written.strip("().").lower()],
         "index": [label for index, label in enumerate(choices) if str(index) == written],
     }
-    meant = {label for way in ANSWERS[name] for label in ways[way]}
-    if len(meant) == 1:
-        label = meant.pop()
-        return f"{label}. {choices[label]}"
-    if not meant and "text" in ANSWERS[name] and not re.fullmatch(r"-?\d+|\w|", written):
-        return answer
-    raise InputError(
-        f"its {name!r} is {answer!r:.40}, which fits {len(meant)} of its {len(choices)} choices. "
-        f"Say what it is with data.fields.gold = {name!r} for an index from 0, or with "
-        "data.fields.answerkey for a label, or data.fields.completion for a choice's text."
-    )
+    return name, answer, {label for way in ANSWERS[name] for label in ways[way]}
 
 
 def _labelled(given: Any, name: str) -> dict[str, Any]:

@@ -28,31 +28,33 @@ def _stored(file: str, start: int, end: int) -> Record:
         return json.loads(stored.read(end - start))
 
 
-def scores(reward: Reward, records: Sequence[Record], answers: Sequence[str]) -> np.ndarray:
+def scores(
+    reward: Reward, records: Sequence[Record], answers: Sequence[str], key: str = "task.reward"
+) -> np.ndarray:
     """One for each answer. Anything else raises a message with the prompt that led to it."""
     name = getattr(reward, "__name__", "the reward")
     try:
         found = _call(reward, records, answers)
-    except RunError:
-        raise
+    except RunError as error:
+        raise RunError(f"{key}: {error}") from None
     except Exception as error:
         record, answer = next(
             (pair for pair in zip(records, answers, strict=True) if _raises(reward, *pair)),
             (records[0], answers[0]),
         )
         raise RunError(
-            f"task.reward: {name} raised {type(error).__name__}: {error}. {_about(record, answer)}"
+            f"{key}: {name} raised {type(error).__name__}: {error}. {_about(record, answer)}"
         ) from error
     values = np.asarray(found, object) if np.iterable(found) else np.array([])
     if values.shape != (len(answers),):
         raise RunError(
-            f"task.reward: {name} must return a number for each of its {len(answers)} completions, "
+            f"{key}: {name} must return a number for each of its {len(answers)} completions, "
             f"not {found!r:.100}. {_about(records[0], answers[0])}"
         )
     for value, record, answer in zip(values, records, answers, strict=True):
         if not (isinstance(value, Real | np.bool_) and math.isfinite(value)):
             raise RunError(
-                f"task.reward: {name} gave {value!r:.100}, which is not a finite number. "
+                f"{key}: {name} gave {value!r:.100}, which is not a finite number. "
                 f"{_about(record, answer)}"
             )
     return values.astype(float)
@@ -64,9 +66,7 @@ def _call(reward: Reward, records: Sequence[Record], answers: Sequence[str]) -> 
     takes_all = any(each.kind is each.VAR_KEYWORD for each in asked)
     named = [each for each in asked[2:] if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
     for each in (each for each in named if each.name not in fields and each.default is each.empty):
-        raise RunError(
-            f"task.reward: it asks for {each.name!r}, and the data has {listing(fields)}."
-        )
+        raise RunError(f"it asks for {each.name!r}, and the data has {listing(fields)}.")
     names = fields.keys() - {"prompt", *(each.name for each in asked[:2])}
     names = names if takes_all else fields.keys() & {each.name for each in named}
     columns = {name: [record.get(name) for record in records] for name in names}

@@ -117,11 +117,12 @@ def complete(
     temperature: float = 1.0,
     top_p: float | None = None,
     chat: bool | None = None,
+    is_pretrained: bool = False,
 ) -> list[str]:
     """What the model writes after each prompt. This runs on the host, as a hook does."""
     chat = tokenizer.is_chat if chat is None else chat
     generator = generator_for(
-        model, tokenizer, Sampler(tokenizer.size, temperature, None, top_p), False
+        model, tokenizer, Sampler(tokenizer.size, temperature, None, top_p), is_pretrained
     )
     ids = [tokenizer.ask(prompt, chat) for prompt in prompts]
     return list(map(tokenizer.answer, answers(model, generator, ids, key, tokens)))
