@@ -91,6 +91,8 @@ def data_schema(stored: Stored, recipe: Recipe) -> Stored:
         encoder["has_opening"] = False
     if version < 3 and table.get("kind") == "images":
         encoder |= {"levels": [0, 65536, 256], "follows_loops": True}
+    if version < 3 and table.get("kind") == "chat":
+        encoder["keeps_idle"] = True  # Its split counts conversations that teach nothing too.
     if version < 3 and encoder.get("turns"):
         encoder.setdefault("template", _PLAIN_TEMPLATE)
     tables = {"data": table}

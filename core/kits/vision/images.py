@@ -310,7 +310,7 @@ def _survey(folder: str, key: str, schema: DataSchema | None) -> _Survey:
         digest = files.sha256_text(ascii([p for p in digests.items() if p[0] not in left_out]))
         levels = [each.levels for each in looks.values() if each.levels]
         return [
-            f"{len(names):,} images with SHA-256 {digest[:32]}",
+            f"{len(names):,} pictures with SHA-256 {digest[:32]}",  # Runs store these words.
             sorted({each.size for each in looks.values()})[:2],
             decoding.covering(levels) if levels else None,
             statistics.median([high for _, high in levels] or [0]),

@@ -43,7 +43,7 @@ def loops_and_branches(traced):
 )
 def test_a_gpu_never_asks_the_host_which_way_to_go(sh, gpu_programs, name, overrides, loops):
     gpu_programs()
-    steps = plan_of(name, overrides).steps
+    steps = plan_of(name, overrides).programs.steps
     assert loops_and_branches(steps.traced) == [loops, 0]
     # The one more is the scan over the steps, whose length is a constant.
     assert loops_and_branches(steps.trace(9, False)) == [loops + 1, 0]
@@ -76,7 +76,7 @@ def test_a_gpus_programs_train_as_the_cpus_does_and_resume_exactly(sh, gpu_progr
 
 def test_on_a_gpu_an_unlogged_step_measures_no_norm_and_logging_changes_no_bit(sh, gpu_programs):
     gpu_programs()
-    quiet, logged = (p.as_text() for p in plan_of(sh.recipe(), {}).steps.programs)
+    quiet, logged = (p.as_text() for p in plan_of(sh.recipe(), {}).programs.steps.programs)
     assert ("sum_of_squares" in quiet, "sum_of_squares" in logged) == (False, True)
     for every in (1, 7):
         sh("run", "r.toml", "--dir", every, "--set", f"log.every={every}")
@@ -123,7 +123,7 @@ def test_short_logits_are_never_kept_in_float32_and_give_the_exact_loss():
 def test_operations_are_counted_as_the_usual_formula_does(sh, more):
     layers, width, context, vocabulary, tokens = 1, 8, 8, 28, 12 * 8
     usual = 6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * context * width
-    counted = utilization.operations(plan_of("shakespeare", GPT | more).steps.traced.jaxpr)
+    counted = utilization.operations(plan_of("shakespeare", GPT | more).programs.steps.traced.jaxpr)
     assert counted == pytest.approx(usual * tokens, rel=0.1 if "model.remat" in more else 0.03)
 
 

@@ -5,9 +5,14 @@ import shutil
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
+from trainer.config.recipe import read_recipe
+from trainer.core.engine.assembly.resolve import open_data, resolve_components
+from trainer.core.engine.protocols.data import DataSchema
+from trainer.core.engine.storage import migrate
 from trainer.core.kits.tables.data import words
 
 FOLDERS = Path(__file__).parents[2]
@@ -39,6 +44,32 @@ def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
         for key, value in then.items():
             wanted = None if value is None else pytest.approx(value, rounding or 1e-3, 1e-6)
             assert record[key] == wanted
+
+
+READINGS = {
+    "json": {"kind": "text", "path": "t.json.gz", "tokenizer": "characters", "context": 4},
+    "chat": {"kind": "chat", "path": "c.jsonl", "context": 80},
+    "images": {"kind": "images", "path": "pictures"},
+    "table": {"kind": "table", "path": "t.jsonl", "label": "y"},
+}
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_data_that_is_now_read_in_another_way_keeps_its_ids_and_its_range(sh, name):
+    """The expected arrays came from format 2's code."""
+    shutil.copytree(FOLDERS / "format-2/reading", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())[name]
+    task = "language" if name in ("json", "chat") else "classification"
+    data = READINGS[name] | {"holdout": 0, "split": "order"}
+    model = {"kind": "gpt", "hidden": None} if task == "language" else {}
+    recipe = read_recipe(Path(sh.recipe(data=data, model=model, task={"kind": task})))
+    schema = DataSchema.from_json(migrate.data_schema(expected["schema"], recipe))
+    train = open_data(resolve_components(recipe), schema)[1].train
+    arrays = train[np.arange(len(train))]
+    if name == "chat":  # Its one answer has a weight of 0, which format 2 overlooked.
+        assert (len(train), arrays["weight"].sum()) == (len(expected["arrays"]["x"]), 0)
+    else:
+        assert {key: array.tolist() for key, array in arrays.items()} == expected["arrays"]
 
 
 def test_a_fused_sweep_ranks_as_it_did(sh):

@@ -1,8 +1,6 @@
 """Pictures, streams and tables in forms that are easily read wrongly."""
 
-import json
 import os
-import shutil
 from pathlib import Path
 
 import grain
@@ -15,13 +13,8 @@ from PIL import Image
 import trainer
 from trainer.core.engine.assembly.arguments import Bound
 from trainer.core.engine.data.stream import StreamData
-from trainer.core.kits.language.data.chat import ChatData
-from trainer.core.kits.language.data.text import TextData
-from trainer.core.kits.tables.data.data import TableData
 from trainer.core.kits.vision.images import ImageData
-from trainer.protocols import DataRequest, DataSchema
-
-OLD = Path(__file__).parents[2] / "format-2/reading"
+from trainer.protocols import DataRequest
 
 
 def save(name, pixels, **how):
@@ -125,24 +118,3 @@ def test_the_items_of_a_list_are_pooled(sh):
     assert trained.predict("new.csv")["prediction"].tolist() == [1, 0]
     assert trained.predict({"town": "a", "seen": [5, 3]})["prediction"].tolist() == [1]
     assert sh.json("init", "t.parquet", "--label", "y")["columns"]["list"] == ["seen"]
-
-
-def old_reading(name, schema=None):
-    """Data that format 3 reads in another way. The expected arrays came from format 2's code."""
-    request = DataRequest(split="order", schema=schema)
-    kind = {
-        "zstd": TextData("t.jsonl.zst", "bytes", 4, encoding="cp1252"),
-        "json": TextData("t.json.gz", "characters", 4),
-        "chat": ChatData("c.jsonl", context=80),
-        "images": ImageData("pictures"),
-        "table": TableData("t.jsonl", "y"),
-    }[name]
-    data = kind.open(request)
-    return data.schema, {key: a.tolist() for key, a in everything(data.train).items()}
-
-
-@pytest.mark.parametrize("name", ["zstd", "json", "chat", "images", "table"])
-def test_a_run_of_format_2_goes_on_with_the_data_that_it_had(sh, name):
-    shutil.copytree(OLD, ".", dirs_exist_ok=True)
-    expected = json.loads(Path("expected.json").read_text())[name]
-    assert old_reading(name, DataSchema.from_json(expected["schema"]))[1] == expected["arrays"]

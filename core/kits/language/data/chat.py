@@ -234,15 +234,17 @@ class ChatData:
                 count += 1
                 cut += any(len(t) > shape[-1] + 1 for t, _ in sequences)
                 longest = max(longest, *(len(t) - 1 for t, _ in sequences))
-                if all(marks[1:].any() for _, marks in kept):
+                is_idle = not all(marks[1:].any() for _, marks in sequences)
+                holds_its_place = is_idle and schema.encoder.get("keeps_idle")
+                if holds_its_place or all(marks[1:].any() for _, marks in kept):
                     tokens, marks = map(np.concatenate, zip(*kept, strict=True))
                     lengths = np.array([[len(each) for each, _ in kept]])
                     yield {"tokens": tokens.astype(np.int32), "trained": marks, "lengths": lengths}
                     yield {"records": np.array([count - 1]), "hashes": np.array([hashes])}
-                elif all(marks[1:].any() for _, marks in sequences):
-                    lost += 1
-                else:
+                elif is_idle:
                     idle += 1
+                else:
+                    lost += 1
             reader.report()
             if cut and self._truncate is False:
                 raise InputError(
