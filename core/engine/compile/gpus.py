@@ -55,6 +55,7 @@ class GPU:
 
     def devices(self, count: int) -> list[Any]:
         """So many devices, which compile but cannot run."""
+        from jax._src.cudnn import fused_attention_stablehlo
         from jax.experimental import topologies
 
         if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12)):
@@ -62,11 +63,16 @@ class GPU:
                 "--on needs NVIDIA's compiler, though no GPU or driver. Install the `cuda` extra, "
                 'or run: pip install "jax[cuda13]"'
             )
+        # JAX would ask this machine's own device which kinds of attention cuDNN has.
+        vars(fused_attention_stablehlo)["check_compute_capability"] = self._is_at_least
         shape = f"1x{math.ceil(count / PER_HOST)}x{min(count, PER_HOST)}"
         described = topologies.get_topology_desc(
             platform="cuda", target_config=self._description(), topology=shape
         )
         return described.devices[:count]
+
+    def _is_at_least(self, capability: str) -> bool:
+        return self.compute_capability >= float(capability)
 
     def _description(self) -> str:
         """XLA's GpuTargetConfigProto, as text."""

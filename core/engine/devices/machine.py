@@ -11,7 +11,7 @@ from trainer.config.errors import RecipeError
 from trainer.config.schema import Devices
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.devices.launchers import has_gpu
-from trainer.core.engine.devices.sharding import Layout
+from trainer.core.engine.devices.sharding import DETERMINISTIC, Layout
 from trainer.core.engine.host import notices
 from trainer.core.engine.native import library
 from trainer.core.engine.protocols.hardware import Hardware
@@ -21,7 +21,6 @@ _INSTALL = {
     "before Turing)",
     "tpu": 'pip install "jax[tpu]"',
 }
-_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 # XLA splits sums among its threads, so their number changes the last bits of a result.
 _THREADS = "PJRT_NPROC"
 
@@ -39,14 +38,14 @@ def configure(settings: Devices, threads: int | None = None, trains: bool = True
     """
     current = int(os.environ.get(_THREADS) or os.environ.get("NPROC") or _cores())
     flags = os.environ.get("XLA_FLAGS", "")
-    wants_flag = settings.deterministic and _DETERMINISTIC not in flags
+    wants_flag = settings.deterministic and DETERMINISTIC not in flags
     if not _has_started():
         threads = settings.threads or threads
         os.environ[_THREADS] = str(threads or current)
         if not any(name in os.environ for name in _FRACTION_NAMES):
             os.environ[_FRACTION_NAMES[0]] = str(_MEMORY_FRACTION)
         if wants_flag:
-            os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+            os.environ["XLA_FLAGS"] = f"{flags} {DETERMINISTIC}".strip()
         if settings.platform == "cpu":
             jax.config.update("jax_platforms", "cpu")
         return threads or current
@@ -57,7 +56,7 @@ def configure(settings: Devices, threads: int | None = None, trains: bool = True
     if threads and settings.threads and is_late:
         raise _too_late("threads", f"{_THREADS}={wanted}")
     if trains and wants_flag and jax.default_backend() == "gpu":
-        raise _too_late("deterministic", f"XLA_FLAGS={_DETERMINISTIC}")
+        raise _too_late("deterministic", f"XLA_FLAGS={DETERMINISTIC}")
     if threads and is_late:
         notices.warn(
             f"This run began on {threads} CPU cores, but JAX has already started with {current}, "

@@ -1,11 +1,9 @@
-"""How much memory there is, how much some arrays take, and what to say when it runs out."""
+"""How much memory some arrays take, and what to say when it runs out."""
 
 import math
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 
@@ -17,17 +15,6 @@ _LESS_MEMORY = (
     'model.remat = true for a transformer, devices.sharding = "fsdp" or devices.mesh on several '
     "devices, a lower eval.batch_size, or a smaller model."
 )
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def memory_of(device: Any) -> int | None:
-    """The bytes that JAX may use on a device of this process, if that is known."""
-    if device.platform == "cpu":
-        return host_memory()
-    return (device.memory_stats() or {}).get("bytes_limit")
 
 
 def device_bytes(shapes: PyTree) -> int:

@@ -1,6 +1,7 @@
 """How state and batches are laid out over devices."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.hardware import DATA, Hardware
 from trainer.core.engine.protocols.spec import Batch
 
+DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 # For a parameter's name, the mesh's axis along which each of its own is split, or "".
 Splits = Mapping[str, Sequence[str]]
 
@@ -23,7 +25,11 @@ Splits = Mapping[str, Sequence[str]]
 def hardware_of(device: Any) -> Hardware:
     capability = str(getattr(device, "compute_capability", ""))  # AMD's are such as "gfx942".
     is_nvidia = device.platform == "gpu" and capability.replace(".", "").isdecimal()
-    return Hardware(device.platform, float(capability) if is_nvidia else 0.0)
+    return Hardware(
+        device.platform,
+        float(capability) if is_nvidia else 0.0,
+        is_deterministic=is_nvidia and DETERMINISTIC in os.environ.get("XLA_FLAGS", ""),
+    )
 
 
 def arranged(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:

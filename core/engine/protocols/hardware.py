@@ -19,6 +19,7 @@ class Hardware:
         mesh: None for one device. Batches are split along its axis "data".
         is_fused: Whether the step serves a fused sweep, which on an accelerator is under `vmap`.
         native: Whether the C++ kernels are to be used, which run on one CPU device.
+        is_deterministic: Whether XLA is held to the GPU kernels that give the same bits each time.
     """
 
     platform: str = "cpu"
@@ -26,6 +27,7 @@ class Hardware:
     mesh: Mesh | None = None
     is_fused: bool = False
     native: bool = False
+    is_deterministic: bool = False
 
     @property
     def is_one_cpu(self) -> bool:

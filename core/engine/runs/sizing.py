@@ -10,6 +10,7 @@ from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.compile.strides import compile_all
 from trainer.core.engine.devices import cluster, memory
 from trainer.core.engine.host import notices
+from trainer.core.engine.host.memory import memory_of
 from trainer.core.engine.learner.state import to_leaves
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.writer import check_disk_space
@@ -82,7 +83,7 @@ def sized(run: Run) -> Run:
         return run
     devices = run.layout.devices
     own = next(device for device in devices if device.process_index == jax.process_index())
-    limits = cluster.gather(memory.memory_of(own), cluster.PATIENCE)
+    limits = cluster.gather(memory_of(own), cluster.PATIENCE)
     if None in limits:
         raise RunError("run.microbatches: this device does not report its memory. Give a number.")
     found = fewest_microbatches(run, min(limits))
@@ -100,7 +101,7 @@ def sized(run: Run) -> Run:
 def check_space(run: Run, folder: RunFolder) -> None:
     """Refuse a state that cannot fit in memory or on the disk."""
     needed = memory.device_bytes(run.programs.shapes)
-    available = memory.memory_of(run.layout.devices[0])
+    available = memory_of(run.layout.devices[0])
     if available and needed > available:
         raise RunError(
             f"Out of memory: the weights, optimizer state and targets need "

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.places import absolute
-from trainer.core.engine.devices.memory import host_memory
+from trainer.core.engine.host.memory import host_memory
 from trainer.core.engine.storage import shards
 from trainer.core.engine.storage.checkpoint import Checkpoint
 from trainer.core.engine.storage.store import Store

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from trainer.core.engine.devices.memory import host_memory
+from trainer.core.engine.host.memory import host_memory
 from trainer.core.engine.host.tensors import open_safetensors
 from trainer.core.engine.storage.checkpoint import Checkpoint
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config import schema
-from trainer.core.engine.devices import machine, memory, probes
+from trainer.core.engine.devices import machine, probes
 from trainer.core.engine.host import files
+from trainer.core.engine.host.memory import memory_of
 from trainer.core.engine.native import library
 from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.checkpoint import Checkpoint, hash_files
@@ -31,8 +32,7 @@ def examine() -> dict[str, Any]:
         "ok": all(check["ok"] for check in checks),
         "versions": versions(),
         "devices": [
-            {"kind": d.device_kind, "platform": d.platform, "memory": memory.memory_of(d)}
-            for d in devices
+            {"kind": d.device_kind, "platform": d.platform, "memory": memory_of(d)} for d in devices
         ],
         "cores": os.cpu_count(),
         "native_kernels": library.instructions(),

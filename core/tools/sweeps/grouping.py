@@ -18,6 +18,7 @@ from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.compile.programs import Program
 from trainer.core.engine.devices import machine, memory
 from trainer.core.engine.host import notices
+from trainer.core.engine.host.memory import memory_of
 from trainer.core.engine.protocols.data import Dataset
 from trainer.core.engine.runs.building import build, checked
 from trainer.core.tools.sweeps.comparability import is_under
@@ -139,7 +140,7 @@ def trace_step(run: Run, is_logged: bool | None) -> tuple[Program, Any]:
 def _room(lane: Lane) -> int:
     """How many such trials fit. Each has its state in a lane, outside it, and at its best."""
     each = 3 * memory.device_bytes(lane.run.programs.shapes) + lane.traced[0].bytes // 4
-    available = memory.memory_of(lane.run.layout.devices[0]) or 2**33
+    available = memory_of(lane.run.layout.devices[0]) or 2**33
     return min(max(available // 2 // each, 1), _MOST_LANES)
 
 

@@ -14,7 +14,6 @@ import pytest
 
 from trainer.core.engine.compile import estimate, hlo
 from trainer.core.engine.compile.gpus import KINDS
-from trainer.core.engine.devices import memory
 
 ON = "run", "r.toml", "--dry-run", "--on", "h100"
 
@@ -31,7 +30,7 @@ def needs(sh, microbatches):
 
 def limit(monkeypatch, size):
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", str((size + 0.5) / KINDS["h100"].memory))
-    monkeypatch.setattr(memory, "memory_of", lambda device: size)
+    monkeypatch.setattr("trainer.core.engine.runs.sizing.memory_of", lambda device: size)
 
 
 @pytest.mark.slow

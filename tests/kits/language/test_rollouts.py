@@ -22,8 +22,10 @@ from trainer.core.engine.runs.building import build
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.engine.storage.weights import read_copy
 from trainer.core.kits.language.data.tokenizer import Bytes, Characters
+from trainer.core.kits.language.models import attention
 from trainer.core.kits.language.models.gpt import GPT
 from trainer.core.kits.language.models.llama import Llama
+from trainer.core.kits.language.tasks import generation, sampling
 from trainer.core.kits.language.tasks.grpo import GRPO
 from trainer.core.kits.language.tasks.language import without_dropout
 from trainer.protocols import TextCodec
@@ -69,10 +71,13 @@ def grpo(sh, reward, **tables):
     return sh.recipe(data=data, task=task, **tables)
 
 
-@pytest.mark.parametrize("context", [64, 36])
-def test_a_batch_gives_each_prompt_what_the_plain_model_would(context):
-    """With the shorter context, the window slides."""
-    model = Llama(layers=1, heads=2, width=8, context=context, vocabulary=11, rngs=nnx.Rngs(0))
+@pytest.mark.parametrize(("context", "window"), [(64, None), (64, 9), (36, None)])
+def test_a_batch_gives_each_prompt_what_the_plain_model_would(monkeypatch, context, window):
+    """Prompts and caches are read in parts that overlap. The shorter context slides."""
+    monkeypatch.setattr(generation, "_PREFILL", 50)
+    monkeypatch.setattr(attention, "_CPU_SPAN", 7)
+    sizes = {"layers": 1, "heads": 2, "kv_heads": 1, "width": 8, "vocabulary": 11}
+    model = Llama("mistral", **sizes, context=context, window=window, rngs=nnx.Rngs(0))
     model = jax.tree.map(lambda weight: 9 * weight, model)
     random = np.random.default_rng(0)
     prompts = [random.integers(11, size=length).tolist() for length in (1, 7, 33, 35)]
@@ -90,6 +95,57 @@ def test_a_batch_gives_each_prompt_what_the_plain_model_would(context):
         assert_allclose(
             found.log_probabilities[number][found.is_answer[number]], chances, atol=1e-4
         )
+
+
+def tiny_gpt():
+    return GPT(layers=1, heads=1, width=8, context=99, vocabulary=11, rngs=nnx.Rngs(0))
+
+
+def test_copies_of_a_prompt_read_it_once_and_a_loss_may_generate(monkeypatch):
+    model = tiny_gpt()
+    prompts = np.array([[1, 2, 3], [4, -1, -1]])
+    read = []
+    extend = generation._extend
+    monkeypatch.setattr(generation, "_extend", lambda *a: read.append(a[2].shape) or extend(*a))
+
+    def loss(model):
+        drawn = trainer.generate(model, prompts, jax.random.key(0), 4, copies=3).tokens
+        return model(jnp.maximum(drawn, 0)).sum(), drawn
+
+    gradient, shared = jax.jit(jax.grad(loss, has_aux=True))(model)
+    assert set(read) == {(2, 3), (6, 1)}
+    assert gradient.norm.scale[...].any()
+    apart = jax.jit(lambda x: trainer.generate(model, x, jax.random.key(0), 4).tokens)
+    assert_array_equal(shared, apart(prompts.repeat(3, axis=0)))
+    assert len(np.unique(shared, axis=0)) == 6
+
+
+def test_batches_are_sized_by_the_memory_and_change_no_answer(monkeypatch):
+    model = tiny_gpt()
+    generator = generation.Generator(generation.Sampler(11), (), 99)
+    prompts = [[1 + number] * (1 + number) for number in range(4)]
+
+    def answered(memory):
+        monkeypatch.setattr(sampling, "memory_of", lambda device: memory)
+        done = []
+        return sampling.answers(model, generator, prompts, jax.random.key(0), 3, done.append), done
+
+    (together, one_batch), (apart, batches) = answered(2**30), answered(50_000)
+    assert (one_batch, batches) == ([4], [2, 4])
+    assert together == apart
+    assert list(map(len, together)) == [3] * 4
+
+
+@pytest.mark.parametrize("top_p", [0.0, 0.3, 0.9, 1.0])
+def test_top_p_draws_what_a_sort_would(top_p):
+    logits = np.random.default_rng(0).normal(0, 2, (200, 50)).astype("f")
+    keys = jax.random.split(jax.random.key(0), 200)
+    order = np.argsort(-logits)
+    chances = np.take_along_axis(np.exp(log_softmax(logits, 1)), order, 1)
+    kept = np.maximum((chances.cumsum(1) - chances < top_p).sum(1, keepdims=True), 1)
+    nucleus = np.where(order.argsort() < kept, logits, -np.inf)
+    drawn = jax.jit(jax.vmap(generation.Sampler(top_p=top_p)))(logits, keys)
+    assert_array_equal(drawn, jax.vmap(jax.random.categorical)(keys, nucleus))
 
 
 @pytest.mark.parametrize("host", [False, True])

@@ -136,7 +136,26 @@ class Decoder(nnx.Module):
         cache = list(cache)
         for index, block in enumerate(self.blocks):
             hidden, cache[index] = block(hidden, positions, cache[index])
-        return self.logits(self.norm(hidden[last][None]))[0], cache
+        features = self.norm(hidden[last][None])
+        if self.head is None and self.hardware.is_one_cpu:
+            return _table_times(self.token_embedding.embedding[...], features[0]), cache
+        return self.logits(features)[0], cache
+
+
+@jax.custom_batching.custom_vmap
+def _table_times(table: jax.Array, features: jax.Array) -> jax.Array:
+    return table @ features
+
+
+@_table_times.def_vmap
+def _table_times_rows(
+    size: int, are_mapped: list[bool], table: jax.Array, features: jax.Array
+) -> tuple[jax.Array, bool]:
+    """A CPU reads a left factor as it lies, and XLA would make the table the right one."""
+    if are_mapped[0]:
+        return (table @ features[..., None])[..., 0], True
+    barrier = jax.lax.optimization_barrier
+    return barrier(table @ barrier(features.T)).T, True
 
 
 def _padded_logits(

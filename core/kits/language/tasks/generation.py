@@ -1,5 +1,6 @@
-"""SamplingParams tokens from a language model for a batch of prompts, as one compiled loop."""
+"""Sampling tokens from a language model for a batch of prompts, as one compiled loop."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from trainer.core.engine.protocols.spec import PyTree
 from trainer.core.kits.language.tasks.language import without_dropout
 
 PADDING = -1
-_BLOCK = 32  # Prompts are read in blocks of this length, as far as the longest goes.
+_PREFILL = 8192  # The most tokens of a batch's prompts that are read at once.
+_TURNS_A_CHECK = 8  # An accelerator waits for the host each time that it tests a loop's condition.
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,30 @@ class Sampler:
         likeliest = logits.argmax()
         if not isinstance(self.temperature, jax.Array) and self.temperature == 0:
             return likeliest
-        if self.top_k or self.top_p is not None:
-            logits, choices = jax.lax.top_k(logits, min(self.top_k or len(logits), len(logits)))
+        if self.top_k:
+            logits, choices = jax.lax.top_k(logits, min(self.top_k, len(logits)))
         logits = self.tempered(logits)
-        if self.top_p is not None:  # The fewest tokens that together are so likely.
-            chances = jax.nn.softmax(logits)
-            is_kept = (jnp.cumsum(chances) - chances < self.top_p).at[0].set(True)
-            logits = jnp.where(is_kept, logits, -jnp.inf)
-        drawn = choices[jax.random.categorical(key, logits)]
-        return jnp.where(self.temperature == 0, likeliest, drawn)
+        noisy = logits + jax.random.gumbel(key, logits.shape)
+        drawn = noisy.argmax() if self.top_p is None else _in_nucleus(logits, noisy, self.top_p)
+        return jnp.where(self.temperature == 0, likeliest, choices[drawn])
+
+
+def _in_nucleus(logits: jax.Array, noisy: jax.Array, top_p: float) -> jax.Array:
+    """The greatest of `noisy` among the fewest tokens that together are as likely as `top_p`.
+
+    A token is outside them if the likelier ones suffice, and then so is every less likely one.
+    So nothing is sorted, and the expected number of rounds is at most 1 / top_p.
+    """
+    chances = jax.nn.softmax(logits)
+
+    def is_outside(token: jax.Array) -> jax.Array:
+        likelier = jnp.where(logits > logits[token], chances, 0).sum()
+        return (likelier >= top_p) & (likelier > 0)
+
+    def among_likelier(token: jax.Array) -> jax.Array:
+        return jnp.where(logits > logits[token], noisy, -jnp.inf).argmax()
+
+    return jax.lax.while_loop(is_outside, among_likelier, noisy.argmax())
 
 
 class Generated(NamedTuple):
@@ -59,14 +76,14 @@ class Generated(NamedTuple):
 
 
 class DecodeState(NamedTuple):
-    """The loop's state, after `drawn` turns. `logits` are those of each row's next token."""
+    """The loop's state, after `drawn` turns. A row is open until it ends or has `limit` tokens."""
 
     so_far: Generated
     lengths: jax.Array
     is_open: jax.Array
     drawn: jax.Array
+    limit: jax.Array
     keys: jax.Array
-    logits: jax.Array
     cache: PyTree
 
 
@@ -80,22 +97,23 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     vocabulary: int | None = None,
+    copies: int = 1,
 ) -> Generated:
     """Up to so many `tokens` after each prompt. This is JAX code, which a loss may call.
 
     Args:
         prompts: (batch, length) token ids, with -1 after each prompt's end.
-        key: One random key, or one for each prompt. No prompt's result depends on the others.
+        key: One random key, or one for each answer. No prompt's result depends on the others.
         vocabulary: Only ids below this are drawn, as a model may have more than its tokenizer.
+        copies: Each prompt is read once, and gets so many answers in adjacent rows.
     """
     sampler = Sampler(vocabulary, temperature, top_k, top_p)
     context = model.context if isinstance(model, HasContext) else None
-    generator = Generator(sampler, tuple(end_tokens), context)
-    keys = (
-        key if key.ndim else jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(prompts)))
-    )
-    rows = jnp.pad(prompts, [(0, 0), (0, tokens)], constant_values=PADDING)
-    return generator.advance(model, generator.start(model, rows, keys), tokens).so_far
+    generator = Generator(sampler, tuple(end_tokens), context, keeps_log_probabilities=True)
+    numbers = jnp.arange(len(prompts) * copies)
+    keys = key if key.ndim else jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+    state = generator.start(model, prompts, keys, prompts.shape[1] + tokens, tokens)
+    return generator.advance(model, state, tokens).so_far
 
 
 @dataclass(frozen=True)
@@ -105,53 +123,71 @@ class Generator:
     sampler: Sampler
     end_tokens: tuple[int, ...]
     context: int | None
+    keeps_log_probabilities: bool = False
 
-    def start(self, model: Model, rows: jax.Array, keys: jax.Array) -> DecodeState:
-        """Read the prompts. The `rows` are padded to have room for the answers."""
+    def start(
+        self,
+        model: Model,
+        prompts: jax.Array,
+        keys: jax.Array,
+        capacity: int,
+        limit: jax.Array | int,
+    ) -> DecodeState:
+        """Read the prompts, and draw a first token for each key into rows of this `capacity`."""
+        rows = jnp.pad(prompts, [(0, 0), (0, capacity - prompts.shape[1])], constant_values=PADDING)
         lengths = (rows != PADDING).sum(axis=1)
-        so_far = Generated(rows, jnp.zeros(rows.shape, bool), jnp.zeros(rows.shape))
-        if self._is_cached(model, rows):
-            logits, cache = _read_prompts(model, rows, lengths)
+        if self.is_cached(model, capacity):
+            logits, cache = _prefill(model, prompts, lengths, capacity)
         else:
             logits, cache = self._read_windows(model, rows, lengths), None
-        return DecodeState(so_far, lengths, lengths > 0, jnp.int32(0), keys, logits, cache)
+        rows, lengths, logits, cache = jax.tree.map(
+            lambda array: jnp.repeat(array, len(keys) // len(prompts), axis=0),
+            (rows, lengths, logits, cache),
+        )
+        so_far = Generated(rows, jnp.zeros(rows.shape, bool), jnp.zeros(rows.shape))
+        is_open = (lengths > 0) & (limit > 0)
+        state = DecodeState(so_far, lengths, is_open, jnp.int32(0), jnp.int32(limit), keys, cache)
+        return self._draw(state, logits)
 
-    def advance(self, model: Model, state: DecodeState, until: jax.Array | int) -> DecodeState:
-        """Go on until so many turns are done, or every row has ended."""
+    def advance(self, model: Model, state: DecodeState, turns: jax.Array | int) -> DecodeState:
+        """Go on for at least so many turns, or until every row has ended."""
+        until = state.drawn + turns
 
-        def turn(state: DecodeState) -> DecodeState:
-            state = self._draw(state)
+        def turn(_: jax.Array, state: DecodeState) -> DecodeState:
             rows = state.so_far.tokens
-            if not self._is_cached(model, rows):
-                return state._replace(logits=self._read_windows(model, rows, state.lengths))
-            places = jnp.maximum(state.lengths - 1, 0)
-            latest = jnp.take_along_axis(rows, places[:, None], axis=1)
-            logits, cache = _extend(model, state.cache, latest, places, 0 * places)
-            return state._replace(logits=logits, cache=cache)
+            if not self.is_cached(model, rows.shape[1]):
+                return self._draw(state, self._read_windows(model, rows, state.lengths))
+            positions = jnp.maximum(state.lengths - 1, 0)
+            latest = jnp.take_along_axis(rows, positions[:, None], axis=1)
+            logits, cache = _extend(model, state.cache, latest, positions, 0 * positions)
+            return self._draw(state._replace(cache=cache), logits)
 
-        return jax.lax.while_loop(lambda w: (w.drawn < until) & w.is_open.any(), turn, state)
+        def some_turns(state: DecodeState) -> DecodeState:
+            count = jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: _TURNS_A_CHECK)
+            return jax.lax.fori_loop(0, count, turn, state)
 
-    def _is_cached(self, model: Model, rows: jax.Array) -> bool:
+        return jax.lax.while_loop(lambda s: (s.drawn < until) & s.is_open.any(), some_turns, state)
+
+    def is_cached(self, model: Model, capacity: int) -> bool:
         """A window that slides changes every position in it, so no cache serves it."""
-        return isinstance(model, Cached) and rows.shape[1] <= (self.context or rows.shape[1])
+        return isinstance(model, Cached) and capacity <= (self.context or capacity)
 
-    def _draw(self, state: DecodeState) -> DecodeState:
+    def _draw(self, state: DecodeState, logits: jax.Array) -> DecodeState:
         keys = jax.vmap(jax.random.fold_in, (0, None))(state.keys, state.drawn)
-        chosen = jax.vmap(self.sampler)(state.logits, keys).astype(jnp.int32)
-        tempered = self.sampler.tempered(state.logits)
-        chances = jnp.take_along_axis(jax.nn.log_softmax(tempered), chosen[:, None], axis=1)
+        chosen = jax.vmap(self.sampler)(logits, keys).astype(jnp.int32)
         tokens, is_answer, log_probabilities = state.so_far
         is_next = jnp.arange(tokens.shape[1]) == state.lengths[:, None]
         is_next &= state.is_open[:, None]
-        so_far = Generated(
-            jnp.where(is_next, chosen[:, None], tokens),
-            is_answer | is_next,
-            jnp.where(is_next, chances, log_probabilities),
-        )
+        tokens = jnp.where(is_next, chosen[:, None], tokens)
+        if self.keeps_log_probabilities:
+            every = jax.nn.log_softmax(self.sampler.tempered(logits))
+            own = jnp.take_along_axis(every, chosen[:, None], axis=1)
+            log_probabilities = jnp.where(is_next, own, log_probabilities)
+        has_ended = jnp.isin(chosen, jnp.array(self.end_tokens, jnp.int32))
         return state._replace(
-            so_far=so_far,
+            so_far=Generated(tokens, is_answer | is_next, log_probabilities),
             lengths=state.lengths + state.is_open,
-            is_open=state.is_open & ~jnp.isin(chosen, jnp.array(self.end_tokens, jnp.int32)),
+            is_open=state.is_open & ~has_ended & (state.drawn + 1 < state.limit),
             drawn=state.drawn + 1,
         )
 
@@ -164,18 +200,23 @@ class Generator:
         return logits[jnp.arange(len(rows)), lengths - starts - 1]
 
 
-def _read_prompts(model: PyTree, rows: jax.Array, lengths: jax.Array) -> tuple[jax.Array, PyTree]:
+def _prefill(
+    model: PyTree, prompts: jax.Array, lengths: jax.Array, capacity: int
+) -> tuple[jax.Array, PyTree]:
     """What the padding leaves in the cache is overwritten before any token can see it."""
-    count, capacity = rows.shape
-    size = min(_BLOCK, capacity)
+    count, width = prompts.shape
+    size = math.ceil(width / math.ceil(prompts.size / _PREFILL))
     empty = jax.tree.map(
         lambda a: jnp.broadcast_to(a, (count, *a.shape)), model.empty_cache(capacity)
     )
 
     def read(block: jax.Array, cache: PyTree) -> tuple[jax.Array, PyTree]:
-        start = jnp.minimum(block * size, capacity - size)
-        tokens = jax.lax.dynamic_slice_in_dim(rows, start, size, axis=1)
+        start = jnp.minimum(block * size, width - size)
+        tokens = jax.lax.dynamic_slice_in_dim(prompts, start, size, axis=1)
         return _extend(model, cache, tokens, jnp.full(count, start), (lengths - 1 - start) % size)
+
+    if size == width:
+        return read(jnp.int32(0), empty)
 
     def add(block: jax.Array, so_far: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
         logits, cache = read(block, so_far[1])
@@ -187,11 +228,11 @@ def _read_prompts(model: PyTree, rows: jax.Array, lengths: jax.Array) -> tuple[j
     return jax.lax.fori_loop(jnp.int32(0), blocks, add, (jnp.zeros(form.shape, form.dtype), empty))
 
 
-def _extend(model: Model, cache: PyTree, tokens: jax.Array, *places: jax.Array) -> PyTree:
+def _extend(model: Model, cache: PyTree, tokens: jax.Array, *positions: jax.Array) -> PyTree:
     def one(*given: PyTree) -> PyTree:
         return without_dropout(model).extend(*given)
 
-    return jax.vmap(one)(cache, jnp.maximum(tokens, 0), *places)
+    return jax.vmap(one)(cache, jnp.maximum(tokens, 0), *positions)
 
 
 def compiled_with(model: Model) -> tuple[Callable[..., Model], PyTree]:

@@ -97,11 +97,12 @@ class GRPO:
         return rows._asdict() | each
 
     def collect(self, carry: Batch, model: Model, batch: Batch, key: jax.Array) -> Batch:
-        prompts = jnp.repeat(batch["x"], self._generations, axis=0)
         rebuild, arrays = compiled_with(model)
-        drawn = _compiled(rebuild, arrays, self._limits, self._temperature, prompts, key)
+        drawn = _compiled(
+            rebuild, arrays, self._limits, self._generations, self._temperature, batch["x"], key
+        )
         drawn, records = process_allgather((drawn, batch["record"]), tiled=True)
-        records = rewards.records_in(records.repeat(self._generations, axis=0))
+        records = [each for each in rewards.records_in(records) for _ in range(self._generations)]
         answers = self._texts(drawn.tokens, drawn.is_answer)
         groups = (self._weights @ self._scores(records, answers)).reshape(-1, self._generations)
         spread = groups.std(axis=1, ddof=1, keepdims=True)
@@ -139,7 +140,7 @@ class GRPO:
 
     def evaluate(self, model: Model, batch: Batch, key: jax.Array) -> tuple[Batch, Batch]:
         """The likeliest answer to each prompt. The host scores them afterwards."""
-        drawn = _generate(model, self._limits, 0, batch["x"], key)
+        drawn = _generate(model, self._limits, 1, 0, batch["x"], key)
         kept = {"tokens": drawn.tokens, "is_answer": drawn.is_answer, "record": batch["record"]}
         return {"length": drawn.is_answer.sum(axis=1)}, kept
 
@@ -219,7 +220,12 @@ class GRPO:
 
 
 def _generate(
-    model: Model, limits: _Limits, temperature: float, prompts: jax.Array, key: jax.Array
+    model: Model,
+    limits: _Limits,
+    copies: int,
+    temperature: float,
+    prompts: jax.Array,
+    key: jax.Array,
 ) -> Generated:
     """A batch with no unusually long prompt is generated at the usual width."""
 
@@ -232,6 +238,7 @@ def _generate(
             limits.end_tokens,
             temperature,
             vocabulary=limits.vocabulary,
+            copies=copies,
         )
         more = [(0, 0), (0, prompts.shape[1] - width)]
         blanks = Generated(*map(jnp.asarray, (PADDING, False, 0.0)))
@@ -243,7 +250,7 @@ def _generate(
     return jax.lax.cond(is_long, lambda: at_width(prompts.shape[1]), lambda: at_width(limits.usual))
 
 
-@partial(jax.jit, static_argnums=(0, 2))
+@partial(jax.jit, static_argnums=(0, 2, 3))
 def _compiled(
     rebuild: Callable[[PyTree], Model], arrays: PyTree, limits: _Limits, *given: PyTree
 ) -> Generated:
