@@ -32,6 +32,8 @@ Step = Annotated[
         metavar="S", help="A number, latest or best. Default: best, if the recipe has a metric."
     ),
 ]
+BLEND = "Go only this share of the way from the start to the trained weights."
+Blend = Annotated[float | None, Option(min=0, max=1, metavar="F", help=BLEND)]
 Scope = Annotated[str | None, Option(metavar="PATH", help="Only the parameters under this path.")]
 Exclude = Annotated[
     list[str] | None,

@@ -60,6 +60,18 @@ def _show_heldout(scores: Result) -> None:
         text.say(f"{twins:.1%} of those rows have a twin among the training rows.")
 
 
+def _show_changes(changes: Result, folder: str) -> None:
+    from trainer.core.engine.storage.start import Change
+
+    scores = [Change(**each) for each in changes["scores"]]
+    header = ["score", "step 0", f"step {changes['step']:,}", ""]
+    text.table(header, [each.cells for each in scores], right=1)
+    if changes["can_blend"] and {"better", "worse"} <= {each.verdict for each in scores}:
+        text.say(
+            f"To trade the one against the other: trainer eval {folder} --blend 0.3 --blend 0.6"
+        )
+
+
 def show_outcome(result: Result) -> None:
     from trainer.core.engine.storage.folder import RunFolder
 
@@ -80,13 +92,20 @@ def show_outcome(result: Result) -> None:
     is_over = result["status"] in ("finished", "early_stopped")
     if metrics and not is_over:
         text.say("As last logged:")
+    changes = result["changes"]
+    is_compared = changes and changes["step"] == result["step"]
+    compared = [f"eval/{each['metric']}" for each in changes["scores"]] if is_compared else []
     text.pairs(
         (k, number(v))
         for k, v in metrics.items()
-        if k.startswith("eval/") or is_training_loss(k) or k == "train/skipped"
+        if (k.startswith("eval/") and k not in compared)
+        or is_training_loss(k)
+        or k == "train/skipped"
     )
     if best := result["best"]:
         text.say(f"Best {best['metric']}: {number(best['value'])} at step {best['step']:,}.")
+    if changes:
+        _show_changes(changes, folder)
     if skipped := [each["skip_steps"] for each in result["rewinds"]]:
         stretches = ", ".join(f"{first:,} to {last:,}" for first, last in skipped)
         text.say(f"Rewinding has left out the steps {stretches}.")

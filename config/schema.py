@@ -305,6 +305,7 @@ class EvalSet(Component):
 
 class Eval(Table):
     every: Count | None = None
+    at_start: bool | None = None
     weights: str = "model"
     metric: str | None = None
     mode: Literal["min", "max"] | None = None

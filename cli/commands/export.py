@@ -28,6 +28,7 @@ def command(
     ] = Format.safetensors,
     weights: shared.Weights = None,
     step: shared.Step = None,
+    blend: shared.Blend = None,
     function: Annotated[
         str | None, Option(metavar="NAME", help="Export this function of the run's plug-ins.")
     ] = None,
@@ -38,7 +39,7 @@ def command(
     """Write a model, or its weights, for other programs."""
     from trainer.core.tools.commands.export import export_run
 
-    return export_run(run, out, weights, step, format.value, function, parse_overrides(set))
+    return export_run(run, out, weights, step, format.value, function, parse_overrides(set), blend)
 
 
 def show(result: Result) -> None:

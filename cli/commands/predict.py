@@ -21,6 +21,7 @@ def command(
     ] = None,
     weights: shared.Weights = None,
     step: shared.Step = None,
+    blend: shared.Blend = None,
     set: shared.SetData = None,
     tokens: Annotated[int, Option(min=0, help="The most tokens in an answer.")] = 200,
     temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
@@ -31,7 +32,7 @@ def command(
     from trainer.core.tools.commands.predict import predict_file
 
     how = SamplingParams(tokens, temperature, seed=seed)
-    return predict_file(run, file, out, keep or (), weights, step, set, how)
+    return predict_file(run, file, out, keep or (), weights, step, set, how, blend)
 
 
 def show(result: Result) -> None:

@@ -1,4 +1,6 @@
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +15,7 @@ from trainer.config.overrides import parse_overrides
 
 def command(
     run: shared.Run,
-    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue.")] = None,
     tokens: Annotated[int, Option(min=0, help="The most tokens to add.")] = 200,
     temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 1.0,
     top_k: Annotated[int | None, Option(min=1, help="Draw from this many likeliest.")] = None,
@@ -21,7 +23,7 @@ def command(
         float | None, Option(min=0, max=1, help="Draw from the likeliest that add up to this.")
     ] = None,
     chat: Annotated[
-        bool, Option("--chat", help="Ask the prompt through the chat template.")
+        bool, Option("--chat", help="Use the chat template. With no prompt, talk to it.")
     ] = False,
     system: Annotated[
         str | None, Option(metavar="TEXT", help="A system message for --chat.")
@@ -31,6 +33,7 @@ def command(
     ] = 0,
     weights: shared.Weights = None,
     step: shared.Step = None,
+    blend: shared.Blend = None,
     hook: Annotated[
         int | None, Option(min=0, metavar="N", help="Run this one of [[eval.hooks]], from 0.")
     ] = None,
@@ -43,14 +46,31 @@ def command(
 ) -> Any:
     """Generate text from a language model, or run one of a run's hooks."""
     from trainer.core.engine.protocols.text import SamplingParams
-    from trainer.core.tools.commands.sample import Question, sample_hook, sample_text
+    from trainer.core.engine.storage.stored import StoredRun
+    from trainer.core.tools.commands.sample import Question, converse, sample_hook, sample_text
 
+    stored = StoredRun.open(run, blend=blend)
     if hook is not None and out is not None:
-        return sample_hook(run, hook, parse_overrides(set), seed, weights, step, out)
+        return sample_hook(stored, hook, parse_overrides(set), seed, weights, step, out)
     if hook is not None or out or set:
         raise InputError("--hook and --out go together, and --set goes with them.")
     how = SamplingParams(tokens, temperature, top_k, top_p, seed)
-    return sample_text(run, Question(prompt, chat, system), how, weights, step, _stream)
+    if chat and prompt is None:
+        return converse(stored, system, _questions(), how, weights, step, _stream)
+    return sample_text(stored, Question(prompt or "", chat, system), how, weights, step, _stream)
+
+
+def _questions() -> Iterator[str]:
+    """The lines of standard input that say something."""
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        import readline  # noqa: F401  It lets `input` edit a line.
+
+        text.tell("Type a message, and Enter. Ctrl-D ends the conversation.")
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if is_typed else "").strip():
+                yield line
 
 
 def _stream(words: str) -> None:
@@ -70,5 +90,5 @@ def show(result: Result) -> None:
             f"Wrote {listing(result['files'])} to {result['out']}, from step {result['step']:,}."
         )
         text.pairs((name, f"{value:.4g}") for name, value in result["numbers"].items())
-    else:
+    elif "text" in result:
         text.say("")

@@ -296,10 +296,13 @@ def settle(recipe: Recipe, data: Dataset, task: FullTask, seen: Seen) -> tuple[R
     lengths = {f"{key}.steps": steps for key in ending}
     if any(target.final_decay is not None for target in recipe.targets.values()):
         lengths["optimizer.schedule.steps"] = steps  # That decay runs over the schedule's length.
-    metric = recipe.eval.metric or ""
-    modes = modes_of(task, data)
-    mode = modes.get(metric) or modes.get(own_name(metric, recipe, data))
+    mode = mode_of(recipe.eval.metric or "", recipe, data, task)
     return recipe.with_defaults({**lengths, "eval.mode": mode}), steps
+
+
+def mode_of(metric: str, recipe: Recipe, data: Dataset, task: FullTask) -> str | None:
+    modes = modes_of(task, data)
+    return modes.get(metric) or modes.get(own_name(metric, recipe, data))
 
 
 def modes_of(task: FullTask, data: Dataset) -> dict[str, str]:

@@ -12,7 +12,7 @@ from trainer.config import schema
 from trainer.core.engine.assembly.arguments import Bound
 from trainer.core.engine.assembly.feed import Feed
 from trainer.core.engine.assembly.programs import Programs
-from trainer.core.engine.assembly.resolve import own_name
+from trainer.core.engine.assembly.resolve import mode_of, own_name
 from trainer.core.engine.assembly.settings import Settings, settings_of
 from trainer.core.engine.data.hashing import hashes_of
 from trainer.core.engine.data.inputs import content_of
@@ -95,6 +95,12 @@ class Run:
     @property
     def own_metric(self) -> str:
         return own_name(self.recipe.eval.metric or "", self.recipe, self.data)
+
+    def mode_of(self, metric: str) -> str | None:
+        """Whether its "min" or "max" is best, if that is known."""
+        if metric == self.recipe.eval.metric:
+            return self.recipe.eval.mode
+        return mode_of(metric, self.recipe, self.data, self.task)
 
     @property
     def network(self) -> Network:

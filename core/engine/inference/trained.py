@@ -10,6 +10,7 @@ from trainer.core.engine.assembly.data import is_data_kind, read_data, serving_k
 from trainer.core.engine.assembly.resolve import resolve_model, task_defaults
 from trainer.core.engine.data.mixture import Mixture
 from trainer.core.engine.devices.sharding import hardware_of
+from trainer.core.engine.parameters.lora import is_adapter
 from trainer.core.engine.parameters.network import PORTABLE, Network, Weights
 from trainer.core.engine.protocols.data import (
     DataKind,
@@ -56,7 +57,9 @@ class TrainedModel:
 def check_weights(network: Network, weights: HostWeights, recipe: Recipe) -> HostWeights:
     """The weights, if they are the ones that the model's code now asks for."""
     shapes = {name: array.shape for name, array in weights.items()}
-    if unlike := [p.name for p in network.parameters if shapes.get(p.name) != p.shape]:
+    unlike = [p.name for p in network.parameters if shapes.get(p.name) != p.shape]
+    # A blend of adapters may have twice their rank.
+    if unlike := [name for name in unlike if not (is_adapter(name) and name in shapes)]:
         raise InputError(
             f"The model's code no longer matches the stored weights, in {listing(unlike, 5)}. "
             f"Has {recipe.model.kind} changed?"

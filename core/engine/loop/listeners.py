@@ -78,7 +78,7 @@ def tensorboard(run: RunFolder) -> Iterator[Listener]:
     summary = library.proto.summary_pb2.Summary
 
     events = library.proto.event_pb2
-    latest = 0
+    latest = -1
 
     def log(record: Record) -> None:
         nonlocal latest

@@ -32,6 +32,7 @@ class Progress:
         worst: The step whose loss has stood out most, as a Spike's fields.
         spiked: The last step whose loss was a spike.
         doubts: What is wrong with the result, once the run has ended.
+        before: Each score of step 0, and whether its "min" or "max" is best, if that is known.
     """
 
     step: int = 0
@@ -49,6 +50,7 @@ class Progress:
     worst: Record | None = None
     spiked: int | None = None
     doubts: list[str] = field(default_factory=list)
+    before: dict[str, list[Json]] = field(default_factory=dict)
 
     def absorb(
         self, metrics: StepMetrics, logged: np.ndarray, extra: Mapping[str, float]
@@ -89,7 +91,7 @@ class Progress:
         assert self.pending is not None
         record = self.pending
         self.pending = None
-        if goal:
+        if goal and self.step:  # The start is only there to compare with.
             value = metrics[goal.metric]
             gain = self.best_value is None or goal.cost(value) < goal.cost(self.best_value)
             if math.isnan(value):

@@ -131,9 +131,12 @@ class Recorder:
                 f"eval.metric: there is no {self._goal.metric!r} among {listing(numbers)}."
             )
         self.progress.doubts = list(self._diagnose(chosen, metrics, stop))
+        if not step:
+            finite = {name: value for name, value in numbers.items() if np.isfinite(value)}
+            self.progress.before = {n: [value, self.run.mode_of(n)] for n, value in finite.items()}
         record = self.progress.add_evaluation(numbers, self._goal)
         self.saver.log([record])
-        self._is_pruned = not self.is_over and self.should_prune()
+        self._is_pruned = step > 0 and not self.is_over and self.should_prune()
         return ChunkEnded(step, {}, [record])
 
     def announce(self, event: ChunkEnded) -> None:

@@ -128,6 +128,22 @@ def changes(weights: Mapping[str, Any], scale: float | None) -> Iterator[tuple[s
         yield name, (scale or 0) * product.reshape(weights[name].shape)
 
 
+def blended(start: Mapping[str, Any], trained: Mapping[str, Any], share: float) -> dict[str, Any]:
+    """Adapters whose change is this `share` of the way from that of the `start` to the trained.
+
+    Where the start makes a change too, the two stand side by side, at twice the rank.
+    """
+    layers = [name.removesuffix(A) for name in start if is_adapter(name) and name.endswith(A)]
+    parts = [(trained, share)]
+    if any(start[layer + B].any() for layer in layers):
+        parts.append((start, 1 - share))
+    found = {}
+    for layer in layers:
+        found[layer + A] = np.concatenate([each[layer + A] for each, _ in parts], axis=1)
+        found[layer + B] = np.concatenate([each[layer + B] * factor for each, factor in parts])
+    return found
+
+
 def merged(weights: Mapping[str, Any], scale: float | None) -> dict[str, Any]:
     """The weights of the model without adapters that computes the same.
 

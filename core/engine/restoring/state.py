@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,15 +28,30 @@ class Initialization:
     Attributes:
         weights: For "model" and for each teacher. They are let go once they are on the devices.
         rest: Reads a fork's other arrays, by their stored names.
+        is_scored: Whether the new state is evaluated before the first step.
     """
 
     weights: dict[str, HostWeights] = field(default_factory=dict)
     rest: Callable[[], Weights] = dict
+    is_scored: bool = False
+
+    def start(self, run: Run, step: int) -> dict[str, Any] | None:
+        """The fields of the metadata's Start, if the model has any trained weights."""
+        if not (weights := self.weights.get("model")):
+            return None
+        loaded = {}
+        for p in (p for p in run.network.parameters if p.learnable and not is_adapter(p.name)):
+            shape = weights[p.name].shape if p.name in weights else [0] * len(p.shape)
+            if shape != p.shape:
+                loaded[p.name] = list(shape)
+        return {"step": step, "loaded": loaded}
 
 
 def read_initialization(run: Run) -> Initialization:
     found = {"model": models_weights(run), **teachers_weights(run)}
-    return Initialization({name: weights for name, weights in found.items() if weights})
+    at_start = run.recipe.eval.at_start
+    is_scored = bool(run.scorer and (found["model"] if at_start is None else at_start))
+    return Initialization({n: weights for n, weights in found.items() if weights}, dict, is_scored)
 
 
 def models_weights(run: Run) -> HostWeights:

@@ -97,9 +97,24 @@ def compare(before: schema.Recipe, after: schema.Recipe) -> Changes:
 def check_initialization(before: schema.Recipe, after: schema.Recipe) -> None:
     """Refuse another source of initial weights for a run that has its own by now."""
     for key, (was, now) in differences(before, after).items():
+        if key == "eval.at_start":
+            raise RecipeError(refusal(key, was, now, "the run has started", NEW_RUN))
         if _INITIALIZES.fullmatch(key) and not _has_moved(was, now):
             why = "it only says where the initial weights come from"
             raise RecipeError(refusal(key, was, now, why, NEW_RUN))
+
+
+def still_comparable(
+    scores: dict[str, Any], changes: Changes, before: schema.Recipe, run: Run
+) -> dict[str, Any]:
+    """Those of these earlier scores that the run still takes in the same way."""
+    if any(key.startswith(("task.", "losses.", "eval.hooks")) for key in changes):
+        return {}
+    sets = run.recipe.eval.sets or ()
+    void = {
+        e.name for e in before.eval.sets or () if e not in sets or f"eval.sets.{e.name}" in changes
+    }
+    return {name: each for name, each in scores.items() if void.isdisjoint(name.split("/")[:-1])}
 
 
 def _has_moved(was: Any, now: Any) -> bool:

@@ -94,6 +94,9 @@ def open_run(
             run, start = resumption.go_on(recipe, built)
             progress = resumption.progress
 
+        if isinstance(start, Initialization) and start.is_scored:
+            progress.pending = {"step": 0}
+
         # Then the leader makes the folder, or takes it back to that start.
         def write_folder() -> None:
             check_space(run, folder)
@@ -104,6 +107,8 @@ def open_run(
                 this_launch(recipe, source, progress.step, run.layout.hardware.is_fused)
             )
             metadata = run.metadata | {"threads": threads, "launches": launches}
+            if isinstance(start, Initialization):
+                metadata["start"] = start.start(run, progress.step)
             if resumption:
                 resumption.take_over(run, given, metadata)
             else:

@@ -22,6 +22,7 @@ from trainer.core.engine.loop import diagnostics, layers
 from trainer.core.engine.loop.progress import Progress
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import read_history, read_records
+from trainer.core.engine.storage.start import score_changes
 from trainer.core.engine.storage.stored import StoredRun
 
 
@@ -78,6 +79,8 @@ class Outcome:
         rewinds: For each rewind, the `step` of its spike and the `skip_steps` that it chose.
         parent: For a fork, its parent's `dir` and `step`, and the arrays `kept`, `grown`, `made`
             and `dropped`.
+        changes: If step 0 was scored, the `step` that will be used and its `scores`, each with its
+            `metric`, its values `before` and `after`, and a `verdict`. And whether it `can_blend`.
     """
 
     dir: Path
@@ -90,6 +93,7 @@ class Outcome:
     doubts: list[str] = field(default_factory=list)
     rewinds: list[dict[str, Any]] = field(default_factory=list)
     parent: dict[str, Any] | None = None
+    changes: dict[str, Any] | None = None
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -126,7 +130,16 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: Ca
         cause.signal or None,
         rewinds=[{"step": r.step, "skip_steps": [r.first, r.last]} for r in metadata.rewinds],
         parent=metadata.parent.model_dump() if metadata.parent else None,
+        changes=_changes(folder, progress),
     )
+
+
+def _changes(folder: RunFolder, progress: Progress) -> dict[str, Any] | None:
+    step = progress.best_step or progress.step
+    found = score_changes(folder, step, progress.before)
+    scores = [each._asdict() for each in found]
+    can_blend = folder.read_metadata().start is not None
+    return {"step": step, "scores": scores, "can_blend": can_blend} if found else None
 
 
 def with_diagnostics(ended: Outcome, progress: Progress, learner: Learner) -> Outcome:

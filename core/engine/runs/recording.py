@@ -46,6 +46,8 @@ def record(folder: RunFolder, recipe: Recipe, given: Recipe, metadata: dict[str,
     folder.recipe.put(texts["recipe"])
     devices = recipe.as_dict()["devices"]
     metadata = metadata | texts
+    if start := metadata.get("start"):
+        metadata["kept"] = sorted({*metadata.get("kept", ()), start["step"]})
     metadata |= {
         "format": FORMAT,
         "devices": {key: devices[key] for key in _OF_THE_MACHINE if key in devices},

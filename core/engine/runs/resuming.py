@@ -147,6 +147,8 @@ class Resumption:
         if changes.alters_training(changed) or self._has_edited_code:
             self._since = step
         changes.report(changed, self._stored.recipe, run, step)
+        before = {} if self._has_edited_code else self.progress.before
+        self.progress.before = changes.still_comparable(before, changed, self._stored.recipe, run)
         if self.checkpoint:
             self._review_meaning(effect_of(changed, self._stored.recipe, run), run.steps)
         if "checkpoint.keep_every" in changed and not self._forked:
@@ -234,7 +236,10 @@ class Resumption:
         with folder.creating() if self._forked else nullcontext():
             if self._forked:
                 place = RunFolder(folder.parent.path) if self._carried else folder
-                self._forked.copy_to(place, {self.progress.step, self.progress.best_step})
+                steps = {self.progress.step, self.progress.best_step}
+                if (start := self._stored.metadata.start) and not self._carried:
+                    steps.add(start.step)
+                self._forked.copy_to(place, steps)
                 source.plugins.copy_to(folder.plugins)
                 recipe = _with_plugins_of(folder, source, recipe)
                 if run.past.schema:

@@ -115,4 +115,5 @@ def check_space(run: Run, folder: RunFolder) -> None:
     once = sum(sizes[name] for name in run.frozen_arrays)
     for_good = run.steps // (settings.retention.every or 2**31)
     copies = settings.retention.last + 1 + bool(settings.metric) + for_good
+    copies += bool(run.recipe.is_pretrained or run.recipe.warm_start)
     check_disk_space(folder, sum(sizes.values()) - once, copies, once)

@@ -1,6 +1,6 @@
 """Which checkpoint a run goes on from, and copying it for a fork while the run may still train."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -80,7 +80,12 @@ def find_point(run: StoredRun, held: HeldCheckpoints | None) -> Point:
                 faults[best] = error
             elif run.pinned is None and folder.steps()[-1] > max([checkpoint.step, *faults]):
                 return find_point(run, held)  # A live run has found a new best meanwhile.
+    is_lost = best is not None and best not in [each.step for each in wanted]
     if held:
+        start = run.metadata.start
+        if start and start.step in set(folder.steps()) - {each.step for each in wanted}:
+            with suppress(DamagedError):  # Only a blend needs it.
+                wanted.append(folder.verified(start.step))
         held.hold(wanted)
     for fault in faults.values():
         notices.warn(f"{fault} Going on from step {checkpoint.step}.")
@@ -88,5 +93,4 @@ def find_point(run: StoredRun, held: HeldCheckpoints | None) -> Point:
         notices.warn(
             f"{folder.history} {history_fault}. No weight depends on it, so the run goes on."
         )
-    is_lost = best is not None and best not in [each.step for each in wanted]
     return Point(checkpoint.manifest, progress, sorted(faults), is_lost, history_fault)

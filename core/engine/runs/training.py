@@ -114,7 +114,8 @@ def _edges(recorders: Mapping[int, Recorder]) -> list[int]:
 
 
 def _loads_weights(opened: OpenRun) -> bool:
-    return isinstance(opened.start, Initialization) and bool(opened.start.weights)
+    start = opened.start
+    return isinstance(start, Initialization) and bool(start.weights or start.is_scored)
 
 
 def _first_state(opened: OpenRun, stop: Stop) -> TrainState:

@@ -69,6 +69,17 @@ class Parent(_Strict):
     dropped: list[str] = []
 
 
+class Start(_Strict):
+    """The checkpoint of the trained weights that a run began with.
+
+    Attributes:
+        loaded: For each weight that was drawn at random, wholly or in part, the shape of the rest.
+    """
+
+    step: int
+    loaded: dict[str, list[int]]
+
+
 class Launch(_Strict):
     """One process that trained the run. `ended` stays None if it was killed."""
 
@@ -93,7 +104,7 @@ class Metadata(_Strict):
         pruned: Whether a search stopped it as hopeless.
         recipe: The text of recipe.toml as it was last accepted.
         hashes: The SHA-256 of data.json and of each plug-in file.
-        kept: Steps that an earlier recipe kept for good or as its best.
+        kept: Its `start`, and the steps that an earlier recipe kept for good or as its best.
         scored_after: Evaluations up to this step do not compare with later ones.
         since: The step from which it has trained as its recipe now says. No replay begins earlier.
         seen: Where it stood when a fork last changed its batch or its data.
@@ -136,6 +147,7 @@ class Metadata(_Strict):
     given: str | None = None
     environment: dict[str, str] = {}
     trained_since: dict[str, int] = {}
+    start: Start | None = None
 
     @property
     def last_step_to_keep(self) -> float:

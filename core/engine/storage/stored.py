@@ -26,6 +26,7 @@ from trainer.core.engine.storage.checkpoint import Checkpoint
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.lineage import read_lineage
 from trainer.core.engine.storage.metadata import Metadata
+from trainer.core.engine.storage.start import blended
 from trainer.core.engine.storage.weights import read_weights
 
 Step = int | str | None
@@ -33,20 +34,26 @@ Step = int | str | None
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A run on disk. `pinned` is the step of a checkpoint that was named in place of the run."""
+    """A run on disk. `pinned` is the step of a checkpoint that was named in place of the run.
+
+    With a `blend`, its weights are read as so much of the way from its start to the trained ones.
+    """
 
     folder: RunFolder
     pinned: int | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    blend: float | None = None
 
     @classmethod
-    def open(cls, path: Place, reading: Overrides | None = None) -> "StoredRun":
+    def open(
+        cls, path: Place, reading: Overrides | None = None, blend: float | None = None
+    ) -> "StoredRun":
         """The run at `path`. `reading` overrides keys of [data], for a file in another form."""
         overrides = parse_overrides(reading)
         for key in overrides:
             if not (key.startswith("data.") or secrets.is_secret_key(key.rpartition(".")[2])):
                 raise InputError(f"--set {key}: here only keys of [data] can be set.")
-        return cls(*RunFolder.locate(path), overrides)
+        return cls(*RunFolder.locate(path), overrides, blend)
 
     @cached_property
     def metadata(self) -> Metadata:
@@ -193,7 +200,10 @@ class StoredRun:
             raise InputError(
                 f"--weights {name}: that is a model of its own, from {targets[name].path}."
             )
-        return read_weights(checkpoint, name, list(targets))
+        weights = read_weights(checkpoint, name, list(targets))
+        if self.blend is None:
+            return weights
+        return blended(self.folder, checkpoint, weights, self.blend)
 
     def report_changes(self, resuming: bool = False) -> None:
         """Warn of edits to the run's recipe and plug-ins, and to the plug-ins' originals."""

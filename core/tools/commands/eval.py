@@ -1,12 +1,16 @@
 """`eval`: a checkpoint's metrics on its held-out data or on another file."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer.config.errors import InputError, TrainerError, listing
-from trainer.config.overrides import Overrides
-from trainer.config.recipe import in_recipe
+from trainer.config.errors import InputError, RecipeError, TrainerError, listing
+from trainer.config.overrides import Overrides, parse_overrides
+from trainer.config.recipe import in_recipe, read_recipe
+from trainer.config.secrets import check_expanded
+from trainer.core.engine.assembly.settings import start_jax
 from trainer.core.engine.data.unseen import shares_seen
 from trainer.core.engine.devices import cluster, machine
 from trainer.core.engine.devices.memory import memory_may_run_out
@@ -17,6 +21,8 @@ from trainer.core.engine.inference.scoring import chosen_state, scorer_of
 from trainer.core.engine.inference.trained import data_kind
 from trainer.core.engine.protocols.data import HasColumns
 from trainer.core.engine.restoring.ancestry import lineage_of_run
+from trainer.core.engine.restoring.state import state_at
+from trainer.core.engine.runs.building import build
 from trainer.core.engine.runs.outcome import Outcome
 from trainer.core.engine.storage.media import write_media
 from trainer.core.engine.storage.outputs import check_unread
@@ -33,7 +39,9 @@ def evaluate_run(
     step: Step = None,
     set: Overrides | None = None,
     media: Path | None = None,
+    blends: Sequence[float] = (),
 ) -> dict[str, Any]:
+    """The scores or, for several `blends`, `rows` of them."""
     run = StoredRun.open(path, set)
     resplit = [key for key in run.overrides if key in _SPLIT_KEYS]
     if resplit and data is None:
@@ -41,6 +49,8 @@ def evaluate_run(
             f"--set {resplit[0]}: another split would score rows that the run trained on. "
             "Name a file to score with --data."
         )
+    if media and blends[1:]:
+        raise InputError("--media: it takes what one set of weights shows. Give one --blend.")
     if media:
         check_unread(media, flag="--media")
     machine.configure(run.recipe.devices, trains=False)
@@ -53,16 +63,42 @@ def evaluate_run(
             raise InputError(
                 f"{run.folder.path} held no data out. Name a file to score with --data."
             )
-        state = run.folder.read(run.choose(step), partial(chosen_state, run, name, scorer))
-        metrics, shown = scorer(state, Stop())
+        rows = []
+        for blend in blends or (None,):
+            read = partial(chosen_state, replace(run, blend=blend), name, scorer)
+            state = run.folder.read(run.choose(step), read)
+            metrics, shown = scorer(state, Stop())
+            rows.append(metrics if blend is None else {"blend": blend, **metrics})
+            step = int(state.step)  # A live run may go on meanwhile.
+            del state
+    _keep(shown, media, path, data)
+    scores = {"rows": rows} if rows[1:] else rows[0]
+    return {"step": step, "weights": name, **scores, **_overlap(run, scorer, data)}
+
+
+def evaluate_start(source: Path, overrides: Overrides | None, media: Path | None) -> dict[str, Any]:
+    """The scores of the weights that a recipe starts from. No run is made."""
+    recipe = read_recipe(source, parse_overrides(overrides))
+    start_jax(recipe)
+    with in_recipe(source), memory_may_run_out():
+        check_expanded(recipe.as_dict())
+        run = build(recipe, None)
+        if not run.scorer:
+            raise RecipeError("eval.sets: there is none, and no data is held out to score.")
+        state = state_at(run, None).for_evaluation(run.settings.evaluated, {})
+        metrics, shown = run.scorer(state, Stop())
+    _keep(shown, media, source)
+    return {"step": 0, "weights": run.settings.evaluated, **metrics}
+
+
+def _keep(shown: dict[str, Any], media: Path | None, *read: Path | str | None) -> None:
     if media:
         for key, value in shown.items():
             file = media / f"{key}.{'txt' if isinstance(value, str) else 'png'}"
-            check_unread(file, path, data, flag="--media")
+            check_unread(file, *read, flag="--media")
         write_media(Store(media), shown)
     elif shown:
-        notices.say(f"To keep what the hooks showed ({listing(shown)}), add --media FOLDER.")
-    return {"step": int(state.step), "weights": name, **metrics, **_overlap(run, scorer, data)}
+        notices.say(f"To keep the images and text ({listing(shown)}), add --media FOLDER.")
 
 
 def _overlap(run: StoredRun, scorer: Scorer, data: str | None) -> dict[str, float]:

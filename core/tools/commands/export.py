@@ -30,10 +30,11 @@ def export_run(
     form: str = "safetensors",
     function: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    blend: float | None = None,
 ) -> dict[str, Any]:
     if (function or settings) and not (function and form in ("onnx", "jax")):
         raise InputError("--function goes with --format jax or onnx, and --set with --function.")
-    run = StoredRun.open(path)
+    run = StoredRun.open(path, blend=blend)
     run.report_changes()
     if form in ("safetensors", "onnx"):
         check_output(out, (f".{form}",), path, weights=weights)
@@ -41,6 +42,8 @@ def export_run(
         check_empty_folder(out)
     checkpoint, arrays = run.weights(weights, step)
     name = weights or run.stored_recipe.eval.weights
+    if blend is not None:
+        name += f" blended at {blend:g}"
     public_name = Path(name).name  # A file's folder is no one else's business.
     result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
     if form == "safetensors":

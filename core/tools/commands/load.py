@@ -25,6 +25,7 @@ def load(
     step: Step = None,
     set: Overrides | None = None,
     trust: bool = False,
+    blend: float | None = None,
 ) -> "Trained":
     """Open a run, or one of its checkpoints. This executes the run's plug-in files.
 
@@ -33,9 +34,10 @@ def load(
         step: A number, "latest" or "best"; by default the best, if the recipe names a metric.
         set: Keys of [data], as for `trainer predict --set`.
         trust: Agree to run its code, if you have not run the same before.
+        blend: As `--blend`: the share of the way from the run's start to its trained weights.
     """
     with trusting(trust):
-        return Trained(StoredRun.open(run, set), weights, step)
+        return Trained(StoredRun.open(run, set, blend), weights, step)
 
 
 class Trained:

@@ -31,9 +31,10 @@ def predict_file(
     step: Step = None,
     set: Overrides | None = None,
     how: SamplingParams | None = None,
+    blend: float | None = None,
 ) -> dict[str, Any]:
     """Write CSV or Parquet, by `out`'s ending, with the input's columns `keep` in front."""
-    run = StoredRun.open(path, set)
+    run = StoredRun.open(path, set, blend)
     is_array = Path(file).is_dir() or Path(file).suffix in (".npz", ".npy")
     is_prompts = not is_array and text_codec(run)
     suffixes = (".jsonl",) if is_prompts else (".csv", ".parquet")

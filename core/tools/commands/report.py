@@ -17,6 +17,7 @@ from trainer.core.engine.storage import scores
 from trainer.core.engine.storage.history import read_records
 from trainer.core.engine.storage.media import media_at, media_steps
 from trainer.core.engine.storage.outputs import check_output
+from trainer.core.engine.storage.start import score_changes
 from trainer.core.engine.storage.store import Store
 from trainer.core.tools.commands import charts
 from trainer.core.tools.commands.diagnosis import diagnose
@@ -83,6 +84,10 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
     if len(runs) > 1:
         parts += ["<h2>Ranking</h2>", _ranking(comparison)]
+    step = score.step if score else best.metadata.steps
+    if changes := [each.cells for each in score_changes(best.folder, step)]:
+        header = ["score", "step 0", f"step {step:,}", ""]
+        parts += ["<h2>Before and after</h2>", _table(header, changes)]
     if swept := [charts.against(key, comparison) for key in comparison["keys"][:12]]:
         parts += ["<h2>Settings</h2>", f'<div class="charts">{"".join(swept)}</div>']
     marked = score.step if score and ranking.best else None
@@ -101,7 +106,7 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     ]
     of_best = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
     parts += [f"<h2>Parameters{of_best}</h2>", _table(["name", "shape", "count"], parameters)]
-    parts += _recipe(best, score.step if score else best.metadata.steps, of_best)
+    parts += _recipe(best, step, of_best)
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
     return {"out": out, "runs": len(runs)}

@@ -102,13 +102,14 @@ def write_peft(
     }
     write_safetensors(out / "adapter_model.safetensors", tensors, format="pt")
     _write_tokenizer(text_codec(run), out)
+    rank = arrays[f"{next(iter(adapted))}/{lora.A}"].shape[1]  # A blend may have doubled it.
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.get("pretrained"),
         "revision": base.get("revision"),
-        "r": recipe.lora.rank,
-        "lora_alpha": lora.scale_of(recipe.lora) * recipe.lora.rank,
+        "r": rank,
+        "lora_alpha": lora.scale_of(recipe.lora) * rank,
         "target_modules": sorted(adapted.values()),
         "fan_in_fan_out": is_transposed,
         "inference_mode": True,

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from trainer.config.recipe import recipe_text
 from trainer.core.engine.storage.history import read_history
+from trainer.core.engine.storage.start import score_changes
 from trainer.core.engine.storage.stored import StoredRun
 
 _TABLES = (
@@ -60,8 +61,12 @@ def _scores(run: StoredRun, step: int, weights: str) -> list[str]:
         if record["step"] == step and name.startswith(prefix) and isinstance(value, float)
     }
     chose = " These examples also chose the checkpoint." if run.recipe.eval.metric else ""
-    rows = [f"| {name} | {value:.4g} |" for name, value in found.items()]
-    table = ["| Metric | Value |", "|---|---|", *rows, ""]
+    changes = {f"eval/{each.metric}": each for each in score_changes(run.folder, step)}
+    rows = [["Metric", "Value", "Before training", ""], ["---"] * 4]
+    for name, value in found.items():
+        change = changes.get(prefix + name)
+        rows.append([name, f"{value:.4g}", *(change.cells[1::2] if change else ("", ""))])
+    table = [*(f"| {' | '.join(row if changes else row[:2])} |" for row in rows), ""]
     return ["## Scores\n", f"On the run's held-out data.{chose}\n", *table] if found else []
 
 

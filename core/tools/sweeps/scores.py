@@ -113,7 +113,8 @@ class RunSummary:
 
     def points(self, metric: str) -> list[tuple[int, float]]:
         """The curve since the last change of what it measures, such as a fork to new data."""
-        return [point for point in self.curve(metric) if point[0] > self.metadata.scored_after]
+        after = max(self.metadata.scored_after, 0)  # Step 0 is no result of the run.
+        return [point for point in self.curve(metric) if point[0] > after]
 
     def meaning(self, metric: str, step: int) -> dict[str, Any]:
         recipe = self.run.recipe_in_force(step)

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from typer.testing import CliRunner
 
 import trainer
+from trainer.cli.app import app
 from trainer.core.engine.protocols.data import DataRequest
 from trainer.core.kits.language.data.text import TextData
 from trainer.core.kits.language.data.tokenizer import Characters
@@ -187,3 +189,13 @@ def test_init_drafts_a_recipe_that_runs(sh, monkeypatch):
     sh("init", "c.jsonl", "--set", "model.pretrained=tok", "--out", "gpu.toml")
     assert 'precision = "bfloat16"' in Path("gpu.toml").read_text()
     assert sh.json("count-params", "gpu.toml")["total"] > 0
+
+
+@pytest.mark.slow
+def test_a_conversation_remembers_its_earlier_turns(sh):
+    talks = [talk("a", "b", "and", "c"), talk("d", "e", "and", "f")] * 4
+    sh("run", chats(sh, talks, run={"steps": 150}))
+    command = ["sample", "runs/r", "--chat", "--temperature", "0"]
+    assert CliRunner().invoke(app, command, input="a\n\nand\n").stdout == "b\nc\n"
+    said = CliRunner().invoke(app, [*command, "--json"], input="d\nand").stdout
+    assert json.loads(said)["messages"] == talks[1]["messages"]
