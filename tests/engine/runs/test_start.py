@@ -79,7 +79,7 @@ def test_a_blend_scales_the_change_of_adapters_and_leaves_a_new_head_whole(sh):
     start = sh.weights("base")
     trained = merged(sh.weights("runs/r"), 2)
     blend = merged(sh.weights("runs/r", "--blend", 0.25), 2)
-    (name,) = (n for n in start if n.endswith("kernel") and n.startswith("layers"))
+    name = "hidden/layers/0/kernel"
     assert abs(trained[name] - start[name]).max() > 0.1
     assert_allclose(blend[name], 0.75 * start[name] + 0.25 * trained[name], atol=1e-6)
     assert_array_equal(blend["output/kernel"], trained["output/kernel"])
