@@ -4,7 +4,7 @@ import inspect
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -24,13 +24,15 @@ from trainer.core.engine.parameters.adapters.base import (
 )
 from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.hardware import Hardware
-from trainer.core.kits.pytorch.tracing import (
+from trainer.core.kits.pytorch.tensors import (
+    arrays_of,
     dtype_of,
-    to_jax,
+    holding,
+    in_mode,
+    tensors_of,
     to_numpy,
-    to_torch,
-    tracing,
 )
+from trainer.core.kits.pytorch.tracing import call_jax, call_torch
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _DEVIATION = 0.02
@@ -74,7 +76,7 @@ class TorchAdapter(Adapter):
                 arrays = arrays_of(_module_of(source.make()))
             return {name: arrays[name] for name in forms}
 
-        allocated = {name for name, _, _, tensor in _tensors(self.module) if not tensor.is_meta}
+        allocated = {name for name, tensor in tensors_of(self.module).items() if not tensor.is_meta}
         forms = {
             p.name: jax.ShapeDtypeStruct(p.shape, p.dtype)
             for p in self.parameters
@@ -128,58 +130,55 @@ class TorchModel:
         return getattr(_Part(self, self._adapter.module, ""), name)
 
     def _run(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        self._key, key = jax.random.split(self._key)
-        with tracing(key, self._adapter.hardware), self._installed(), self._adapted():
-            return to_jax(function(*to_torch(arguments), **to_torch(named)))
-
-    @contextmanager
-    def _installed(self) -> Iterator[None]:
-        """The module holds our arrays meanwhile, and what it does to its buffers is kept."""
+        """What the module does to its buffers in training is kept."""
         adapter = self._adapter
-        traced: dict[str, Any] = {}
-        for parameter in adapter.parameters:
-            value = self._weights[parameter.name]
-            gather = adapter.gathers.get(parameter.name)
-            traced |= dict.fromkeys(
-                parameter.names, to_torch(gather(None, value) if gather else value)
-            )
-        slots = list(_tensors(adapter.module))
-        modes = {layer: layer.training for layer in adapter.module.modules()}
-        adapter.module.train(self.training)
-        for name in self._held:
-            adapter.module.get_submodule(name.replace("/", ".")).eval()
-        try:
-            for name, table, slot, _ in slots:
-                table[slot] = traced[name]
-            yield
-            buffers = {p.name for p in adapter.parameters if not p.learnable}
-            if self.training:
-                self._weights |= {n: to_jax(t[slot]) for n, t, slot, _ in slots if n in buffers}
-        finally:
-            for _, table, slot, original in slots:
-                table[slot] = original
-            for layer, mode in modes.items():
-                layer.training = mode
+        self._key, key = jax.random.split(self._key)
+        buffers = [p.name for p in adapter.parameters if self.training and not p.learnable]
+        weights = {
+            name: adapter.gathers[name](None, value) if name in adapter.gathers else value
+            for name, value in self._weights.items()
+        }
 
-    @contextmanager
-    def _adapted(self) -> Iterator[None]:
-        def add_change(prefix: str, layer: Any, inputs: Any, output: Any) -> Any:
-            x, y = to_jax((inputs[0], output))
-            a, b = (self._weights[prefix + part] for part in (lora.A, lora.B))
-            change = (scale * (x.reshape(-1, x.shape[-1]).astype(a.dtype) @ a)) @ b
-            return to_torch(y + change.reshape(y.shape).astype(y.dtype))
+        def call(given: Any) -> Any:
+            result = function(*given[1], **given[2])
+            tensors = tensors_of(adapter.module)
+            return result, {name: tensors[name].detach() for name in buffers}
 
-        scale = lora.scale_of(self._adapter.lora) if self._adapter.lora else 0
-        hooks = [
-            layer.register_forward_hook(partial(add_change, name.removesuffix("weight")))
-            for name, layer in self._adapter.adapted.items()
-            if self._uses_adapters
-        ]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+        setting = partial(_installed, adapter, self.training, self._held, self._uses_adapters)
+        given = weights, arguments, named
+        result, changed = call_torch(call, given, key, adapter.hardware, setting)
+        self._weights |= changed
+        return result
+
+
+@contextmanager
+def _installed(
+    adapter: TorchAdapter, training: bool, held: Collection[str], uses_adapters: bool, given: Any
+) -> Iterator[None]:
+    """Meanwhile the module holds the weights, which come first in what is `given`."""
+
+    def with_change(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        change = (scale * (x.reshape(-1, x.shape[-1]).astype(a.dtype) @ a)) @ b
+        return y + change.reshape(y.shape).astype(y.dtype)
+
+    def add_change(prefix: str, layer: Any, inputs: Any, output: Any) -> Any:
+        factors = weights[prefix + lora.A], weights[prefix + lora.B]
+        return call_jax(with_change, inputs[0], output, *factors)
+
+    weights = given[0]
+    module = adapter.module
+    scale = lora.scale_of(adapter.lora) if adapter.lora else 0
+    layers = [module.get_submodule(name.replace("/", ".")) for name in held]
+    tensors = {name: weights[p.name] for p in adapter.parameters for name in p.names}
+    for name, own in module.named_parameters():
+        tensor = tensors[name.replace(".", "/")]
+        for hook in (own._backward_hooks or {}).values() if tensor.requires_grad else ():
+            tensor.register_hook(hook)
+    with holding(module, tensors), in_mode(module, training, layers), ExitStack() as hooks:
+        for name, layer in adapter.adapted.items() if uses_adapters else ():
+            hook = partial(add_change, name.removesuffix("weight"))
+            hooks.enter_context(layer.register_forward_hook(hook))
+        yield
 
 
 @dataclass(frozen=True)
@@ -200,30 +199,17 @@ class _Part:
         found = getattr(self.part, name)
         if isinstance(found, torch.Tensor):
             owners = [p for p in self.model._adapter.parameters if self.prefix + name in p.names]
-            return self.model._weights[owners[0].name] if owners else to_jax(found)
+            return self.model._weights[owners[0].name] if owners else jnp.asarray(to_numpy(found))
         return _Part(self.model, found, f"{self.prefix}{name}/") if callable(found) else found
-
-
-def arrays_of(module: torch.nn.Module) -> dict[str, np.ndarray]:
-    return {name: to_numpy(tensor) for name, _, _, tensor in _tensors(module)}
 
 
 def _module_of(made: Any) -> torch.nn.Module:
     return getattr(made, "torch_module", made)
 
 
-def _tensors(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str, torch.Tensor]]:
-    """Each parameter and buffer under each of its names, with the dict and key that hold it."""
-    for path, layer in module.named_modules(remove_duplicate=False):
-        for table in (layer._parameters, layer._buffers):
-            for slot, tensor in list(table.items()):
-                if tensor is not None:
-                    yield f"{path}.{slot}".lstrip(".").replace(".", "/"), table, slot, tensor
-
-
 def _describe(module: torch.nn.Module) -> list[Parameter]:
     names: dict[torch.Tensor, list[str]] = defaultdict(list)
-    for name, _, _, tensor in _tensors(module):
+    for name, tensor in tensors_of(module).items():
         names[tensor].append(name)
     described = []
     for tensor, own in names.items():

@@ -1,12 +1,10 @@
-"""PyTorch's functions that we compute ourselves, where torchax's are wrong, slow or missing.
+"""PyTorch's functions that we compute whole, as XLA is quicker on these forms than on their parts.
 
-Each takes JAX arrays under PyTorch's argument names, and returns NotImplemented for a case that it
-leaves to torchax.
+Each takes JAX arrays under PyTorch's argument names, and JAX differentiates it.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +15,7 @@ import torch.nn.functional as F
 
 from trainer.config.errors import RecipeError
 from trainer.core.engine.protocols.hardware import Hardware
+from trainer.core.kits.pytorch import aten_rules
 
 Array = jax.Array
 
@@ -33,12 +32,11 @@ def embedding(
     weight: Array,
     padding_idx: int | None = None,
     max_norm: float | None = None,
-    *unused: object,
-    **unnamed: object,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Array:
     """In float32, as a bfloat16 sum of a common id's gradients would stall."""
-    if max_norm is not None:
-        return NotImplemented
     rows = jnp.take(weight.astype(jnp.float32), input, axis=0).astype(weight.dtype)
     if padding_idx is None:
         return rows
@@ -46,36 +44,12 @@ def embedding(
     return jnp.where(is_padding, jax.lax.stop_gradient(rows), rows)
 
 
-def conv2d(
-    input: Array,
-    weight: Array,
-    bias: Array | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-) -> Array:
-    """With the channels last, which is how both a CPU and cuDNN are quickest."""
-    if input.ndim != 4:
-        return NotImplemented
-    if input.dtype == jnp.uint8 or input.shape[1] != groups * weight.shape[1]:
-        raise RecipeError(
-            f"model.kind: a Conv2d for {groups * weight.shape[1]} channel(s) got {input.dtype} of "
-            f"shape {input.shape}. Images come as bytes with their channels last, so begin "
-            "`forward` with x = x.permute(0, 3, 1, 2) / 255."
-        )
-    strides = np.broadcast_to(stride, 2).tolist()
-    margins = padding if isinstance(padding, str) else np.broadcast_to(padding, 2).tolist()
-    output = jax.lax.conv_general_dilated(
-        input.transpose(0, 2, 3, 1).astype(weight.dtype),
-        weight.transpose(2, 3, 1, 0),
-        strides,
-        margins.upper() if isinstance(margins, str) else [(m, m) for m in margins],
-        rhs_dilation=np.broadcast_to(dilation, 2).tolist(),
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=groups,
+def conv2d(input: Any, weight: Any, *settings: Any, **named: Any) -> None:
+    raise RecipeError(
+        f"model.kind: a Conv2d for {weight.shape[1]} channel(s) got {input.dtype} of shape "
+        f"{input.shape}. Images come as bytes with their channels last, so begin `forward` with "
+        "x = x.permute(0, 3, 1, 2) / 255."
     )
-    return (output if bias is None else output + bias).transpose(0, 3, 1, 2)
 
 
 def layer_norm(
@@ -103,7 +77,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> tuple[Array, Array | None, Array | None]:
-    """The output and the new running statistics, which torchax does not update."""
+    """The output and the new running statistics."""
     x = jnp.moveaxis(input, 1, -1).astype(jnp.float32)
     mean = running_mean
     variance = running_var
@@ -120,12 +94,6 @@ def batch_norm(
     x = x if weight is None else x * weight
     x = x if bias is None else x + bias
     return jnp.moveaxis(x, -1, 1).astype(input.dtype), running_mean, running_var
-
-
-def instance_norm(input: Array, running_mean: Array | None = None, *more: Any, **named: Any) -> Any:
-    if running_mean is not None:
-        raise RecipeError("model.kind: InstanceNorm cannot keep running statistics here.")
-    return NotImplemented
 
 
 def gelu(input: Array, approximate: str = "none") -> Array:
@@ -180,42 +148,60 @@ def scaled_dot_product_attention(
         key, value = (jnp.repeat(a, query.shape[-3] // a.shape[-3], -3) for a in (key, value))
     scores = (query @ key.swapaxes(-1, -2)).astype(jnp.float32) * scale
     if is_causal:
-        scores = jnp.where(np.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -1e30)
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -1e30)
     if attn_mask is not None and attn_mask.dtype == bool:
         scores = jnp.where(attn_mask, scores, -1e30)
     elif attn_mask is not None:
         scores += jnp.maximum(attn_mask, -1e30)
-    return dropout(jax.nn.softmax(scores).astype(value.dtype), dropout_p, draw=draw) @ value
+    mixed = dropout(jax.nn.softmax(scores).astype(value.dtype), dropout_p, draw=draw) @ value
+    if attn_mask is None:
+        return mixed
+    is_seen = attn_mask if attn_mask.dtype == bool else attn_mask > -jnp.inf
+    return jnp.where(is_seen.any(-1, keepdims=True), mixed, 0)  # A query that sees no key gives 0.
 
 
 def interpolate(
     input: Array, size: Any = None, scale_factor: Any = None, *more: Any, **named: Any
 ) -> Array:
     """Resizing is linear along each axis, so PyTorch itself gives a matrix for each."""
-    if input.ndim != 4:
-        return NotImplemented
-
-    def matrix(axis: int) -> np.ndarray:
-        sizes = None if size is None else (int(np.broadcast_to(size, 2)[axis]), 2)
-        scales = scale_factor and (float(np.broadcast_to(scale_factor, 2)[axis]), 1.0)
-        units = torch.eye(input.shape[2 + axis])[None, :, :, None].repeat(1, 1, 1, 2)
-        return F.interpolate(units, sizes, scales, *more, **named)[0, :, :, 0].numpy()
-
-    with ThreadPoolExecutor(1) as plain:  # Another thread is outside torchax's modes.
-        rows, columns = plain.map(matrix, (0, 1))
-    resized = jnp.einsum("nchw,hy,wx->ncyx", input, rows, columns, precision="highest")
+    axes = input.ndim - 2
+    resized = input
+    for axis in range(axes):
+        sizes = None if size is None else [int(np.broadcast_to(size, axes)[axis]), 2, 2][:axes]
+        scales = scale_factor and [float(np.broadcast_to(scale_factor, axes)[axis]), 1, 1][:axes]
+        with torch.utils._python_dispatch._disable_current_modes():
+            units = torch.eye(input.shape[2 + axis])[(None, ..., *[None] * (axes - 1))]
+            units = units.repeat(1, 1, 1, *[2] * (axes - 1))
+            matrix = F.interpolate(units, sizes, scales, *more, **named).numpy()
+        resized = aten_rules.along(
+            resized, 2 + axis, matrix.reshape(*matrix.shape[1:3], -1)[..., 0]
+        )
     return resized.astype(input.dtype)
 
 
-OWN: dict[Callable[..., Any], Callable[..., Any]] = {
+def grouped_mm(input: Array, mat2: Array, offs: Array, bias: None = None, **unused: None) -> Array:
+    """A mixture of experts: the rows are sorted by expert, and `offs` has the end of each one's."""
+    sizes = jnp.diff(offs, prepend=0).astype(jnp.int32)
+    return jax.lax.ragged_dot(input.astype(mat2.dtype), mat2, sizes)
+
+
+def is_left_to_pytorch(own: Callable[..., Any], given: Mapping[str, Any]) -> bool:
+    if own is conv2d:
+        images, weight = given["input"], given["weight"]
+        return images.is_floating_point() and images.shape[-3] % weight.shape[1] == 0
+    return own is embedding and bool(given.get("max_norm") or given.get("scale_grad_by_freq"))
+
+
+OWN: dict[Any, Callable[..., Any]] = {
     F.linear: linear,
     F.embedding: embedding,
     F.conv2d: conv2d,
     F.layer_norm: layer_norm,
     F.batch_norm: batch_norm,
-    F.instance_norm: instance_norm,
     F.gelu: gelu,
     F.dropout: dropout,
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.interpolate: interpolate,
+    torch._grouped_mm: grouped_mm,
+    "transformers.grouped_mm_fallback": grouped_mm,
 }

@@ -1,10 +1,15 @@
-"""Running PyTorch code on JAX arrays, through torchax."""
+"""A PyTorch function as a JAX one whose derivative is PyTorch's own, and the other way round.
+
+PyTorch's autograd and functionalization run as JAX traces, so hooks, `no_grad`, views and
+`autograd.Function` mean what they mean there.
+"""
 
 import inspect
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,171 +17,251 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+import torch.utils.checkpoint
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree as pytree
 
 from trainer.config.errors import RecipeError, TrainerError
-from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.hardware import Hardware
-from trainer.core.kits.pytorch import operations as torch_ops
+from trainer.core.kits.pytorch import operations
+from trainer.core.kits.pytorch.lowering import Form, Lowering, Traced, array_of
 
-torchax = notices.import_extra("torchax", "A PyTorch model", "trainer[torch]")
-_ENV = torchax.default_env()
-_TRACED = (torchax.tensor.Tensor, torchax.view.View)
-# On the CPU, a random tensor would be drawn once, and a blank one could not take traced values.
-_MAKERS = (torch.rand, torch.randn, torch.randint, torch.randperm)
-_BLANKS = (torch.zeros, torch.ones, torch.empty, torch.full)
-_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+Setting = Callable[[Any], AbstractContextManager[Any]]
 _one_at_a_time = threading.RLock()
 
 
-def to_torch(tree: Any) -> Any:
-    def convert(leaf: Any) -> Any:
-        is_array = isinstance(leaf, jax.Array | np.ndarray)
-        return torchax.tensor.Tensor(jnp.asarray(leaf), _ENV) if is_array else leaf
-
-    return _map(convert, tree)
-
-
-def to_jax(tree: Any) -> Any:
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, _TRACED):
-            return leaf.jax()
-        return jnp.asarray(to_numpy(leaf)) if isinstance(leaf, torch.Tensor) else leaf
-
-    return _map(convert, tree)
+def to_torch(array: Any) -> torch.Tensor:
+    """Whole numbers of 32 bits become PyTorch's usual 64."""
+    array = jnp.asarray(array)
+    dtype = torch.int64 if array.dtype == jnp.int32 else getattr(torch, array.dtype.name)
+    return FunctionalTensor.to_functional(Traced(array, Form(array.shape, None, 0, dtype)))
 
 
-def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
-        if tensor.dtype == torch.bfloat16:
-            return tensor.detach().view(torch.int16).numpy().view(jnp.bfloat16)
-        return np.asarray(tensor.detach().numpy(), dtype_of(tensor))
+def to_jax(tensor: torch.Tensor) -> jax.Array:
+    return array_of(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
 
 
-def dtype_of(tensor: torch.Tensor) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
+def _split(tree: Any, kind: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The leaves of that kind, and a way to put others in their places."""
+    leaves, structure = pytree.tree_flatten(tree)
+    rest = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, kind)}
+    count = len(leaves)
+
+    def join(new: Sequence[Any]) -> Any:
+        given = iter(new)
+        return pytree.tree_unflatten(
+            [rest[i] if i in rest else next(given) for i in range(count)], structure
+        )
+
+    return [leaf for leaf in leaves if isinstance(leaf, kind)], join
 
 
-def _map(convert: Callable[[Any], Any], tree: Any) -> Any:
-    """PyTorch's own walk, which knows the output classes of transformers."""
-    return torch.utils._pytree.tree_map(convert, tree)
+def call_torch(
+    function: Callable[[Any], Any],
+    given: Any,
+    key: jax.Array | None,
+    hardware: Hardware,
+    setting: Setting = nullcontext,
+) -> Any:
+    """`function(given)`, with tensors for the arrays in `given`, and arrays for those it returns.
+
+    Its forward and its backward pass both run within `setting(given)`.
+    """
+    arrays, with_tensors = _split(given, jax.Array | np.ndarray)
+    joins = []
+
+    def run(key: Any, arrays: Any, wanted: Sequence[bool]) -> tuple[list[jax.Array], Any]:
+        with _tracing(key, hardware) as lowering:
+            leaves = [to_torch(a).requires_grad_(w) for a, w in zip(arrays, wanted, strict=True)]
+            # Like any layer's input, these may be written to, which a leaf may not.
+            given = with_tensors([leaf.clone() if leaf.requires_grad else leaf for leaf in leaves])
+            with setting(given):
+                results, join = _split(function(given), torch.Tensor)
+                joins.append(join)
+                outputs = list(map(to_jax, results))
+                lowering.may_draw = False
+                return outputs, _backward(leaves, results, outputs) if any(wanted) else None
+
+    @jax.custom_vjp
+    def converted(key: Any, arrays: Any) -> list[jax.Array]:
+        return run(key, arrays, [False] * len(arrays))[0]
+
+    def forward(key: Any, arrays: Any) -> tuple[list[jax.Array], Any]:
+        wanted = [each.perturbed and _is_float(each.value) for each in arrays]
+        return run(key and key.value, [each.value for each in arrays], wanted)
+
+    def backward(pull_back: Any, cotangents: Any) -> Any:
+        return None, pull_back(cotangents) if pull_back else [None] * len(arrays)
+
+    converted.defvjp(forward, backward, symbolic_zeros=True)
+    outputs = converted(key, arrays)
+    return joins[-1](outputs)
+
+
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def _backward(leaves: list[torch.Tensor], results: list[torch.Tensor], outputs: list[Any]) -> Any:
+    """From cotangents to gradients. What that needs of the forward pass are its pytree's leaves."""
+    sources = [index for index, leaf in enumerate(leaves) if leaf.requires_grad]
+    ends = [index for index, result in enumerate(results) if result.requires_grad]
+    reached: list[int] = []
+    count = len(leaves)
+
+    def gradients(*cotangents: jax.Array) -> list[jax.Array]:
+        found = torch.autograd.grad(  # Given edges, it leaves the mode of functions on.
+            [get_gradient_edge(results[index]) for index in ends],
+            [get_gradient_edge(leaves[index]) for index in sources],
+            [to_torch(each) for each in cotangents],
+            allow_unused=True,
+        )
+        reached.extend(i for i, each in zip(sources, found, strict=True) if each is not None)
+        return [to_jax(each) for each in found if each is not None]
+
+    if not ends:
+        return None
+    traced = jax.make_jaxpr(gradients)(*(outputs[index] for index in ends))
+    jaxpr = traced.jaxpr
+
+    def pull_back(kept: Any, cotangents: Any) -> list[Any]:
+        given = [cotangents[index] for index in ends]
+        zero = jax.custom_derivatives.SymbolicZero
+        given = [jnp.zeros(c.shape, c.dtype) if isinstance(c, zero) else c for c in given]
+        found = dict(zip(reached, jaxpr_as_fun(ClosedJaxpr(jaxpr, kept))(*given), strict=True))
+        return [found.get(index) for index in range(count)]
+
+    return jax.tree_util.Partial(pull_back, traced.consts)
+
+
+def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """From PyTorch code that is being traced, a function of arrays, with JAX's own derivative."""
+    tensors, with_arrays = _split((args, kwargs), torch.Tensor)
+    wanted = [i for i, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
+    arrays = list(map(to_jax, tensors))
+
+    def of_wanted(*some: jax.Array) -> Any:
+        changed = dict(zip(wanted, some, strict=True))
+        args, kwargs = with_arrays([changed.get(i, array) for i, array in enumerate(arrays)])
+        return function(*args, **kwargs)
+
+    if not wanted:
+        return jax.tree.map(to_torch, of_wanted())
+    result, pull_back = jax.vjp(of_wanted, *(arrays[index] for index in wanted))
+    outputs, structure = jax.tree.flatten(result)
+
+    def gradients(*cotangents: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        given = [to_jax(c).astype(o.dtype) for c, o in zip(cotangents, outputs, strict=True)]
+        return tuple(map(to_torch, pull_back(jax.tree.unflatten(structure, given))))
+
+    return jax.tree.unflatten(
+        structure, _InJax.apply(outputs, gradients, *(tensors[i] for i in wanted))
+    )
+
+
+class _InJax(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, outputs: Any, gradients: Any, *inputs: torch.Tensor) -> Any:
+        context.gradients = gradients
+        return tuple(map(to_torch, outputs))
+
+    @staticmethod
+    def backward(context: Any, *cotangents: torch.Tensor) -> Any:
+        return None, None, *context.gradients(*cotangents)
+
+
+def rematerialized(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A layer's output, whose inner values are computed again in the backward pass."""
+    lowering: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    tensors, with_tensors = _split((args, kwargs), torch.Tensor)
+    draws = lowering.draws
+
+    def run() -> Any:
+        lowering.draws = draws
+        lowering.may_draw = True
+        args, kwargs = with_tensors(tensors)
+        return forward(*args, **kwargs)
+
+    def wait_for(cotangent: torch.Tensor) -> torch.Tensor:
+        """Without a barrier, XLA would see that it has those values already, and keep them."""
+        places = [index for index, each in enumerate(tensors) if each.is_floating_point()]
+        given = [cotangent, *(tensors[index] for index in places)]
+        cotangent, *inputs = map(to_torch, jax.lax.optimization_barrier(list(map(to_jax, given))))
+        for index, tensor in zip(places, inputs, strict=True):
+            tensors[index] = tensor.requires_grad_(tensors[index].requires_grad)
+        return cotangent
+
+    result = torch.utils.checkpoint.checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+    if (first := pytree.tree_leaves(result)[0]).requires_grad:
+        first.register_hook(wait_for)
+    return result
 
 
 @contextmanager
-def tracing(key: jax.Array, hardware: Hardware) -> Iterator[None]:
-    """Within it, PyTorch's operations act on JAX arrays and draw from `key`."""
-    mode = _OwnOperations(hardware)
-    try:
-        with _one_at_a_time, torch.enable_grad(), _ENV, _ENV.override_property(prng=key), mode:
-            yield
-    except TrainerError:
-        raise
-    except Exception as error:
-        raise RecipeError(_explained(error, mode.failed)) from error
+def _tracing(key: jax.Array | None, hardware: Hardware) -> Iterator[Lowering]:
+    """The flag tells libraries not to look at values. Fused kernels for a CPU are turned off."""
+    lowering = Lowering(key)
+    with _one_at_a_time:
+        was_compiling = torch.compiler._is_compiling_flag
+        torch.compiler._is_compiling_flag = True
+        try:
+            with (
+                torch.enable_grad(),
+                torch.autograd._force_original_view_tracking(True),
+                torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None),
+                sdpa_kernel(SDPBackend.MATH),
+                lowering,
+                FunctionalTensorMode(),
+                _OwnOperations(lowering, hardware),
+            ):
+                yield lowering
+        except TrainerError:
+            raise
+        except Exception as error:
+            raise RecipeError(_explained(error, lowering.failed)) from error
+        finally:
+            torch.compiler._is_compiling_flag = was_compiling
 
 
 class _OwnOperations(torch.overrides.TorchFunctionMode):
-    """Sees each call before torchax does.
+    """Sees each call before PyTorch takes it apart."""
 
-    Attributes:
-        failed: The name of the operation that raised last.
-    """
-
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, lowering: Lowering, hardware: Hardware) -> None:
         super().__init__()
-        self._offered = {"draw": _ENV.get_and_rotate_prng_key, "hardware": hardware}
-        self.failed: str | None = None
+        self._offered = {"draw": lowering.draw, "hardware": hardware}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        self.failed = None
-        try:
-            result = self._call(func, list(args), dict(kwargs or {}))
-            return result if torch.is_grad_enabled() else _without_gradient(result, args)
-        except Exception:
-            self.failed = torch.overrides.resolve_name(func) or func.__name__
-            raise
-
-    def _call(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if func in (*_MAKERS, *_BLANKS) and kwargs.get("device") is None:
-            kwargs["device"] = "jax"
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        if not any(isinstance(leaf, _TRACED) for leaf in leaves):
+        kwargs = kwargs or {}
+        if not (own := operations.OWN.get(func) or operations.OWN.get(str(func))):
             return func(*args, **kwargs)
-        if own := torch_ops.OWN.get(func):
-            result = self._call_own(own, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        name = getattr(func, "__name__", "")
-        kept = int(name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")))
-        rest, kwargs = _map(_with_constants_traced, (args[kept:], kwargs))
-        return func(*args[:kept], *rest, **kwargs)
-
-    def _call_own(self, own: Callable[..., Any], args: list[Any], kwargs: Mapping[str, Any]) -> Any:
         signature = inspect.signature(own)
         offered = {name: v for name, v in self._offered.items() if name in signature.parameters}
-        result = own(*to_jax(args), **to_jax(kwargs), **offered)
-        if own is torch_ops.batch_norm:
+        given = signature.bind(*args, **kwargs, **offered).arguments
+        if operations.is_left_to_pytorch(own, given):
+            return func(*args, **kwargs)
+        result = call_jax(partial(own, **offered), *args, **kwargs)
+        if own is operations.batch_norm:
             result, *statistics = result
-            given = signature.bind(*args, **kwargs).arguments
             for name, value in zip(("running_mean", "running_var"), statistics, strict=True):
                 if value is not None:
-                    given[name].copy_(to_torch(value))
-        if kwargs.get("inplace"):
-            return args[0].copy_(to_torch(result))
-        return to_torch(result)
-
-
-class _Data(torchax.tensor.Tensor):  # type: ignore[name-defined]
-    """`tensor.data`, which gives the tensor no gradient but does change it."""
-
-    def __new__(cls, tensor: Any) -> Any:
-        return super().__new__(cls, tensor.jax(), _ENV)
-
-    def __init__(self, tensor: Any) -> None:
-        self._tensor = tensor
-        self._env = _ENV
-
-    @property
-    def _elem(self) -> jax.Array:
-        return jax.lax.stop_gradient(self._tensor.jax())
-
-    @_elem.setter
-    def _elem(self, value: jax.Array) -> None:
-        self._tensor._elem = jax.lax.stop_gradient(value)
-
-
-# torchax's own gives the tensor itself.
-torchax.tensor.Tensor.data = torchax.tensor.Tensor.data.getter(_Data)
-
-
-def _without_gradient(result: Any, given: Sequence[Any]) -> Any:
-    """Under `torch.no_grad`, which is also how an autograd.Function runs its `forward`."""
-    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-        raise RecipeError(
-            "model.kind: the `backward` of a torch.autograd.Function cannot be traced. Write its "
-            "effect with detach(), as in x + (x.round() - x).detach()."
-        )
-
-    def detached(leaf: Any) -> Any:
-        is_new = isinstance(leaf, torchax.tensor.Tensor) and not any(leaf is old for old in given)
-        return leaf.detach() if is_new else leaf
-
-    return _map(detached, result)
-
-
-def _with_constants_traced(leaf: Any) -> Any:
-    """torchax refuses a plain tensor beside a traced one."""
-    is_plain = isinstance(leaf, torch.Tensor) and not isinstance(leaf, _TRACED)
-    return to_torch(to_numpy(leaf)) if is_plain else leaf
+                    given[name].copy_(value.detach())
+        return args[0].copy_(result) if given.get("inplace") else result
 
 
 def _explained(error: Exception, operation: str | None) -> str:
-    libraries = [Path(str(each.__file__)).parent for each in (torch, torchax, jax)]
+    ours = Path(__file__).parent
+    libraries = [ours, *(Path(str(each.__file__)).parent for each in (torch, jax))]
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not any(map(Path(frame.filename).is_relative_to, [*libraries, Path(__file__).parent]))
+        if not any(map(Path(frame.filename).is_relative_to, libraries))
+        and Path(frame.filename).parts[-3:-2] != ("torchax",)
+        and Path(frame.filename).name != "contextlib.py"
     ]
     place = f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     reason = (str(error).splitlines() or [type(error).__name__])[0]

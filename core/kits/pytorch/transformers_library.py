@@ -24,6 +24,7 @@ _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def _import(name: str = "transformers") -> Any:
+    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # Its checks look at tensors' values.
     return notices.import_extra(name, 'model.kind = "transformers"', "trainer[torch]")
 
 

@@ -29,16 +29,6 @@ class Noisy(Net):
         return self.head(x + torch.randn(x.shape))
 
 
-class Reversal(torch.autograd.Function):
-    forward = staticmethod(lambda context, x: x.view_as(x))
-    backward = staticmethod(lambda context, gradient: -gradient)
-
-
-class Reversed(Net):
-    def forward(self, x):
-        return self.head(Reversal.apply(x))
-
-
 class Stopping(nn.Module):
     def __init__(self):
         super().__init__()

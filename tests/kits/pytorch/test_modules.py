@@ -94,9 +94,8 @@ def test_random_tensors_are_drawn_anew(sh):
 
 def test_what_cannot_be_traced_is_named(sh):
     said = sh("run", sh.recipe(model=model("Branching")), status=2).err
-    assert "__bool__ cannot be traced" in said
+    assert "decide a Python `if`" in said
     assert "modules.py:" in said
-    assert "autograd.Function" in sh("run", sh.recipe(model=model("Reversed")), status=2).err
 
 
 def test_no_grad_and_data_stop_the_gradient(sh):
