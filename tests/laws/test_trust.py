@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import COMMAND
+import typer.main
 
 import trainer
+from trainer.cli.app import app
 
 MODEL = """
 from flax import nnx
@@ -51,7 +52,7 @@ def as_another_user(monkeypatch, name="other"):
 
 
 def test_no_command_executes_a_strangers_code_unasked(sh, monkeypatch):
-    assert set(COMMAND.commands) == set(USES) | OPEN_NO_RUN
+    assert set(typer.main.get_command(app).commands) == set(USES) | OPEN_NO_RUN
     Path("m.py").write_text(MODEL)
     sh("run", sh.recipe(model={"kind": "m.py:net", "hidden": None}), "--dir=mine", "--stop-at=5")
     shutil.copytree("mine", "theirs")

@@ -15,7 +15,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer import InputError
-from trainer.core.engine.data.records import WHOLE
 from trainer.core.engine.host import notices
 from trainer.core.kits.language.data.chat import ChatData
 from trainer.core.kits.language.data.conversations import Conversations
@@ -65,9 +64,7 @@ def say(role, content, **more):
 
 def shown(record, template=SIMPLE, pairs=False, fields=None, may_drop=None, **encoder):
     """Each conversation with brackets around what is trained on, and what the user is told."""
-    reader = Conversations(
-        {"template": template, "turns": True, WHOLE: True, **encoder}, fields, may_drop
-    )
+    reader = Conversations({"template": template, "turns": True, **encoder}, fields, may_drop)
     texts = []
     for tokens, trained in reader.encode(record, pairs):
         parts = np.split(tokens, np.flatnonzero(np.diff(trained, prepend=False)))

@@ -13,7 +13,6 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, tr
 from trainer import InputError
 from trainer.core.engine.data import inputs
 from trainer.core.engine.data.order import permute
-from trainer.core.engine.data.records import WHOLE
 from trainer.core.kits.language.data import tokenizer
 from trainer.core.kits.language.data.chat import ChatData, _packed
 from trainer.core.kits.language.data.prompts import PromptData
@@ -137,7 +136,7 @@ def test_a_run_that_began_on_csv_or_json_as_plain_text_goes_on_so():
     for name, content in (("t.csv", "text,id\na,1\n"), ("t.txt", '{"body": "a"}\n')):
         Path(name).write_text(content)
         schema = TextData(name, "bytes", 1, plain=True).open(IN_ORDER).schema
-        assert set(schema.encoder) == {WHOLE}
+        assert not schema.encoder
         assert text_of(name, replace(IN_ORDER, schema=replace(schema, encoder={}))) == content
 
 
