@@ -116,7 +116,7 @@ class Lowering(TorchDispatchMode):
             raise
 
     def _compute(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if func._can_decompose():
+        if func not in _TO_CORE and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)
         leaves, structure = pytree.tree_flatten((args, kwargs))
