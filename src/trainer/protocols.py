@@ -34,6 +34,7 @@ from trainer.core.engine.protocols.model import (
     Model,
     Pinned,
     Pretrained,
+    Quantized,
     WrapsTorch,
 )
 from trainer.core.engine.protocols.spec import Batch, Json
@@ -102,6 +103,7 @@ __all__ = [
     "Preprocessing",
     "Pretrained",
     "Prompt",
+    "Quantized",
     "ReadsFiles",
     "ReadsInputs",
     "Reward",

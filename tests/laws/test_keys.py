@@ -214,6 +214,7 @@ NEEDS = {
     "targets.t.path": {"targets.t.kind": "frozen"},
     "targets.t.weights": {"targets.t.kind": "frozen", "targets.t.path": "first"},
     "targets.t.outputs": {"targets.t.kind": "frozen", "targets.t.path": "first"},
+    "model.quantize": {"model.width": 64, "model.mlp_width": 64, "lora.match": "query"},
     "data.group": {"data.split": "group", "data.group": "n"},
     "task.reference": {"targets.bias": {"kind": "frozen"}, "task.beta": 0.1},
 }

@@ -62,6 +62,8 @@ def assemble(resolved: Resolved, past: Past | None = None, layout: Layout | None
         check_inherited(data, past.inherited, network, build, loaded)
 
     problems = Problems()
+    if network.is_quantized and not recipe.lora:
+        raise RecipeError("model.quantize: weights of 4 bits cannot be trained. Add [lora].")
     learnable = [p for p in network.parameters if p.learnable]
     frozen: set[str] = set()
     with problems.collect():

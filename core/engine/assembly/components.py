@@ -18,12 +18,13 @@ from trainer.core.engine.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.engine.evaluation import hooks
 from trainer.core.engine.learner.curves import Curve
 from trainer.core.engine.learner.task import Context, FullTask
+from trainer.core.engine.parameters import nf4
 from trainer.core.engine.parameters.adapters.base import TorchSource
 from trainer.core.engine.parameters.adapters.linen import LinenModel
 from trainer.core.engine.parameters.lora import add_adapters
 from trainer.core.engine.parameters.network import Network, is_pytorch
 from trainer.core.engine.protocols.hardware import Hardware
-from trainer.core.engine.protocols.model import HasDefaults
+from trainer.core.engine.protocols.model import HasDefaults, Quantized
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.protocols.task import Reward, Task
 from trainer.core.engine.protocols.text import TextCodec
@@ -193,6 +194,8 @@ def build_network(
         made = make()
         if is_pytorch(made):
             return TorchSource(made, make, key, lora, hardware or Hardware())
+        if isinstance(made, nnx.Module) and isinstance(made, Quantized) and made.quantized_layers:
+            nf4.quantize_layers(made, made.quantized_layers, lora)
         if lora:
             add_adapters(made, lora, key)
         module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, spec)

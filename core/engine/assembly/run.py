@@ -180,6 +180,7 @@ class Run:
         return {
             "steps": self.steps,
             "counted": self.counted,
+            "is_quantized": self.network.is_quantized,
             "parameters": parameters,
             "has_lazy_targets": self.past.has_lazy_targets,
             "seen": self.past.seen,

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from trainer.core.engine.learner.state import TrainState
 from trainer.core.engine.parameters.adapters.base import Gather
 from trainer.core.engine.parameters.names import Parameter
+from trainer.core.engine.parameters.nf4 import stored_form
 from trainer.core.engine.protocols.hardware import DATA, Hardware
 from trainer.core.engine.protocols.spec import Batch
 
@@ -116,10 +117,11 @@ class Layout:
         gathers = {}
         for p in (p for p in parameters if p.role == "weight"):
             path = [jax.tree_util.DictKey(p.name)]
-            stored = self.of_weight(path, p)
-            used = self.of_weight(path, p, whole=True)
+            form = stored_form(p)
+            stored = self.of_weight(path, form)
+            used = self.of_weight(path, form, whole=True)
             if stored != used:
-                gathers[p.name] = Gather(p.shape, stored, used)
+                gathers[p.name] = Gather(form.shape, stored, used)
         return gathers
 
     def of_state(self, shapes: TrainState) -> TrainState:

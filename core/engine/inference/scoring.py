@@ -76,6 +76,6 @@ def load_eval_state(scorer: Scorer, checkpoint: Checkpoint, targets: Sequence[st
     state = restored.for_evaluation("model", {})
     if not (task.reads_targets or any("targets" in asked_for(hook, 0) for hook in scorer.hooks)):
         return state
-    model = read_weights(checkpoint, "model", [])
+    model = read_weights(checkpoint, "model", [], [])
     copies = {name: read_copy(checkpoint, name) for name in targets}
     return state._replace(weights=layout.place_weights(model), targets=layout.place_weights(copies))

@@ -12,6 +12,7 @@ from trainer.core.engine.data.mixture import Mixture
 from trainer.core.engine.devices.sharding import hardware_of
 from trainer.core.engine.parameters.lora import is_adapter
 from trainer.core.engine.parameters.network import PORTABLE, Network, Weights
+from trainer.core.engine.parameters.nf4 import stored_form
 from trainer.core.engine.protocols.data import (
     DataKind,
     DecodesLabels,
@@ -49,7 +50,7 @@ class TrainedModel:
         cls, run: StoredRun, weights: str | None, step: Step
     ) -> tuple["TrainedModel", Weights]:
         """The model and its weights, on a device, that `--weights` and `--step` pick."""
-        checkpoint, arrays = run.weights(weights, step)
+        checkpoint, arrays = run.weights(weights, step, packed=True)
         trained = cls(run, checkpoint.step)
         return trained, jax.device_put(check_weights(trained.network, arrays, trained.recipe))
 
@@ -57,7 +58,8 @@ class TrainedModel:
 def check_weights(network: Network, weights: HostWeights, recipe: Recipe) -> HostWeights:
     """The weights, if they are the ones that the model's code now asks for."""
     shapes = {name: array.shape for name, array in weights.items()}
-    unlike = [p.name for p in network.parameters if shapes.get(p.name) != p.shape]
+    wanted = {p.name: (p.shape, stored_form(p).shape) for p in network.parameters}
+    unlike = [name for name in wanted if shapes.get(name) not in wanted[name]]
     # A blend of adapters may have twice their rank.
     if unlike := [name for name in unlike if not (is_adapter(name) and name in shapes)]:
         raise InputError(

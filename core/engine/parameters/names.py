@@ -23,12 +23,14 @@ class Parameter:
         names: Its slash-joined paths in alphabetical order; a tied parameter has several.
         role: "weight" if it takes gradients, "table" if it can take them by rows, "statistic"
             for BatchNorm's running values, and "buffer" for any other array.
+        packed_axis: If a state holds it in 4 bits, the axis of its inputs.
     """
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: np.dtype
     role: str = "weight"
+    packed_axis: int | None = None
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from flax import nnx
 
 from trainer.config.errors import RecipeError
 from trainer.core.built_in import built_in
+from trainer.core.engine.parameters import nf4
 from trainer.core.engine.parameters.adapters.base import Adapter, TorchSource, lowered
 from trainer.core.engine.parameters.adapters.base import Weights as Weights
 from trainer.core.engine.parameters.adapters.nnx import NnxAdapter
@@ -85,7 +86,13 @@ class Network:
         made = adapter(model, self._compute_dtype)
         arrays = made.read(model)
         weights = {p.name: jnp.asarray(arrays[p.name], p.dtype) for p in made.parameters}
+        for p in (p for p in made.parameters if p.packed_axis is not None):
+            weights[p.name] = nf4.pack(weights[p.name], p.packed_axis)
         return weights, _Structure(made)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(p.packed_axis is not None for p in self.parameters)
 
     @property
     def statistics(self) -> list[str]:
@@ -135,6 +142,8 @@ class Network:
         return {name: jnp.asarray(arrays[name], self._dtypes[name]) for name in names}
 
     def _for_compute(self, parameter: Parameter, value: jax.Array) -> jax.Array:
+        if nf4.is_packed(parameter, value):  # Its layer expands it.
+            return value
         if value.dtype != parameter.dtype:
             value = value.astype(parameter.dtype)
         # A table is cast row by row, after the lookup.

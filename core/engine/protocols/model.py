@@ -39,6 +39,13 @@ class HasShardingRules(Protocol):
 
 
 @runtime_checkable
+class Quantized(Protocol):
+    """A regex for the linear layers that are kept in 4 bits while they are frozen, or None."""
+
+    quantized_layers: str | None
+
+
+@runtime_checkable
 class Ensemble(Protocol):
     def members(self, **inputs: jax.Array) -> jax.Array:
         """Each member's output, as (members, batch, outputs). The built-in tasks train on these."""

@@ -15,6 +15,7 @@ from trainer.core.engine.learner.state import to_leaves
 from trainer.core.engine.parameters import lora
 from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.restoring.restore import Report, restore, say_groups
+from trainer.core.engine.restoring.sources import ROUNDED_AWAY
 from trainer.core.engine.restoring.state import Initialization
 from trainer.core.engine.restoring.teachers import teachers_weights
 from trainer.core.engine.storage import arrays
@@ -43,6 +44,8 @@ class ForkedState:
         wanted = _forms(arrays.describe(to_leaves(run.programs.shapes)))
         lost = [name for name in stored if name.startswith("model/") and name not in wanted]
         self._merges = _must_merge_adapters(parent.recipe, run.recipe, lost)
+        if parent.metadata.is_quantized or run.network.is_quantized:
+            _check_quantized(stored, wanted, self._merges)
         void = _voided_by(changed)
         names = {name: name for name in wanted if name in stored and not name.startswith(void)}
         names |= _optimizer_sources(stored, wanted, parent.recipe, run)
@@ -99,6 +102,17 @@ def _forms(described: Mapping[str, Mapping[str, Any]]) -> Forms:
         for name, form in described.items()
         if not name.startswith("averaged/")
     }
+
+
+def _check_quantized(stored: Forms, wanted: Forms, merges: bool) -> None:
+    unlike = [n for n in stored.keys() & wanted.keys() if stored[n] != wanted[n]]
+    advice = "Start a new run with [warm_start]"
+    if unlike := [n for n in unlike if "uint8" in (stored[n].dtype.name, wanted[n].dtype.name)]:
+        raise InputError(
+            f"model.quantize: a fork cannot change how {min(unlike)} is held. {advice}."
+        )
+    if merges:
+        raise InputError(f"lora: {ROUNDED_AWAY} {advice} and no model.quantize.")
 
 
 def _voided_by(changed: Collection[str]) -> tuple[str, ...]:

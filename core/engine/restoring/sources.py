@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from trainer.core.engine.protocols.model import HostWeights, Pretrained
 from trainer.core.engine.restoring.restore import restore, say_groups
 from trainer.core.engine.storage.stored import StoredRun, is_run, lora_scale_in
 from trainer.core.engine.storage.stores import store_at
+
+ROUNDED_AWAY = "Merging adapters into weights of 4 bits would round away what they have learnt."
 
 
 def pretrained_weights(
@@ -39,7 +41,7 @@ def warm_start_weights(recipe: schema.Recipe, parameters: list[Parameter]) -> Ho
     names = select(parameters, settings.include or [""], "warm_start.include")
     names -= select(parameters, settings.exclude, "warm_start.exclude")
     wanted = [p for p in parameters if p.name in names]
-    stored = read_source(settings, "warm_start", recipe.lora)
+    stored = read_source(settings, "warm_start", recipe.lora, wanted)
     origins = _renamed(stored, settings.rename or {})
     offered = _from_pytorch({new: stored[old] for new, old in origins.items()}, origins, wanted)
     return _take(offered, wanted, settings.path, "warm_start", may_grow=True)
@@ -81,7 +83,10 @@ def _without_other_heads(
 
 
 def read_source(
-    settings: schema.WarmStart | schema.Target, key: str, lora: schema.Lora | None
+    settings: schema.WarmStart | schema.Target,
+    key: str,
+    lora: schema.Lora | None,
+    wanted: Iterable[Parameter],
 ) -> HostWeights:
     """The weights that the `path` and `weights` of the recipe's table `key` name.
 
@@ -91,6 +96,9 @@ def read_source(
     try:
         if is_run(path):
             stored = StoredRun.open(path)
+            is_quantized = any(p.packed_axis is not None for p in wanted)
+            if is_quantized and stored.metadata.is_quantized and stored.recipe.lora != lora:
+                raise InputError(f"{ROUNDED_AWAY} Keep that run's [lora], or unset model.quantize.")
             weights = stored.weights(settings.weights)[1]
             return weights if stored.recipe.lora == lora else merged(weights, stored.lora_scale)
         if settings.weights:

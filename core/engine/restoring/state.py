@@ -12,6 +12,7 @@ import numpy as np
 from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.devices.stopping import Stop
 from trainer.core.engine.learner.state import TrainState, from_leaves, overwritten, to_leaves
+from trainer.core.engine.parameters import nf4
 from trainer.core.engine.parameters.lora import is_adapter
 from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.protocols.model import HostWeights
@@ -40,7 +41,10 @@ class Initialization:
         if not (weights := self.weights.get("model")):
             return None
         loaded = {}
-        for p in (p for p in run.network.parameters if p.learnable and not is_adapter(p.name)):
+        trained = set(run.learner.optimizer.names)
+        for p in (
+            p for p in run.network.parameters if p.name in trained and not is_adapter(p.name)
+        ):
             shape = weights[p.name].shape if p.name in weights else [0] * len(p.shape)
             if shape != p.shape:
                 loaded[p.name] = list(shape)
@@ -48,7 +52,10 @@ class Initialization:
 
 
 def read_initialization(run: Run) -> Initialization:
-    found = {"model": models_weights(run), **teachers_weights(run)}
+    found = {
+        "model": nf4.packed(models_weights(run), run.network.parameters),
+        **teachers_weights(run),
+    }
     at_start = run.recipe.eval.at_start
     is_scored = bool(run.scorer and (found["model"] if at_start is None else at_start))
     return Initialization({n: weights for n, weights in found.items() if weights}, dict, is_scored)

@@ -14,6 +14,7 @@ from trainer.core.engine.assembly import components
 from trainer.core.engine.assembly.encoding import check_inherited
 from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.host import hub, notices
+from trainer.core.engine.parameters import nf4
 from trainer.core.engine.parameters.network import Network
 from trainer.core.engine.protocols.data import Inherited
 from trainer.core.engine.protocols.model import HostWeights
@@ -55,10 +56,12 @@ def with_teachers(recipe: schema.Recipe, is_trained: bool | None = None) -> sche
     `is_trained` says whether its task starts from trained weights; by default, a warm start does.
     """
     for name, stored in _teacher_runs(recipe).items():
-        form = {
+        form: dict[str, Any] = {
             "model": stored.recipe_at(stored.step_of(None)).as_dict()["model"],
             "outputs": stored.data_schema.spec.outputs,
         }
+        if stored.metadata.is_quantized:  # Its adapters are merged, which takes more than 4 bits.
+            form["model"].pop("quantize", None)
         recipe = recipe.with_defaults(
             {f"targets.{name}.{key}": value for key, value in form.items()}
         )
@@ -88,14 +91,16 @@ def teachers_weights(run: Run, known: Collection[str] = ()) -> dict[str, HostWei
             found[name] = _stored_teacher(run, name, settings)
         elif settings.model and name not in known:
             found[name] = _pretrained_teacher(run, name, settings.model)
-    return found
+    networks = run.learner.model_and_task.teachers
+    return {n: nf4.packed(w, networks.get(n, run.network).parameters) for n, w in found.items()}
 
 
 def _stored_teacher(run: Run, name: str, settings: schema.Target) -> HostWeights:
     """A teacher that is a run gets rows of zeros for the categories that are new to it."""
     target = run.learner.targets[name]
     network = target.network or run.network
-    source = read_source(settings, f"targets.{name}", None if target.network else run.recipe.lora)
+    lora = None if target.network else run.recipe.lora
+    source = read_source(settings, f"targets.{name}", lora, network.parameters)
     wanted = {p.name: p for p in network.parameters if p.name in target.names}
     taken, report = restore(source, wanted)
     may_grow = False

@@ -148,6 +148,7 @@ class Metadata(_Strict):
     environment: dict[str, str] = {}
     trained_since: dict[str, int] = {}
     start: Start | None = None
+    is_quantized: bool = False
 
     @property
     def last_step_to_keep(self) -> float:

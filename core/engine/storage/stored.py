@@ -16,7 +16,7 @@ from trainer.config.places import Place, absolute, as_url, user_path
 from trainer.config.recipe import read_recipe
 from trainer.core.engine.host import notices, trust
 from trainer.core.engine.host.tensors import metadata_of, read_safetensors
-from trainer.core.engine.parameters import lora
+from trainer.core.engine.parameters import lora, nf4
 from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.data import DataSchema
 from trainer.core.engine.protocols.lineage import Lineage
@@ -107,7 +107,7 @@ class StoredRun:
         hashes = {absolute(file.path): file.sha256() for file in plugins}
         return trust.needs_of(self._to_look_at(text).as_dict(), hashes)
 
-    @property
+    @cached_property
     def parameters(self) -> list[Parameter]:
         """The model's learnable ones."""
         steps = self.folder.steps()
@@ -188,10 +188,15 @@ class StoredRun:
         return self.folder.read(self.choose(step), lambda checkpoint: checkpoint.step)
 
     def weights(
-        self, which: str | None = None, step: Step = None
+        self, which: str | None = None, step: Step = None, packed: bool = False
     ) -> tuple[Checkpoint, HostWeights]:
-        """The checkpoint and the weights that `--weights` and `--step` pick."""
-        return self.folder.read(self.choose(step), lambda c: (c, self.weights_in(c, which)))
+        """The checkpoint and the weights that `--weights` and `--step` pick.
+
+        Those of 4 bits are expanded, unless they are wanted `packed`, for the run's own model.
+        """
+        read = partial(self.weights_in, which=which)
+        checkpoint, weights = self.folder.read(self.choose(step), lambda c: (c, read(c)))
+        return checkpoint, weights if packed else nf4.expanded(weights, self.parameters)
 
     def weights_in(self, checkpoint: Checkpoint, which: str | None) -> HostWeights:
         name = which or self.stored_recipe.eval.weights
@@ -200,7 +205,7 @@ class StoredRun:
             raise InputError(
                 f"--weights {name}: that is a model of its own, from {targets[name].path}."
             )
-        weights = read_weights(checkpoint, name, list(targets))
+        weights = read_weights(checkpoint, name, list(targets), self.parameters)
         if self.blend is None:
             return weights
         return blended(self.folder, checkpoint, weights, self.blend)

@@ -7,6 +7,8 @@ import jax
 
 from trainer.config.errors import InputError, listing, suggestion
 from trainer.core.engine.host.tensors import read_safetensors
+from trainer.core.engine.parameters import nf4
+from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.parameters.tables import overlay
 from trainer.core.engine.protocols.model import HostWeights
 from trainer.core.engine.sparse.lazy_ema import LazyEMA
@@ -29,7 +31,9 @@ def read_copy(checkpoint: Checkpoint, target: str) -> dict[str, Any]:
     return copy
 
 
-def read_weights(checkpoint: Checkpoint, which: str, targets: list[str]) -> HostWeights:
+def read_weights(
+    checkpoint: Checkpoint, which: str, targets: list[str], parameters: list[Parameter]
+) -> HostWeights:
     """All the model's arrays as "model", one of the `targets`, or a safetensors file has them."""
     model = section(checkpoint, "model") | section(checkpoint, "averaged")
     if which == "model":
@@ -42,7 +46,7 @@ def read_weights(checkpoint: Checkpoint, which: str, targets: list[str]) -> Host
             f"{suggestion(which, ['model', *targets])}"
         )
     loaded = read_safetensors(Path(which))
-    check_alike(model, loaded, str(checkpoint.folder), which)
+    check_alike(nf4.expanded(model, parameters), loaded, str(checkpoint.folder), which)
     return loaded
 
 

@@ -97,7 +97,9 @@ def _describe(footprint: Footprint) -> dict[str, Any]:
             "steps": run.steps,
             "devices": machine.describe(run.layout.devices),
             "parameters": [
-                p.as_dict() | {"group": groups.get(p.name, "frozen" if p.learnable else p.role)}
+                p.as_dict()
+                | ({} if p.packed_axis is None else {"dtype": "nf4"})
+                | {"group": groups.get(p.name, "frozen" if p.learnable else p.role)}
                 for p in run.network.parameters
             ],
             "total": run.counted,

@@ -15,6 +15,7 @@ from trainer.config.errors import InputError, RunError, TrainerError
 from trainer.core.engine.host import files, notices
 from trainer.core.engine.inference.predictor import Predictor
 from trainer.core.engine.inference.trained import TrainedModel, check_weights, data_kind, text_codec
+from trainer.core.engine.parameters import nf4
 from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.protocols.data import Arrays, ReadsInputs
@@ -97,7 +98,18 @@ def _load(trained: TrainedModel, folder: Path, dtype: str, is_adapter: bool) -> 
     base = folder / BASE if (folder / BASE).exists() else arguments["pretrained"]
     revision = arguments.get("revision")
     module = auto.from_pretrained(base, revision=revision, dtype=dtype, trust_remote_code=False)
+    if not (folder / BASE).exists():
+        _quantize(trained, module)
     return import_module("peft").PeftModel.from_pretrained(module, folder, torch_device="cpu")
+
+
+def _quantize(trained: TrainedModel, module: Any) -> None:
+    """Give a base the values that bitsandbytes would, in the layers that the run had in 4 bits."""
+    names, is_transposed = trained.model.factory.transformers_layers(trained.recipe.model.arguments)  # type: ignore[attr-defined]
+    for p in (p for p in trained.network.parameters if p.packed_axis is not None):
+        weight = module.get_submodule(names[p.name.rpartition("/")[0]]).weight
+        values = nf4.rounded(weight.float().numpy(), 0 if is_transposed else 1)
+        weight.copy_(import_module("torch").from_numpy(values))
 
 
 def _their_inputs(trained: TrainedModel, folder: Path, batch: Arrays) -> list[Mapping[str, Any]]:

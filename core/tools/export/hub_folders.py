@@ -13,8 +13,9 @@ from trainer.config.errors import InputError, listing
 from trainer.config.schema import Recipe
 from trainer.core.engine.host import files, notices
 from trainer.core.engine.host.tensors import write_safetensors
-from trainer.core.engine.inference.trained import data_kind, text_codec
-from trainer.core.engine.parameters import lora
+from trainer.core.engine.inference.trained import TrainedModel, data_kind, text_codec
+from trainer.core.engine.parameters import lora, nf4
+from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.data import DecodesLabels, HasProcessor
 from trainer.core.engine.protocols.model import (
     Adaptable,
@@ -83,7 +84,7 @@ def write_peft(
         )
     frozen = {name: array for name, array in arrays.items() if not lora.is_adapter(name)}
     base = recipe.model.arguments
-    if not _is_pretrained(recipe, model, frozen):
+    if not _is_pretrained(recipe, model, frozen, quantized_parameters(run)):
         notices.say(
             f"This adapter names no base, as the run's other weights are not known to be those of "
             f"`pretrained`. They are in the subfolder {BASE}."
@@ -93,6 +94,10 @@ def write_peft(
     elif Path(base["pretrained"]).is_absolute():
         notices.say(f"This adapter names no base. Load it onto the model in {base['pretrained']}.")
         base = {}
+    if run.metadata.is_quantized and not (out / BASE).exists():
+        notices.say(
+            'Load its base with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").'
+        )
     names, is_transposed = model.transformers_layers(recipe.model.arguments)
     adapted = {ours: theirs for ours, theirs in names.items() if f"{ours}/{lora.A}" in arrays}
     tensors = {
@@ -118,7 +123,14 @@ def write_peft(
     return len(tensors), _dtype_of(frozen)
 
 
-def _is_pretrained(recipe: Recipe, model: Any, arrays: HostWeights) -> bool:
+def quantized_parameters(run: StoredRun) -> list[Parameter]:
+    parameters = TrainedModel(run, 0).network.parameters if run.metadata.is_quantized else []
+    return [p for p in parameters if p.packed_axis is not None]
+
+
+def _is_pretrained(
+    recipe: Recipe, model: Any, arrays: HostWeights, quantized: list[Parameter]
+) -> bool:
     """Whether the pretrained weights can be read, and are these."""
     if not (recipe.model.arguments.get("pretrained") and isinstance(model, Pretrained)):
         return False
@@ -126,8 +138,10 @@ def _is_pretrained(recipe: Recipe, model: Any, arrays: HostWeights) -> bool:
         base = model.pretrained_weights(recipe.model.arguments) or {}
     except InputError:
         return False
+    axes = {p.name: p.packed_axis for p in quantized}
     return base.keys() == arrays.keys() and all(
-        np.array_equal(np.asarray(base[name], array.dtype), array) for name, array in arrays.items()
+        np.array_equal(nf4.rounded(np.asarray(base[name], array.dtype), axes.get(name)), array)
+        for name, array in arrays.items()
     )
 
 

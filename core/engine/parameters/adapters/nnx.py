@@ -108,7 +108,8 @@ def describe(module: nnx.Module) -> dict[tuple, Parameter]:
         (array,) = jax.tree.leaves(leaf)
         dtype = jnp.result_type(array)
         role = role if jnp.issubdtype(dtype, jnp.floating) else "buffer"
-        described[path] = Parameter(tuple(sorted(held)), jnp.shape(array), dtype, role)
+        axis = leaf.get_metadata().get("packed_axis") if isinstance(leaf, nnx.Param) else None
+        described[path] = Parameter(tuple(sorted(held)), jnp.shape(array), dtype, role, axis)
     return described
 
 

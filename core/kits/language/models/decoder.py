@@ -43,6 +43,7 @@ class Decoder(nnx.Module):
     scan: bool | None
     hardware: Hardware
     cache_shape: tuple[int, int]
+    quantized_layers: str | None = None
 
     def embed(self, x: jax.Array, positions: Positions) -> jax.Array:
         raise NotImplementedError
@@ -104,11 +105,11 @@ class Decoder(nnx.Module):
         return self.hardware.split(self.norm(hidden), DATA).reshape(*x.shape, -1)
 
     def _scans(self) -> bool:
-        """A scan stacks a copy of the weights, which would undo the saving of bfloat16 ones."""
+        """A scan stacks a copy of the weights, which would undo the saving of short ones."""
         if self.scan is not None:
             return self.scan
         is_deep = len(self.blocks) > _MOST_UNROLLED
-        is_float32 = self.token_embedding.param_dtype == jnp.float32
+        is_float32 = self.token_embedding.param_dtype == jnp.float32 and not self.quantized_layers
         return is_deep and is_float32 and self.hardware.platform != "cpu"
 
     def _output_layer(self) -> Callable[[jax.Array], jax.Array]:

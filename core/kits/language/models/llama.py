@@ -78,6 +78,7 @@ class Llama(Decoder):
         ignore_config: list[str] | None = None,
         scan: bool | None = None,
         revision: str | None = None,
+        quantize: Literal["nf4"] | None = None,
         *,
         hardware: Hardware | None = None,
         spec: DataSpec | None = None,
@@ -124,6 +125,7 @@ class Llama(Decoder):
         self.head = None if tied else make.linear(width, vocabulary, False)
         self.remat = remat
         self.scan = scan
+        self.quantized_layers = "^blocks/" if quantize else None
         self.cache_shape = kv_heads, size
 
     def embed(self, x: jax.Array, positions: Positions) -> jax.Array:
