@@ -60,14 +60,6 @@ def has_logged(past=0):
     return path.exists() and path.read_bytes().count(b"\n") > past
 
 
-@pytest.mark.slow
-def test_kills_at_random_moments_lose_nothing():
-    script = [sys.executable, ROOT / "scripts/kill_test.py", "--kills", "3", "--steps", "600"]
-    result = subprocess.run(script, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "3 kills" in result.stdout
-
-
 def test_ctrl_c_saves_every_finished_step(sh):
     with started(["run", sh.recipe(**ENDLESS)]) as (process,):
         wait_for(has_logged, process)

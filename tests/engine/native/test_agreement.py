@@ -1,6 +1,6 @@
 """Each C++ kernel against the JAX code that it replaces, with every set of vector instructions.
 
-scripts/check_native.py runs this file under the address sanitizer.
+test_sanitizers.py runs this file under the address sanitizer.
 """
 
 import hashlib

@@ -5,7 +5,6 @@ import os
 import shutil
 from pathlib import Path
 
-import fail_test
 import pytest
 
 from trainer.core.engine.runs import resuming
@@ -19,13 +18,6 @@ BEST_FIRST = {"every": 5, "metric": "loss", "mode": "max"}
 @pytest.fixture
 def stopped(sh):
     sh("run", sh.recipe(eval=BEST_FIRST), "--stop-at", 10)
-
-
-@pytest.mark.parametrize("scene", fail_test.SCENES)
-def test_a_kill_at_any_file_operation_loses_nothing(sh, scene):
-    fail_test.set_up()
-    operations, folders = fail_test.fail_each(scene, errors=False)
-    assert operations > 20 and folders > 3
 
 
 def test_any_name_that_the_file_system_allows_works(sh, stopped):

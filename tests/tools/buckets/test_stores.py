@@ -1,6 +1,6 @@
 """A store's promises: on the file system, in the library's in-memory bucket, and on a server.
 
-scripts/check_buckets.py starts a server, and names its bucket in TRAINER_TEST_BUCKET.
+test_real_server.py starts a server, and names its bucket in TRAINER_TEST_BUCKET.
 """
 
 import itertools

@@ -1,6 +1,6 @@
-"""Write the tiny random models in tests/kits/language/llamas, with their logits from transformers.
+"""Write the tiny random models in this folder, with their logits from transformers.
 
-python scripts/make_llama_fixtures.py      # with torch and transformers
+python tests/kits/language/llamas/make.py      # with torch and transformers
 """
 
 import shutil
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-FOLDER = Path(__file__).parents[1] / "tests/kits/language/llamas"
+FOLDER = Path(__file__).parent
 COMMON = {
     "vocab_size": 20,
     "hidden_size": 16,
