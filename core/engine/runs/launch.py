@@ -50,7 +50,7 @@ def launch(
         if not cluster.is_alone():  # The others are about to read the folder.
             cluster.by_leader(folder.store.flush)
         ended = outcome(folder, run.settings, opened.progress, cause)
-        return with_diagnostics(ended, opened.progress, run.learner)
+        return with_diagnostics(ended, folder, opened.progress, run.learner)
 
 
 @contextmanager

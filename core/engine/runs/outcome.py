@@ -142,10 +142,12 @@ def _changes(folder: RunFolder, progress: Progress) -> dict[str, Any] | None:
     return {"step": step, "scores": scores, "can_blend": can_blend} if found else None
 
 
-def with_diagnostics(ended: Outcome, progress: Progress, learner: Learner) -> Outcome:
+def with_diagnostics(
+    ended: Outcome, folder: RunFolder, progress: Progress, learner: Learner
+) -> Outcome:
     if ended.status not in ("finished", "early_stopped"):
         return ended
-    found = layers.findings(read_records(RunFolder(ended.dir).layers))
+    found = layers.findings(read_records(folder.layers))
     if learner.model_and_task.task.is_stationary:
         found += diagnostics.about_training(progress, learner.loss_names[0])
     return replace(ended, doubts=[*found, *progress.doubts])

@@ -182,7 +182,7 @@ class Resumption:
             )
         original, copy = (
             Checkpoint(folder.checkpoints / checkpoint.step, checkpoint.manifest)
-            for folder in (self._stored.folder, RunFolder(self._folder.parent.path))
+            for folder in (self._stored.folder, RunFolder(self._folder.parent))
         )
         initialization = state.initialization(original, copy)
         self._carried = state.report
@@ -235,7 +235,7 @@ class Resumption:
         recipe = run.recipe
         with folder.creating() if self._forked else nullcontext():
             if self._forked:
-                place = RunFolder(folder.parent.path) if self._carried else folder
+                place = RunFolder(folder.parent) if self._carried else folder
                 steps = {self.progress.step, self.progress.best_step}
                 if (start := self._stored.metadata.start) and not self._carried:
                     steps.add(start.step)

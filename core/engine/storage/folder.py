@@ -25,9 +25,9 @@ Result = TypeVar("Result")
 class RunFolder:
     """The parts of a run. run.json is written last, so a folder that has one is complete."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = user_path(path) if as_url(path) else path
-        self.store = store_at(self.path)
+    def __init__(self, place: Path | Store) -> None:
+        self.store = place if isinstance(place, Store) else store_at(as_url(place) or place)
+        self.path = self.store.path
         self.verify_hashes = not self.store.is_remote  # Else a file is hashed only if it is read.
         self.recipe = self.store / "recipe.toml"
         self.metadata = self.store / "run.json"

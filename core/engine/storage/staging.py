@@ -64,7 +64,7 @@ class BucketStaging(Staging):
         waits: bool = False,
     ) -> Written:
         root = self._folder.store
-        own = self._helper.folder / staged.name_in(root) if self._helper else staged
+        own = self._helper.here / staged.name_in(root) if self._helper else staged
         own.make_folder()
         write = shards.start_writing(own.local(), {n: arrays.plain(a) for n, a in leaves.items()})
         topic = cluster.new_topic()
@@ -73,8 +73,8 @@ class BucketStaging(Staging):
             mine = {shards.SHARDS: write(), "files": hash_files(own)}
             if self._helper:
                 with self._helper.mirror.lock:
-                    (self._helper.folder / place.name_in(root)).discard()
-                    own.move_to(self._helper.folder / place.name_in(root))
+                    (self._helper.here / place.name_in(root)).discard()
+                    own.move_to(self._helper.here / place.name_in(root))
                     self._helper.mirror.changed()
             everyone = cluster.tell_leader(topic, mine, patience)
             for other in everyone[1:]:
@@ -96,5 +96,5 @@ class BucketStaging(Staging):
         kept = cluster.by_leader(self._folder.checkpoints.names)
         if self._helper:
             with self._helper.mirror.lock:
-                for name in set((self._helper.folder / "checkpoints").names()) - set(kept):
-                    (self._helper.folder / "checkpoints" / name).discard()
+                for name in set((self._helper.here / "checkpoints").names()) - set(kept):
+                    (self._helper.here / "checkpoints" / name).discard()

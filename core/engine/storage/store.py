@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
@@ -38,7 +38,7 @@ class Store:
     is_remote: ClassVar[bool] = False
 
     def __truediv__(self, name: str | int) -> "Store":
-        return type(self)(self.path / str(name))
+        return replace(self, path=self.path / str(name))
 
     def __str__(self) -> str:
         return str(self.path)
@@ -49,7 +49,7 @@ class Store:
 
     @property
     def parent(self) -> "Store":
-        return type(self)(self.path.parent)
+        return replace(self, path=self.path.parent)
 
     def name_in(self, folder: "Store") -> str:
         return self.path.relative_to(folder.path).as_posix()
@@ -84,7 +84,7 @@ class Store:
 
     def open(self) -> BinaryIO:
         """The file, which can still be read after it has been deleted."""
-        return self.path.open("rb")
+        return self.local().open("rb")
 
     def get(self, start: int = 0) -> bytes:
         with self.open() as file:
@@ -98,7 +98,7 @@ class Store:
             raise RunError(f"{self} is missing or damaged ({files.reason(error)}).") from None
 
     def sha256(self) -> str:
-        return files.sha256(self.path)
+        return files.sha256(self.local())
 
     def local(self) -> Path:
         """Where a library that takes only a path, as Orbax does, may read or write it."""

@@ -41,7 +41,7 @@ def complete_rewind(folder: RunFolder) -> None:
     metadata = folder.read_metadata()
     if not metadata.rewinds or (rewind := metadata.rewinds[-1]).done:
         return
-    aside = RunFolder((folder.discarded / len(metadata.rewinds)).path)
+    aside = RunFolder(folder.discarded / len(metadata.rewinds))
     step = recorded = rewind.to or 0
     if rewind.to is not None:
         with suppress(DamagedError):  # A resume then goes on from the checkpoint before it.

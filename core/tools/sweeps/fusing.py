@@ -38,11 +38,9 @@ def train_fused(
             if trial.ending:
                 continue
             lane.run.programs.share(shared)
-            stored = trial.run
-            folder = stored.folder if stored else trial.folder
             own = replace(controls, watch=partial(watch, trial))
             opened = held.enter_context(
-                open_run(trial.recipe, sweep.source, folder, own, stored, lane.run)
+                open_run(trial.recipe, sweep.source, trial.folder, own, trial.run, lane.run)
             )
             if isinstance(opened, OpenRun):
                 runs[number] = opened

@@ -15,7 +15,6 @@ from trainer.config.grid import Span
 from trainer.core.engine.host import notices
 from trainer.core.engine.runs.launch import new_run
 from trainer.core.engine.storage.folder import RunFolder
-from trainer.core.engine.storage.stores import store_at
 from trainer.core.tools.buckets.client import BucketError
 from trainer.core.tools.sweeps.scores import Ranking, RunSummary
 from trainer.core.tools.sweeps.trials import Sweep, Trial, name_of
@@ -137,7 +136,7 @@ class Search:
         self._sweep = sweep
         self._count = count
         self._study = study
-        self._file = store_at(sweep.folder) / "search.json"
+        self._file = sweep.store / "search.json"
         self._space = repr(dict(axes))
         self._points: list[dict[str, Any]] = []
         self._rounds: list[list[Trial]] = []

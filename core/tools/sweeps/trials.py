@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class Trial:
 
     @property
     def run(self) -> StoredRun | None:
-        return StoredRun.open(self.folder.path) if self.folder.exists else None
+        return StoredRun(self.folder) if self.folder.exists else None
 
     @property
     def recipe(self) -> schema.Recipe:
@@ -65,10 +66,15 @@ class Sweep:
     seeds: int
     is_fused: bool = False
 
+    @cached_property
+    def store(self) -> Store:
+        """Every trial's folder comes from this one, and so sees what this process has written."""
+        return store_at(self.folder)
+
     @property
     def cores(self) -> Store:
         """The file with the number of devices on which its fused trials began."""
-        return store_at(self.folder) / "cores.json"
+        return self.store / "cores.json"
 
     def grid(self, axes: Mapping[str, list[Any]]) -> list[Trial]:
         if (count := self.seeds * math.prod(map(len, axes.values()))) > MAX_TRIALS:
@@ -87,7 +93,7 @@ class Sweep:
             recipe = read_recipe(self.source, {**self.overrides, **settings})
             if self.is_fused and not recipe.devices.mesh and recipe.devices.sharding == "data":
                 recipe = recipe.with_defaults({"devices.count": 1})  # It is trials that are spread.
-            trials.append(Trial(RunFolder(self.folder / name_of(settings)), recipe, settings))
+            trials.append(Trial(RunFolder(self.store / name_of(settings)), recipe, settings))
         return trials
 
     def about(self, trial: Trial) -> Any:
@@ -117,7 +123,7 @@ class Sweep:
         with ExitStack() as held:
             try:
                 for name in names:
-                    held.enter_context((store_at(self.folder) / ".claims" / name).locked(tries=0))
+                    held.enter_context((self.store / ".claims" / name).locked(tries=0))
                 is_ours = True
             except InUseError:
                 held.close()

@@ -96,12 +96,9 @@ class Worker:
             self._watch(trial, event, is_fused=False)
 
         notices.say(self._title(trial))
-        run = trial.run
+        controls = replace(controls, watch=watch)
         try:
-            folder = run.folder if run else trial.folder
-            ended = launch(
-                trial.recipe, self._sweep.source, folder, replace(controls, watch=watch), run
-            )
+            ended = launch(trial.recipe, self._sweep.source, trial.folder, controls, trial.run)
         except DivergedError as error:
             notices.say(str(error))
             return None

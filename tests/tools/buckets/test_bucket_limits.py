@@ -14,8 +14,7 @@ from bucket_server import Server
 import trainer
 from trainer.config.places import user_path
 from trainer.core.engine.storage.stores import store_at
-from trainer.core.tools.buckets import client, uploader
-from trainer.core.tools.buckets import store as bucket_store
+from trainer.core.tools.buckets import client, uploader, writer
 
 pytestmark = pytest.mark.slow
 LARGE = os.urandom(2**19)
@@ -41,7 +40,7 @@ def server(sh, monkeypatch):
         monkeypatch.setenv(name, value)
     for module in (client, uploader):
         monkeypatch.setattr(module, "PART", 2**15)
-    monkeypatch.setattr(bucket_store, "PATIENCE", 3)
+    monkeypatch.setattr(writer, "PATIENCE", 3)
     for name in ("connect", "_amazon", "_google"):
         monkeypatch.setattr(client, name, cache(getattr(client, name).__wrapped__))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -64,7 +63,7 @@ def test_a_slow_link_delivers_in_both_directions(server, root, monkeypatch):
     """Each part, and the history, takes longer than a server may be silent or a run is patient."""
     monkeypatch.setattr(client, "SILENCE", timedelta(seconds=0.5))
     monkeypatch.setattr(client, "PART", 2**17)
-    monkeypatch.setattr(bucket_store, "PATIENCE", 0.5)
+    monkeypatch.setattr(writer, "PATIENCE", 0.5)
     with root.locked():
         server.bytes_a_second = 2**19
         fail_once(server, lambda method, key, query: key.endswith("jsonl"))
@@ -115,7 +114,7 @@ def test_a_file_too_large_to_copy_is_moved_all_the_same(server, root, monkeypatc
 
 def test_a_run_keeps_to_one_write_a_second_of_an_object(sh, server, monkeypatch):
     server.write_interval = 1
-    monkeypatch.setattr(bucket_store, "PATIENCE", 30)
+    monkeypatch.setattr(writer, "PATIENCE", 30)
     sh("run", sh.recipe(checkpoint={"every": 10}), "--dir", "local")
     sh("run", "r.toml", "--dir", "s3://b/r", "--stop-at", 10)
     assert "failed" not in sh("resume", "s3://b/r").err

@@ -11,7 +11,7 @@ import random
 import threading
 import time
 import uuid
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import obstore
@@ -24,8 +24,8 @@ from trainer.config.places import user_path
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.store import LEASE, InUseError
 from trainer.core.engine.storage.stores import store_at
-from trainer.core.tools.buckets import client, lease, uploader
-from trainer.core.tools.buckets import store as bucket_store
+from trainer.core.tools.buckets import client, lease, reader, uploader, writer
+from trainer.core.tools.buckets.store import BucketStore
 
 SERVER = os.environ.get("TRAINER_TEST_BUCKET")
 BUCKETS = ["memory", *["server"] * bool(SERVER)]
@@ -34,7 +34,31 @@ SAVING = {"checkpoint": {"every": 5, "keep": 2}, "eval": {"every": 5, "metric": 
 
 
 @pytest.fixture
-def place(request, sh, monkeypatch):
+def held(monkeypatch):
+    """The stores that are locked. Nothing may read or write their files behind their backs."""
+    stores, locked, side = [], BucketStore.locked, BucketStore._side.fget
+
+    @contextmanager
+    def noted(store, *tries, **named):
+        with locked(store, *tries, **named):
+            stores.append(store)
+            try:
+                yield
+            finally:
+                stores.remove(store)
+
+    def checked(store):
+        if isinstance(found := side(store), reader.Reader) and store.name != "plugins":
+            assert not any(store.path.is_relative_to(each.path) for each in stores), store
+        return found
+
+    monkeypatch.setattr(BucketStore, "locked", noted)
+    monkeypatch.setattr(BucketStore, "_side", property(checked))
+    return stores
+
+
+@pytest.fixture
+def place(request, sh, held, monkeypatch):
     monkeypatch.setenv("TRAINER_LEASE_SECONDS", "1.5")
     monkeypatch.setattr(client, "PAUSES", (0.001, 0.001))
     if request.param == "memory":
@@ -71,6 +95,11 @@ class Wire:
 @pytest.fixture
 def wire(monkeypatch):
     return Wire(monkeypatch)
+
+
+def bucket_and_key(place):
+    found = reader.Reader(user_path(place))
+    return found.bucket, found.key
 
 
 def copy(source, target):
@@ -134,7 +163,7 @@ def test_a_run_in_a_bucket_is_the_local_run(sh, place, wire):
     wire.seen.clear()
     assert [run["status"] for run in sh.json("ls", place)["runs"]] == ["finished"] * 3
     assert not [key for _, key in wire.seen if "safetensors" in key]
-    bucket_store._fetched.clear()
+    store_at(user_path(place)).forget()
     ema = sh.weights(f"{place}/r", "--weights", "ema")
     assert not [key for kind, key in wire.seen if kind == "get" and "optimizer" in key]
     for name, array in sh.weights("local", "--weights", "ema").items():
@@ -226,7 +255,7 @@ def test_a_writer_that_has_lost_its_lease_changes_nothing(place, wire):
         wire.fails = lambda kind, key: None if threading.current_thread() is main else "before"
         (root / "file").delete()
         (root / "late").put("late")
-        second = lease.Lease(root._bucket, f"{root._key}/{LEASE}", "second")
+        second = lease.Lease(*bucket_and_key(f"{place}/{LEASE}"), "second")
         second.take(waits=True)
         wire.fails = lambda kind, key: None
         root.flush()
@@ -236,20 +265,20 @@ def test_a_writer_that_has_lost_its_lease_changes_nothing(place, wire):
 
 def delete_objects(place, below):
     """As a user or a lifecycle rule would, behind the writer's back."""
-    store = store_at(user_path(place))
-    for key in store._bucket.list(store._key):
-        if key.startswith(f"{store._key}/{below}"):
-            store._bucket.delete(key)
+    bucket, prefix = bucket_and_key(place)
+    for key in bucket.list(prefix):
+        if key.startswith(f"{prefix}/{below}"):
+            bucket.delete(key)
 
 
 @in_buckets
-def test_objects_that_are_deleted_during_a_run_are_uploaded_again(sh, place, monkeypatch):
+def test_objects_that_are_deleted_during_a_run_are_uploaded_again(sh, place, held, monkeypatch):
     monkeypatch.setenv("TRAINER_LEASE_SECONDS", "30")
     sh("run", sh.recipe(**SAVING), "--dir", "local")
 
     def wipe(record):
         if record["step"] == 15:
-            store_at(user_path(place)).flush()
+            held[0].flush()
             delete_objects(place, "")
 
     trainer.run({"extends": "r.toml", "log": {"logger": wipe}}, place, progress=False)
@@ -288,14 +317,14 @@ def test_threads_that_read_at_once_share_one_folder(place, monkeypatch):
     root = store_at(user_path(place))
     for name in "abcd":
         (root / name).put(name)
-    monkeypatch.setattr(bucket_store, "_abandoned", lambda *given: time.sleep(0.05) or [])
+    monkeypatch.setattr(reader, "abandoned", lambda *given: time.sleep(0.05) or [])
     assert sorted(path.name for path in root.local().iterdir()) == [*"abcd"]
 
 
 @in_buckets
 def test_an_outage_is_ridden_out_or_else_the_work_is_kept(sh, place, wire, monkeypatch):
     monkeypatch.setattr(uploader, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(bucket_store, "PATIENCE", 1)
+    monkeypatch.setattr(writer, "PATIENCE", 1)
     sh("run", sh.recipe(**SAVING), "--dir", "local")
     for name, last in (("brief", 15), ("long", 99)):
 
@@ -351,6 +380,7 @@ def test_a_server_that_ignores_conditions_is_refused(sh, place, monkeypatch):
 @in_buckets
 def test_a_sweep_is_watched_and_reported(sh, place):
     sh("sweep", sh.recipe(**SAVING), "--dir", place, "--grid", "optimizer.learning_rate=0.1,0.01")
+    sh("sweep", "r.toml", "--dir", place, "--grid", "optimizer.learning_rate=0.2,0.3", "--fuse")
     best = sh.json("compare", place)["rows"][0]["runs"][0]
     watched = sh.json("eval", best, "--watch")["scores"]
     assert [each["step"] for each in watched] == sh.json("inspect", best)["checkpoints"]
