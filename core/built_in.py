@@ -60,6 +60,11 @@ PARTS = {
         "chat": "trainer.core.kits.language.draft:draft_chat",
         "images": "trainer.core.kits.pytorch.draft:draft_images",
     },
+    "misfits": {  # The first that answers decides.
+        "text": "trainer.core.kits.language.data.misfits:misfits",
+        "table": "trainer.core.kits.tables.data.misfits:misfits",
+        "images": "trainer.core.kits.vision.misfits:misfits",
+    },
     "tokenizer": {
         "identity": "trainer.core.kits.language.data.tokenizer:identity",
         "read": "trainer.core.kits.language.data.declared:read_tokenizer",

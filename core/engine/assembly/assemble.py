@@ -1,7 +1,6 @@
 """From a resolved recipe to a Run: opening the data, tracing the model, sharing out its weights."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +30,6 @@ from trainer.core.engine.learner.task import FullTask
 from trainer.core.engine.native import library
 from trainer.core.engine.parameters.lora import left_alone
 from trainer.core.engine.parameters.names import select
-from trainer.core.engine.protocols.model import HasShardingRules
 from trainer.core.engine.protocols.spec import DataSpec, batch_of
 from trainer.core.engine.sparse.optimizer import optimizer_of
 
@@ -144,10 +142,7 @@ def build_model_and_task(
         resolved.model, spec, recipe.run.precision, recipe.lora, layout.hardware
     )
     teachers = build_teachers(recipe, spec, layout.hardware)
-    factory = resolved.model.factory
-    models_rules: Mapping[str, Sequence[str]] = (
-        factory.sharding_rules if isinstance(factory, HasShardingRules) else {}
-    )
+    models_rules = getattr(resolved.model.factory, "sharding_rules", {})
     splits = find_splits(recipe.devices.rules or [], models_rules, network.parameters, layout.sizes)
     layout = layout.with_splits(splits)
     for each in (network, *teachers.values()):

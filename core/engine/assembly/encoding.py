@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 
 import jax
 import numpy as np
 
 from trainer.config.errors import RecipeError
-from trainer.core.engine.data.inheriting import Misfit, check_encoding, probe_spec
+from trainer.core.engine.data.inheriting import Misfit, check_encoding
 from trainer.core.engine.learner.state import overwritten
 from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.parameters.network import Network
@@ -29,7 +30,7 @@ def check_inherited(
         """Those whose shapes follow the data's or, where the sizes are fixed, have one of its."""
         tied: set[str] = set()
         with suppress(Exception):  # A model may refuse any other data.
-            probe = build(probe_spec(spec, before, misfit))
+            probe = build(_probe_spec(spec, before, misfit))
             tied = shapes.keys() - {p.name for p in probe.parameters if shapes[p.name] == p.shape}
             if misfit.is_shape and not tied:
                 return []
@@ -51,6 +52,24 @@ def check_inherited(
                 "table of its own, or place the rows by spec.generations. Or start a new run, and "
                 "leave those weights out of its [warm_start]."
             )
+
+
+def _probe_spec(spec: DataSpec, before: DataSpec, misfit: Misfit) -> DataSpec:
+    """A spec under which just those weights change their shape that the misfit concerns."""
+    if misfit.is_shape:
+        return replace(spec, example={**spec.example, misfit.array: before.example[misfit.array]})
+    name = misfit.array if misfit.array in spec.example else "x"
+    if name == "y" or name not in spec.example:
+        return replace(spec, outputs=(spec.outputs or 0) + 1)
+    form = spec.example[name]
+    wider = jax.ShapeDtypeStruct(tuple(size + 1 for size in form.shape), form.dtype)
+    spec = replace(spec, example={**spec.example, name: wider})
+    if name == "ids":
+        sizes = {column: size + 1 for column, size in spec.vocabularies.items()}
+        return replace(spec, vocabularies=sizes | {"": 1}, earlier_vocabularies=())
+    if name == "words":
+        return replace(spec, word_buckets=(spec.word_buckets or 0) + 1)
+    return replace(spec, knots=())
 
 
 def _moves_weights(

@@ -1,7 +1,6 @@
 """data.balance: training data in which every class is drawn equally often."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -10,14 +9,6 @@ from trainer.core.engine.data.sources import Subset, origins_of
 from trainer.core.engine.protocols.data import Arrays, Dataset, Origin, Source
 
 _READ_AT_ONCE = 4096
-
-
-@runtime_checkable
-class HasLabels(Protocol):
-    """A source that knows its labels without reading its examples."""
-
-    @property
-    def labels(self) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -59,9 +50,10 @@ def balanced(data: Dataset) -> Dataset:
 
 
 def _labels(source: Source) -> np.ndarray:
-    if isinstance(source, HasLabels):
+    """A source may know its `labels` without reading its examples."""
+    if hasattr(source, "labels"):
         return source.labels
-    if isinstance(source, Subset) and isinstance(source.source, HasLabels):
+    if isinstance(source, Subset) and hasattr(source.source, "labels"):
         return source.source.labels[source.rows]
     parts = np.array_split(np.arange(len(source)), -(-len(source) // _READ_AT_ONCE))
     return np.concatenate([source[rows]["y"] for rows in parts])

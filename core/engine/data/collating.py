@@ -5,12 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.errors import InputError, RecipeError, listing
+from trainer.config.errors import InputError, RecipeError, TrainerError, listing
 from trainer.core.engine.data.sources import for_device
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import Arrays, DataRequest
 
 _LABELS = ("y", "label", "labels", "target")
+
+
+def example_at(examples: Any, number: int) -> Any:
+    try:
+        return examples[number]
+    except TrainerError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Example {number} of {type(examples).__name__} could not be read: {error!r}"
+        ) from error
 
 
 def fields_of(example: Any) -> Mapping[str, Any]:

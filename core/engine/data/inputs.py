@@ -4,14 +4,13 @@ import codecs
 import glob
 import io
 import itertools
-import json
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from trainer.config.errors import InputError, nearest
 from trainer.config.places import user_path
@@ -21,7 +20,6 @@ from trainer.core.engine.protocols.data import DataRequest
 
 # Hashing a file larger than this is worth remembering.
 _LARGE = 64 * 2**20
-_LONGEST_LINE = 64 * 2**20
 # By their first bytes. The second kind of zstd frame is one that parallel compressors begin with.
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f\x7f]")
@@ -186,24 +184,6 @@ def check_is_text(sample: str, path: Path) -> None:
             f"{path} does not hold text, JSON, CSV or Parquet. Only gzip and zstd are unpacked. If "
             'it is UTF-16 with no byte-order mark, set data.encoding = "utf-16-le".'
         )
-
-
-def json_lines(text: Any, path: Path) -> Iterator[tuple[int, Any]]:
-    """The number and the value of each line that is not empty."""
-    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
-        if len(line) == _LONGEST_LINE:
-            raise InputError(
-                f"{path}, line {number}: over the limit of 64 MiB. JSON Lines has one document "
-                "on each line; split this one, or save it as plain text."
-            )
-        if line.strip():
-            try:
-                yield number, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(
-                    f"{path}, line {number}: not JSON ({error}). JSON Lines has one whole object "
-                    "on each line."
-                ) from None
 
 
 def known_encoding(name: str | None) -> str | None:

@@ -4,14 +4,15 @@ import csv
 import json
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from trainer.config.errors import InputError, listing
 from trainer.core.engine.data import inputs
 from trainer.core.engine.host import notices
 
+LONGEST_LINE = 64 * 2**20
 _SAMPLE = 2**16
 _PARQUET_ROWS = 256
 _LONGEST_CELL = 2**31 - 1
@@ -84,12 +85,30 @@ def _sample(path: Path, encoding: str | None) -> str:
     return sample
 
 
+def json_lines(text: TextIO, path: Path, first: int = 1) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each line that is not empty."""
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), first):
+        if len(line) == LONGEST_LINE:
+            raise InputError(
+                f"{path}, line {number}: over the limit of 64 MiB. JSON Lines has one document "
+                "on each line; split this one, or save it as plain text."
+            )
+        if line.strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise InputError(
+                    f"{path}, line {number}: not JSON ({error}). JSON Lines has one whole object "
+                    "on each line."
+                ) from None
+
+
 def _json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any, float]]:
     is_one_value = _sample(path, encoding).lstrip().startswith(("[", "{\n"))
     with inputs.open_text(path, encoding) as (text, raw):
         if not is_one_value:
             size = path.stat().st_size
-            for number, record in inputs.json_lines(text, path):
+            for number, record in json_lines(text, path):
                 yield f"line {number}", record, raw.tell() / size
             return
         try:
@@ -141,16 +160,23 @@ def _row(names: list[str], cells: list[str]) -> dict[str, Any]:
     return row
 
 
-def _parquet(path: Path, encoding: str | None) -> Iterator[tuple[str, Any, float]]:
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    """Arrow's ParquetFile. Damage that is met while it is open is reported too."""
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(_PARQUET_ROWS) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield f"row {number}", _without_nulls(row), number / file.metadata.num_rows
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path}: cannot be read as Parquet: {error}") from None
+
+
+def _parquet(path: Path, encoding: str | None) -> Iterator[tuple[str, Any, float]]:
+    with open_parquet(path) as file:
+        rows = (row for batch in file.iter_batches(_PARQUET_ROWS) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", _without_nulls(row), number / file.metadata.num_rows
 
 
 def _without_nulls(value: Any) -> Any:

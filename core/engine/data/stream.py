@@ -14,11 +14,11 @@ from trainer.config.errors import InputError, RecipeError, TrainerError
 from trainer.config.schema import Count, Natural
 from trainer.core.engine.data import inputs
 from trainer.core.engine.data.collating import choose_fields, collate
-from trainer.core.engine.data.examples import Collated, schema_of
+from trainer.core.engine.data.examples import ExampleData
 from trainer.core.engine.data.hashing import are_draws
 from trainer.core.engine.data.held import Held
 from trainer.core.engine.data.order import examples_at, mix
-from trainer.core.engine.data.plugin import Checked, conformed, fingerprint_of
+from trainer.core.engine.data.plugin import UserSource, conformed, fingerprint_of, fit_schema
 from trainer.core.engine.data.seeding import GlobalGenerators
 from trainer.core.engine.data.sources import ArraySource, Subset
 from trainer.core.engine.data.workers import in_workers
@@ -38,7 +38,7 @@ _MOST_HELD_OUT = 10_000
 _MOST_REDRAWS = 100
 
 
-class StreamData:
+class StreamData(ExampleData):
     """`source` makes a Grain data set or an iterator, anew for each pass.
 
     If it asks for `shard` and `shards`, it gives each process only that process's examples.
@@ -53,12 +53,8 @@ class StreamData:
         outputs: Count | None = None,
         workers: Natural = 0,
     ) -> None:
-        self._source = source
-        self._eval_source = eval_source
+        super().__init__(source, eval_source, rename, outputs, workers)
         self._held = eval_examples
-        self._rename = rename or {}
-        self._outputs = outputs
-        self._workers = workers
 
     @staticmethod
     def recipe_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,11 +72,11 @@ class StreamData:
         if len(first) <= skipped:
             raise RecipeError(f"data.source: of {len(first):,} examples, none is left.")
         fields = choose_fields(first[0], self._rename, request)
-        sample = Collated(first, fields, self._outputs)
-        fingerprint = {"first examples": fingerprint_of(Checked(sample))["last examples"]}
-        fingerprint["all first examples"] = _content(Checked(sample))
+        sample = UserSource(first, fields)
+        fingerprint = {"first examples": fingerprint_of(sample)["last examples"]}
+        fingerprint["all first examples"] = _content(sample)
         _check_recorded(request, fingerprint)
-        schema = request.schema or schema_of(sample, request, fingerprint)
+        schema = request.schema or fit_schema(sample, self._outputs, request, fingerprint)
         arrays = _in_memory(first, schema)
         heldout: Source | None = Subset(arrays, range(skipped)) or None
         if self._eval_source:
@@ -114,9 +110,7 @@ class StreamData:
         return Dataset(train, heldout, schema, stream=stream, is_heldout_apart=is_apart)
 
     def read(self, path: str, schema: DataSchema) -> Source:
-        if not self._source.asks_for("path"):
-            raise InputError(f"{path}: this run's data.source has no `path` to be given another.")
-        return self._held_out(self._source(path=path, shard=0, shards=1), schema)
+        return self._held_out(self._source_at(path, shard=0, shards=1), schema)
 
     def _held_out(self, examples: Any, schema: DataSchema) -> Source:
         first = _first(examples, self._held or _MOST_HELD_OUT + 1, seed=-1)
@@ -138,7 +132,7 @@ class StreamData:
         rows: np.ndarray,
         _: Any,
     ) -> Batches:
-        source = Checked(Collated(_Epochs(whole, held), schema.encoder["fields"]), schema)
+        source = UserSource(_Epochs(whole, held), schema.encoder["fields"], schema)
         return in_workers(lambda number: source[number * size + rows], step, self._workers)
 
 

@@ -125,6 +125,7 @@ class Dataset:
         questions: Those of [[eval.sets]] that have a score of their own.
         usage: From a run's steps and batch size, what it will read of each of several sources.
         is_heldout_apart: Whether `heldout` comes from elsewhere, though there is no `eval_path`.
+        keeps_ids: Whether its kind has itself made room for inherited `vocabularies`.
         lineage: The examples that the run and its ancestors use, which the runner adds.
     """
 
@@ -142,6 +143,7 @@ class Dataset:
     usage: Callable[[int, int], list[dict[str, Json]]] | None = None
     is_heldout_apart: bool = False
     lineage: Lineage | None = None
+    keeps_ids: bool = False
     questions: Mapping[str, Questions] = field(default_factory=dict)
 
     @property
@@ -166,11 +168,6 @@ class Inherited(NamedTuple):
     step: int = 0
     position: Json = None
     spec: DataSpec | None = None
-
-    @property
-    def grows(self) -> bool:
-        """New ids always follow the old ones."""
-        return True
 
 
 @dataclass(frozen=True)

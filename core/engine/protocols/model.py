@@ -2,11 +2,12 @@
 
 A model is an NNX, Linen, Equinox or PyTorch module, or a function that makes one or
 `(params, apply)`. Its constructor gets the keys of [model], which the static methods below get as
-`arguments`, and may ask for `rngs`, `key`, `spec` and `hardware`.
+`arguments`, and may ask for `rngs`, `key`, `spec` and `hardware`. The class may have
+`sharding_rules`, from regexes to axes as in [[devices.rules]].
 """
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol, runtime_checkable
 
 import jax
@@ -29,13 +30,6 @@ class WrapsTorch(Protocol):
     """JAX code around a PyTorch module. Its `__call__` first gets that, as a function of arrays."""
 
     torch_module: object
-
-
-@runtime_checkable
-class HasShardingRules(Protocol):
-    """On the class: from regexes to axes, as in [[devices.rules]]."""
-
-    sharding_rules: Mapping[str, Sequence[str]]
 
 
 @runtime_checkable
@@ -135,15 +129,8 @@ def mode_arguments(names: Collection[str], training: bool) -> dict[str, bool]:
     return {name: value for name, value in values.items() if name in names}
 
 
-@runtime_checkable
-class Wrapper(Protocol):
-    @property
-    def call_parameters(self) -> Mapping[str, inspect.Parameter]:
-        """Those of the model that it wraps."""
-
-
 def call_parameters(model: object) -> Mapping[str, inspect.Parameter]:
-    """The arguments that a call of this model takes."""
-    if isinstance(model, Wrapper):
+    """The arguments that a call of this model takes. A wrapper gives those of what it wraps."""
+    if hasattr(model, "call_parameters"):
         return model.call_parameters
     return dict(list(inspect.signature(type(model).__call__).parameters.items())[1:])

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from trainer import InputError, RunError
 from trainer.config.places import cache_folder
 from trainer.config.recipe import read_recipe
-from trainer.core.engine.data import inputs, npy
+from trainer.core.engine.data import npy
 from trainer.core.engine.data.arrays import ArrayData
 from trainer.core.engine.protocols.data import DataRequest
 from trainer.core.kits.language.data import text
@@ -135,7 +135,7 @@ def test_two_dots_after_a_link_name_the_file_that_the_shell_would(sh):
 
 
 def test_a_line_past_the_limit_is_refused_without_being_read_whole(sh, monkeypatch):
-    monkeypatch.setattr(inputs, "_LONGEST_LINE", 1000)
+    monkeypatch.setattr("trainer.core.engine.data.records.LONGEST_LINE", 1000)
     # The end is cut off, so reading that far would be another error.
     content = b'{"text": "a"}\n{"text": "' + np.random.default_rng(0).bytes(10**6).hex().encode()
     Path("t.jsonl.gz").write_bytes(gzip.compress(content)[:-99])

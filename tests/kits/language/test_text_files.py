@@ -18,7 +18,7 @@ from trainer.core.kits.language.data.chat import ChatData, _packed
 from trainer.core.kits.language.data.prompts import PromptData
 from trainer.core.kits.language.data.template import PLAIN
 from trainer.core.kits.language.data.text import TextData
-from trainer.core.kits.language.data.tokenizer import Bytes, Characters, Subwords, same_ids
+from trainer.core.kits.language.data.tokenizer import Bytes, Characters, Subwords, identity
 from trainer.core.kits.language.data.tokens import TokenData
 from trainer.core.kits.language.tasks.rewards import records_in
 from trainer.protocols import DataRequest
@@ -257,6 +257,10 @@ def test_long_text_is_tokenized_in_windows_with_the_ids_of_the_whole(style, monk
         for file in ("t.txt", "t.jsonl"):
             assert TextData(file, "tokenizer.json").open(IN_ORDER).train.tokens.tolist() == expected
     assert max(lengths) < 2300
+
+
+def same_ids(one, other):
+    return identity(one) == identity(other)
 
 
 def test_tokenizers_are_the_same_if_their_ids_are():

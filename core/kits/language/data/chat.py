@@ -18,7 +18,6 @@ from trainer.config.schema import Count
 from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.cache import cached_arrays
 from trainer.core.engine.data.hashing import Hashes
-from trainer.core.engine.data.inheriting import check_same_tokenizer
 from trainer.core.engine.data.order import permute
 from trainer.core.engine.data.splitting import choose
 from trainer.core.engine.host import notices
@@ -43,6 +42,7 @@ from trainer.core.kits.language.data.chat_forms import (
 from trainer.core.kits.language.data.codec import StoredCodec
 from trainer.core.kits.language.data.conversations import Conversations
 from trainer.core.kits.language.data.declared import read_tokenizer, with_template
+from trainer.core.kits.language.data.misfits import check_same_tokenizer
 from trainer.core.kits.language.data.template import PLAIN
 from trainer.core.kits.language.data.tokenizer import load_tokenizer
 
@@ -210,8 +210,7 @@ class ChatData:
                 "The tokenizer has no chat template, so a plain one is used. See data.template."
             )
             encoder["template"] = "{{ bos_token }}" + PLAIN if tokenizer.opening else PLAIN
-        if request.inherited:
-            check_same_tokenizer(encoder, request.inherited)
+        check_same_tokenizer(encoder, request.inherited)
         shape = (2, self._context) if request.label == PAIRS else (self._context,)
         example = dict.fromkeys(("x", "y"), jax.ShapeDtypeStruct(shape, np.int32))
         example["weight"] = jax.ShapeDtypeStruct(shape, np.float32)

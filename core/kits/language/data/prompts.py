@@ -17,7 +17,6 @@ from trainer.config.schema import Count
 from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.cache import cached_arrays
 from trainer.core.engine.data.hashing import Hashes
-from trainer.core.engine.data.inheriting import check_same_tokenizer
 from trainer.core.engine.data.splitting import split
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import (
@@ -41,6 +40,7 @@ from trainer.core.kits.language.data.chat_forms import (
 )
 from trainer.core.kits.language.data.codec import StoredCodec
 from trainer.core.kits.language.data.declared import read_tokenizer
+from trainer.core.kits.language.data.misfits import check_same_tokenizer
 from trainer.core.kits.language.data.tokenizer import load_tokenizer
 
 _UNLIMITED = 2**30
@@ -193,8 +193,7 @@ class PromptData:
             encoder["alphabet"] = inherited or "".join(sorted(characters))
         elif self._tokenizer != "bytes":
             encoder = read_tokenizer(self._tokenizer, self._end_token, request.inherited)
-        if request.inherited:
-            check_same_tokenizer(encoder, request.inherited)
+        check_same_tokenizer(encoder, request.inherited)
         return encoder | {"turns": self._template and "template" in encoder}
 
     def _prompts(self, pattern: str, schema: DataSchema) -> Prompts:

@@ -16,7 +16,7 @@ from trainer.config.schema import Count
 from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.arrays import array_inputs
 from trainer.core.engine.data.cache import cached_arrays, cached_json
-from trainer.core.engine.data.inheriting import check_same_tokenizer, keep_places
+from trainer.core.engine.data.inheriting import keep_places
 from trainer.core.engine.data.inputs import Fingerprint
 from trainer.core.engine.host import files, notices
 from trainer.core.engine.protocols.data import (
@@ -37,6 +37,7 @@ from trainer.core.kits.language.data.documents import (
     joined,
     order_for_split,
 )
+from trainer.core.kits.language.data.misfits import check_same_tokenizer
 from trainer.core.kits.language.data.passages import cached_passages
 from trainer.core.kits.language.data.tokenizer import encode_pieces, load_tokenizer
 from trainer.core.kits.language.data.windows import Windows, split_tokens

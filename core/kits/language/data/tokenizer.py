@@ -230,8 +230,3 @@ def identity(stored: Mapping[str, Any]) -> list[Any]:
     some = range(0, tokenizer.size, tokenizer.size // _PROBED_TOKENS + 1)
     text = tokenizer.decode([token for token in some if "\ufffd" not in tokenizer.decode([token])])
     return [tokenizer.vocabulary, tokenizer.encode(text).tolist(), stored.get("encoder")]
-
-
-def same_ids(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Whether two stored tokenizers turn a text into the same ids."""
-    return identity(one) == identity(other)

@@ -13,11 +13,11 @@ from trainer.config.errors import InputError, RecipeError
 from trainer.config.schema import Count
 from trainer.core.engine.data import inputs
 from trainer.core.engine.data.cache import cached_json
-from trainer.core.engine.data.inheriting import check_same_tokenizer
 from trainer.core.engine.protocols.data import DataRequest, DataSchema, Dataset
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.kits.language.data.codec import StoredCodec
 from trainer.core.kits.language.data.declared import read_tokenizer
+from trainer.core.kits.language.data.misfits import check_same_tokenizer
 from trainer.core.kits.language.data.passages import cached_passages
 from trainer.core.kits.language.data.text import TextData
 from trainer.core.kits.language.data.tokenizer import load_tokenizer
@@ -164,8 +164,7 @@ class TokenData:
             encoder = {"has_no_text": True}
         elif self._tokenizer != "bytes":
             encoder = read_tokenizer(self._tokenizer, self._end_token, inherited)
-        if inherited:
-            check_same_tokenizer(encoder, inherited)
+        check_same_tokenizer(encoder, inherited)
         if encoder.get("has_no_text"):
             paths = [path for path in (self._path, request.eval_path) if path]
             size = max(encoder.get("size", 0), *(self._range(path)[1] + 1 for path in paths))

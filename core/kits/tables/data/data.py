@@ -132,12 +132,12 @@ class TableData(TableOptions):
             scored = self.read(request.eval_path, schema)
             fingerprint["data.eval_path"].check()
         if not self.validation:
-            return Dataset(train, scored, schema)
+            return Dataset(train, scored, schema, keeps_ids=True)
         is_apart = self._validation_rows(len(train), groups, request)
         if request.ancestors:
             is_apart = choose_held_out(hashes_of(train), is_apart, request, groups, True)
         rest, validation = (Subset(train, np.flatnonzero(rows)) for rows in (~is_apart, is_apart))
-        return Dataset(rest, validation, schema, test=scored)
+        return Dataset(rest, validation, schema, test=scored, keeps_ids=True)
 
     def _validation_rows(
         self, count: int, groups: np.ndarray | None, request: DataRequest

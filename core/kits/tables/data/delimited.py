@@ -11,18 +11,17 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from trainer.config.errors import InputError
+from trainer.core.engine.data.records import LONGEST_LINE
 from trainer.core.kits.tables.data import block as blocks
 from trainer.core.kits.tables.data.block import MAX_CELL, Block, make_block
 from trainer.core.kits.tables.data.dialect import Dialect, is_blank, records
-
-_LONGEST_LINE = 16 * MAX_CELL
 
 
 def read_lines(text: TextIO, path: Path, columns: int = 1) -> str:
     """About a block's worth of whole lines."""
     piece = text.read(blocks.BLOCK_CHARACTERS * blocks.block_scale(columns))
-    rest = text.readline(_LONGEST_LINE)
-    if len(rest) == _LONGEST_LINE:
+    rest = text.readline(LONGEST_LINE)
+    if len(rest) == LONGEST_LINE:
         raise InputError(f"{path} has a line over the limit of 64 MiB. Is it a table?")
     return piece + rest
 

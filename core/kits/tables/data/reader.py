@@ -1,7 +1,6 @@
 """A table in any format as a stream of blocks. The format comes from the content, not the name."""
 
 import io
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -12,10 +11,10 @@ from typing import Any, Protocol, TextIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
-import pyarrow.parquet
 
 from trainer.config.errors import InputError, listing
 from trainer.core.engine.data import inputs
+from trainer.core.engine.data.records import json_lines, open_parquet
 from trainer.core.engine.host import notices
 from trainer.core.kits.tables.data.block import (
     Block,
@@ -95,7 +94,8 @@ class TableFiles:
         self._sheets |= {path} if start == b"PK\x03\x04" else set()
         if start == b"PAR1":
             self._forms[path] = "parquet"
-            names = [clean_name(name) for name in _open_parquet(path).schema_arrow.names]
+            with open_parquet(path) as parquet:
+                names = list(map(clean_name, parquet.schema_arrow.names))
             names = [name for name in names if name and not name.startswith("__index_level_")]
         else:
             with self._open(path) as (text, _):
@@ -201,25 +201,15 @@ def _from_records(records: Any) -> dict[str, pa.Array]:
     return {name: from_values(record.get(name) for record in records) for name in names}
 
 
-def _open_parquet(path: Path) -> Any:
-    try:
-        return pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path}: cannot be read as Parquet: {error}") from None
-
-
 def _read_parquet(path: Path) -> Iterator[tuple[Block, float]]:
-    file = _open_parquet(path)
-    width = len(file.schema_arrow)
-    start = 0
-    try:
+    with open_parquet(path) as file:
+        width = len(file.schema_arrow)
+        start = 0
         for batch in file.iter_batches(_PARQUET_CELLS * block_scale(width) // width):
             columns = dict(zip(map(clean_name, batch.schema.names), batch.columns, strict=True))
             block = make_block(columns, len(batch), partial(_row_place, path, start))
             start += len(batch)
             yield block, path.stat().st_size * start / file.metadata.num_rows
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path}: cannot be read as Parquet: {error}") from None
 
 
 def _row_place(path: Path, start: int, row: int) -> str:
@@ -237,8 +227,9 @@ def _read_json(text: TextIO, path: Path) -> Iterator[Block]:
 
 
 def _parse_json(piece: str, path: Path, line: int) -> Block:
-    def numbered() -> list[tuple[int, str]]:
-        return [(n, text) for n, text in enumerate(piece.split("\n"), line) if text.strip()]
+    def place(row: int) -> str:
+        numbers = [n for n, text in enumerate(piece.split("\n"), line) if text.strip()]
+        return f"{path}, line {numbers[row]}"
 
     try:
         table = _json_by_arrow(piece.encode())
@@ -246,11 +237,14 @@ def _parse_json(piece: str, path: Path, line: int) -> Block:
         length = len(table)
     except pa.ArrowException:
         # Arrow refuses a column of mixed types, such as numbers with "NA" among them.
-        records = [_json_record(text, f"{path}, line {number}") for number, text in numbered()]
+        records = [record for _, record in json_lines(io.StringIO(piece), path, line)]
+        for row, record in enumerate(records):
+            if not isinstance(record, dict):
+                raise InputError(f"{place(row)}: each line must hold one JSON object.") from None
         columns = _from_records(records)
         length = len(records)
     named = {clean_name(name): column for name, column in columns.items()}
-    return make_block(named, length, lambda row: f"{path}, line {numbered()[row][0]}")
+    return make_block(named, length, place)
 
 
 def _json_by_arrow(content: bytes) -> pa.Table:
@@ -264,13 +258,3 @@ def _json_by_arrow(content: bytes) -> pa.Table:
     ]
     as_written = pyarrow.json.ParseOptions(explicit_schema=pa.schema(fields))
     return pyarrow.json.read_json(pa.BufferReader(content), options, as_written)
-
-
-def _json_record(text: str, place: str) -> dict[str, Any]:
-    try:
-        record = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place}: not JSON ({getattr(error, 'msg', 'too deep')}).") from None
-    if not isinstance(record, dict):
-        raise InputError(f"{place}: each line must hold one JSON object.")
-    return record

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from trainer.config.errors import RecipeError
+from trainer.core.engine.data.hashing import occurrences
 from trainer.core.engine.data.order import mix, permute
 from trainer.core.engine.data.splitting import held_out
 from trainer.core.engine.protocols.data import DataRequest
@@ -83,16 +84,8 @@ def labelled_blocks(
             sizes = np.array(plan["sizes"])[strata]
             quotas = np.array(plan["held"])[strata]
             keys = strata.astype(np.uint64) + mix(seed)
-            held = permute((seen[strata] + _ranks(strata)) % sizes, sizes, keys) < quotas
+            held = permute((seen[strata] + occurrences(strata)) % sizes, sizes, keys) < quotas
         else:
             held = np.zeros(len(values), bool)
         seen += np.bincount(strata, minlength=len(seen))
         yield block, values, held
-
-
-def _ranks(strata: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows are in its stratum."""
-    order = np.argsort(strata, kind="stable")
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(order)) - np.searchsorted(strata[order], strata[order])
-    return ranks
