@@ -51,20 +51,13 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
             partial.unlink()
 
 
-def write_text(path: Path, text: str, scratch: Path | None = None) -> None:
-    with replacing(path, scratch) as partial:
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise RunError(f"{path} is missing or damaged ({reason(error)}).") from None
 
 
 @contextmanager
