@@ -69,7 +69,7 @@ def test_daily_forks_train_new_ids_and_leave_idle_rows_alone(sh, real_data):
     run = trainer.run(recipe, "first", progress=False).dir
     for day in later:
         before = table_and_state(run)
-        run = trainer.resume(run, {"data.path": day}, dir=f"after-{day}", progress=False).dir
+        run = trainer.resume(run, {"data.path": day}, dir=f"after-{day}").dir
         after = table_and_state(run)
         decays = after[1][: len(after[0]), -1]  # Of Adam's bias, which falls with each update.
         rows = len(before[0])
