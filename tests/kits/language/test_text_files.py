@@ -3,7 +3,6 @@
 import csv
 import gzip
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,12 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from trainer import InputError
+from trainer.config.recipe import recipe_from
+from trainer.core.engine.assembly.resolve import open_data, resolve_components
 from trainer.core.engine.data import inputs
 from trainer.core.engine.data.order import permute
+from trainer.core.engine.protocols.data import DataSchema
+from trainer.core.engine.storage import migrate
 from trainer.core.kits.language.data import tokenizer
 from trainer.core.kits.language.data.chat import ChatData, _packed
 from trainer.core.kits.language.data.prompts import PromptData
@@ -135,9 +138,12 @@ def test_no_document_is_lost_or_trained_as_json_unasked():
 def test_a_run_that_began_on_csv_or_json_as_plain_text_goes_on_so():
     for name, content in (("t.csv", "text,id\na,1\n"), ("t.txt", '{"body": "a"}\n')):
         Path(name).write_text(content)
-        schema = TextData(name, "bytes", 1, plain=True).open(IN_ORDER).schema
-        assert not schema.encoder
-        assert text_of(name, replace(IN_ORDER, schema=replace(schema, encoder={}))) == content
+        data = {"kind": "text", "path": name, "tokenizer": "bytes", "context": 1, "holdout": 0}
+        recipe = recipe_from({"data": data, "model": {"kind": "gpt"}}, {})
+        stored = TextData(name, "bytes", 1, plain=True).open(IN_ORDER).schema.to_json()
+        schema = DataSchema.from_json(migrate.data_schema(stored | {"version": 3}, recipe))
+        train = open_data(resolve_components(recipe), schema)[1].train
+        assert bytes(train[np.arange(len(train))]["x"][:, 0].tolist()) == content[:-1].encode()
 
 
 def test_a_prompt_has_its_choices_and_its_tools_and_a_reward_no_special_token():
