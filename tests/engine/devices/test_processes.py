@@ -260,7 +260,7 @@ def test_layouts_agree_and_spread_the_state(sh, family):
     )
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     result = subprocess.run(
-        [sys.executable, ROOT / "tests/devices/layouts.py"],
+        [sys.executable, ROOT / "tests/engine/devices/layouts.py"],
         env=environment,
         capture_output=True,
         text=True,

@@ -92,7 +92,7 @@ def test_a_best_is_saved_and_so_is_the_state_before_the_last_evaluation():
 def test_a_signal_saves_every_run_at_the_end_of_its_chunk():
     stop = Stop()
     runs = Run(happens={("record", 8): lambda: setattr(stop, "signal", 15)}), Run(), Run(start=11)
-    assert drive(*runs, stop=stop)[0] == 15
+    assert drive(*runs, stop=stop)[0].signal == 15
     assert [run.notes[0] for run in runs] == [("finish", 8), ("finish", 8), ("finish", 11)]
 
 
