@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.core.engine.compile.programs import Program, run_one
+from trainer.core.engine.compile.jaxprs import Program, run_one
 from trainer.core.engine.compile.strides import Advance, Results, Shapes, joined
 from trainer.core.engine.learner.metrics import StepMetrics
 from trainer.core.engine.learner.state import TrainState

@@ -91,7 +91,7 @@ def open_run(
             if ended := resumption.outcome_if_unchanged(recipe):
                 yield ended
                 return
-            run, start = resumption.go_on(recipe, built)
+            run, start = resumption.build_run(recipe, built)
             progress = resumption.progress
 
         if isinstance(start, Initialization) and start.is_scored:
@@ -110,7 +110,7 @@ def open_run(
             if isinstance(start, Initialization):
                 metadata["start"] = start.start(run, progress.step)
             if resumption:
-                resumption.take_over(run, given, metadata)
+                resumption.write_folder(run, given, metadata)
             else:
                 record_new(folder, run, given, metadata)
             folder.store.flush()

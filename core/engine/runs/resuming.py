@@ -97,7 +97,7 @@ class Resumption:
         return self._outcome_under(self._before) if untouched else None
 
     @cache.trimming_afterwards()
-    def go_on(
+    def build_run(
         self, recipe: schema.Recipe, built: Run | None
     ) -> tuple[Run, Checkpoint | Initialization]:
         """The run with this recipe, and what its state comes from."""
@@ -111,8 +111,8 @@ class Resumption:
             run = built or checked(build(recipe, self._stored))
         changed = self._changes(run)
         if self._forked and self.checkpoint and _needs_new_state(self.checkpoint, run, changed):
-            return self._carry(self.checkpoint, run, changed)
-        self._review(run, changed)
+            return self._fork_state(self.checkpoint, run, changed)
+        self._check_state_takes(run, changed)
         return run, self.checkpoint or read_initialization(run)
 
     def _changes(self, run: Run) -> changes.Changes:
@@ -137,7 +137,7 @@ class Resumption:
             self._earlier.append({"through": step, "recipe": concealed(self._stored.recipe_text)})
         return changed
 
-    def _review(self, run: Run, changed: changes.Changes) -> None:
+    def _check_state_takes(self, run: Run, changed: changes.Changes) -> None:
         """Refuse changes that the state cannot take as it is, and tell what the others do."""
         step = self.progress.step
         if self.checkpoint:
@@ -162,7 +162,7 @@ class Resumption:
         if is_over and idle and not self._forked:
             raise RecipeError(f"{idle[0]}: no step is left for it to change. Raise run.steps too.")
 
-    def _carry(
+    def _fork_state(
         self, checkpoint: Checkpoint, run: Run, changed: changes.Changes
     ) -> tuple[Run, Initialization]:
         """Begin a new state from the old one. Nothing that was measured on that compares."""
@@ -228,7 +228,7 @@ class Resumption:
         progress.best_value = None
         progress.stale = 0
 
-    def take_over(self, run: Run, given: schema.Recipe, metadata: dict[str, Any]) -> None:
+    def write_folder(self, run: Run, given: schema.Recipe, metadata: dict[str, Any]) -> None:
         """Bring the folder to this point: undo what came after it, and store the new recipe."""
         folder = self._folder
         source = self._stored.folder

@@ -57,7 +57,7 @@ def resume_run(
     try:
         return _resume(stored, overrides, dir, controls)
     except InputError as error:
-        if stored.folder.recipe.name not in stored.changed_files:
+        if stored.changed_files.get(stored.folder.recipe.name) != "has changed":
             raise
         undo = f"{stored.folder.recipe} has been edited. To undo that, delete it and resume."
         raise InputError(*error.problems, undo) from None

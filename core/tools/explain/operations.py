@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from trainer.core.engine.compile.programs import Program, applied, scan_counts
+from trainer.core.engine.compile.jaxprs import Program, applied, scan_counts
 from trainer.core.engine.protocols.spec import PyTree
 
 _CORE = Path(__file__).resolve().parents[2]

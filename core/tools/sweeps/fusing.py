@@ -12,7 +12,7 @@ import numpy as np
 
 from trainer.core.engine.assembly.feed import Feed, StackedFeed
 from trainer.core.engine.compile.fusion import TRIALS, AllAtOnce, FusedStep, TakingTurns, stacked
-from trainer.core.engine.compile.programs import Program
+from trainer.core.engine.compile.jaxprs import Program
 from trainer.core.engine.compile.strides import DynamicLoop, FixedScan, Shapes
 from trainer.core.engine.devices.sharding import Layout
 from trainer.core.engine.runs.launch import open_run

@@ -15,7 +15,7 @@ from trainer.config.errors import listing
 from trainer.config.overrides import flatten
 from trainer.core.engine.assembly.amending import amended
 from trainer.core.engine.assembly.run import Run
-from trainer.core.engine.compile.programs import Program
+from trainer.core.engine.compile.jaxprs import Program
 from trainer.core.engine.devices import machine, memory
 from trainer.core.engine.host import notices
 from trainer.core.engine.host.memory import memory_of
