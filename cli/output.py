@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import logging
 import math
 import os
 import sys
@@ -18,11 +17,11 @@ import typer
 
 from trainer.cli import process
 from trainer.cli.options import Json, Trust
-from trainer.cli.progress import meter
-from trainer.cli.text import tell
+from trainer.cli.text import alert
 from trainer.config.errors import TrainerError
 from trainer.core.engine.host import notices
 from trainer.core.engine.host.trust import trusting
+from trainer.core.tools.commands.progress import showing_notices
 
 Result = dict[str, Any]
 
@@ -36,7 +35,7 @@ def as_command(module: ModuleType, needs_trust: bool) -> Callable[..., None]:
             with _listening(), _stdout_kept_clean(as_json), trusting(trust):
                 result = _plain(module.command(**arguments))
         except TrainerError as error:
-            tell(message := str(error), "error: ", "red")
+            alert(message := str(error), "error: ", "red")
             if as_json:
                 _print(lambda: print(json.dumps({"error": message})))
             raise typer.Exit(error.exit_status) from None
@@ -62,7 +61,7 @@ def _print(show: Callable[[], None]) -> bool:
     except BrokenPipeError:
         pass
     except OSError as error:
-        tell(f"Could not write to standard output: {error}.", "error: ", "red")
+        alert(f"Could not write to standard output: {error}.", "error: ", "red")
         return False
     return True
 
@@ -80,11 +79,6 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-class _Teller(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tell(record.getMessage())
-
-
 @contextmanager
 def _listening() -> Iterator[None]:
     """Show the core's notices, each warning once, and its progress bars."""
@@ -96,23 +90,13 @@ def _listening() -> Iterator[None]:
                 ordinary(message, category, *rest, **more)
         elif str(message) not in seen:
             seen.add(str(message))
-            tell(str(message), "warning: ", "yellow")
+            alert(str(message), "warning: ", "yellow")
 
-    handler = _Teller()
-    token = notices.meter.set(meter)
-    notices.logger.addHandler(handler)
-    notices.logger.setLevel(logging.INFO)
-    notices.logger.propagate = False
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", notices.TrainerWarning)
-            ordinary = warnings.showwarning
-            warnings.showwarning = show_warning
-            yield
-    finally:
-        notices.logger.removeHandler(handler)
-        notices.logger.propagate = True
-        notices.meter.reset(token)
+    with showing_notices(), warnings.catch_warnings():
+        warnings.simplefilter("always", notices.TrainerWarning)
+        ordinary = warnings.showwarning
+        warnings.showwarning = show_warning
+        yield
 
 
 @contextmanager

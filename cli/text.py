@@ -2,23 +2,17 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import typer
 
 from trainer.config.errors import printable
+from trainer.core.tools.commands.progress import number as number
+from trainer.core.tools.commands.progress import tell as tell
 
 
-def tell(message: str, label: str = "", colour: str | None = None) -> None:
-    """A line on standard error, which the progress display takes over while it runs."""
-    styled = typer.style(label, fg=colour, bold=True) if label and sys.stderr.isatty() else label
-    with suppress(OSError):  # A closed terminal or pipe must not end a run.
-        print(styled + printable(message), file=sys.stderr, flush=True)
-
-
-def number(value: Any) -> str:
-    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else f"{value:,}"
+def alert(message: str, label: str, colour: str) -> None:
+    tell(message, typer.style(label, fg=colour, bold=True) if sys.stderr.isatty() else label)
 
 
 def beside(scores: Mapping[str, Any], name: str) -> str:

@@ -1,6 +1,7 @@
 """What `run`, `resume` and `sweep` share."""
 
-import shlex
+import itertools
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -11,9 +12,11 @@ import typer
 
 from trainer.cli import process, text
 from trainer.cli.output import Result
-from trainer.cli.progress import TrainingDisplay, is_training_loss
 from trainer.cli.text import number, tell
+from trainer.config.errors import command_line
 from trainer.config.places import user_path
+from trainer.core.tools.commands.progress import TrainingDisplay, is_training_loss
+from trainer.core.tools.commands.targets import table_of_targets, target_scores
 
 
 def find(recipe: Path) -> Path:
@@ -43,9 +46,12 @@ def with_progress(
 
 
 def summarized(ended: Any) -> Any:
+    from trainer.core.engine.storage.stored import StoredRun
     from trainer.core.tools.commands.eval import closing_scores
 
-    return vars(ended) | {"heldout": scores} if (scores := closing_scores(ended)) else ended
+    recipe = StoredRun.open(ended.dir).stored_recipe
+    result = vars(ended) | {"targets": target_scores(recipe, ended.metrics)}
+    return result | {"heldout": scores} if (scores := closing_scores(ended)) else result
 
 
 def _show_heldout(scores: Result) -> None:
@@ -67,16 +73,20 @@ def _show_changes(changes: Result, folder: str) -> None:
     header = ["score", "step 0", f"step {changes['step']:,}", ""]
     text.table(header, [each.cells for each in scores], right=1)
     if changes["can_blend"] and {"better", "worse"} <= {each.verdict for each in scores}:
-        text.say(
-            f"To trade the one against the other: trainer eval {folder} --blend 0.3 --blend 0.6"
-        )
+        blends = command_line("eval", folder, "--blend", 0.3, "--blend", 0.6)
+        text.say(f"To trade the one against the other: {blends}")
+
+
+def _is_shown(key: str, result: Result) -> bool:
+    """The scores of other weights are left to the table of targets."""
+    side, _, name = key.partition("/")
+    if side == "train":
+        return is_training_loss(key) or name == "skipped" or f"eval/{name}" in result["metrics"]
+    tabled = [f"{row['weights']}/{each}" for row in result["targets"] for each in row["scores"]]
+    return side == "eval" and name not in tabled
 
 
 def show_outcome(result: Result) -> None:
-    from trainer.core.engine.storage.folder import RunFolder
-
-    run = RunFolder(Path(result["dir"]))
-    folder = shlex.quote(result["dir"])
     step = f"step {result['step']:,}"
     cause = signal.Signals(result["signal"]).name if result["signal"] else "run.max_time"
     headline = {
@@ -96,16 +106,14 @@ def show_outcome(result: Result) -> None:
     is_compared = changes and changes["step"] == result["step"]
     compared = [f"eval/{each['metric']}" for each in changes["scores"]] if is_compared else []
     text.pairs(
-        (k, number(v))
-        for k, v in metrics.items()
-        if (k.startswith("eval/") and k not in compared)
-        or is_training_loss(k)
-        or k == "train/skipped"
+        (k, number(v)) for k, v in metrics.items() if _is_shown(k, result) and k not in compared
     )
+    if result["targets"]:
+        text.table(*table_of_targets(result["targets"]), right=1)
     if best := result["best"]:
         text.say(f"Best {best['metric']}: {number(best['value'])} at step {best['step']:,}.")
     if changes:
-        _show_changes(changes, folder)
+        _show_changes(changes, result["dir"])
     if skipped := [each["skip_steps"] for each in result["rewinds"]]:
         stretches = ", ".join(f"{first:,} to {last:,}" for first, last in skipped)
         text.say(f"Rewinding has left out the steps {stretches}.")
@@ -113,20 +121,34 @@ def show_outcome(result: Result) -> None:
         _show_heldout(result["heldout"])
     if result["doubts"]:
         text.say("\n  ".join(["Something is wrong with this run.", *result["doubts"]]))
-        text.say(f"Next: trainer explain {folder}")
-    elif "heldout" in result:
-        text.say(f"Next: trainer predict {folder} FILE --out predictions.csv")
-    elif not is_over:
-        text.say(f"Next: trainer resume {folder}")
-    elif "train/tokens_per_second" in metrics:
-        chat = b'"turns": true' in run.data.get()[-4096:]
-        flag = " --chat" if chat else ""
-        text.say(f"Next: trainer sample {folder}{flag} --prompt TEXT")
-    elif run.snapshots.exists():
-        text.say(f"Next: trainer ema {folder}")
-    elif run.media.exists():
-        text.say(f"Next: trainer report {folder} --out report.html")
-    elif any(key.startswith("eval/") for key in metrics):
-        text.say(f"Next: trainer eval {folder}")
-    else:
-        text.say(f"Next: trainer export {folder} --out model.safetensors")
+    command, *options = _next_command(result, is_over)
+    text.say(f"Next: {command_line(command, result['dir'], *options)}")
+
+
+def _next_command(result: Result, is_over: bool) -> list[str]:
+    from trainer.core.engine.inference.trained import text_codec
+    from trainer.core.engine.storage.stored import StoredRun
+
+    if result["doubts"] or not is_over:
+        return ["explain" if result["doubts"] else "resume"]
+    run = StoredRun.open(result["dir"])
+    data = run.stored_recipe.as_dict().get("data", {})
+    file = str(data.get("eval_path") or data.get("path"))
+    is_scored = any(key.startswith("eval/") for key in result["metrics"])
+    if "heldout" in result and Path(file).is_file():
+        return ["predict", os.path.relpath(file), "--out", _unused("predictions.csv")]
+    if "train/tokens_per_second" in result["metrics"] and text_codec(run):
+        return ["sample", "--chat"] if run.data_schema.encoder.get("turns") else ["sample"]
+    if run.folder.snapshots.exists() and is_scored:
+        return ["ema"]
+    if run.folder.media.exists() or result["targets"]:
+        return ["report", "--out", _unused("report.html")]
+    return ["eval"] if is_scored else ["export", "--out", _unused("model.safetensors")]
+
+
+def _unused(name: str) -> str:
+    """A pasted command must not replace a file."""
+    names = itertools.chain(
+        [name], (name.replace(".", f"-{count}.") for count in itertools.count(2))
+    )
+    return next(each for each in names if not Path(each).exists())

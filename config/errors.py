@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -59,6 +60,11 @@ def printable(text: object) -> str:
     """A user's text with its control characters spelt out, so that a terminal only shows it."""
     unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def command_line(*words: object) -> str:
+    """A command for a message to advise, quoted so that it can be pasted into a shell."""
+    return shlex.join(["trainer", *map(str, words)])
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:

@@ -13,7 +13,7 @@ import tomli
 
 from trainer import recipes
 from trainer.config import secrets
-from trainer.config.errors import InputError, RecipeError, listing
+from trainer.config.errors import InputError, RecipeError, command_line, listing
 from trainer.config.overrides import (
     TOO_DEEP,
     anchor_paths,
@@ -44,7 +44,7 @@ def find_recipe(name: Place) -> Path:
     if path.parent in (Path(), Path("recipes")) and shipped.is_file():
         return shipped
     if as_url(path) or (path / "recipe.toml").is_file():
-        raise InputError(f"{path} is a run folder. Continue it with: trainer resume {path}")
+        raise InputError(f"{path} is a run folder. Continue it: {command_line('resume', path)}")
     raise InputError(f"{path}: no such recipe file. {_shipped()}")
 
 

@@ -114,6 +114,12 @@ def _named(value: Any) -> Any:
     return {"kind": value} if isinstance(value, str) else value
 
 
+def _switch_or_table(value: Any) -> Any:
+    if not isinstance(value, bool | dict):
+        raise ValueError("must be true, false or a table of the client's settings")
+    return value
+
+
 WIDEST = 0.2887  # The width of a power average that is the plain mean.
 # Steps are counted in 32 bits on the device.
 Count = Annotated[int, BeforeValidator(whole), Field(ge=1, lt=2**31)]
@@ -127,6 +133,7 @@ Regex = Annotated[str, AfterValidator(_regex)]
 Width = Annotated[float, Field(ge=0.001, le=WIDEST)]
 Duration = Annotated[str, AfterValidator(_duration)]
 Bounds = Annotated[list[float], AfterValidator(_ordered)]
+Tracker = Annotated[bool | dict[str, Any], BeforeValidator(_switch_or_table)]
 
 
 class Table(BaseModel):
@@ -326,7 +333,16 @@ class Log(Table):
     every: Count = 50
     layers: Count | None = None
     tensorboard: bool = False
+    wandb: Tracker | None = None
+    mlflow: Tracker | None = None
     logger: Annotated[Logger, BeforeValidator(_named)] | None = None
+
+    @property
+    def trackers(self) -> dict[str, dict[str, Any]]:
+        """The settings of each one that is on."""
+        given = {"wandb": self.wandb, "mlflow": self.mlflow}
+        tables = {name: {} if value is True else value for name, value in given.items()}
+        return {name: table for name, table in tables.items() if isinstance(table, dict)}
 
 
 class ShardingRule(Table):
@@ -407,6 +423,18 @@ class Recipe(Table):
     @property
     def is_pretrained(self) -> bool:
         return bool(self.model.arguments.get("pretrained"))
+
+    @property
+    def also_scored(self) -> list[str]:
+        """Beside `eval.weights`: by default, the model and each target that follows it."""
+        if self.eval.also is not None:
+            return self.eval.also
+        following = [name for name, target in self.targets.items() if target.kind != "frozen"]
+        taken = [self.eval.weights, *(each.name for each in self.eval.sets or ())]
+        sources = self.data.arguments.get("sources") if self.data else None
+        for source in sources if isinstance(sources, list) else ():
+            taken += [source.get("name", "")] if isinstance(source, dict) else []
+        return [name for name in ("model", *following) if name not in taken]
 
     @property
     def rate_schedules(self) -> dict[str, Schedule]:

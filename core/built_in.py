@@ -69,6 +69,11 @@ PARTS = {
         "identity": "trainer.core.kits.language.data.tokenizer:identity",
         "read": "trainer.core.kits.language.data.declared:read_tokenizer",
     },
+    "tracker": {
+        "follow": "trainer.core.tools.trackers.following:following",
+        "mlflow": "trainer.core.tools.trackers.mlflow:MLflow",
+        "wandb": "trainer.core.tools.trackers.wandb:WandB",
+    },
     "store": {"bucket": "trainer.core.tools.buckets.store:BucketStore"},
 }
 

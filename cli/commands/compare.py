@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 from trainer.cli import text
 from trainer.cli.output import Result
@@ -12,11 +12,21 @@ def command(
     runs: Annotated[
         list[Path], Argument(metavar="RUN_OR_SWEEP...", help="Runs, or folders of runs.")
     ],
+    out: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a page of their curves.")
+    ] = None,
 ) -> Any:
-    """Rank runs, showing the keys that differ."""
-    from trainer.core.tools.commands.compare import compare
+    """Rank runs, named by what differs between them."""
+    from trainer.core.tools.sweeps.ranking import compare_runs
+    from trainer.core.tools.sweeps.scores import find_runs
 
-    return compare(runs)
+    found = find_runs(runs)
+    comparison = compare_runs(found)
+    if out:
+        from trainer.core.tools.commands.report import write_page
+
+        write_page(found, comparison, "Comparison", out)
+    return comparison | {"out": out}
 
 
 def show(result: Result) -> None:
@@ -25,3 +35,5 @@ def show(result: Result) -> None:
     text.table(*table_of(result))
     if has_winner(result):
         text.say(f"Best: {listing(result['rows'][0]['runs'], 3)}")
+    if result.get("out"):
+        text.say(f"Wrote {result['out']}")

@@ -7,7 +7,7 @@ from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.cli.text import number
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, command_line
 
 
 def command(
@@ -52,9 +52,8 @@ def command(
 
 def show(result: Result) -> None:
     if "scores" in result and "step" not in result:
-        text.say(
-            f"The run has ended. To see these scores as curves: trainer report {result['dir']}"
-        )
+        text.say("The run has ended. Its report has these scores as curves.")
+        text.say(f"Next: {command_line('report', result['dir'], '--out', 'report.html')}")
         return
     text.say(f"Step {result['step']:,}, weights {result['weights']}:")
     if rows := result.get("rows"):

@@ -17,7 +17,7 @@ def command(
         str,
         Argument(
             metavar="DATA",
-            help="A folder of images, or a file or glob of a table, conversations or documents.",
+            help="A folder of images, or a file or glob of a table, conversations or text.",
         ),
     ],
     label: Annotated[
@@ -29,7 +29,7 @@ def command(
     ] = None,
     set: shared.Set = None,
 ) -> Any:
-    """Draft a recipe for a table, images, conversations or documents."""
+    """Draft a recipe for a table, images, conversations or text."""
     out = out or Path(f"{Path(data).name.partition('.')[0].strip('*?') or 'recipe'}.toml")
     if label is not None:
         return built_in("draft", "table")(data, label, out, parse_overrides(set))

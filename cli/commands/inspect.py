@@ -1,9 +1,9 @@
 import shlex
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from trainer.cli import options as shared
 from trainer.cli import text
 from trainer.cli.output import Result
 from trainer.cli.text import number
@@ -12,10 +12,12 @@ from trainer.core.engine.host.notices import size_text
 
 
 def command(
-    run: shared.Run,
+    run: Annotated[
+        Path, Argument(metavar="RUN_OR_EXPORT", help="A run, a checkpoint, or what was exported.")
+    ],
     verify: Annotated[bool, Option("--verify", help="Check every file of the run.")] = False,
 ) -> Any:
-    """Show a run's latest checkpoint."""
+    """Show a run's latest checkpoint, or where an export came from."""
     from trainer.core.tools.commands.inspect import inspect_run
 
     return inspect_run(run, verify)
@@ -26,8 +28,12 @@ def failed(result: Result) -> bool:
 
 
 def show(result: Result) -> None:
+    if "export" in result:
+        text.pairs((name, "-" if value is None else value) for name, value in result.items())
+        return
     pairs = [
         ("run", result["dir"]),
+        ("id", result["id"]),
         ("checkpoints", listing(result["checkpoints"], 30) or "none yet"),
     ]
     if result["step"] is not None:

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from trainer.cli import text
 from trainer.cli.output import Result
+from trainer.core.engine.host.notices import size_text
 
 
 def command(
@@ -15,7 +16,7 @@ def command(
     ] = None,
     watch: Annotated[bool, Option("--watch", help="Follow the runs until Ctrl-C.")] = False,
 ) -> Any:
-    """List runs, with their state, progress and best metric."""
+    """List runs, with their state, loss, speed and size."""
     from trainer.core.tools.commands.ls import list_runs
 
     shown = None
@@ -38,7 +39,8 @@ def show(result: Result) -> None:
     if not result["runs"]:
         text.say(f"There are no runs in {result['dir']}.")
         return
-    text.table(["run", "state", "step", "done", "best", "age"], map(_row, result["runs"]), right=2)
+    header = ["run", "state", "step", "loss", "best", "steps/s", "left", "size", "age"]
+    text.table(header, map(_row, result["runs"]), right=2)
     for run in result["runs"]:
         if parent := run["parent"]:
             text.say(f"{run['dir']}: forked from {parent['dir']} at step {parent['step']:,}")
@@ -47,16 +49,25 @@ def show(result: Result) -> None:
 
 
 def _row(run: Result) -> list[str]:
-    import humanize
-
     if run["steps"] is None:
-        return [str(run["dir"]), run["status"], *"----"]
+        return [str(run["dir"]), run["status"], *"-----", size_text(run["bytes"]), "-"]
     best = run["best"]
+    speed = run["steps_per_second"]
     return [
         str(run["dir"]),
         run["status"],
-        f"{run['step']:,}/{run['steps']:,}",
-        f"{100 * run['step'] // run['steps']}%",
-        f"{best['metric']} {text.number(best['value'])}" if best else "-",
-        humanize.naturaldelta(max(run["age"], 1)),
+        f"{run['step']:,}" if run["step"] == run["steps"] else f"{run['step']:,}/{run['steps']:,}",
+        "-" if run["loss"] is None else f"{run['loss']:.4g}",
+        f"{best['metric']} {best['value']:.4g}" if best else "-",
+        f"{float(f'{speed:.3g}'):,g}" if speed else "-",
+        _duration(run["seconds_left"]) if run["seconds_left"] else "-",
+        size_text(run["bytes"]),
+        _duration(run["age"]),
     ]
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f}{unit}"
+    return f"{max(seconds, 1):.0f}s"

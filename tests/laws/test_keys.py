@@ -224,7 +224,7 @@ VALUES |= {"data.group": "m", "task.reward_weights": [2.0]}
 ELSEWHERE = {
     *("model.pretrained", "model.revision", "model.ignore_config", "data.end_token"),
     *("devices.threads", "devices.deterministic", "targets.t.outputs"),
-    *("model.outputs", "model.inputs", "task.multilabel"),
+    *("model.outputs", "model.inputs", "task.multilabel", "log.wandb", "log.mlflow"),
 }
 # A fork keeps the weights, where a new run would draw others.
 CARRIED = {"run.seed", "lora.rank", "lora.alpha", "lora.match"}

@@ -39,6 +39,7 @@ USES = {
     "count-params": (["theirs"], False),
     "inspect": (["theirs", "--verify"], False),
     "ls": (["theirs"], False),
+    "prune": (["theirs"], False),
     "compare": (["theirs"], False),
     "report": (["theirs", "--out", "report.html"], False),
     "diff": (["theirs", "theirs/checkpoints/5"], False),

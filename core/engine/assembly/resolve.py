@@ -17,6 +17,7 @@ from trainer.config.errors import InputError, Problems, RecipeError
 from trainer.config.overrides import apply_overrides
 from trainer.config.schema import Recipe
 from trainer.config.validation import validate
+from trainer.core.built_in import built_in
 from trainer.core.engine.assembly import components, optimizers
 from trainer.core.engine.assembly.arguments import Bound
 from trainer.core.engine.assembly.curves import following, of_table, read_curves
@@ -97,6 +98,9 @@ def resolve(recipe: Recipe) -> Resolved:
         _, defaults = optimizers.read_rules(recipe.optimizer)
     with problems.collect():
         logger = read_logger(recipe.log.logger) if recipe.log.logger else None
+    for name, settings in recipe.log.trackers.items():
+        with problems.collect():
+            built_in("tracker", name).check(settings)
     if not (recipe.run.steps or recipe.run.epochs or recipe.run.tokens):
         problems.add(
             "run.steps", "is required to train. Add steps = 1000, or epochs = 10, to [run]."
@@ -313,7 +317,7 @@ def modes_of(task: FullTask, data: Dataset) -> dict[str, str]:
 
 def own_name(metric: str, recipe: Recipe, data: Dataset) -> str:
     """The task's name for a metric, without those of the weights and the set that it is about."""
-    for names in (recipe.eval.also or (), [*data.parts, *data.sets]):
+    for names in (recipe.also_scored, [*data.parts, *data.sets]):
         first, slash, rest = metric.partition("/")
         metric = rest if slash and first in names else metric
     return metric

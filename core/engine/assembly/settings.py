@@ -45,6 +45,7 @@ class Settings:
     max_seconds: float
     timeout: float
     tensorboard: bool
+    is_tracked: bool
     on_spike: str
     skip_steps: list[list[int]]
 
@@ -64,7 +65,7 @@ def settings_of(recipe: schema.Recipe, steps: int, evaluates: bool = True) -> Se
         deterministic=recipe.devices.deterministic,
         eval_batch_size=recipe.eval.batch_size or run.batch_size // run.microbatch_count,
         evaluated=recipe.eval.weights,
-        also=recipe.eval.also or [],
+        also=recipe.also_scored,
         metric=metric,
         goal=Goal(metric, mode, recipe.eval.patience) if metric and mode else None,
         cadence=_cadence(recipe, steps, evaluates),
@@ -72,6 +73,7 @@ def settings_of(recipe: schema.Recipe, steps: int, evaluates: bool = True) -> Se
         max_seconds=schema.seconds(run.max_time) if run.max_time else math.inf,
         timeout=timeout_of(recipe),
         tensorboard=recipe.log.tensorboard,
+        is_tracked=bool(recipe.log.trackers),
         on_spike=run.on_spike,
         skip_steps=run.skip_steps or [],
     )

@@ -109,7 +109,7 @@ def check_unchanged(request: DataRequest, now: Mapping[str, str]) -> None:
             "The data has changed since this run began:",
             *(f"  {key}: was {was.get(key)}, is now {now.get(key)}" for key in keys),
             "If the original has moved, point to it with --set data.path=FILE. To go on with "
-            "new data, fork the run: trainer resume RUN --dir NEW",
+            "new data, resume the run with --dir NEW, which forks it.",
         )
 
 

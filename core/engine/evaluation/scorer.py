@@ -15,6 +15,7 @@ from trainer.core.engine.data.sources import ArraySource, Subset
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.devices.sharding import Layout
 from trainer.core.engine.devices.stopping import Stop
+from trainer.core.engine.evaluation.goal import MOST_EXAMPLES, Estimate
 from trainer.core.engine.evaluation.hooks import run_hooks
 from trainer.core.engine.learner.forward import ModelAndTask, Scores
 from trainer.core.engine.learner.metrics import plain
@@ -165,7 +166,12 @@ class Evaluator:
         whole = {name: np.concatenate(parts) for name, parts in kept.items()}
         examples = sum(length for length, _ in batches)
         metrics = {"examples": examples, **self._task.summarize(means, whole)}
-        return {name: jax.tree.map(plain, value) for name, value in metrics.items()}
+        metrics = {name: jax.tree.map(plain, value) for name, value in metrics.items()}
+        for name, value in metrics.items() if examples <= MOST_EXAMPLES else ():
+            each = [scores.examples[name] for _, scores in batches if name in scores.examples]
+            if isinstance(value, float) and len(each) == len(batches) > 0:
+                metrics[name] = Estimate.of(value, *np.concatenate(each, axis=1))
+        return metrics
 
     def batch_shapes(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
         """Those of a whole batch, and of the last one if that is shorter."""

@@ -51,6 +51,9 @@ def needs_of(recipe: Mapping[str, Any], hashes: Mapping[Path, str]) -> Needs:
             needs[f"{at} {_table_text(recipe, at)}"] = (
                 f"read the environment's {', '.join(names)}, for {'.'.join(at)}"
             )
+    for name in ("wandb", "mlflow"):
+        if (settings := recipe.get("log", {}).get(name, False)) is not False:
+            needs[f"{name} {settings}"] = f"send its recipe and history to log.{name} = {settings}"
     for model in [recipe.get("model"), *(t.get("model") for t in recipe["targets"].values())]:
         if model and model.get("trust_remote_code"):
             source = str(model.get("pretrained"))

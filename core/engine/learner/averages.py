@@ -1,5 +1,6 @@
 """Losses and metrics as sums and weights, which merge exactly across batches of any size."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -43,6 +44,18 @@ def sum_loss(loss: Loss, examples: int) -> tuple[WeightedSum, dict[str, Weighted
             fits = weights is not None and weights.shape == metric.shape[: weights.ndim]
             reported[name] = _weighted_sum(metric, weights if fits else None, examples)
     return objective, reported
+
+
+def by_example(loss: Loss, examples: int) -> dict[str, WeightedSum]:
+    """As `sum_loss` reports them, but for each example apart. A scalar mean is left out."""
+    weights = None if loss.weights is None else jnp.asarray(loss.weights, jnp.float32)
+    found = {}
+    for name, values in {"loss": loss.values, **(loss.metrics or {})}.items():
+        if jnp.shape(values)[:1] == (examples,):
+            fits = weights is not None and weights.shape == jnp.shape(values)[: weights.ndim]
+            own = jnp.broadcast_to(weights, weights.shape or examples) if fits else None  # type: ignore[arg-type,union-attr]
+            found[name] = jax.vmap(partial(_weighted_sum, examples=1))(jnp.asarray(values), own)
+    return found
 
 
 def _weighted_sum(values: jax.Array, weights: jax.Array | None, examples: int) -> WeightedSum:

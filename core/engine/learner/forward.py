@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from trainer.config.errors import RecipeError, listing
 from trainer.core.engine.learner import keys
-from trainer.core.engine.learner.averages import WeightedSum, sum_loss
+from trainer.core.engine.learner.averages import WeightedSum, by_example, sum_loss
 from trainer.core.engine.learner.gradients import Forward
 from trainer.core.engine.learner.state import EvalState, TrainState
 from trainer.core.engine.learner.task import Context, FullTask, call
@@ -22,11 +22,12 @@ from trainer.core.engine.protocols.task import Loss
 
 
 class Scores(NamedTuple):
-    """The evaluation of one batch."""
+    """The evaluation of one batch. `examples` has each example's part of the `sums`."""
 
     sums: dict[str, WeightedSum]
     kept: Batch
     checks: checks.Checks
+    examples: dict[str, WeightedSum]
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,7 @@ class ModelAndTask:
         """Evaluate the held-out batch number `index`: by the task's own way, and by each loss."""
         model_key, task_key = jax.random.split(keys.key_for(state.key, keys.EVALUATE, index))
         sums: dict[str, WeightedSum] = {}
+        examples: dict[str, WeightedSum] = {}
         kept: Batch = {}
         model = self.bind(state.chosen, model_key)
         with checks.collecting() as checked:
@@ -124,6 +126,8 @@ class ModelAndTask:
                     model, batch, self.context(state, task_key, model)
                 )
                 sums |= _sums(scores, batch)
+                loss = scores if isinstance(scores, Loss) else Loss(0.0, metrics=scores)
+                examples |= by_example(loss, _length(batch))
             prefixes = [prefix for prefix in self.task.losses if prefix or not self.task.evaluates]
             if prefixes and self.has_data:
                 _, batch = self.prepare(state, batch, keys.named(task_key, "prepare"))
@@ -131,7 +135,8 @@ class ModelAndTask:
                     context = self.context(state, keys.named(task_key, prefix), model)
                     loss = self._loss(prefix, model, batch, context)
                     sums |= {prefix + name: each for name, each in _sums(loss, batch).items()}
-        return Scores(sums, kept, checked)
+                    examples |= {} if prefix else by_example(loss, _length(batch))
+        return Scores(sums, kept, checked, examples)
 
     def _loss(self, prefix: str, model: Model, batch: Batch, context: Context) -> Loss:
         """Work that does not read the batch, such as a generator's, is thus shared out too."""

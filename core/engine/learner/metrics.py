@@ -18,6 +18,7 @@ from trainer.core.engine.learner.optimizer import (
 )
 from trainer.core.engine.learner.state import TrainState
 from trainer.core.engine.parameters.network import Weights
+from trainer.core.engine.parameters.tables import overlay
 from trainer.core.engine.protocols.checks import PASSED
 from trainer.core.engine.protocols.spec import PyTree
 
@@ -178,6 +179,17 @@ def sum_of_squares(weights: PyTree) -> jax.Array:
     # As a dot product, because optax.tree.norm would first square a large array into a copy.
     weights = optax.tree.cast(weights, jnp.float32)
     return jnp.float32(optax.tree.vdot(weights, weights))
+
+
+@jax.jit
+def distances(model: Weights, targets: Mapping[str, dict[str, PyTree]]) -> dict[str, jax.Array]:
+    """Each target's Euclidean distance from these weights, as a share of their norm."""
+    found = {}
+    for target, copy in targets.items():
+        own = optax.tree.cast({name: model[name] for name in copy if name in model}, jnp.float32)
+        whole = overlay(own, {name: copy[name] for name in own})
+        found[target] = _norm(optax.tree.sub(whole, own)) / _norm(own)
+    return found
 
 
 def _each_norm(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

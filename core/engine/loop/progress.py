@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from trainer.core.engine.evaluation.goal import Goal
+from trainer.core.engine.evaluation.goal import Estimate, Goal
 from trainer.core.engine.host import notices
 from trainer.core.engine.learner.metrics import StepMetrics
 from trainer.core.engine.learner.optimizer import UNMEASURED
@@ -24,7 +25,9 @@ class Progress:
         counts: How many of those steps gave it a value.
         skipped: How many steps were skipped.
         pending: The record of `step`, held back from the history until its evaluation is done.
-        stale: The evaluations since the best one.
+        leader: Of the steps that have been the best, the lowest cost's `value` and `parts`, with
+            the mean of the `first` evaluation.
+        stale: The evaluations since the leader's that have not become the best.
         squares: The sum of squares of each weight that a step updates only in part.
         position: Where each process stands in a stream.
         snapshots: The steps at which each target has had a snapshot written.
@@ -42,6 +45,7 @@ class Progress:
     pending: Record | None = None
     best_step: int | None = None
     best_value: float | None = None
+    leader: dict[str, Any] | None = None
     stale: int = 0
     squares: dict[str, float] = field(default_factory=dict)
     position: list[Json] | None = None
@@ -86,28 +90,47 @@ class Progress:
             f"train/{name}": finite_or_none(v) for name, v in values.items()
         }
 
-    def add_evaluation(self, metrics: Mapping[str, float], goal: Goal | None) -> Record:
+    def add_evaluation(
+        self, metrics: Mapping[str, float], goal: Goal | None, estimates: Mapping[str, object]
+    ) -> Record:
         """Take in this step's evaluation, and return the record that it completes."""
         assert self.pending is not None
         record = self.pending
         self.pending = None
         if goal and self.step:  # The start is only there to compare with.
             value = metrics[goal.metric]
-            gain = self.best_value is None or goal.cost(value) < goal.cost(self.best_value)
             if math.isnan(value):
                 notices.warn(
                     f"The held-out {goal.metric} is undefined, as an AUC of one class is. Such an "
                     "evaluation neither chooses a checkpoint nor counts against eval.patience."
                 )
-            elif gain and math.isfinite(value):
-                self.best_step = self.step
-                self.best_value = value
-                self.stale = 0
-            elif self.skipped < self.step:
-                self.stale += 1
+            else:
+                is_best = math.isfinite(value) and self._rank(
+                    value, estimates.get(goal.metric), goal
+                )
+                self.stale += not is_best and self.skipped < self.step
         if self.out_of_patience(goal) and any(self.counts.values()):
             record |= self.close_window({})
         return record | {f"eval/{name}": finite_or_none(value) for name, value in metrics.items()}
+
+    def _rank(self, value: float, estimate: object, goal: Goal) -> bool:
+        """Whether this is now the best step. Only one that is also a gain renews the patience."""
+        parts = estimate.parts.tolist() if isinstance(estimate, Estimate) else []
+        leader = self.leader or {"value": self.best_value, "parts": [], "first": sum(parts)}
+        if self.best_step is None:
+            leader = {"value": None, "parts": [], "first": sum(parts)}
+        is_gain = leader["value"] is None or goal.cost(value) < goal.cost(leader["value"])
+        is_best = None
+        if isinstance(estimate, Estimate):
+            is_best = goal.prefers(estimate, leader["parts"], leader["first"])
+        if not (is_gain if is_best is None else is_best):
+            return False
+        self.best_step = self.step
+        self.best_value = value
+        if is_gain:
+            self.leader = leader | {"value": value, "parts": parts}
+            self.stale = 0
+        return True
 
     def out_of_patience(self, goal: Goal | None) -> bool:
         return goal is not None and goal.patience is not None and self.stale >= goal.patience

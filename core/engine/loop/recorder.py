@@ -11,12 +11,12 @@ from trainer.core.engine.assembly.cadence import Cadence
 from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.devices.stopping import Stop
-from trainer.core.engine.learner.metrics import StepMetrics, numbers_in
+from trainer.core.engine.learner.metrics import StepMetrics, distances, numbers_in
 from trainer.core.engine.learner.state import EvalState, TrainState
 from trainer.core.engine.loop import diagnostics, faults
 from trainer.core.engine.loop.layers import Probe
 from trainer.core.engine.loop.listeners import ChunkEnded, Listener
-from trainer.core.engine.loop.progress import Progress, Record
+from trainer.core.engine.loop.progress import Progress, Record, finite_or_none
 from trainer.core.engine.loop.rewinding import passed_over
 from trainer.core.engine.loop.saving import Saver
 from trainer.core.engine.loop.watch import Watch
@@ -134,7 +134,9 @@ class Recorder:
         if not step:
             finite = {name: value for name, value in numbers.items() if np.isfinite(value)}
             self.progress.before = {n: [value, self.run.mode_of(n)] for n, value in finite.items()}
-        record = self.progress.add_evaluation(numbers, self._goal)
+        estimates = metrics if self.run.task.is_stationary else {}
+        record = self.progress.add_evaluation(numbers, self._goal, estimates)
+        record |= self._distances(chosen, state)
         self.saver.log([record])
         self._is_pruned = step > 0 and not self.is_over and self.should_prune()
         return ChunkEnded(step, {}, [record])
@@ -187,10 +189,18 @@ class Recorder:
         first = self.progress.losses.get("loss", {}).get("first")
         is_average = self.run.settings.evaluated != "model" and task.is_stationary
         if is_average and first and self.is_at_last_step and self.run.scorer.evaluator:
-            raw = self.run.scorer.score(chosen._replace(chosen=chosen.weights), stop)
+            raw = {"loss": metrics["model/loss"]} if "model/loss" in metrics else None
+            raw = raw or self.run.scorer.score(chosen._replace(chosen=chosen.weights), stop)
             yield from diagnostics.about_average(
                 self.run.settings.evaluated, metrics, raw, first[0]
             )
+
+    def _distances(self, chosen: EvalState, state: TrainState) -> Record:
+        teachers = self.run.learner.model_and_task.teachers
+        if not (targets := {n: copy for n, copy in state.targets.items() if n not in teachers}):
+            return {}
+        found = distances({name: chosen.weights[name] for name in state.params}, targets)
+        return {f"targets/{n}/distance": finite_or_none(float(d)) for n, d in found.items()}
 
     def _keep_layers(self) -> None:
         if self._layers and cluster.is_leader():

@@ -1,5 +1,6 @@
 """The one launch, for `run`, `resume` and `sweep`: build the run, open its folder, and train."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,9 +9,11 @@ from pathlib import Path
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.config.secrets import check_expanded
+from trainer.core.built_in import built_in
 from trainer.core.engine.assembly.amending import amended, with_device_count
+from trainer.core.engine.assembly.resolve import resolve
 from trainer.core.engine.assembly.run import Run
-from trainer.core.engine.assembly.settings import start_jax, timeout_of
+from trainer.core.engine.assembly.settings import settings_of, start_jax, timeout_of
 from trainer.core.engine.data import cache
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.loop.progress import Progress
@@ -89,6 +92,8 @@ def open_run(
             resumption = Resumption(stored, folder, controls.stop_at, held)
             recipe = with_device_count(recipe, stored)
             if ended := resumption.outcome_if_unchanged(recipe):
+                if settings_of(recipe, ended.steps).is_tracked:  # It may have fallen behind.
+                    _track(resolve(recipe).recipe, folder, held)
                 yield ended
                 return
             run, start = resumption.build_run(recipe, built)
@@ -109,6 +114,7 @@ def open_run(
             metadata = run.metadata | {"threads": threads, "launches": launches}
             if isinstance(start, Initialization):
                 metadata["start"] = start.start(run, progress.step)
+            metadata["id"] = stored.metadata.id if stored and in_place else secrets.token_hex(8)
             if resumption:
                 resumption.write_folder(run, given, metadata)
             else:
@@ -117,7 +123,14 @@ def open_run(
 
         cluster.by_leader(write_folder)
         ended = resumption.outcome_under(run) if resumption else None
+        if run.settings.is_tracked:
+            _track(run.recipe, folder, held)
         yield ended or OpenRun(run, folder, start, progress, controls)
+
+
+def _track(recipe: Recipe, folder: RunFolder, held: ExitStack) -> None:
+    if cluster.is_leader():
+        held.enter_context(built_in("tracker", "follow")(recipe, folder))
 
 
 @cache.trimming_afterwards()

@@ -27,13 +27,22 @@ from trainer.core.engine.storage.stored import StoredRun
 
 
 class Started(NamedTuple):
-    """The run's folder is ready, and its step is being compiled."""
+    """The run's folder is ready, and its step is being compiled.
+
+    Attributes:
+        figures: The keys of the history that tell how training goes, if it has them.
+        metric: The key of the held-out score that matters most.
+        also: The weights that are scored beside the chosen ones.
+    """
 
     folder: Path
     step: int
     steps: int
     parameters: int
     devices: str
+    figures: list[str]
+    metric: str
+    also: list[str]
 
 
 class Ended(NamedTuple):

@@ -215,7 +215,7 @@ class Resumption:
         elif best is not None and at_the_end:
             raise InputError(
                 "That change would discard the best checkpoint, with no step left to choose "
-                "another. To score other weights, use: trainer eval RUN --weights NAME"
+                "another. To score other weights, give their name to `eval` with --weights."
             )
         elif best is not None:
             notices.say(
@@ -280,7 +280,8 @@ class Resumption:
         fates = self._carried._asdict() if self._carried else {}
         if self.checkpoint:
             fates = {"kept": list(self.checkpoint.arrays)}
-        return Parent(dir=str(absolute(self._stored.folder.path)), step=self.progress.step, **fates)
+        place = str(absolute(self._stored.folder.path))
+        return Parent(dir=place, step=self.progress.step, id=self._stored.metadata.id, **fates)
 
     def _rewinds(self) -> list[Rewind]:
         """A fork meets for itself the spikes that still lie ahead of it."""

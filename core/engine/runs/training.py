@@ -121,7 +121,14 @@ def _loads_weights(opened: OpenRun) -> bool:
 def _first_state(opened: OpenRun, stop: Stop) -> TrainState:
     run, folder, start, progress, _ = opened
     devices = machine.describe(run.layout.devices)
-    _tell(opened, Started(folder.path, progress.step, run.steps, run.counted, devices))
+    # The loss of a task that collects its own rollouts says little, and GRPO's is 0.
+    names = [name for name in run.task.modes if not (run.task.updates and name.endswith("loss"))]
+    shown = (
+        [f"train/{n}" for n in names],
+        f"eval/{run.settings.metric or 'loss'}",
+        run.settings.also,
+    )
+    _tell(opened, Started(folder.path, progress.step, run.steps, run.counted, devices, *shown))
     machine.mention_precision(run.layout.hardware, run.settings.precision)
     if isinstance(start, Checkpoint):
         return _following_norms(opened, restored_state(run, start))

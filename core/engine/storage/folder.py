@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainer.config.errors import InputError, RunError, listing
+from trainer.config.errors import InputError, RunError, command_line, listing
 from trainer.config.places import Place, absolute, as_url, user_path
 from trainer.core.engine.host import files
 from trainer.core.engine.storage.checkpoint import FROZEN, MANIFEST, Checkpoint, DamagedError
@@ -43,6 +43,7 @@ class RunFolder:
         self.snapshots = self.store / "snapshots"
         self.media = self.store / "media"
         self.scores = self.store / "scores"
+        self.tracked = self.store / "tracked"
         self.staging = self.store / ".staging"
         self.parent = self.store / ".parent"  # The checkpoint that a new fork takes its state from.
         self._unfinished = self.store / ".unfinished"
@@ -132,8 +133,8 @@ class RunFolder:
         """Refuse a folder that holds anything but the leftovers of a run killed as it began."""
         if self.exists:
             raise InputError(
-                f"{self.path} already holds a run. Continue it with `trainer resume {self.path}`, "
-                "or choose another folder with --dir."
+                f"{self.path} already holds a run. Choose another folder with --dir, or continue "
+                f"it: {command_line('resume', self.store)}"
             )
         has_trained = self.metadata.is_file() and self.steps()
         has_entries = self.store.is_file() or set(self.store.names()) - {LOCK, LEASE}

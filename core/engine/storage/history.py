@@ -13,21 +13,31 @@ from trainer.core.engine.storage.store import Store
 
 def read_history(file: Store, through: float = float("inf")) -> list[dict[str, Any]]:
     """The records of numbers up to step `through`."""
-    return [
-        record
-        for record in read_records(file, through)
-        if all(isinstance(value, int | float | None) for value in record.values())
-    ]
+    return list(filter(_is_numbers, read_records(file, through)))
+
+
+def last_records(file: Store) -> list[dict[str, Any]]:
+    """The last few of a history, however long it is."""
+    end = file.get(start=max(file.status().size - 2**16, 0)) if file.is_file() else b""
+    return list(filter(_is_numbers, parse_records(b"\n".join(end.splitlines()[-8:]))))
 
 
 def read_records(file: Store, through: float = float("inf")) -> list[dict[str, Any]]:
+    return parse_records(file.get() if file.exists() else b"", through)
+
+
+def parse_records(content: bytes, through: float = float("inf")) -> list[dict[str, Any]]:
     """A line that a crash tore is passed over."""
     records = []
-    for line in file.get().splitlines() if file.exists() else ():
+    for line in content.splitlines():
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             if (record := json.loads(line))["step"] <= through:
                 records.append(record)
     return records
+
+
+def _is_numbers(record: dict[str, Any]) -> bool:
+    return all(isinstance(value, int | float | None) for value in record.values())
 
 
 def append_records(file: Store, records: Iterable[dict[str, Any]]) -> None:

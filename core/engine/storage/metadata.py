@@ -63,6 +63,7 @@ class Parent(_Strict):
 
     dir: str
     step: int
+    id: str | None = None
     kept: list[str] = []
     grown: list[str] = []
     made: list[str] = []
@@ -96,6 +97,7 @@ class Metadata(_Strict):
     """A folder of an earlier format may lack any field that has a default.
 
     Attributes:
+        id: Names the run in its exports and to trackers. A fork has its own.
         plugins: For each copy of a plug-in file, where the original was.
         devices: The recipe's `platform` and `count`, which belong to the machine.
         began: The format in which the run was started.
@@ -116,6 +118,7 @@ class Metadata(_Strict):
     """
 
     format: int
+    id: str = ""
     versions: dict[str, str]
     threads: int
     steps: int

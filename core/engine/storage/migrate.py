@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer.config.overrides import flatten
 from trainer.config.schema import TARGET_KEYS, Recipe
+from trainer.core.engine.host import files
 from trainer.core.engine.protocols.spec import DataSpec
 
 Stored = dict[str, Any]
@@ -48,6 +49,8 @@ def metadata(stored: Any) -> Any:
         return stored
     began = stored.get("began", 1)
     since = stored.get("since", 0)
+    fixed = [stored.get(name) for name in ("versions", "parameters", "recipe", "launches")]
+    stored = {"id": files.sha256_text(ascii(fixed))[:16]} | stored
     return stored | {"began": began, "has_lazy_targets": began > 1, "recorded_after": since}
 
 

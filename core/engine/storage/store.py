@@ -82,6 +82,17 @@ class Store:
         status = self.path.stat()
         return Status(status.st_size, status.st_mtime)
 
+    def size(self) -> int:
+        """The bytes of the files below it, which a live run may be deleting meanwhile."""
+        total = 0
+        with suppress(OSError), os.scandir(self.path) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    is_folder = entry.is_dir(follow_symlinks=False)
+                    own = None if is_folder else entry.stat(follow_symlinks=False).st_size
+                    total += (self / entry.name).size() if own is None else own
+        return total
+
     def open(self) -> BinaryIO:
         """The file, which can still be read after it has been deleted."""
         return self.local().open("rb")

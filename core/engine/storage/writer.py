@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from trainer.config.errors import RunError
+from trainer.config.errors import RunError, command_line
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.host import files, notices
 from trainer.core.engine.host.background import in_background
@@ -167,12 +167,26 @@ class CheckpointWriter:
         kept = f"The checkpoint at step {steps[-1]} is whole" if steps else "Nothing was saved yet"
         return RunError(
             f"Could not save step {step} in {self._folder.path}: {files.reason(error)}. {kept}. "
-            f"When that is mended, run: trainer resume {self._folder.path}"
+            f"When that is mended, run: {command_line('resume', self._folder.store)}"
         )
 
 
 def retire(folder: RunFolder, retention: Retention, progress: Mapping[str, Any]) -> None:
-    """Remove the checkpoints no longer wanted. Each leaves by a rename, so none is ever partial."""
+    for step in unwanted_steps(folder, retention, progress):
+        remove(folder, folder.checkpoints / step)
+    retire_frozen(folder)
+
+
+def remove(folder: RunFolder, part: Store) -> None:
+    """It leaves by a rename, so it is never there in part."""
+    retired = folder.staging / f"retired-{part.name}"
+    part.move_to(retired)
+    retired.delete()
+
+
+def unwanted_steps(
+    folder: RunFolder, retention: Retention, progress: Mapping[str, Any]
+) -> list[int]:
     steps = folder.steps()
     metadata = folder.read_metadata()
     kept = [progress["best_step"], *metadata.kept]
@@ -182,11 +196,7 @@ def retire(folder: RunFolder, retention: Retention, progress: Mapping[str, Any])
             kept += [anchor, folder.open(anchor).progress["best_step"]]
     if (worst := progress.get("worst")) and worst["score"] > 1:  # For `trainer explain`.
         kept += [step for step in replayable if step < worst["step"]][-1:]
-    for step in retention.retires(steps, kept):
-        retired = folder.staging / f"retired-{step}"
-        (folder.checkpoints / step).move_to(retired)
-        retired.delete()
-    retire_frozen(folder)
+    return retention.retires(steps, kept)
 
 
 def check_disk_space(

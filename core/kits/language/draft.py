@@ -25,9 +25,9 @@ _LONGEST = 2048
 _EPOCHS = 3
 _FEWEST_STEPS = 30
 _NO_LABEL = (
-    "--label: name the column to predict. Only conversations need none, and documents that are "
-    'records with a "text". If their fields have other names, give those with --set '
-    "data.fields.prompt=NAME --set data.fields.completion=NAME, or --set data.field=NAME."
+    "--label: name the column to predict. Only plain text and conversations need none, and "
+    'documents that are records with a "text". If their fields have other names, give those with '
+    "--set data.fields.prompt=NAME --set data.fields.completion=NAME, or --set data.field=NAME."
 )
 
 
@@ -39,15 +39,21 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
     try:
         names = [*COLUMNS, field, *fields.values()]
         record = records.first_record(first, given.get("encoding"), names)
+        is_plain = given.get("plain") or not records.container_of(
+            first, given.get("encoding"), names
+        )
     except InputError as error:
         raise InputError(str(error), "If it is a table, name its column with --label.") from None
     reading = Reading.of(record, fields)
     is_text = isinstance((record or {}).get(field), str)
     is_chat = reading.has_pair or reading.has_conversation
-    if not (is_chat or (is_text and not set(reading.fields) & {"label", "labels", "target"})):
+    is_chat = is_chat and not is_plain
+    if not (
+        is_plain or is_chat or (is_text and not set(reading.fields) & {"label", "labels", "target"})
+    ):
         raise InputError(_NO_LABEL)
     check_new(out)
-    pairs = reading.has_pair
+    pairs = is_chat and reading.has_pair
     raw: dict[str, Any] = {
         "run": {"steps": 1},
         "data": {"kind": "chat" if is_chat else "text", "path": data},

@@ -47,7 +47,11 @@ class Regression:
         truth = jnp.where(_weights(batch)[:, None] != 0, truth, 0) if "weight" in batch else truth
         losses = optax.squared_error(output, truth).mean(axis=1)
         kept = {"y": truth, "error": output - truth, "weight": _weights(batch)}
-        return Loss(losses, batch.get("weight"), {"loss": losses * self._scale**2}), kept
+        metrics = {"loss": losses * self._scale**2}
+        if not training:  # Each ranks two evaluations as the summary of its name does.
+            metrics |= {"rmse": losses, "mae": jnp.abs(output - truth).mean(axis=1)}
+            metrics |= {"r2": -losses} if truth.shape[1] == 1 else {}
+        return Loss(losses, batch.get("weight"), metrics), kept
 
     def summarize(self, means: dict[str, float], kept: Mapping[str, np.ndarray]) -> Metrics:
         truth, error, weights = (kept[name].astype(float) for name in ("y", "error", "weight"))

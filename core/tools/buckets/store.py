@@ -42,6 +42,10 @@ class BucketStore(Store):
     def files(self) -> list[str]:
         return self._side.files()
 
+    def size(self) -> int:
+        reader = Reader(self.path)
+        return sum(meta.size for meta in reader.bucket.list(reader.key).values())
+
     def status(self) -> Status:
         return self._side.status()
 

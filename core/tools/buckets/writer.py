@@ -1,5 +1,6 @@
 """A place in a bucket that this process holds. The work is done in a mirror on the local disk."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from trainer.core.tools.buckets.uploader import Uploader
 PATIENCE = 120.0  # The seconds for which a run that has ended waits for a bucket that is down.
 _HOW_TO_KEEP = (
     "Unless several processes trained it, that folder is a run, less the snapshots and images "
-    "that only the bucket has. To go on from there: trainer resume {} --dir NEW"
+    "that only the bucket has. To go on from there: trainer resume {} --dir recovered"
 )
 
 
@@ -155,7 +156,9 @@ def _finish(place: str, root: Store, mirror: Mirror, uploader: Uploader) -> None
             raise
         kept = root.parent / root.name.replace("writer", "unsent")
         root.move_to(kept)
-        raise BucketError(f"{error} {risk}: {kept}. {_HOW_TO_KEEP.format(kept)}") from None
+        raise BucketError(
+            f"{error} {risk}: {kept}. {_HOW_TO_KEEP.format(shlex.quote(str(kept)))}"
+        ) from None
     finally:
         uploader.close()
     root.discard()
@@ -176,5 +179,5 @@ def _keep_what_was_killed(left: Store) -> None:
         notices.say(
             f"A killed writer had not uploaded its step {step:,}, which is in {kept}. This run "
             "goes on from what the bucket has, and once it is past that step you may delete the "
-            f"folder. {_HOW_TO_KEEP.format(kept)}"
+            f"folder. {_HOW_TO_KEEP.format(shlex.quote(str(kept)))}"
         )

@@ -44,5 +44,5 @@ def average(
     for name, change in lora.changes(total, scale):
         total[name] -= change
     mean = first | {name: total[name].astype(first[name].dtype) for name in floats}
-    write_safetensors(out, mean, **lora.file_metadata(scale))
+    write_safetensors(out, mean, weights=f"mean of {len(sources)}", **lora.file_metadata(scale))
     return {"out": out, "sources": list(sources), "shares": shares, "arrays": len(first)}

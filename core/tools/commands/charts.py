@@ -40,28 +40,59 @@ def as_html(axes: Any, caption: str, note: str = "") -> str:
     return f"<figure><figcaption>{escape(caption)}</figcaption>{image}{below}</figure>"
 
 
+def legend(names: list[str]) -> str:
+    """Of the colours, by rank."""
+    named = names[: len(_COLOURS)]
+    if others := len(names) - len(named):
+        named.append(f"{others} more")
+    keys = (
+        f'<span><span class="key" style="background:{colour(rank)}"></span> {escape(name)}</span>'
+        for rank, name in enumerate(named)
+    )
+    return f'<p class="legend">{"".join(keys)}</p>'
+
+
 def curves(key: str, settings: list[list[RunSummary]], marked: int | None) -> str:
+    # A diverged run's values would flatten every other curve.
+    sound = [[run for run in runs if run.status != "diverged"] for runs in settings]
+    shown = sound if any(sound) else settings
     axes = new_axes()
-    sound = any(run.status != "diverged" for runs in settings for run in runs)
-    drawn: list[float] = []
-    for rank, runs in enumerate(settings):
-        for run in runs:
-            points = run.curve(key)
-            # A diverged run's values would flatten every other curve.
-            if points and not (sound and run.status == "diverged"):
-                steps, values = zip(*points[:: -(-len(points) // _MOST_POINTS)], strict=True)
-                marker = "o" if len(points) < 3 else None
-                style = {"color": colour(rank), "zorder": 2 + 1 / (rank + 1), "linewidth": 1.2}
-                axes.plot(steps, values, marker=marker, **style)
-                drawn += values
-    if drawn and min(drawn) > 0 and max(drawn) > 30 * min(drawn) and not key.endswith("_rate"):
-        axes.set_yscale("log")
     if len(settings) == len(settings[0]) == 1:
         mark_trouble(axes, settings[0][0])
     if marked is not None:
         axes.axvline(marked, color="#78716c", linestyle=":", linewidth=1)
+    return lines(key, [[run.curve(key) for run in runs] for runs in shown], axes)
+
+
+def lines(caption: str, groups: list[list[list[tuple[int, float]]]], axes: Any = None) -> str:
+    """Curves against the step, with a colour for each group."""
+    axes = axes or new_axes()
+    drawn: list[float] = []
+    most = max(_MOST_POINTS // len(groups), 200)
+    for rank, group in enumerate(groups):
+        for points in filter(None, group):
+            thinned = {*points[:: -(-len(points) // most)], points[-1]}
+            steps, values = zip(*sorted(thinned), strict=True)
+            style = {"color": colour(rank), "zorder": 2 + 1 / (rank + 1), "linewidth": 1.2}
+            axes.plot(steps, values, marker="o" if len(points) < 3 else None, **style)
+            drawn += values
+    if not re.search(r"(rate|accuracy|reward|return|skipped|auc|f1|r2)$", caption):
+        _scale(axes, drawn)
     axes.set_xlabel("step")
-    return as_html(axes, key)
+    axes.xaxis.get_major_locator().set_params(nbins=5, integer=True)
+    return as_html(axes, caption)
+
+
+def _scale(axes: Any, values: list[float]) -> None:
+    """A log axis for values that span orders of magnitude. It has a place for a loss of 0."""
+    least = min((value for value in values if value > 0), default=None)
+    if least is None or min(values) < 0 or max(values) < 20 * least:
+        return
+    if min(values):
+        axes.set_yscale("log")
+    else:
+        axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(least)))
+        axes.set_ylim(0, 1.5 * max(values))
 
 
 def mark_trouble(axes: Any, run: RunSummary) -> None:

@@ -1,19 +1,20 @@
 """The report's look at a model of tables or images: its errors, and what it relies on."""
 
 from base64 import b64encode
+from collections import Counter
 from html import escape
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainer.config.errors import TrainerError
+from trainer.config.errors import TrainerError, listing
 from trainer.config.overrides import IMPORT_KEYS, flatten
 from trainer.config.recipe import in_recipe
 from trainer.core.engine.assembly.resolve import open_data, resolve_components
 from trainer.core.engine.data.order import permute
 from trainer.core.engine.data.sources import origins_of
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import notices, trust
 from trainer.core.engine.inference.predictor import Predictor
 from trainer.core.engine.inference.trained import TrainedModel, data_kind
 from trainer.core.engine.protocols.data import Arrays, HasColumns, Source
@@ -26,7 +27,8 @@ from trainer.core.tools.commands import charts
 _MOST_ROWS = 5000
 _MOST_VALUES = 2**27
 _MOST_PICTURES = 16
-_MOST_CLASSES = 20
+_MOST_CLASSES = 10
+_MOST_PIXELS = 200
 _MOST_BARS = 15
 _MOST_COLUMNS = 300
 
@@ -35,8 +37,10 @@ def diagnose(path: Path) -> list[str]:
     """Parts of the page. There are none unless built-in kinds alone were trained on such data."""
     try:
         run = StoredRun.open(path)
-        if _names_code(run):
+        if "y" not in run.data_schema.spec.example:
             return []
+        if reason := _why_not(run):
+            return _left_out(reason)
         kind = data_kind(run)
         are_images = _are_images(run.data_schema.spec)
         if not (isinstance(kind, HasColumns) or are_images):
@@ -46,8 +50,7 @@ def diagnose(path: Path) -> list[str]:
         with in_recipe(run.source):
             data = open_data(resolve_components(run.recipe), run.data_schema)[1]
     except TrainerError as error:
-        notices.say(f"The page has no look at the model's errors: {error}")
-        return []
+        return _left_out(str(error))
     if not (predictor.task and (source := data.test or data.heldout)):
         return []
     is_classes = predictor.label == "classes"
@@ -80,6 +83,19 @@ def diagnose(path: Path) -> list[str]:
         f'<div class="charts">{"".join(figures)}{importance}</div>',
         *(_worst(source, rows, arrays, outputs, names) if are_images else ()),
     ]
+
+
+def _left_out(reason: str) -> list[str]:
+    notices.say(message := f"The page has no look at the model's errors. {reason}")
+    return [f'<p class="lead">{escape(message)}</p>']
+
+
+def _why_not(run: StoredRun) -> str | None:
+    code = "It would have to run the run's own code, which a report never does."
+    if needs := trust.unmet(run.needs_of_trust(run.recipe_text)):
+        remedy = code if _names_code(run) else "Agree once with --trust on `eval` or `resume`."
+        return f"This run needs your trust, as using it would {listing(needs, 3)}. {remedy}"
+    return code if _names_code(run) else None
 
 
 def _names_code(run: StoredRun) -> bool:
@@ -122,19 +138,39 @@ def _worst(
 
 
 def _confusion(truth: np.ndarray, guess: np.ndarray, names: Any) -> str:
-    shown = np.sort(
-        np.argsort(-np.bincount(truth, minlength=len(names)), kind="stable")[:_MOST_CLASSES]
-    )
-    rows = ["<tr><th></th>" + "".join(f"<th>{escape(str(names[k]))}</th>" for k in shown)]
-    for k in shown:
-        counts = [int(((truth == k) & (guess == other)).sum()) for other in shown]
-        shades = (
-            f'<td style="background:rgb(37 99 235/{0.5 * n / max(sum(counts), 1):.2f})">{n:,}</td>'
-            for n in counts
+    """Counts for a few classes. For more, an image of all, and the commonest mistakes in words."""
+    caption = "confusion matrix: true class down, prediction across"
+    pairs = Counter(zip(truth[truth >= 0].tolist(), guess[truth >= 0].tolist(), strict=True))
+    count = len(names)
+    side = min(count, _MOST_PIXELS)
+    counts = np.zeros((side, side), int)
+    for (row, column), n in pairs.items():
+        counts[row * side // count, column * side // count] += n
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    if count > _MOST_CLASSES:
+        axes = charts.new_axes()
+        extent = 0.5, count + 0.5, count + 0.5, 0.5
+        image = axes.imshow(shares, "Blues", vmin=0, vmax=1, extent=extent, interpolation="nearest")
+        axes.figure.colorbar(image, label="share of the true class")
+        axes.locator_params(integer=True, nbins=5)
+        axes.grid(False)
+        wrong = [(a, b, n) for (a, b), n in pairs.most_common() if a != b][:_MOST_CLASSES]
+        note = "; ".join(f"{names[a]} taken for {names[b]} ({n:,})" for a, b, n in wrong)
+        return charts.as_html(axes, caption, note and f"The commonest mistakes: {note}.")
+    is_short = all(len(str(name)) <= 30 // count for name in names)
+    labels = [escape(str(name if is_short else n)) for n, name in enumerate(names, 1)]
+    rows = ["<tr><th></th>" + "".join(f"<th>{label}</th>" for label in labels)]
+    for label, line, shades in zip(labels, counts, shares, strict=True):
+        cells = (
+            f'<td style="background:rgb(37 99 235/{shade / 2:.2f})">{n}</td>'
+            for n, shade in zip(line, shades, strict=True)
         )
-        rows.append(f"<tr><th>{escape(str(names[k]))}</th>{''.join(shades)}")
-    caption = "<figcaption>confusion matrix: true class down, prediction across</figcaption>"
-    return f'<figure class="grid">{caption}<table>{"</tr>".join(rows)}</tr></table></figure>'
+        rows.append(f"<tr><th>{label}</th>{''.join(cells)}")
+    key = "" if is_short else "; ".join(f"{n}: {name}" for n, name in enumerate(names, 1))
+    return (
+        f'<figure class="grid"><figcaption>{caption}</figcaption>'
+        f'<table>{"</tr>".join(rows)}</tr></table><p class="lead">{escape(key)}</p></figure>'
+    )
 
 
 def _calibration(truth: np.ndarray, chances: np.ndarray) -> str:

@@ -61,7 +61,8 @@ def choose_width(
                 raise InputError(problem)
             notices.warn(problem)
         elif out:
-            about = {"step": str(averages.step), "width": str(best)}
+            about = {"id": run.metadata.id, "step": str(averages.step), "width": str(best)}
+            about["weights"] = f"average of width {best:g}"
             about |= lora.file_metadata(run.lora_scale)
             write_safetensors(out, nf4.expanded(averages.rebuild(best), run.parameters), **about)
     return {

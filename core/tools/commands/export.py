@@ -8,18 +8,19 @@ from typing import Any
 
 import jax
 
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, command_line
 from trainer.config.recipe import in_recipe
 from trainer.core.engine.assembly import components
 from trainer.core.engine.host import files
 from trainer.core.engine.host.tensors import write_safetensors
 from trainer.core.engine.inference.trained import TrainedModel, check_weights
 from trainer.core.engine.parameters import lora
-from trainer.core.engine.protocols.model import HostWeights
+from trainer.core.engine.protocols.model import Exportable, HostWeights
 from trainer.core.engine.storage.outputs import check_empty_folder, check_output
 from trainer.core.engine.storage.stored import Step, StoredRun
 from trainer.core.tools.export import program
 from trainer.core.tools.export.jax_folder import write_jax
+from trainer.core.tools.export.origin import write_origin
 
 
 def export_run(
@@ -46,15 +47,19 @@ def export_run(
         name += f" blended at {blend:g}"
     public_name = Path(name).name  # A file's folder is no one else's business.
     result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
+    origin = {"id": run.metadata.id, "step": str(checkpoint.step), "weights": public_name}
     if form == "safetensors":
-        about = {"step": str(checkpoint.step), "weights": public_name}
-        write_safetensors(out, arrays, **about, **lora.file_metadata(run.lora_scale))
+        write_safetensors(out, arrays, **origin, **lora.file_metadata(run.lora_scale))
         return result
     if form in ("onnx", "jax"):
         trained = TrainedModel(run, checkpoint.step, is_portable=True)
         with in_recipe(run.source), jax.default_matmul_precision("highest"):
-            return result | _write_program(trained, arrays, form, function, settings or {}, out)
-    return result | _write_folder(run, checkpoint.step, arrays, public_name, form, out)
+            result |= _write_program(trained, arrays, form, function, settings or {}, out, origin)
+    else:
+        result |= _write_folder(run, checkpoint.step, arrays, public_name, form, out)
+    if out.is_dir():
+        write_origin(out, origin)
+    return result
 
 
 def _write_folder(
@@ -67,6 +72,13 @@ def _write_folder(
     recipe = run.recipe_at(step)
     with in_recipe(run.source):
         model = components.find("model", recipe.model.kind)
+    if form == "transformers" and not isinstance(model, Exportable):
+        file = out.with_name(f"{out.name}.onnx")
+        raise InputError(
+            "--format transformers: this is for gpt, llama, transformers and other models with "
+            f"to_transformers, and the model is {recipe.model.kind}.",
+            f"Try: {command_line('export', run.folder.store, '--format', 'onnx', '--out', file)}",
+        )
     write = hub_folders.write_peft if form == "peft" else hub_folders.write_transformers
     with _drafting(out) as draft, jax.default_matmul_precision("highest"):
         count, dtype = write(run, recipe, model, arrays, draft)
@@ -83,6 +95,7 @@ def _write_program(
     function: str | None,
     settings: Mapping[str, Any],
     out: Path,
+    origin: Mapping[str, str],
 ) -> dict[str, Any]:
     weights = jax.device_put(check_weights(trained.network, arrays, trained.recipe))
     if function:
@@ -95,7 +108,7 @@ def _write_program(
     from trainer.core.tools.export.onnx_file import write_onnx
 
     with files.replacing(out) as draft:
-        difference, inputs = write_onnx(exported, draft)
+        difference, inputs = write_onnx(exported, draft, origin)
     return {"difference": difference, "inputs": inputs}
 
 

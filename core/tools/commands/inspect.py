@@ -4,12 +4,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trainer.config.errors import InputError
+from trainer.config.places import user_path
 from trainer.core.engine.storage import arrays, scores
 from trainer.core.engine.storage.checkpoint import Checkpoint, DamagedError
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import file_fault
 from trainer.core.engine.storage.snapshots import Snapshot, snapshots_in
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.tools.export.origin import is_export, read_origin
 
 
 def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
@@ -17,6 +20,10 @@ def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
     with each other file, by name. It also has `unchecked`: the files and folders that hold
     something with no hash.
     """
+    if is_export(user_path(path)):
+        if verify:
+            raise InputError(f"--verify: {path} is an export, and only a run has hashes to check.")
+        return read_origin(user_path(path))
     run = StoredRun.open(path)
     folder = run.folder
     result: dict[str, Any] = dict.fromkeys(("step", "digest", "devices"))
@@ -31,6 +38,7 @@ def inspect_run(path: Path, verify: bool = False) -> dict[str, Any]:
         result |= folder.read(step, partial(_describe, folder))
     return {
         "dir": folder.path,
+        "id": run.metadata.id,
         **result,
         "steps": run.metadata.steps,
         "checkpoints": folder.steps(),

@@ -1,42 +1,47 @@
 """`ls`: how each run under a folder stands. It reads only small files, and needs no JAX."""
 
 import time
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from trainer.config.errors import InputError, TrainerError
 from trainer.config.places import user_path
-from trainer.config.recipe import read_recipe
 from trainer.core.engine.storage.checkpoint import MANIFEST
 from trainer.core.engine.storage.folder import RunFolder
-from trainer.core.engine.storage.history import last_step
-from trainer.core.engine.storage.store import Store
+from trainer.core.engine.storage.history import last_records
 from trainer.core.engine.storage.stores import store_at
+from trainer.core.tools.commands.progress import is_training_loss
+
+_SPEED = "train/examples_per_second"
 
 
 def list_runs(root: Path | None) -> dict[str, Any]:
     root = user_path(root) if root else Path("runs" if Path("runs").is_dir() else ".")
+    return {"dir": root, "runs": list(map(_describe, runs_in(root)))}
+
+
+def runs_in(root: Path) -> Iterator[RunFolder]:
+    """The run at `root`, or else all those below it."""
     if not (store_at(root).is_remote or root.is_dir()):
         raise InputError(f"{root} is not a folder.")
-    return {"dir": root, "runs": list(map(_describe, _runs_in(store_at(root))))}
-
-
-def _runs_in(place: Store) -> Iterator[RunFolder]:
-    if (folder := RunFolder(place.path)).exists:
+    if (folder := RunFolder(root)).exists:
         yield folder
         return
-    for name in place.folders():
+    for name in folder.store.folders():
         if not name.startswith("."):
-            yield from _runs_in(place / name)
+            yield from runs_in(folder.path / name)
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
-    row: dict[str, Any] = {"dir": folder.path, "status": "failed"}
-    row |= dict.fromkeys(("step", "steps", "best", "age", "error", "parent"))
+    row: dict[str, Any] = {"dir": folder.path, "status": "failed", "bytes": folder.store.size()}
+    row |= dict.fromkeys(("id", "step", "steps", "best", "age", "error", "parent"))
+    row |= dict.fromkeys(("loss", "steps_per_second", "seconds_left"))
     try:
         return row | folder.retrying(lambda: _read(folder))
-    except (TrainerError, OSError) as error:
+    except (TrainerError, OSError, ValueError, KeyError) as error:
         return row | {"error": str(error)}
 
 
@@ -45,22 +50,30 @@ def _read(folder: RunFolder) -> dict[str, Any]:
     metadata = folder.read_metadata()
     error = None if is_running else metadata.diverged or metadata.failed
     status = "failed" if error else "finished" if metadata.finished else "stopped"
-    step = max(folder.steps(), default=0)
+    recipe = tomllib.loads(metadata.recipe or folder.recipe.get().decode())
+    steps = folder.steps()
+    step = saved = max(steps, default=0)
     best = None
-    if (
-        folder.steps()
-        and (progress := folder.progress_at(folder.open(step)))["best_step"] is not None
-    ):
-        recipe = read_recipe(folder.recipe.path, text=metadata.recipe, reads_environment=False)
-        metric = recipe.eval.metric
+    if steps and (progress := folder.progress_at(folder.open(saved)))["best_step"] is not None:
+        metric = recipe["eval"]["metric"]
         best = {"step": progress["best_step"], "metric": metric, "value": progress["best_value"]}
-    parts = folder.metadata, folder.history, folder.checkpoints / step / MANIFEST
+    records = last_records(folder.history)
+    if is_running:  # Otherwise it would go on from its checkpoint, whatever it has logged.
+        step = max([saved, *(record["step"] for record in records)])
+    losses = [v for r in records for v in [v for k, v in r.items() if is_training_loss(k)][:1]]
+    speeds = [r[_SPEED] for r in records if r.get(_SPEED)]
+    speed = median(speeds) / recipe["run"]["batch_size"] if speeds else None
+    left = (metadata.steps - step) / speed if speed and not (error or metadata.pruned) else None
+    parts = folder.metadata, folder.history, folder.checkpoints / saved / MANIFEST
     written = [part for part in parts if part.is_file()]
     return {
+        "id": metadata.id,
         "status": "running" if is_running else status,
-        # A run that is not running would go on from its checkpoint, whatever it has logged.
-        "step": max(step, last_step(folder.history)) if is_running else step,
+        "step": step,
         "steps": metadata.steps,
+        "loss": losses[-1] if losses else None,
+        "steps_per_second": speed,
+        "seconds_left": 0 if metadata.finished else left,
         "best": best,
         "age": max(time.time() - max(part.status().modified for part in written), 0),
         "error": error,

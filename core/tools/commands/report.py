@@ -1,6 +1,7 @@
 """`report`: one HTML page about a run or a sweep, with nothing to fetch."""
 
 import math
+import re
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from trainer.core.engine.storage.start import score_changes
 from trainer.core.engine.storage.store import Store
 from trainer.core.tools.commands import charts
 from trainer.core.tools.commands.diagnosis import diagnose
+from trainer.core.tools.commands.targets import key_of, table_of_targets, target_scores
 from trainer.core.tools.sweeps.ranking import best_of, compare_runs, ranking_of, table_of
 from trainer.core.tools.sweeps.scores import RunSummary, find_runs
 
@@ -35,17 +37,22 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c1917; max-width: 1120px;
   margin: 2em auto; padding: 0 1em }
 h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 1.4em 0 .4em; font-size: 1.15em }
 .lead { color: #57534e; margin-top: .2em }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1em }
+.charts { display: grid; gap: 1em;
+  grid-template-columns: repeat(auto-fill, minmax(min(320px, 100%), 1fr)) }
 figure { margin: 0 } figcaption { font-weight: 600; font-size: .9em }
 svg { width: 100%; height: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #e7e5e4 }
-.ranking { overflow-x: auto } .ranking td { overflow-wrap: anywhere; min-width: 4em }
-.ranking td:first-child { min-width: 0 } .ranking td:nth-child(-n+3) { white-space: nowrap }
+.table { overflow: auto; max-height: 32em }
+.table th { position: sticky; top: 0; background: #fff }
+.legend { font-size: .9em } .legend > span { display: inline-block; margin-right: 1.2em }
+body { overflow-wrap: break-word }
+@media (max-width: 600px) { table { font-size: .85em } th, td { padding-right: .6em } }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 2px }
 pre { background: #f5f5f4; padding: 1em; border-radius: 6px; overflow-x: auto; font-size: 13px }
 .warning { background: #fef3c7; padding: .6em 1em; border-radius: 6px }
-.grid { overflow-x: auto } .grid td, .grid th { text-align: right; padding: .25em .6em }
+.grid table { width: 100%; table-layout: fixed; font-size: .8em }
+.grid td, .grid th { text-align: center; padding: .25em 0 }
 .bar { height: .8em; background: #2563eb }
 .media img { width: 100%; image-rendering: pixelated } .media input { width: 100% }
 .worst { display: flex; flex-wrap: wrap; gap: 1em; font-size: .85em; margin-top: 1em }
@@ -58,8 +65,12 @@ _SLIDE = "[...this.nextElementSibling.children].forEach((f, i) => f.hidden = i !
 
 def write_report(path: Path, out: Path) -> dict[str, Any]:
     runs = find_runs([path])
+    write_page(runs, compare_runs(runs), absolute(path).name, out)
+    return {"out": out, "runs": len(runs)}
+
+
+def write_page(runs: list[RunSummary], comparison: dict[str, Any], name: str, out: Path) -> None:
     check_output(out, (".html", ".htm"), *(run.folder.path for run in runs))
-    comparison = compare_runs(runs)
     ranking = ranking_of(runs)
     by_path = {str(run.folder.path): _with_watched_scores(run) for run in runs}
     settings = [[by_path[path] for path in row["runs"]] for row in comparison["rows"]]
@@ -80,10 +91,10 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     lead.append(best.metadata.diverged or f"{best.metadata.counted:,} parameters")
     if len(runs) == 1 and (parent := best.metadata.parent):
         lead.append(f"forked from {parent.dir} at step {parent.step:,}")
-    title = escape(absolute(path).name)
+    title = escape(name)
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
     if len(runs) > 1:
-        parts += ["<h2>Ranking</h2>", _ranking(comparison)]
+        parts += ["<h2>Ranking</h2>", _table(*table_of(comparison), keyed=True)]
     step = score.step if score else best.metadata.steps
     if changes := [each.cells for each in score_changes(best.folder, step)]:
         header = ["score", "step 0", f"step {step:,}", ""]
@@ -96,20 +107,21 @@ def write_report(path: Path, out: Path) -> dict[str, Any]:
     if shown := _media(best.folder.media):
         whose = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
         parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
+    of_best = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
+    parts += _targets(best, score.step if score else None, of_best)
     if best.latest and not best.metadata.tokens_per_step:
         parts += diagnose(best.folder.path)
-    parts += ["<h2>Curves</h2>", *_trouble(best) * (len(runs) == 1)]
+    names = [row["name"] for row in comparison["rows"]]
+    parts += ["<h2>Curves</h2>", *([charts.legend(names)] if runs[1:] else _trouble(best))]
     parts += [f'<div class="charts">{"".join(curves)}</div>', *_layers(best)]
     parameters = [
         [" = ".join(p.names), " x ".join(map(str, p.shape)), f"{math.prod(p.shape):,}"]
         for p in best.metadata.parameters.values()
     ]
-    of_best = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
     parts += [f"<h2>Parameters{of_best}</h2>", _table(["name", "shape", "count"], parameters)]
     parts += _recipe(best, step, of_best)
     body = "\n".join(parts)
     files.write_text(out, _PAGE.format(title=title, style=_STYLE, body=body))
-    return {"out": out, "runs": len(runs)}
 
 
 def _with_watched_scores(run: RunSummary) -> RunSummary:
@@ -151,14 +163,27 @@ def _layers(run: RunSummary) -> list[str]:
     ]
 
 
-def _ranking(comparison: dict[str, Any]) -> str:
-    """The scores come first and keys may break at their dots, so that no width hides either."""
-    header, rows = table_of(comparison)
-    keys = len(comparison["keys"])
-    order = [keys + 1, keys, *range(keys), *range(keys + 2, len(header))]
-    header = [name.replace(".", ".\u200b") for name in header]
-    header, *rows = ([row[column] for column in order] for row in (header, *rows))
-    return f'<div class="ranking">{_table(header, rows, keyed=True)}</div>'
+def _targets(run: RunSummary, step: int | None, whose: str) -> list[str]:
+    """At the step of the run's score, or else at its last evaluation."""
+    records = {r["step"]: r for r in run.history if any(key.startswith("targets/") for key in r)}
+    if not records:
+        return []
+    step = step if step is not None and step in records else max(records)
+    recipe = run.run.recipe_in_force(step)
+    if not (rows := target_scores(recipe, records[step])):
+        return []
+    names = [row["weights"] for row in rows]
+    figures = [
+        charts.lines(f"held-out {m}", [[run.points(key_of(recipe, name, m))] for name in names])
+        for m in list(rows[0]["scores"])[:1]
+    ]
+    distances = [[run.curve(f"targets/{name}/distance")] for name in names]
+    figures.append(charts.lines("distance from the model, as a share of its norm", distances))
+    return [
+        f"<h2>Targets{whose}, at step {step:,}</h2>",
+        _table(*table_of_targets(rows), keyed=True),
+        f'<div class="charts">{"".join(figures)}</div>',
+    ]
 
 
 def _media(media: Store) -> list[str]:
@@ -192,21 +217,27 @@ def _frame(file: Store) -> str:
 
 def _curve_keys(runs: Sequence[RunSummary], first: str) -> list[str]:
     """The ranking's key, the losses, the other metrics, and then the rate and the norms."""
-    keys = {key for run in runs for record in run.history for key in record}
+    others = {f"eval/{name}/" for run in runs for name in run.recipe.also_scored}
     keys = {
         key
-        for key in keys
+        for key in {key for run in runs for record in run.history for key in record}
         if key not in ("step", "train/tokens") and not key.endswith("_per_second")
+        if key == first or not key.startswith(("targets/", *others))
     }
     gauges = {"_rate": 1, "_norm": 2}
     return sorted(keys, key=lambda k: (k != first, k[-5:] != "/loss", gauges.get(k[-5:], 0), k))
+
+
+def _breakable(text: str) -> str:
+    """On a phone, a name may break after a slash or a comma."""
+    return re.sub(r"/|,(?!\d{3}\b)", r"\g<0><wbr>", escape(text))
 
 
 def _table(header: list[str], rows: list[list[str]], keyed: bool = False) -> str:
     lines = [
         "<tr>"
         + ("<th></th>" if keyed else "")
-        + "".join(f"<th>{escape(cell)}</th>" for cell in header)
+        + "".join(f"<th>{_breakable(cell)}</th>" for cell in header)
     ]
     for index, row in enumerate(rows):
         key = (
@@ -214,5 +245,5 @@ def _table(header: list[str], rows: list[list[str]], keyed: bool = False) -> str
             if keyed
             else ""
         )
-        lines.append(f"<tr>{key}" + "".join(f"<td>{escape(cell)}</td>" for cell in row))
-    return f"<table>{'</tr>'.join(lines)}</tr></table>"
+        lines.append(f"<tr>{key}" + "".join(f"<td>{_breakable(cell)}</td>" for cell in row))
+    return f'<div class="table"><table>{"</tr>".join(lines)}</tr></table></div>'

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainer.config import schema
-from trainer.config.errors import InputError, listing
+from trainer.config.errors import InputError, command_line, listing
 from trainer.config.overrides import Overrides, flatten, parse_overrides
 from trainer.config.places import Place, user_path
 from trainer.config.recipe import FROM_PYTHON, find_recipe, read_recipe, recipe_from
@@ -20,8 +20,8 @@ from trainer.core.engine.runs.launch import launch
 from trainer.core.engine.runs.outcome import Controls, Outcome, pass_signal_on
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.stored import StoredRun
-from trainer.core.tools.commands.bar import progress_bar
 from trainer.core.tools.commands.closing import with_diagnosis
+from trainer.core.tools.commands.progress import TrainingDisplay, showing_notices
 
 
 def run(
@@ -49,7 +49,12 @@ def run(
         RunError: The run failed.
     """
     is_dict = isinstance(recipe, Mapping)
-    with progress_bar() if (is_dict if progress is None else progress) else nullcontext() as bar:
+    with ExitStack() as shown:
+        controls = Controls(stop_at)
+        if is_dict if progress is None else progress:
+            display = shown.enter_context(TrainingDisplay(redraws=True))
+            shown.enter_context(showing_notices(display.say))
+            controls = Controls(stop_at, watch=display)
         if isinstance(recipe, Mapping):
             source = FROM_PYTHON
             checked = recipe_from(live.named(recipe), parse_overrides(set))
@@ -58,7 +63,6 @@ def run(
         else:
             source = find_recipe(recipe)
             checked = read_recipe(source, parse_overrides(set))
-        controls = Controls(stop_at, watch=bar) if bar else Controls(stop_at)
         with trusting(trust):
             ended = run_recipe(checked, source, dir, resume, controls)
     return pass_signal_on(ended)
@@ -81,7 +85,9 @@ def _say_how_to_resume(recipe: schema.Recipe, dir: Place) -> None:
             f"trainer.run(recipe, {str(dir)!r}, resume=True)."
         )
     else:
-        notices.say(f"This run can be resumed wherever its code imports: trainer resume {dir}")
+        notices.say(
+            f"This run can be resumed wherever its code imports: {command_line('resume', dir)}"
+        )
 
 
 def run_recipe(

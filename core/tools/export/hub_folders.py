@@ -20,7 +20,6 @@ from trainer.core.engine.protocols.data import DecodesLabels, HasProcessor
 from trainer.core.engine.protocols.model import (
     Adaptable,
     Arguments,
-    Exportable,
     HostWeights,
     Pretrained,
 )
@@ -36,11 +35,6 @@ def write_transformers(
     run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path
 ) -> tuple[int, str]:
     """Returns the number of the model's arrays, and the dtype in which it will compute."""
-    if not isinstance(model, Exportable):
-        raise InputError(
-            "--format transformers: this is for gpt, llama, transformers and other models with "
-            f"to_transformers, and the model is {recipe.model.kind}. Try --format onnx."
-        )
     arguments = {**recipe.model.arguments, **_labels(run)}
     arrays = lora.merged(arrays, run.lora_scale)
     codec = text_codec(run)

@@ -1,6 +1,7 @@
 """`--format onnx`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ _OPSETS = {"": 18, "ai.onnx.ml": 3}
 _LARGEST = 2**31 - 2**24  # Protocol Buffers' limit, less some room for the nodes.
 
 
-def write_onnx(program: Program, path: Path) -> tuple[float, list[str]]:
+def write_onnx(program: Program, path: Path, origin: Mapping[str, str]) -> tuple[float, list[str]]:
     """Returns how far the written model is from the run's, and the names of its inputs."""
     runtime = notices.import_extra("onnxruntime", "--format onnx", "trainer[export]")
     graph = Graph()
@@ -41,8 +42,8 @@ def write_onnx(program: Program, path: Path) -> tuple[float, list[str]]:
     )
     opsets = [onnx.helper.make_opsetid(*each) for each in _OPSETS.items()]
     model = onnx.helper.make_model(content, opset_imports=opsets, ir_version=8)
-    if program.classes:
-        onnx.helper.set_model_props(model, {"classes": json.dumps(program.classes)})
+    classes = {"classes": json.dumps(program.classes)} if program.classes else {}
+    onnx.helper.set_model_props(model, {**origin, **classes})
     path.write_bytes(model.SerializeToString())
 
     options = runtime.SessionOptions()

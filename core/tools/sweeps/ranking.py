@@ -2,7 +2,9 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -13,6 +15,8 @@ from trainer.core.tools.sweeps.comparability import differences
 from trainer.core.tools.sweeps.scores import Ranking, RunSummary, Score
 
 _LEVEL = 0.05
+_FEW_KEYS = 3
+_MOST_KEYS = 5
 
 
 def ranking_of(runs: Sequence[RunSummary]) -> Ranking:
@@ -52,6 +56,7 @@ def compare_runs(runs: Sequence[RunSummary]) -> dict[str, Any]:
     rows.sort(
         key=lambda row: (row["mean"] is None, row["diverged"] > 0, ranking.cost(row["mean"] or 0))
     )
+    _name(rows, keys)
     if unlike := differences([score.meaning for score in scores if score]):
         notices.warn(
             "These runs were scored on different data or in different ways, so their "
@@ -158,9 +163,45 @@ def _welch(a: list[float], b: list[float]) -> float | None:
     return float(stats.ttest_ind_from_stats(*summaries, equal_var=False).pvalue)
 
 
+def _name(rows: list[dict[str, Any]], keys: list[str]) -> None:
+    """Name each row by its settings. Of many keys, it lists only those in which it stands out."""
+    short = {key: _shortest(key, keys) for key in keys}
+    texts = [{key: _text(row["settings"][key]) for key in keys} for row in rows]
+    for row, own in zip(rows, texts, strict=True):
+        shared = {key: sum(other[key] == own[key] for other in texts) for key in keys}
+        telling = [key for key in keys if len(keys) <= _FEW_KEYS or 2 * shared[key] <= len(rows)]
+        # The keys of a table that another kind has replaced only follow from that.
+        kinds = tuple(key.removesuffix("kind") for key in telling if key.endswith(".kind"))
+        telling = [key for key in telling if key.endswith(".kind") or not key.startswith(kinds)]
+        words = [f"{short[key]}={own[key]}" for key in telling]
+        more = [f"+{len(words) - _MOST_KEYS} more"] if words[_MOST_KEYS:] else []
+        row["name"] = " ".join(words[:_MOST_KEYS] + more) or Path(row["runs"][0]).name
+    names = Counter(row["name"] for row in rows)
+    for row in rows:
+        if names[row["name"]] > 1:
+            row["name"] += f" ({row['runs'][0]})"
+
+
+def _shortest(key: str, keys: list[str]) -> str:
+    """Its last parts, as few as tell it from the others. "kind" or a number says nothing alone."""
+    parts = key.split(".")
+    for first in reversed(range(1, len(parts))):
+        end = ".".join(parts[first:])
+        is_vague = parts[first] in ("kind", "path", "every") or parts[first].isdecimal()
+        if not is_vague and sum(f".{other}".endswith(f".{end}") for other in keys) == 1:
+            return end
+    return key
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return Path(value).name if value.startswith("/") else value
+    return "unset" if value is None else json.dumps(value, separators=(",", ":"))
+
+
 def table_of(comparison: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     """The comparison as a header and rows of text, for the terminal and the report."""
-    header = [*comparison["keys"], "runs", comparison["metric"], "step", "95% interval"]
+    header = ["setting", comparison["metric"], "step", "runs", "95% interval", "folder"]
     header.append("against the best")
     lines = []
     for rank, row in enumerate(comparison["rows"]):
@@ -180,16 +221,19 @@ def table_of(comparison: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
         elif row["p_value"] is not None:
             verdict = "differs" if row["differs"] else "not shown to differ"
             notes.insert(0, f"{verdict} (p = {row['p_value']:.2g})")
-        values = [row["settings"][key] for key in comparison["keys"]]
         steps = sorted({min(row["steps"]), max(row["steps"])}) if row["steps"] else []
+        folder = Path(row["runs"][0]).name  # A sweep's only repeats the setting.
         lines.append(
             [
-                *("-" if v is None else v if isinstance(v, str) else json.dumps(v) for v in values),
-                str(len(row["runs"])),
+                row["name"],
                 "-" if row["mean"] is None else f"{row['mean']:.5g}",
                 " to ".join(f"{step:,}" for step in steps) or "-",
-                "{:.5g} to {:.5g}".format(*row["interval"]) if row["interval"] else "-",
+                str(len(row["runs"])),
+                "{:.5g} to {:.5g}".format(*row["interval"]) if row["interval"] else "",
+                "" if "=" in folder or folder == row["name"] or row["runs"][1:] else folder,
                 ", ".join(notes),
             ]
         )
-    return header, lines
+    blank = {"runs": "1"}
+    used = [n for n, name in enumerate(header) if any(x[n] != blank.get(name, "") for x in lines)]
+    return [header[n] for n in used], [[line[n] for n in used] for line in lines]

@@ -132,8 +132,8 @@ class RunSummary:
             if progress["best_step"] is not None:
                 step, value = progress["best_step"], progress["best_value"]
         side, *parts, _ = ranking.metric.split("/")
-        settings = self.recipe.eval
-        weights = next((name for name in settings.also or () if name in parts), settings.weights)
+        others = (name for name in self.recipe.also_scored if name in parts)
+        weights = next(others, self.recipe.eval.weights)
         meaning = self.meaning(ranking.metric, step)
         return Score(step, value, weights if side == "eval" else "model", meaning)
 

@@ -40,7 +40,7 @@ def test_live_objects_train_and_resume_once_they_are_made_again(sh, capsys):
     whole = trainer.run(recipe)
     said = capsys.readouterr().err
     assert "cannot hold your live data, model, task, optimizer" in said
-    assert re.search(r"\[#+\] 60/60  loss [\d.]+  eval/loss", said)
+    assert re.search(r"\rstep 60/60  loss [\d.]+  eval/loss", said)
     assert np.mean(whole.model(recipe["data"]["x"]).argmax(1) == recipe["data"]["y"]) > 0.8
     assert [record["step"] for record in whole.history] == [50, 60]
 
@@ -61,30 +61,6 @@ def test_a_live_model_starts_from_its_own_weights_and_a_list_is_a_data_set(sh):
     pairs = list(zip(recipe["data"]["x"], recipe["data"]["y"], strict=True))
     ended = trainer.run(recipe | {"model": model, "data": pairs}, stop_at=0, progress=False)
     np.testing.assert_array_equal(ended.model.kernel[...], model.kernel[...])
-
-
-@pytest.mark.slow
-def test_the_manuals_mlflow_logger_fills_a_local_store(sh, monkeypatch):
-    for name in ("MLFLOW_DISABLE_TELEMETRY", "MLFLOW_ALLOW_FILE_STORE"):
-        monkeypatch.setenv(name, "true")
-    import mlflow
-
-    page = (Path(__file__).parents[3] / "docs/plugins.md").read_text()
-    Path("loggers.py").write_text(re.search(r"```python\n(import mlflow.*?)```", page, re.S)[1])
-    store = Path("store").absolute().as_uri()
-    sh(
-        "run",
-        sh.recipe(log={"logger": {"kind": "loggers.py:MLflow", "uri": store}}),
-        "--stop-at",
-        10,
-    )
-    sh("resume", "runs/r")
-    client = mlflow.MlflowClient(store)
-    (run,) = client.search_runs("0")
-    logged = {m.step: m.value for m in client.get_metric_history(run.info.run_id, "train/loss")}
-    assert logged == {record["step"]: record["train/loss"] for record in sh.history("runs/r")}
-    wrong = "--set", "log.logger.url=x", "--dry-run"
-    assert "Did you mean 'uri'" in sh("run", "r.toml", *wrong, status=2).err
 
 
 @pytest.mark.slow
