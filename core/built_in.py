@@ -17,6 +17,7 @@ BUILT_IN = {
         "tokens": "trainer.core.kits.language.data.tokens:TokenData",
         "mixture": "trainer.core.engine.data.mixture:Mixture",
         "prompts": "trainer.core.kits.language.data.prompts:PromptData",
+        "records": "trainer.core.kits.pytorch.records:RecordData",
         "stream": "trainer.core.engine.data.stream:StreamData",
     },
     "model": {
@@ -35,6 +36,7 @@ BUILT_IN = {
         "language": "trainer.core.kits.language.tasks.language:Language",
         "dpo": "trainer.core.kits.language.tasks.dpo:DPO",
         "grpo": "trainer.core.kits.language.tasks.grpo:GRPO",
+        "model_loss": "trainer.core.kits.pytorch.model_loss:ModelLoss",
         "dqn": "trainer.core.kits.rl.dqn:DQN",
     },
     "hook": {"samples": "trainer.core.kits.language.tasks.sampling:samples"},
@@ -55,13 +57,16 @@ BUILT_IN = {
 # What else a kit or a tool does for the rest. No recipe names these.
 PARTS = {
     "adapter": {"pytorch": "trainer.core.kits.pytorch.adapter:TorchAdapter"},
+    "proof": {"pytorch": "trainer.core.kits.pytorch.proof:check_model"},
     "draft": {
         "table": "trainer.core.kits.tables.draft:draft_table",
         "chat": "trainer.core.kits.language.draft:draft_chat",
         "images": "trainer.core.kits.pytorch.draft:draft_images",
+        "records": "trainer.core.kits.pytorch.draft:draft_records",
     },
     "misfits": {  # The first that answers decides.
         "text": "trainer.core.kits.language.data.misfits:misfits",
+        "records": "trainer.core.kits.pytorch.records:misfits",
         "table": "trainer.core.kits.tables.data.misfits:misfits",
         "images": "trainer.core.kits.vision.misfits:misfits",
     },

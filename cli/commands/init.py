@@ -21,7 +21,8 @@ def command(
         ),
     ],
     label: Annotated[
-        str | None, Option(metavar="COLUMN", help="A table's column to predict.")
+        str | None,
+        Option(metavar="COLUMN", help="A table's column to predict, or the field of tags."),
     ] = None,
     out: Annotated[
         Path | None,
@@ -31,6 +32,8 @@ def command(
 ) -> Any:
     """Draft a recipe for a table, images, conversations or text."""
     out = out or Path(f"{Path(data).name.partition('.')[0].strip('*?') or 'recipe'}.toml")
+    if drafted := built_in("draft", "records")(data, label, out, parse_overrides(set)):
+        return drafted
     if label is not None:
         return built_in("draft", "table")(data, label, out, parse_overrides(set))
     kind = "images" if Path(data).is_dir() else "chat"

@@ -146,7 +146,8 @@ def fork(sh, run, tables, *more, status=0):
 
 
 def test_every_kind_of_data_is_walked():
-    assert {kind.__name__ for kind in KINDS} == set(components.BUILT_IN["data"])
+    """Records need transformers, so tests/kits/pytorch has their case."""
+    assert {"records", *(kind.__name__ for kind in KINDS)} == set(components.BUILT_IN["data"])
 
 
 def quickly(kinds, *quick):

@@ -119,6 +119,8 @@ TABLES = {
     "gpt": ("model", TEXT),
     "llama": ("model", TEXT | {"model": GPT | {"kind": "llama"}}),
     "transformers": ("model", None),
+    "records": ("data", None),
+    "model_loss": ("task", None),
     "classification": ("task", {"task": {"kind": "classification"}}),
     "regression": ("task", {"task": {"kind": "regression"}}),
     "language": ("task", TEXT),

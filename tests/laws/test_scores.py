@@ -35,7 +35,7 @@ NEUTRAL = {
 }
 NEUTRAL_IN_KIND = {
     "table": "categorical hashed drop scaling text tokenizer context",
-    "images": "size channels crop stretch resample",
+    "images": "size channels crop stretch resample processor",
     "classification": "label_smoothing class_weights",
     "language": "z_loss",
     "grpo": "generations temperature updates clip beta reference",
@@ -43,7 +43,7 @@ NEUTRAL_IN_KIND = {
 }
 RATE = "optimizer.learning_rate"
 YS = {"y": np.arange(100) % 3}
-TEXT = ("text", "tokens", "chat", "prompts")
+TEXT = ("text", "tokens", "chat", "prompts", "records")
 OWN = """
 import jax.numpy as jnp, numpy as np
 from flax import nnx

@@ -90,7 +90,7 @@ def test_no_command_overwrites_what_a_run_reads(sh):
 NOT_PATHS = {
     *("kind", "name", "key", "metric", "weights", "revision", "architecture", "end_token"),
     *("label", "weight", "group", "field", "target", "reference", "prompts"),
-    *("every", "timeout", "match", "layers"),
+    *("every", "timeout", "match", "layers", "head", "processor"),
 }
 
 

@@ -17,7 +17,7 @@ from trainer.core.engine.assembly import plugins
 from trainer.core.engine.assembly.arguments import Bound, bind, parameters_of
 from trainer.core.engine.evaluation import hooks
 from trainer.core.engine.learner.curves import Curve
-from trainer.core.engine.learner.task import Context, FullTask
+from trainer.core.engine.learner.task import Context, FullTask, call
 from trainer.core.engine.parameters import nf4
 from trainer.core.engine.parameters.adapters.base import TorchSource
 from trainer.core.engine.parameters.adapters.linen import LinenModel
@@ -34,11 +34,11 @@ def find(table: str, kind: str) -> Any:
     return plugins.resolve(kind, f"{table}.kind", BUILT_IN[table])
 
 
-def defaults_from(factory: Any, table: Component) -> dict[str, Any]:
+def defaults_from(factory: Any, table: Component, **offered: Any) -> dict[str, Any]:
     """What a component would have the recipe say, by dotted key."""
-    return (
-        dict(factory.recipe_defaults(table.arguments)) if isinstance(factory, HasDefaults) else {}
-    )
+    if not isinstance(factory, HasDefaults):
+        return {}
+    return dict(call(factory.recipe_defaults, table.arguments, **offered))
 
 
 def read_model(table: Model, key: str = "model") -> Bound:

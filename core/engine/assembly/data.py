@@ -178,7 +178,7 @@ def _guess_kind(data: schema.Data, preferred: str | None) -> str:
         return "mixture"
     if preferred == "text" and ("dtype" in data.arguments or path.suffix == ".npy"):
         return "tokens"
-    if preferred and "label" not in data.arguments:
+    if preferred == "records" or (preferred and "label" not in data.arguments):
         return preferred
     is_folder = "path" in data.arguments and path.is_dir()
     if "source" in data.arguments:

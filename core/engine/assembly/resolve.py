@@ -43,7 +43,7 @@ from trainer.core.engine.protocols.data import (
     Inherited,
 )
 from trainer.core.engine.protocols.lineage import Lineage
-from trainer.core.engine.protocols.model import Pinned
+from trainer.core.engine.protocols.model import NamesClasses, Pinned
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.protocols.task import HasLabel, HasSpec, Prepares
 from trainer.core.engine.protocols.text import TextCodec
@@ -141,7 +141,7 @@ def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
     if isinstance(factory, Pinned):
         pinned = factory.pinned_arguments(recipe.model.arguments)
         recipe = recipe.with_values({f"model.{key}": value for key, value in pinned.items()})
-    suggested = components.defaults_from(factory, recipe.model)
+    suggested = components.defaults_from(factory, recipe.model, data=recipe.as_dict().get("data"))
     recipe = recipe.with_defaults({k: v for k, v in suggested.items() if k.startswith("model.")})
     if recipe.lora and not recipe.lora.train and "lora.train" in suggested:
         recipe = recipe.with_values({"lora.train": suggested["lora.train"]})
@@ -262,6 +262,8 @@ def open_data(
         seed=recipe.run.seed,
         ancestors=ancestors,
     )
+    if isinstance(model, NamesClasses) and not (stored or inherited):
+        request = replace(request, classes=model.class_names(recipe.model.arguments))
     if stored and stored.readings:
         data = _open_as_before(recipe, stored, request)
     else:

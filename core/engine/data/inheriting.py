@@ -5,7 +5,7 @@ A kind of data adopts what it can of `request.inherited`, and puts new ids after
 names its own comparison under "misfits" in the table of built-ins.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -51,6 +51,16 @@ def keep_places(before: list[str], now: list[str], what: str, inherited: Inherit
     if new:
         notices.say(f"{inherited.by}: the {what} {listing(map(repr, new))} get new ids.")
     return [*before, *new]
+
+
+def in_heads_order(classes: list[str], known: Sequence[str]) -> list[str]:
+    """A pretrained head is kept for as many classes, so each name that it knows keeps its place."""
+    if len(known) != len(classes):
+        return classes
+    places = {name.casefold(): place for place, name in enumerate(known)}
+    named = {places[name.casefold()]: name for name in classes if name.casefold() in places}
+    others = (name for name in classes if name not in named.values())
+    return [named[place] if place in named else next(others) for place in range(len(known))]
 
 
 def inherit(data: Dataset, request: DataRequest) -> Dataset:

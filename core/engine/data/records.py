@@ -25,7 +25,7 @@ def container_of(path: Path, encoding: str | None, names: Collection[str]) -> st
 
     Under any name, it is JSON if it begins with an object, and CSV if its header has any `names`.
     """
-    if _is_parquet(path):
+    if is_parquet(path):
         return "parquet"
     if _is_named_as_json(path):
         return "json"
@@ -72,7 +72,7 @@ def _has_ending(path: Path, *endings: str) -> bool:
     return any(ending.lower() in endings for ending in path.suffixes[-2:])
 
 
-def _is_parquet(path: Path) -> bool:
+def is_parquet(path: Path) -> bool:
     with inputs.reading(path), path.open("rb") as file:
         return file.read(4) == b"PAR1"
 

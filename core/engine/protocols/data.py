@@ -181,6 +181,7 @@ class DataRequest:
         takes_words: Whether it takes `words`, the hashes of a table's free text and lists.
         ignored_label: The task's `ignore_label`, if the recipe gives one.
         schema: What the run stored when it began, if it is being continued.
+        classes: The names of a pretrained head's classes, in its order.
         seed: The run's, for a kind that shuffles its own stream.
         ancestors: The examples that were used by the runs that the weights come from. It is None
             for a run that holds examples out by their positions alone.
@@ -201,6 +202,7 @@ class DataRequest:
     seed: int = 0
     ancestors: Lineage | None = None
     assume_unseen: bool = False
+    classes: Sequence[str] = ()
 
 
 class Inputs(NamedTuple):

@@ -57,13 +57,22 @@ class HasDefaults(Protocol):
     """A model, a task or a kind of data that has a say in the rest of the recipe."""
 
     def recipe_defaults(self, arguments: Arguments) -> Arguments:
-        """Values, by dotted key, for keys of [model], [data] or [task] that are left unset."""
+        """Values, by dotted key, for keys of [model], [data] or [task] that are left unset.
+
+        A model's may also ask for `data`, the keys of [data] as they were given.
+        """
 
 
 @runtime_checkable
 class Pretrained(Protocol):
     def pretrained_weights(self, arguments: Arguments) -> HostWeights | None:
         """The first weights by parameter name, or None to draw them at random."""
+
+
+@runtime_checkable
+class NamesClasses(Protocol):
+    def class_names(self, arguments: Arguments) -> list[str]:
+        """Those of its pretrained head, whose order the data's classes then take."""
 
 
 @runtime_checkable
@@ -97,6 +106,14 @@ class Cached(Protocol):
         self, cache: PyTree, tokens: jax.Array, start: jax.Array, last: jax.Array
     ) -> tuple[jax.Array, PyTree]:
         """The logits after `tokens[last]`, and the cache with `tokens` in it from `start` on."""
+
+
+@runtime_checkable
+class Prefills(Protocol):
+    """A Cached model that reads a prompt in another way than its answer, as with an encoder."""
+
+    def prefill(self, prompt: jax.Array, capacity: int, /) -> tuple[jax.Array, PyTree]:
+        """The logits after a prompt that -1 pads, and a cache with room for so many more tokens."""
 
 
 @runtime_checkable

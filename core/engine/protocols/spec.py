@@ -30,6 +30,7 @@ class DataSpec:
         label_scale: What one unit of `y` is in the label's own units.
         earlier_vocabularies: Their sizes before each time that they grew, as in a fork.
         usual_length: For prompts, the most tokens in one that is not unusually long.
+        tags: For sentences to tag, the tags' names by their numbers.
     """
 
     example: Mapping[str, jax.ShapeDtypeStruct]
@@ -43,6 +44,7 @@ class DataSpec:
     word_buckets: int | None = None
     earlier_vocabularies: Sequence[Sequence[int]] = ()
     usual_length: int | None = None
+    tags: Sequence[str] = ()
 
     @property
     def generations(self) -> tuple[tuple[int, ...], ...]:

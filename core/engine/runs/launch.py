@@ -9,7 +9,7 @@ from pathlib import Path
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.config.secrets import check_expanded
-from trainer.core.built_in import built_in
+from trainer.core.built_in import PARTS, built_in
 from trainer.core.engine.assembly.amending import amended, with_device_count
 from trainer.core.engine.assembly.resolve import resolve
 from trainer.core.engine.assembly.run import Run
@@ -140,4 +140,7 @@ def new_run(recipe: Recipe, built: Run | None = None) -> tuple[Run, Initializati
     run = built or checked(build(recipe, None))
     check_microbatches(run)
     check_plugins_can_be_copied(run)
-    return run, read_initialization(run)
+    start = read_initialization(run)
+    for kit in PARTS["proof"]:
+        built_in("proof", kit)(run, lambda: start.weights.get("model", {}))
+    return run, start

@@ -26,19 +26,23 @@ from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.hardware import Hardware
 from trainer.core.kits.pytorch.tensors import (
     arrays_of,
+    blocks_of,
     dtype_of,
     holding,
     in_mode,
+    replacing,
     tensors_of,
     to_numpy,
 )
-from trainer.core.kits.pytorch.tracing import call_jax, call_torch
+from trainer.core.kits.pytorch.tracing import call_jax, call_torch, rematerialized
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _DEVIATION = 0.02
 
 
 class TorchAdapter(Adapter):
+    """Where `calls` is set, it is told each function of the module that runs, and its arguments."""
+
     def __init__(self, source: TorchSource | Any, dtype: Any) -> None:
         is_source = isinstance(source, TorchSource)
         made: Any = source.made if is_source else source
@@ -48,6 +52,8 @@ class TorchAdapter(Adapter):
         self.hardware = source.hardware if is_source else Hardware()
         self.lora = source.lora if is_source else None
         self.gathers: Mapping[str, Gather] = {}
+        self.calls: Callable[..., None] | None = None
+        self.model_class = _with_members(getattr(self.wrapper, "members", {}))
         self.adapted = lora.choose(_linear_layers(self.module), self.lora) if self.lora else {}
         self.parameters = _describe(self.module)
         for name, layer in self.adapted.items():
@@ -59,7 +65,7 @@ class TorchAdapter(Adapter):
             ]
 
     def bind(self, values: Weights, key: jax.Array, training: bool, held: Collection[str]) -> Any:
-        return TorchModel(dict(values), key, self, training, tuple(sorted(held)))
+        return self.model_class(dict(values), key, self, training, tuple(sorted(held)))
 
     def read(self, model: Any) -> Mapping[str, Any]:
         return model._weights if isinstance(model, TorchModel) else self._first_weights(model)
@@ -85,14 +91,9 @@ class TorchAdapter(Adapter):
         seed = jax.random.bits(source.key)
         weights = jax.pure_callback(on_host, forms, seed, vmap_method="sequential") if forms else {}
         rest = [p for p in self.parameters if p.name not in forms]
-        return weights | {p.name: _drawn(p, source.key) for p in rest}
+        return weights | {p.name: drawn(p, source.key) for p in rest}
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["_weights", "_key"],
-    meta_fields=["_adapter", "training", "_held", "_uses_adapters"],
-)
 @dataclass(eq=False)
 class TorchModel:
     """The module as a function of JAX arrays. Its layers and methods are such functions too.
@@ -111,6 +112,8 @@ class TorchModel:
     def call_parameters(self) -> dict[str, inspect.Parameter]:
         if self._adapter.wrapper is None:
             return dict(inspect.signature(self._adapter.module.forward).parameters)
+        if hasattr(self._adapter.wrapper, "call_parameters"):
+            return dict(self._adapter.wrapper.call_parameters)
         return dict(list(inspect.signature(self._adapter.wrapper).parameters.items())[1:])
 
     def without_adapters(self) -> "TorchModel | None":
@@ -132,6 +135,8 @@ class TorchModel:
     def _run(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         """What the module does to its buffers in training is kept."""
         adapter = self._adapter
+        if adapter.calls:
+            adapter.calls(function, arguments, named)
         self._key, key = jax.random.split(self._key)
         buffers = [p.name for p in adapter.parameters if self.training and not p.learnable]
         weights = {
@@ -149,6 +154,20 @@ class TorchModel:
         result, changed = call_torch(call, given, key, adapter.hardware, setting)
         self._weights |= changed
         return result
+
+
+def _with_members(members: Mapping[str, Any]) -> type[TorchModel]:
+    """A protocol is met by a class. Each function among the members gets the module first."""
+
+    def method(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda self, *given: function(_Part(self, self._adapter.module, ""), *given)
+
+    own = {name: method(each) if callable(each) else each for name, each in members.items()}
+    return jax.tree_util.register_dataclass(
+        type("TorchModel", (TorchModel,), own),
+        data_fields=["_weights", "_key"],
+        meta_fields=["_adapter", "training", "_held", "_uses_adapters"],
+    )
 
 
 @contextmanager
@@ -175,6 +194,8 @@ def _installed(
         for hook in (own._backward_hooks or {}).values() if tensor.requires_grad else ():
             tensor.register_hook(hook)
     with holding(module, tensors), in_mode(module, training, layers), ExitStack() as hooks:
+        if getattr(adapter.wrapper, "remat", False):
+            hooks.enter_context(replacing(dict.fromkeys(blocks_of(module), rematerialized)))
         for name, layer in adapter.adapted.items() if uses_adapters else ():
             hook = partial(add_change, name.removesuffix("weight"))
             hooks.enter_context(layer.register_forward_hook(hook))
@@ -191,6 +212,15 @@ class _Part:
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return self.model._run(self.part, *arguments, **named)
+
+    def within(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(part, *arguments)`, which is PyTorch code."""
+        return self.model._run(partial(function, self.part), *arguments)
+
+    def frozen(self) -> "_Part":
+        """In evaluation mode, and changing nothing, so that it may be called in an inner trace."""
+        model = replace(self.model, _weights=dict(self.model._weights), training=False)
+        return replace(self, model=model)
 
     def __getitem__(self, index: int | str) -> "_Part":
         return _Part(self.model, self.part[index], f"{self.prefix}{index}/")
@@ -234,7 +264,7 @@ def _linear_layers(module: torch.nn.Module) -> dict[str, torch.nn.Linear]:
     return {name: layer for name, layer in linear.items() if name not in tied}
 
 
-def _drawn(parameter: Parameter, key: jax.Array) -> jax.Array:
+def drawn(parameter: Parameter, key: jax.Array) -> jax.Array:
     """As PEFT draws an adapter, and as transformers draws a new head."""
     key = jax.random.fold_in(key, zlib.crc32(parameter.name.encode()))
     last = parameter.name.rpartition("/")[2]

@@ -177,6 +177,19 @@ def searchsorted(
     return jnp.vectorize(search, signature="(n),(m)->(m)")(rising, values)
 
 
+def topk(
+    x: Array, k: int, dim: int = -1, largest: bool = True, *unused: Any
+) -> tuple[Array, Array]:
+    """Among equal entries, as in a router that starts at zero, it takes those of PyTorch."""
+    rows = jnp.moveaxis(x, dim, -1)
+    first = torch.zeros(rows.shape[-1]).topk(k).indices.numpy()
+    order = np.concatenate([first, np.setdiff1d(np.arange(rows.shape[-1]), first)])
+    places = jnp.asarray(order)[jax.lax.top_k((rows if largest else -rows)[..., order], k)[1]]
+    return jnp.moveaxis(jnp.take_along_axis(rows, places, -1), -1, dim), jnp.moveaxis(
+        places, -1, dim
+    )
+
+
 def native_batch_norm(x: Array, weight: Any, bias: Any, mean: Any, *more: Any) -> Any:
     """`F.batch_norm` has its own function. This serves InstanceNorm, which calls the kernel."""
     if mean is not None:
@@ -247,6 +260,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.slice_scatter: slice_scatter,
     aten.select_scatter: select_scatter,
     aten.searchsorted: searchsorted,
+    aten.topk: topk,
     aten.select: lambda x, dim, index: jax.lax.index_in_dim(x, index, dim % x.ndim, False),
     aten.copy: lambda x, new, *unused: jnp.broadcast_to(new, x.shape),
     aten.sum: _reduction(jnp.sum),

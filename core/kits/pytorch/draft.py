@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from functools import reduce
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,24 @@ from trainer.core.engine.assembly.assemble import assemble
 from trainer.core.engine.assembly.drafts import check_new, write_draft
 from trainer.core.engine.assembly.resolve import resolve
 from trainer.core.engine.assembly.run import Run
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import hub, notices
 from trainer.core.engine.parameters.calling import forward
 from trainer.core.engine.protocols.model import WrapsTorch
 from trainer.core.engine.protocols.spec import batch_of
+from trainer.core.kits.pytorch import record_files
+from trainer.core.kits.pytorch import transformers_library as library
+from trainer.core.kits.pytorch.record_files import EMBEDDINGS, SEQ2SEQ, TAGGING
 from trainer.core.kits.vision import decoding as images
 from trainer.core.kits.vision.images import splits_in
 
 PICTURES_MODEL = "facebook/dinov2-small"
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_MODELS = {
+    TAGGING: "distilbert/distilbert-base-uncased",
+    SEQ2SEQ: "google-t5/t5-small",
+    EMBEDDINGS: TEXT_MODEL,
+}
+_RATES = {TAGGING: 5e-5, SEQ2SEQ: 3e-4, EMBEDDINGS: 2e-5}
 _BATCH = 32
 _EPOCHS = 3
 _FEWEST_STEPS = 150
@@ -68,22 +78,84 @@ def draft_text(
     return _draft(raw, out, overrides, has_images=False)
 
 
+def draft_records(
+    path: str, label: str | None, out: Path, overrides: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """None unless it is for one of the three jobs. A causal model takes prompts as a chat."""
+    raw: dict[str, Any] = {"run": {}, "data": {"kind": "records", "path": path}}
+    raw["data"] |= {"label": label} if label else {}
+    given = apply_overrides(raw, overrides)
+    job = record_files.job_of(given["data"])
+    if job is None or not wants_encoder(overrides, by_default=job != SEQ2SEQ):
+        return None
+    raw["model"] = {"kind": "transformers", "pretrained": _MODELS[job]}
+    if job == SEQ2SEQ and not _has_encoder_and_decoder(_changed(raw, overrides)):
+        return None
+    check_new(out)
+    raw["task"] = {"kind": "model_loss"}
+    chosen: dict[str, Any] = {"run.steps": 1, "run.batch_size": _BATCH if job == EMBEDDINGS else 16}
+    trial = _trial(raw, chosen, overrides)
+    rows = len(trial.data.train or ())
+    steps = overrides.get("run.steps", math.ceil(_EPOCHS * rows / trial.recipe.run.batch_size))
+    chosen |= _optimizing(trial, steps, _RATES[job]) | {"model.head": trial.model.arguments["head"]}
+    if trial.data.heldout and job != SEQ2SEQ:
+        chosen["eval.metric"] = "f1" if job == TAGGING else "mrr"
+    write_draft(_changed(raw, chosen, overrides), _comments(trial, steps), out)
+    rows += len(trial.data.heldout or ())
+    return {"out": out, "task": job, "rows": rows, "columns": {}, "dropped": {}}
+
+
+def _has_encoder_and_decoder(raw: dict[str, Any]) -> bool:
+    with in_recipe(Path("init")):
+        source = str(hub.source_of(validate(raw).model.arguments))
+        path = hub.fetch(source, "config.json", "model.pretrained")
+        return bool(hub.read_settings(path, "model.pretrained").get("is_encoder_decoder"))
+
+
+def _changed(raw: dict[str, Any], *changes: Mapping[str, Any]) -> dict[str, Any]:
+    paths = {f"data.{key}": raw["data"][key] for key in raw["data"] if key.endswith("path")}
+    return reduce(apply_overrides, [paths, *changes], raw)
+
+
+def _trial(raw: dict[str, Any], *changes: Mapping[str, Any]) -> Run:
+    with in_recipe(Path("init")):
+        return assemble(resolve(validate(_changed(raw, {"optimizer.kind": "adamw"}, *changes))))
+
+
+def _comments(trial: Run, steps: int) -> dict[str, str]:
+    epochs = steps * trial.recipe.run.batch_size / len(trial.data.train or ())
+    return {"run": f"Drafted by `trainer init`, for {epochs:.1f} epochs."}
+
+
+def _optimizing(trial: Run, steps: int, rate: float) -> dict[str, Any]:
+    chosen = {
+        "run.steps": steps,
+        "optimizer.kind": "adamw",
+        "optimizer.learning_rate": rate,
+        "optimizer.weight_decay": 0.01,
+        "optimizer.clip_norm": 1.0,
+        "optimizer.schedule": {"kind": "cosine", "warmup_steps": steps // 10},
+        "eval.every": math.ceil(steps / 2),
+        "log.every": max(steps // 20, 1),
+    }
+    if trial.layout.hardware.has_bfloat16:
+        chosen["run.precision"] = "bfloat16"
+    if module := getattr(trial.network.adapter, "module", None):
+        chosen["optimizer.mask"] = library.decayed(module)
+    return chosen
+
+
 def _draft(
     raw: dict[str, Any], out: Path, overrides: Mapping[str, Any], has_images: bool
 ) -> dict[str, Any]:
-    def changed(changes: Mapping[str, Any]) -> dict[str, Any]:
-        paths = {f"data.{key}": raw["data"][key] for key in raw["data"] if key.endswith("path")}
-        return apply_overrides(apply_overrides(raw, paths | dict(changes)), overrides)
-
-    chosen: dict[str, Any] = {"run.steps": 1, "run.batch_size": _BATCH, "optimizer.kind": "adamw"}
-    with in_recipe(Path("init")):
-        trial = assemble(resolve(validate(changed(chosen))))
+    chosen: dict[str, Any] = {"run.steps": 1, "run.batch_size": _BATCH}
+    trial = _trial(raw, chosen, overrides)
     is_cpu = trial.layout.hardware.platform == "cpu"
     is_pretrained = isinstance(trial.model.factory, WrapsTorch)
     shorter = _shorter(trial, is_cpu) if is_pretrained else {}
     try:
         with notices.hushed():
-            smaller = assemble(resolve(validate(changed(chosen | shorter)))) if shorter else trial
+            smaller = _trial(raw, chosen | shorter, overrides) if shorter else trial
         operations = _operations(smaller)
         chosen |= shorter
     except RecipeError:  # Some models take one size alone.
@@ -98,22 +170,11 @@ def _draft(
     fewest = _FEWEST_STEPS if is_pretrained else 10 * _FEWEST_STEPS
     steps = max(math.ceil(examples / trial.recipe.run.batch_size), fewest)
     steps = overrides.get("run.steps", steps)
-    chosen |= {
-        "run.steps": steps,
-        "optimizer.learning_rate": 5e-5 if is_pretrained else 3e-3,
-        "optimizer.weight_decay": 0.01,
-        "optimizer.clip_norm": 1.0,
-        "optimizer.schedule": {"kind": "cosine", "warmup_steps": steps // 10},
-        "eval.every": math.ceil(steps / 2),
-        "log.every": max(steps // 20, 1),
-    }
-    if trial.layout.hardware.has_bfloat16:
-        chosen["run.precision"] = "bfloat16"
+    chosen |= _optimizing(trial, steps, 5e-5 if is_pretrained else 3e-3)
     held = len(trial.data.heldout or ())
     if "eval_path" not in raw["data"] and held > _MOST_HELD:
         chosen["data.holdout"] = round(_MOST_HELD / (rows + held), 4)
-    epochs = steps * trial.recipe.run.batch_size / rows
-    comments = {"run": f"Drafted by `trainer init`, for {epochs:.1f} epochs."}
+    comments = _comments(trial, steps)
     if is_pretrained:
         backbone = _backbone(trial)
         chosen["optimizer.groups"] = [{"match": f"^(?!{backbone}/)", "learning_rate": 3e-3}]
@@ -124,7 +185,7 @@ def _draft(
             "" if is_frozen else f'To freeze its backbone: params.freeze = ["^{backbone}/"]'
         )
         _offer(is_frozen, is_cpu or rows < _FEW, backbone)
-    write_draft(changed(chosen), comments, out)
+    write_draft(_changed(raw, chosen, overrides), comments, out)
     texts = trial.recipe.as_dict()["data"].get("text")
     columns = {"text": texts} if texts else {}
     task = trial.recipe.task.kind

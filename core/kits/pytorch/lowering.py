@@ -71,7 +71,7 @@ class Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RecipeError("model.kind: it uses a tensor that it kept from an earlier call.")
+        raise NotImplementedError("it reads a tensor's values, or one kept from an earlier call")
 
 
 def array_of(tensor: torch.Tensor) -> jax.Array:

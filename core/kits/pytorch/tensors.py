@@ -1,6 +1,6 @@
 """A module's tensors by name, and as NumPy arrays. A name is PyTorch's, with slashes for dots."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 
 def dtype_of(tensor: Any) -> np.dtype:
@@ -20,6 +21,21 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
         if tensor.dtype == torch.bfloat16:
             return tensor.detach().view(torch.int16).numpy().view(jnp.bfloat16)
         return np.asarray(tensor.numpy(force=True), dtype_of(tensor))
+
+
+def split(tree: Any, kind: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The leaves of that kind, and a way to put others in their places."""
+    leaves, structure = pytree.tree_flatten(tree)
+    rest = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, kind)}
+    count = len(leaves)
+
+    def join(new: Sequence[Any]) -> Any:
+        given = iter(new)
+        return pytree.tree_unflatten(
+            [rest[i] if i in rest else next(given) for i in range(count)], structure
+        )
+
+    return [leaf for leaf in leaves if isinstance(leaf, kind)], join
 
 
 def slots(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -82,14 +98,15 @@ def replacing(forwards: Mapping[torch.nn.Module, Any]) -> Iterator[None]:
 
 
 def blocks_of(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """The layers that it repeats: those of its outermost lists, or of its marked class."""
-    marked = getattr(module, "_no_split_modules", None) or ()
+    """The layers that it repeats: those that transformers marks, or else its outermost lists'."""
+    marked = [each for each in module.modules() if hasattr(type(each), "gradient_checkpointing")]
+    marked = [each for each in marked if type(each).__call__ is not torch.nn.Module.__call__]
     found: list[torch.nn.Module] = []
 
     def search(parent: torch.nn.Module) -> None:
         for layer in parent.children():
             is_listed = isinstance(parent, torch.nn.ModuleList) and not marked
-            if is_listed or type(layer).__name__ in marked:
+            if is_listed or layer in marked:
                 found.append(layer)
             else:
                 search(layer)

@@ -28,6 +28,7 @@ from trainer.config.errors import RecipeError, TrainerError
 from trainer.core.engine.protocols.hardware import Hardware
 from trainer.core.kits.pytorch import operations
 from trainer.core.kits.pytorch.lowering import Form, Lowering, Traced, array_of
+from trainer.core.kits.pytorch.tensors import split
 
 Setting = Callable[[Any], AbstractContextManager[Any]]
 _one_at_a_time = threading.RLock()
@@ -44,21 +45,6 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
     return array_of(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
 
 
-def _split(tree: Any, kind: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """The leaves of that kind, and a way to put others in their places."""
-    leaves, structure = pytree.tree_flatten(tree)
-    rest = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, kind)}
-    count = len(leaves)
-
-    def join(new: Sequence[Any]) -> Any:
-        given = iter(new)
-        return pytree.tree_unflatten(
-            [rest[i] if i in rest else next(given) for i in range(count)], structure
-        )
-
-    return [leaf for leaf in leaves if isinstance(leaf, kind)], join
-
-
 def call_torch(
     function: Callable[[Any], Any],
     given: Any,
@@ -70,7 +56,7 @@ def call_torch(
 
     Its forward and its backward pass both run within `setting(given)`.
     """
-    arrays, with_tensors = _split(given, jax.Array | np.ndarray)
+    arrays, with_tensors = split(given, jax.Array | np.ndarray)
     joins = []
 
     def run(key: Any, arrays: Any, wanted: Sequence[bool]) -> tuple[list[jax.Array], Any]:
@@ -79,7 +65,7 @@ def call_torch(
             # Like any layer's input, these may be written to, which a leaf may not.
             given = with_tensors([leaf.clone() if leaf.requires_grad else leaf for leaf in leaves])
             with setting(given):
-                results, join = _split(function(given), torch.Tensor)
+                results, join = split(function(given), torch.Tensor)
                 joins.append(join)
                 outputs = list(map(to_jax, results))
                 lowering.may_draw = False
@@ -139,7 +125,7 @@ def _backward(leaves: list[torch.Tensor], results: list[torch.Tensor], outputs: 
 
 def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """From PyTorch code that is being traced, a function of arrays, with JAX's own derivative."""
-    tensors, with_arrays = _split((args, kwargs), torch.Tensor)
+    tensors, with_arrays = split((args, kwargs), torch.Tensor)
     wanted = [i for i, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
     arrays = list(map(to_jax, tensors))
 
@@ -153,30 +139,33 @@ def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result, pull_back = jax.vjp(of_wanted, *(arrays[index] for index in wanted))
     outputs, structure = jax.tree.flatten(result)
 
-    def gradients(*cotangents: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        given = [to_jax(c).astype(o.dtype) for c, o in zip(cotangents, outputs, strict=True)]
-        return tuple(map(to_torch, pull_back(jax.tree.unflatten(structure, given))))
-
-    return jax.tree.unflatten(
-        structure, _InJax.apply(outputs, gradients, *(tensors[i] for i in wanted))
-    )
+    tensors = [tensors[index] for index in wanted]
+    return jax.tree.unflatten(structure, _InJax.apply(outputs, structure, pull_back, *tensors))
 
 
 class _InJax(torch.autograd.Function):
+    """What the pull-back holds is saved as tensors, which a checkpoint can compute again."""
+
     @staticmethod
-    def forward(context: Any, outputs: Any, gradients: Any, *inputs: torch.Tensor) -> Any:
-        context.gradients = gradients
+    def forward(context: Any, outputs: Any, structure: Any, pull_back: Any, *inputs: Any) -> Any:
+        leaves, form = jax.tree.flatten(pull_back)
+        kept, with_kept = split(leaves, jax.Array)
+        context.save_for_backward(*map(to_torch, kept))
+        context.pull_back = lambda kept, cotangents: jax.tree.unflatten(form, with_kept(kept))(
+            jax.tree.unflatten(structure, cotangents)
+        )
         return tuple(map(to_torch, outputs))
 
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
-        return None, None, *context.gradients(*cotangents)
+        given = (list(map(to_jax, each)) for each in (context.saved_tensors, cotangents))
+        return None, None, None, *map(to_torch, context.pull_back(*given))
 
 
 def rematerialized(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A layer's output, whose inner values are computed again in the backward pass."""
     lowering: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    tensors, with_tensors = _split((args, kwargs), torch.Tensor)
+    tensors, with_tensors = split((args, kwargs), torch.Tensor)
     draws = lowering.draws
 
     def run() -> Any:

@@ -1,8 +1,10 @@
-"""Any model that the transformers library has for images, for a table's text, or for language."""
+"""Any model that the transformers library has, under any of its heads."""
 
+import inspect
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,25 +12,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.config.errors import InputError, RecipeError
+from trainer.config.errors import InputError, RecipeError, listing
+from trainer.core.engine.data.labels import IGNORED
 from trainer.core.engine.host import hub
 from trainer.core.engine.host.tensors import read_safetensors
+from trainer.core.engine.protocols import checks
+from trainer.core.engine.protocols.hardware import Hardware
 from trainer.core.engine.protocols.model import Arguments, HostWeights
-from trainer.core.engine.protocols.spec import DataSpec, Json
+from trainer.core.engine.protocols.spec import Batch, DataSpec, Json
+from trainer.core.kits.language.models.attention import Positions
+from trainer.core.kits.language.models.decoder import count_chunks, score_in_chunks
+from trainer.core.kits.pytorch import heads, record_files, sentences
 from trainer.core.kits.pytorch import transformers_library as library
-from trainer.core.kits.pytorch.transformers_library import CAUSAL, IMAGES, TEXTS
+from trainer.core.kits.pytorch.heads import CAUSAL, EMBEDDINGS, IMAGES, SEQ2SEQ, TEXTS, TOKENS
 from trainer.core.kits.supervised.layers import as_float
+from trainer.core.kits.vision.processor import Processor
 
 _USUAL_CONTEXT = {TEXTS: 128, CAUSAL: 1024}
+_OTHER_CONTEXT = 512
+_GEOMETRY = {"size", "crop", "stretch", "resample"}
 
 
 class Transformers:
-    """The pretrained model's backbone, under the head that the data calls for.
+    """The pretrained model's backbone under a head, which by default the data calls for.
+
+    Each method that has a `module` gets it as a function of JAX arrays.
 
     Args:
         config: Fields to change in its config.json.
         architecture: Its config.json, which the run keeps so that it needs no download again.
-        mean, std: Those with which its image processor normalizes values from 0 to 1.
+        mean, std, bgr: How its image processor normalizes values from 0 to 1, and orders them.
+
+    Attributes:
+        members: What a task finds on the model, beside the module's own layers.
     """
 
     torch_module: Any = None
@@ -37,53 +53,190 @@ class Transformers:
         self,
         pretrained: str,
         revision: str | None = None,
+        head: str | None = None,
         trust_remote_code: bool = False,
         config: dict[str, Any] | None = None,
         param_dtype: Literal["float32", "bfloat16"] = "float32",
+        remat: bool = False,
         mean: list[float] | None = None,
         std: list[float] | None = None,
+        bgr: bool | None = None,
         architecture: str = "",
         *,
         spec: DataSpec | None = None,
+        hardware: Hardware | None = None,
     ) -> None:
         arguments = {
             "pretrained": pretrained,
             "revision": revision,
+            "head": head,
             "trust_remote_code": trust_remote_code,
             "config": config,
             "param_dtype": param_dtype,
             "architecture": architecture,
         }
         settings = library.configuration(arguments)
-        self._head = _head_for(spec, settings)
-        if self._head != CAUSAL and spec and spec.outputs:
+        self.head = heads.head_of(arguments, spec) if spec else head or heads.usual_head(settings)
+        if self.head in (IMAGES, TEXTS, TOKENS) and spec and spec.outputs:
             settings.num_labels = spec.outputs
+        if self.head == TEXTS:
+            _set_pad_token(settings)
+        settings.get_text_config().use_cache = False
+        self.remat = remat
         self._settings = settings
+        self._hardware = hardware or Hardware()
         self._mean = np.array(mean or 0, np.float32)
         self._std = np.array(std or 1, np.float32)
-        self.torch_module = library.unallocated(self._head, settings, arguments)
-        if spec and self._head != IMAGES:
-            _check_tokens(spec, settings.get_text_config())
+        self._bgr = bgr
+        self.torch_module = _unallocated(self.head, settings, arguments)
+        self.members = self._members((config or {}).get("use_cache", True))
+        if spec:
+            _check_data(spec, self.head, self.torch_module)
+
+    def _members(self, uses_cache: bool) -> dict[str, Any]:
+        from trainer.core.kits.pytorch import decoding
+
+        members: dict[str, Any] = {"own_loss": self.own_loss, "outputs": self.outputs}
+        self.packs = self.head == CAUSAL and decoding.has_plain_attention(self.torch_module)
+        if self.head in EMBEDDINGS:
+            members["embed"] = self.embed
+        if self.head == CAUSAL:
+            members["map_logits"] = self.map_logits
+            if longest := library.most_positions(self.torch_module):
+                members["context"] = longest
+        if self.packs and uses_cache:
+            members["extend"] = lambda module, *given: module.within(decoding.extend, *given)
+            first = np.zeros(1, np.int32), np.zeros((), np.int32), np.zeros((), np.int32)
+            members["empty_cache"] = partial(_empty_cache, lambda n: (decoding.extend, n, *first))
+        if self.head == SEQ2SEQ:
+            members["prefill"] = lambda module, *given: module.within(decoding.prefill, *given)
+            members["extend"] = lambda module, *given: module.within(decoding.decode, *given)
+            members["empty_cache"] = partial(
+                _empty_cache, lambda n: (decoding.prefill, np.zeros(n, np.int32), n)
+            )
+        return members
+
+    @property
+    def call_parameters(self) -> dict[str, inspect.Parameter]:
+        named = inspect.signature(self).parameters
+        return {name: named[name] for name in ("x", "words", "segments")[: 3 if self.packs else 2]}
 
     def __call__(
-        self, module: Callable[..., Any], x: jax.Array, words: jax.Array | None = None
-    ) -> jax.Array:
-        if self._head == IMAGES:
-            return module(pixel_values=self._pixels(x)).logits
-        if self._head == CAUSAL:
-            return module(input_ids=x, use_cache=False).logits
-        if words is None:
+        self,
+        module: Any,
+        x: jax.Array | None = None,
+        words: jax.Array | None = None,
+        segments: jax.Array | None = None,
+        **fields: Any,
+    ) -> Any:
+        """The logits for the data's arrays, or the module's whole output for its own arguments."""
+        if fields:
+            return module(**fields)
+        return self.outputs(module, {"x": x, "words": words, "segments": segments})
+
+    def inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The module's arguments for a batch, but for the labels."""
+        if batch.get("words") is not None:
+            return self.tokens(batch["words"][:, 0], batch["words"][:, 1])
+        if batch.get("x") is None:
+            taken = inspect.signature(self.torch_module.forward).parameters
+            return {name: array for name, array in batch.items() if name in taken}
+        if self.head == IMAGES:
+            return {"pixel_values": self._pixels(batch["x"])}
+        if self.head != CAUSAL:
             raise TypeError("This model reads text: pass the batch's words too.")
-        is_token = words[:, 0] >= 0
-        tokens = jnp.where(is_token, words[:, 0], self._settings.pad_token_id or 0)
-        given = {"input_ids": tokens, "attention_mask": is_token.astype(jnp.int32)}
-        if getattr(self._settings, "type_vocab_size", 0) > 1:
-            given["token_type_ids"] = jnp.maximum(words[:, 1], 0)
-        return module(**given).logits
+        if (segments := batch.get("segments")) is None:
+            return {"input_ids": batch["x"]}
+        positions = Positions.of(segments.shape[1], segments).positions
+        return {"input_ids": batch["x"], "position_ids": positions}
+
+    def function(self, module: Any, given: Mapping[str, Any]) -> Any:
+        """PyTorch code, from those arguments to the head's one output."""
+        if self.head in EMBEDDINGS:
+            return sentences.embed(module, given)
+        if self.head == CAUSAL and "labels" not in given:
+            from trainer.core.kits.pytorch import decoding
+
+            return decoding.logits(module, given)[0]
+        return heads.first_output(module(**given))
+
+    def outputs(self, module: Any, batch: Mapping[str, Any]) -> jax.Array:
+        return module.within(self.function, self.inputs(batch))
+
+    def embed(self, module: Any, tokens: jax.Array) -> jax.Array:
+        """A vector for each row of tokens, which -1 pads."""
+        return self.outputs(module, self.tokens(tokens)).astype(jnp.float32)
+
+    def own_loss(self, module: Any, batch: Batch) -> tuple[jax.Array, jax.Array, Any]:
+        """The mean loss, the number of each row's labels in that mean, and any logits."""
+
+        def run(module: Any, given: Mapping[str, Any]) -> Any:
+            output = module(**given)
+            return output.get("loss"), output["logits"].detach() if "logits" in output else None
+
+        given = self.inputs(batch) | ({"labels": batch["y"]} if "y" in batch else {})
+        if "weight" in batch or (self.head == CAUSAL and "x" in batch):
+            raise RecipeError(
+                "task.kind: model_loss gives the model labels as its library defines them, with no "
+                "weights and no shift. Use classification, regression or language for this data."
+            )
+        loss, logits = module.within(run, given)
+        if loss is None:
+            raise RecipeError(
+                f"model.head: {self.head} gives no loss for {listing(given) or 'this data'}. Name "
+                "the data's arrays as the model's arguments, with its `labels` among them."
+            )
+        labels = given.get("labels")
+        if labels is None or labels.dtype.kind == "f":
+            return loss, jnp.ones(len(next(iter(batch.values())))), logits
+        labels = labels.reshape(len(labels), -1)[:, 1 if self.head == CAUSAL else 0 :]
+        is_wrong = (labels != IGNORED) & ((labels < 0) | (labels >= logits.shape[-1]))
+        checks.report(
+            f"a label is {{}}, but the model has {logits.shape[-1]} outputs (see "
+            f"model.config.num_labels), and only {IGNORED} means no label.",
+            jnp.where(is_wrong, labels, checks.PASSED).max(),
+        )
+        return loss, (labels != IGNORED).sum(axis=1), logits
+
+    def map_logits(
+        self,
+        module: Any,
+        score: Callable[[jax.Array, jax.Array], jax.Array],
+        x: jax.Array,
+        labels: jax.Array,
+        segments: jax.Array | None = None,
+    ) -> jax.Array:
+        """In training, each score includes a router's auxiliary loss."""
+        from trainer.core.kits.pytorch import decoding
+
+        def scored(logits: jax.Array, labels: jax.Array) -> jax.Array:
+            return score(logits.reshape(labels.size, -1), labels.ravel()).reshape(labels.shape)
+
+        def of_features(features: jax.Array, labels: jax.Array) -> jax.Array:
+            return scored(module.frozen().within(decoding.logits_of, features), labels)
+
+        given = self.inputs({"x": x, "segments": segments})
+        vocabulary = self._settings.get_text_config().vocab_size
+        if count := count_chunks(x, vocabulary, self._hardware):
+            features, router_loss = module.within(decoding.features, given)
+            return score_in_chunks(of_features, features, labels, count) + router_loss
+        logits, router_loss = module.within(decoding.logits, given)
+        return scored(logits, labels) + router_loss
+
+    def tokens(self, ids: jax.Array, types: jax.Array | None = None) -> dict[str, jax.Array]:
+        """A head that reads a row's last position has its padding on the left."""
+        given = {"input_ids": ids, "attention_mask": (ids >= 0).astype(jnp.int32)}
+        if types is not None and library.reads_token_types(self.torch_module):
+            given["token_type_ids"] = jnp.maximum(types, 0)
+        given["input_ids"] = jnp.where(ids >= 0, ids, self._settings.pad_token_id or 0)
+        if self.head == TEXTS and getattr(self._settings, "summary_type", None) == "last":
+            return {n: jax.vmap(jnp.roll)(a, (ids < 0).sum(axis=1)) for n, a in given.items()}
+        return given
 
     def _pixels(self, x: jax.Array) -> jax.Array:
         x = as_float(x if x.ndim == 4 else x[..., None])
         x = jnp.broadcast_to(x, (*x.shape[:3], getattr(self._settings, "num_channels", 3)))
+        x = x[..., ::-1] if self._bgr else x
         return ((x - self._mean) / self._std).transpose(0, 3, 1, 2)
 
     @staticmethod
@@ -93,42 +246,64 @@ class Transformers:
         return {"revision": commit} if commit else {}
 
     @staticmethod
-    def recipe_defaults(arguments: Arguments) -> Arguments:
+    def recipe_defaults(arguments: Arguments, data: Arguments | None = None) -> Arguments:
+        from trainer.core.kits.pytorch import decoding
+
         source = hub.source_of(arguments)
         if "architecture" in arguments or source is None:
             return {}
-        architecture = library.read_architecture(source, bool(arguments.get("trust_remote_code")))
-        arguments = {**arguments, "architecture": architecture}
-        settings = library.configuration(arguments)
-        head = library.usual_head(settings)
-        suggested: dict[str, Json] = {"model.architecture": architecture}
-        if head != CAUSAL:
-            backbone = library.unallocated(head, settings, arguments).base_model_prefix
-            suggested["lora.train"] = [f"^(?!{backbone}/)"]
+        data = data or {}
+        fields = library.read_architecture(source, bool(arguments.get("trust_remote_code")))
+        settings = library.configuration({**arguments, "architecture": json.dumps(fields)})
+        head = arguments.get("head") or heads.head_for_table(
+            data, record_files.job_of(data), settings
+        )
+        if head in EMBEDDINGS:
+            fields[library.SENTENCES] = sentences.read_files(source, settings.hidden_size)
+        suggested: dict[str, Json] = {"model.architecture": json.dumps(fields), "model.head": head}
+        arguments = {**arguments, "architecture": json.dumps(fields)}
+        module = _unallocated(head, settings, arguments)
+        if "Classification" in head or "QuestionAnswering" in head:
+            suggested["lora.train"] = [f"^(?!{module.base_model_prefix}/)"]
         if head == IMAGES:
-            return suggested | library.read_processor(source, arguments)
-        longest = getattr(settings.get_text_config(), "max_position_embeddings", None)
-        context = min(longest or _USUAL_CONTEXT[head], _USUAL_CONTEXT[head])
-        suggested |= {"data.tokenizer": source, "data.context": context, "data.pack": False}
-        return suggested | ({"data.kind": "text"} if head == CAUSAL else {})
+            return suggested | _image_defaults(source, arguments, data)
+        if module.main_input_name != "input_ids":
+            return suggested
+        usual = sentences.longest(fields.get(library.SENTENCES, {}))
+        usual = usual or _USUAL_CONTEXT.get(head, _OTHER_CONTEXT)
+        context = min(library.most_positions(module) or usual, usual)
+        suggested |= {"data.tokenizer": source, "data.context": context}
+        if head == CAUSAL:
+            suggested["data.kind"] = "text"
+            suggested |= {} if decoding.has_plain_attention(module) else {"data.pack": False}
+        return suggested | ({"data.kind": "records"} if heads.reads_records(data, head) else {})
 
-    pretrained_weights = staticmethod(library.pretrained_weights)
+    @staticmethod
+    def class_names(arguments: Arguments) -> list[str]:
+        path = hub.fetch(str(hub.source_of(arguments)), "config.json", "model.pretrained")
+        names = hub.read_settings(path, "model.pretrained").get("id2label") or {}
+        return [str(names[number]) for number in sorted(names, key=int)]
+
+    @staticmethod
+    def pretrained_weights(arguments: Arguments) -> HostWeights:
+        settings = library.configuration(arguments)
+        head = arguments.get("head") or heads.usual_head(settings)
+        weights = library.pretrained_weights(head, settings, arguments)
+        if files := library.sentence_files(arguments):
+            weights |= sentences.pretrained_weights(str(hub.source_of(arguments)), files)
+        return weights
+
+    @staticmethod
+    def transformers_layers(arguments: Arguments) -> tuple[dict[str, str], bool]:
+        module = _unallocated(arguments["head"], library.configuration(arguments), arguments)
+        return {name.replace(".", "/"): name for name, _ in module.named_modules()}, False
 
     @staticmethod
     def to_transformers(
         arguments: Arguments, weights: HostWeights, end_token: int | None
     ) -> tuple[dict[str, Json], HostWeights]:
         """`arguments` also has the `labels`' names, and for a quantity its `center` and `scale`."""
-        settings = library.configuration(arguments)
-        head = library.usual_head(settings)
-        if labels := arguments.get("labels"):
-            head = TEXTS if head == CAUSAL else head
-            if head == TEXTS:
-                _set_pad_token(settings)
-            settings.id2label = dict(enumerate(labels))
-            settings.label2id = {name: number for number, name in enumerate(labels)}
-            settings.problem_type = arguments["problem_type"]
-        module = library.holding(weights, head, settings, arguments)
+        module = library.holding(weights, arguments["head"], labelled(arguments), arguments)
         if "scale" in arguments:
             library.rescale_output(module, arguments["center"], arguments["scale"])
         with tempfile.TemporaryDirectory() as folder, library.quiet():
@@ -147,42 +322,69 @@ class Transformers:
         return config, arrays
 
 
-def _head_for(spec: DataSpec | None, settings: Any) -> str:
-    usual = library.usual_head(settings)
-    if spec is None:
-        return usual
+def labelled(arguments: Arguments) -> Any:
+    """The configuration for an export."""
+    settings = library.configuration(arguments)
+    if arguments["head"] == TEXTS:
+        _set_pad_token(settings)
+    if labels := arguments.get("labels"):
+        settings.id2label = dict(enumerate(labels))
+        settings.label2id = {name: number for number, name in enumerate(labels)}
+        settings.problem_type = arguments.get("problem_type")
+    return settings
+
+
+def _unallocated(head: str, settings: Any, arguments: Arguments) -> Any:
+    module = library.unallocated(head, settings, arguments)
+    if files := library.sentence_files(arguments):
+        sentences.attach(module, files)
+    return module
+
+
+def _empty_cache(first_call: Callable[[int], Any], module: Any, capacity: int) -> Any:
+    _, forms = jax.eval_shape(lambda: module.frozen().within(*first_call(capacity)))
+    return jax.tree.map(lambda form: jnp.zeros(form.shape, form.dtype), forms)
+
+
+def _image_defaults(source: str, arguments: Arguments, data: Arguments) -> dict[str, Json]:
+    if not (processor := library.image_processor(source, arguments)):
+        return {}
+    settings = library.portable(processor)
+    mean, std, bgr, _ = Processor(settings).effect
+    suggested = {"model.mean": mean, "model.std": std, "model.bgr": bgr or None}
+    return suggested | ({} if _GEOMETRY & data.keys() else {"data.processor": settings})
+
+
+def _set_pad_token(settings: Any) -> None:
+    if getattr(settings, "pad_token_id", None) is None:  # A decoder finds a text's end by it.
+        settings.pad_token_id = np.ravel(getattr(settings, "eos_token_id", 0) or 0)[0].item()
+
+
+def _check_data(spec: DataSpec, head: str, module: Any) -> None:
+    settings = module.config.get_text_config()
+    name = module.config.model_type
     x = spec.example.get("x")
-    name = settings.model_type
-    if usual == IMAGES:
+    if head == IMAGES and "pixel_values" not in spec.example:
         if x is None or x.ndim not in (2, 3) or x.shape[2:] not in ((), (1,), (3,)):
             raise RecipeError(
                 f"data: {name} reads images, as (height, width, channels). Give data.path a "
                 "folder with a subfolder for each class."
             )
-        return IMAGES
-    if "words" in spec.example:
-        _set_pad_token(settings)
-        return TEXTS
-    if usual == TEXTS or x is None or x.dtype.kind not in "iu":
+        return
+    is_tokens = x is None or (head == CAUSAL and x.dtype.kind in "iu")
+    if not (is_tokens or (head == TEXTS and "words" in spec.example)):
         raise InputError(
             f"data.text: {name} reads a table's text. Name its column, or a pair of them, as in "
-            'text = ["review"].'
+            'text = ["review"]. For other data, choose model.head.'
         )
-    return CAUSAL
-
-
-def _set_pad_token(settings: Any) -> None:
-    if settings.pad_token_id is None:  # A decoder finds a text's last token by it.
-        settings.pad_token_id = np.ravel(settings.eos_token_id or 0)[0].item()
-
-
-def _check_tokens(spec: DataSpec, settings: Any) -> None:
-    length = spec.example.get("words", spec.example["x"]).shape[-1]
-    longest = getattr(settings, "max_position_embeddings", None)
-    if longest and length > longest:
+    if (bool(spec.tags) and head != TOKENS) or ("anchor" in spec.example) > (head in EMBEDDINGS):
+        raise RecipeError(f"model.head: {head} is not for these records. Remove the key.")
+    names = ("x", "words", "input_ids", "anchor", "positive", "negative")
+    length = max((spec.example[n].shape[-1] for n in names if n in spec.example), default=0)
+    if length > (longest := library.most_positions(module) or length):
         raise RecipeError(f"data.context: is {length}, but the model reads {longest} at most.")
-    tokens = spec.word_buckets or spec.outputs or 0
-    if tokens > settings.vocab_size:
+    tokens = spec.word_buckets or (spec.outputs if head == CAUSAL else 0)
+    if tokens and tokens > settings.vocab_size:
         raise RecipeError(
             f"data.tokenizer: it has {tokens:,} tokens, and the model {settings.vocab_size:,}. "
             "Remove the key, to use the model's own."

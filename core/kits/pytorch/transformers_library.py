@@ -2,12 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import RecipeError, suggestion
@@ -15,12 +14,10 @@ from trainer.core.engine.host import files, hub, notices
 from trainer.core.engine.protocols.model import Arguments, HostWeights
 from trainer.core.engine.protocols.spec import Json
 
-IMAGES = "AutoModelForImageClassification"
-TEXTS = "AutoModelForSequenceClassification"
-CAUSAL = "AutoModelForCausalLM"
 _KEY = "model.pretrained"
-_COMMITS = "code_commits"  # Our own field of a stored architecture.
-_RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+# Our own fields of a stored architecture.
+_COMMITS = "code_commits"
+SENTENCES = "sentence_files"
 
 
 def _import(name: str = "transformers") -> Any:
@@ -44,7 +41,7 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def read_architecture(source: str, trusts: bool) -> str:
+def read_architecture(source: str, trusts: bool) -> dict[str, Json]:
     """Its config.json, with the number of its labels in place of their names.
 
     Code that it takes from other repositories is pinned to their present commits.
@@ -60,7 +57,11 @@ def read_architecture(source: str, trusts: bool) -> str:
             file = hub.fetch(repository, f"{name.partition('.')[0]}.py", _KEY)
             fields.setdefault(_COMMITS, {})[repository] = file.parent.name
     dropped = ("id2label", "label2id", "problem_type")
-    return json.dumps({name: value for name, value in fields.items() if name not in dropped})
+    return {name: value for name, value in fields.items() if name not in dropped}
+
+
+def sentence_files(arguments: Arguments) -> dict[str, Json]:
+    return json.loads(arguments.get("architecture", "{}")).get(SENTENCES, {})
 
 
 def _code_of(name: str, arguments: Arguments) -> tuple[str, str, str | None] | None:
@@ -108,7 +109,7 @@ def code_files(arguments: Arguments) -> dict[str, Path]:
 def configuration(arguments: Arguments) -> Any:
     transformers = _import()
     fields = json.loads(arguments["architecture"])
-    fields.pop(_COMMITS, None)
+    fields = {name: value for name, value in fields.items() if name not in (_COMMITS, SENTENCES)}
     kind = fields.get("model_type")
     if own := _own_class("AutoConfig", arguments):
         config_class = own
@@ -132,29 +133,43 @@ def configuration(arguments: Arguments) -> Any:
     return settings
 
 
-def usual_head(settings: Any) -> str:
-    """A model that was trained to fill in masked words is an encoder, whatever else it can do."""
-    transformers = _import()
+def has_head(settings: Any, head: str) -> bool:
+    autos = [name for name in dir(_import()) if name.startswith("AutoModel")]
+    if head not in autos:
+        raise RecipeError(f"model.head: transformers has no {head!r}. {suggestion(head, autos)}")
+    is_own = head in getattr(settings, "auto_map", {})
+    return is_own or type(settings) in getattr(_import(), head)._model_mapping
 
-    def has(head: str) -> bool:
-        is_own = head in getattr(settings, "auto_map", {})
-        return is_own or type(settings) in getattr(transformers, head)._model_mapping
 
-    if has(IMAGES):
-        return IMAGES
-    is_encoder = has("AutoModelForMaskedLM") or getattr(settings, "is_encoder_decoder", False)
-    if has(CAUSAL) and (not is_encoder or getattr(settings, "is_decoder", False)):
-        return CAUSAL
-    if has(TEXTS):
-        return TEXTS
-    raise RecipeError(
-        f"{_KEY}: {settings.model_type} neither classifies images or text nor writes text. For "
-        "another use, name a function that makes its PyTorch module as model.kind."
-    )
+def most_positions(module: Any) -> int | None:
+    """None if it has no limit. RoBERTa's positions begin after its padding's."""
+    longest = getattr(module.config.get_text_config(), "max_position_embeddings", None) or 0
+    for name, layer in module.named_modules():
+        if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
+            longest = min(longest, layer.num_embeddings - layer.padding_idx - 1)
+    return longest if longest > 0 else None
+
+
+def decayed(module: Any) -> str:
+    """A regex for the weights that `Trainer` decays, by the shortest endings of all the others."""
+    chosen = _import().Trainer.get_decay_parameter_names(None, module)
+    endings = set()
+    for name in {name for name, _ in module.named_parameters()} - set(chosen):
+        parts = name.split(".")
+        ends = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+        own = (end for end in ends if not any(each.endswith(end) for each in chosen))
+        endings.add(next(own, name).replace(".", "/"))
+    return f"^(?!.*({'|'.join(sorted(endings))})$)" if endings else ""
+
+
+def reads_token_types(module: Any) -> bool:
+    return getattr(module.config, "type_vocab_size", 0) > 1 or module.config.model_type == "xlnet"
 
 
 def _own_head(head: str, settings: Any, arguments: Arguments) -> Any:
     """The class that the model brings for this head, or None to use the library's."""
+    if not has_head(settings, head):
+        raise RecipeError(f"model.head: transformers has no {head} for {settings.model_type}.")
     is_brought = head in json.loads(arguments["architecture"]).get("auto_map", {})
     is_known = type(settings) in getattr(_import(), head)._model_mapping
     if is_brought and not (is_known or arguments.get("trust_remote_code")):
@@ -172,11 +187,11 @@ def unallocated(head: str, settings: Any, arguments: Arguments) -> Any:
         return getattr(_import(), head).from_config(settings, dtype=dtype, trust_remote_code=False)
 
 
-def pretrained_weights(arguments: Arguments) -> HostWeights:
+def pretrained_weights(head: str, settings: Any, arguments: Arguments) -> HostWeights:
     """All that its files hold, and the buffers that the library computes."""
+    from trainer.core.kits.pytorch.tensors import arrays_of
+
     torch = _import("torch")
-    settings = configuration(arguments)
-    head = usual_head(settings)
     model_class = _own_head(head, settings, arguments) or getattr(_import(), head)
     # Otherwise the library sends the name of a model that has only .bin files to a service.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
@@ -192,18 +207,10 @@ def pretrained_weights(arguments: Arguments) -> HostWeights:
             )
     except Exception as error:
         raise RecipeError(f"{_KEY}: its weights cannot be loaded: {files.reason(error)}") from None
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers(remove_duplicate=False))
-    return {
-        name.replace(".", "/"): _as_numpy(tensor.detach())
-        for name, tensor in tensors.items()
-        if name not in report["missing_keys"]
-    }
-
-
-def _as_numpy(tensor: Any) -> np.ndarray:
-    torch = _import("torch")
-    is_short = tensor.dtype == torch.bfloat16
-    return tensor.view(torch.int16).numpy().view(jnp.bfloat16) if is_short else tensor.numpy()
+    missing = {name.replace(".", "/") for name in report["missing_keys"]}
+    unique = {name.replace(".", "/") for name, _ in module.named_parameters()}
+    unique |= {name.replace(".", "/") for name, _ in module.named_buffers(remove_duplicate=False)}
+    return {name: array for name, array in arrays_of(module).items() if name in unique - missing}
 
 
 def holding(weights: HostWeights, head: str, settings: Any, arguments: Arguments) -> Any:
@@ -240,45 +247,34 @@ def rescale_output(module: Any, center: float, scale: float) -> None:
     last.bias.data = last.bias.data * scale + center
 
 
-def read_processor(source: str, arguments: Arguments) -> dict[str, Json]:
-    """The keys of [model] and [data] that do what its image processor does."""
+def image_processor(source: str, arguments: Arguments) -> Any:
     names = "preprocessor_config.json", "processor_config.json"
     if not any(hub.find(source, name, _KEY, matters=True) for name in names):
         if "mean" in arguments and "std" in arguments:
-            return {}
+            return None
         raise RecipeError(
             f"{_KEY}: it has no image processor to say how its pixels are normalized. Give "
             "model.mean and model.std, which are [0] and [1] for pixels from 0 to 1."
         )
     try:
         with quiet():
-            processor = _import().AutoImageProcessor.from_pretrained(
+            return _import().AutoImageProcessor.from_pretrained(
                 arguments["pretrained"],
                 revision=arguments.get("revision"),
+                backend="pil",
                 trust_remote_code=bool(arguments.get("trust_remote_code")),
             )
     except (ValueError, OSError) as error:
         if "trust_remote_code" in str(error):
             raise _untrusted(arguments) from None
         raise RecipeError(f"{_KEY}: its image processor: {files.reason(error)}") from None
+
+
+def portable(processor: Any) -> str:
+    """Its settings. Code that it brings gives way to the library's usual steps, to be proved."""
     fields = json.loads(processor.to_json_string())
-    suggested: dict[str, Json] = {
-        "data.resample": _RESAMPLING.get(fields.get("resample"), "bilinear")
-    }
-    if fields.get("do_normalize"):
-        suggested["model.mean"] = np.ravel(fields["image_mean"]).tolist()
-        suggested["model.std"] = np.ravel(fields["image_std"]).tolist()
-    return suggested | _resizing(fields)
-
-
-def _resizing(fields: Mapping[str, Json]) -> dict[str, Json]:
-    size = fields.get("size") or {}
-    edge = size.get("shortest_edge")
-    if fields.get("do_center_crop") and (crop := fields.get("crop_size")):
-        kept = max(crop["height"], crop["width"]) / (edge or size["height"])
-        return {"data.size": [crop["height"], crop["width"]], "data.crop": min(kept, 1.0)}
-    if edge is None:
-        return {"data.size": [size["height"], size["width"]], "data.stretch": True} if size else {}
-    if edge >= 384 and "crop_pct" in fields:  # ConvNeXt's rule.
-        return {"data.size": [edge, edge], "data.stretch": True}
-    return {"data.size": [edge, edge], "data.crop": fields.get("crop_pct", 1.0)}
+    fields.pop("processor_class", None)
+    if fields.pop("auto_map", None):
+        steps = dict.fromkeys(["do_resize", "do_center_crop", "do_rescale", "do_normalize"], False)
+        fields = steps | fields | {"image_processor_type": "BitImageProcessor"}
+    return json.dumps(fields)

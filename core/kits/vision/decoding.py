@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer.config.errors import InputError
 from trainer.core.engine.host import files, notices
+from trainer.core.kits.vision.processor import Processor
 
 # What Pillow opens beyond these, such as EPS through Ghostscript, is no image to train on.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
@@ -139,7 +140,7 @@ def _as_bytes(image: Any, levels: Levels | None) -> Any:
 
 
 class Fit(NamedTuple):
-    """How an image processor of transformers brings an image to its size.
+    """How an image is brought to its size, in the steps of an image processor.
 
     Attributes:
         crop: The share of the shorter side that is kept, or None to stretch the image instead.
@@ -169,7 +170,7 @@ def decode(
     width: int,
     channels: int,
     levels: Levels | None = None,
-    fit: Fit | None = None,
+    fit: Fit | Processor | None = None,
 ) -> np.ndarray:
     """The image upright, on white where it is clear, scaled to cover the size and cut to it.
 

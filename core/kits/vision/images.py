@@ -22,7 +22,7 @@ from trainer.core.engine.data import inputs
 from trainer.core.engine.data.arrays import array_inputs
 from trainer.core.engine.data.cache import cached_json
 from trainer.core.engine.data.hashing import Hashes
-from trainer.core.engine.data.inheriting import keep_places
+from trainer.core.engine.data.inheriting import in_heads_order, keep_places
 from trainer.core.engine.data.splitting import split
 from trainer.core.engine.host import files, notices
 from trainer.core.engine.protocols.data import (
@@ -36,6 +36,7 @@ from trainer.core.engine.protocols.data import (
 )
 from trainer.core.engine.protocols.spec import DataSpec, Json
 from trainer.core.kits.vision import decoding
+from trainer.core.kits.vision.processor import Processor
 
 _DEFAULT_SIZE = (64, 64)
 _LARGEST_KEPT = 256
@@ -68,7 +69,7 @@ class Images:
     contents: np.ndarray
     shape: tuple[int, ...]
     levels: decoding.Levels | None = None
-    fit: decoding.Fit | None = None
+    fit: decoding.Fit | Processor | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -98,12 +99,20 @@ class ImageData:
         crop: Annotated[float, Field(ge=0.1, le=1)] | None = None,
         stretch: bool | None = None,
         resample: Literal["nearest", "lanczos", "bilinear", "bicubic"] | None = None,
+        processor: str | None = None,
     ) -> None:
         self._path = path
         self._size = size
         self._channels = channels
         self._workers = workers
-        self._resizing = None
+        self._resizing: decoding.Fit | Processor | None = (
+            Processor(processor) if processor else None
+        )
+        if processor and (size or crop or stretch or resample):
+            raise RecipeError(
+                "data.processor: it decides the size, the crop and the resampling. To choose "
+                "those, start a new run without it."
+            )
         if crop or stretch or resample:
             self._resizing = decoding.Fit(None if stretch else crop or 1, resample or "bilinear")
 
@@ -153,6 +162,12 @@ class ImageData:
     def transformers_files(self, schema: DataSchema, normalization: Json) -> Mapping[str, str]:
         height, width, _ = schema.spec.example["x"].shape
         fit = _fit_of(schema) or decoding.Fit(1, "bilinear")
+        if isinstance(fit, Processor):
+            settings = json.loads(fit.settings)
+            if [normalization["mean"], normalization["std"]] != list(fit.effect[:2]):
+                settings |= {f"image_{name}": value for name, value in normalization.items()}
+                settings["do_normalize"] = True
+            return {"preprocessor_config.json": json.dumps(settings, indent=1) + "\n"}
         size = {"height": height, "width": width}
         settings = {
             "image_processor_type": "BitImageProcessor",  # It has every step that is needed.
@@ -195,6 +210,9 @@ class ImageData:
         inherited = request.inherited
         before = inherited.encoder if inherited else {}
         size: Any = self._size
+        if isinstance(self._resizing, Processor):
+            size = self._resizing.effect.size
+        classes = in_heads_order(classes, request.classes)
         if inherited and inherited.spec and _are_images(inherited.spec):
             numbers = list(map(str, range(len(inherited.spec.class_counts))))
             if known := before.get("classes", numbers):
@@ -242,8 +260,9 @@ def _levels(schema: DataSchema) -> decoding.Levels | None:
     return decoding.Levels(*schema.encoder["levels"]) if "levels" in schema.encoder else None
 
 
-def _fit_of(schema: DataSchema) -> decoding.Fit | None:
-    return decoding.Fit(*schema.encoder["fit"]) if "fit" in schema.encoder else None
+def _fit_of(schema: DataSchema) -> decoding.Fit | Processor | None:
+    fit = schema.encoder.get("fit")
+    return fit and (Processor(*fit) if len(fit) == 1 else decoding.Fit(*fit))
 
 
 def _class_of(name: str) -> str:

@@ -15,7 +15,8 @@ def misfits(data: Dataset, inherited: Inherited) -> list[Misfit] | None:
         low, high = before["levels"][:2]
         found.append(Misfit(f"its images ran from {low:g} to {high:g}, and these do not", "x"))
     if before.get("fit") != now.get("fit"):
-        found.append(Misfit("it had another data.crop, data.stretch or data.resample", "x"))
+        keys = "data.crop, data.stretch, data.resample or data.processor"
+        found.append(Misfit(f"it had another {keys}", "x"))
     for misfit in array_misfits(inherited.spec, data.schema.spec):
         hint = " (see data.size and data.channels)" if misfit.is_shape else ""
         found.append(misfit._replace(why=misfit.why + hint))

@@ -83,7 +83,7 @@ def _write_folder(
     with _drafting(out) as draft, jax.default_matmul_precision("highest"):
         count, dtype = write(run, recipe, model, arrays, draft)
         if form == "transformers":
-            card = model_card(run, step, weights, hub_folders.pipeline_of(run))
+            card = model_card(run, step, weights, hub_folders.head_of(run))
             files.write_text(draft / "README.md", card)
         return {"arrays": count, "difference": check_folder(run, step, arrays, draft, dtype)}
 

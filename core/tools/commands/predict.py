@@ -1,6 +1,7 @@
 """`predict`: one row of predictions for each row of a file."""
 
 import csv
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -33,11 +34,11 @@ def predict_file(
     how: SamplingParams | None = None,
     blend: float | None = None,
 ) -> dict[str, Any]:
-    """Write CSV or Parquet, by `out`'s ending, with the input's columns `keep` in front."""
+    """Write CSV, Parquet or JSON Lines, by `out`'s ending, with the columns `keep` in front."""
     run = StoredRun.open(path, set, blend)
     is_array = Path(file).is_dir() or Path(file).suffix in (".npz", ".npy")
     is_prompts = not is_array and text_codec(run)
-    suffixes = (".jsonl",) if is_prompts else (".csv", ".parquet")
+    suffixes = (".jsonl",) if is_prompts else tuple(_WRITERS)
     given = [value for value in run.overrides.values() if isinstance(value, str)]
     check_output(out, suffixes, path, file, *given, weights=weights)
     if is_prompts:
@@ -60,13 +61,16 @@ def predict_file(
         empty = True
         for columns, arrays in source.parts:
             kept = {name: columns[name] for name in keep}
-            yield pa.table(kept | _flat(predictor.columns(arrays)))
+            found = predictor.columns(arrays)
+            is_nested = out.suffix.lower() == ".jsonl"
+            found = {n: a.tolist() for n, a in found.items()} if is_nested else _flat(found)
+            yield pa.table(kept | found)
             empty = False
         if empty:
             raise InputError(f"{file} has no rows to predict.")
 
     with files.replacing(out) as partial:
-        rows = (_write_csv if out.suffix.lower() == ".csv" else _write_parquet)(partial, tables())
+        rows = _WRITERS[out.suffix.lower()](partial, tables())
     if predictor.task is None:
         notices.say(
             "These are the model's own outputs, not classes or actions. Where it has "
@@ -92,13 +96,26 @@ def _write_csv(path: Path, tables: Iterable[pa.Table]) -> int:
         for table in tables:
             if not rows:
                 writer.writerow(map(_as_text, table.column_names))
-            columns = [
-                map(_as_text, c.to_pylist())
-                if pa.types.is_string(c.type)
-                else c.cast(pa.string()).to_pylist()
-                for c in table.columns
-            ]
+            columns = map(_cells, table.columns)
             writer.writerows(zip(*columns, strict=True))
+            rows += len(table)
+    return rows
+
+
+def _cells(column: pa.ChunkedArray) -> Iterable[str | None]:
+    if pa.types.is_list(column.type):
+        return (_as_text(" ".join(map(str, cell or ()))) for cell in column.to_pylist())
+    if pa.types.is_string(column.type):
+        return map(_as_text, column.to_pylist())
+    return column.cast(pa.string()).to_pylist()
+
+
+def _write_json_lines(path: Path, tables: Iterable[pa.Table]) -> int:
+    rows = 0
+    with path.open("w", encoding="utf-8") as file:
+        for table in tables:
+            for row in table.to_pylist():
+                print(json.dumps(row, ensure_ascii=False, default=str), file=file)
             rows += len(table)
     return rows
 
@@ -125,3 +142,6 @@ def _write_parquet(path: Path, tables: Iterator[pa.Table]) -> int:
                 ) from None
             rows += len(table)
     return rows
+
+
+_WRITERS = {".csv": _write_csv, ".parquet": _write_parquet, ".jsonl": _write_json_lines}

@@ -22,15 +22,12 @@ from trainer.core.engine.protocols.data import Arrays, ReadsInputs
 from trainer.core.engine.protocols.model import HostWeights
 from trainer.core.engine.protocols.spec import Batch
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.kits.pytorch import heads, subwords
 from trainer.core.kits.pytorch import transformers_library as library
+from trainer.core.kits.vision.processor import Processor
 from trainer.core.tools.export.comparison import Expected, example_rows
-from trainer.core.tools.export.hub_folders import BASE, pipeline_of
+from trainer.core.tools.export.hub_folders import BASE, BASE_CONFIG, head_of
 
-_HEADS = {
-    "text-generation": library.CAUSAL,
-    "text-classification": library.TEXTS,
-    "image-classification": library.IMAGES,
-}
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.2}  # A deep model's own rounding can reach 0.05.
 _ROWS = 4
 _TOKENS = 128
@@ -54,14 +51,18 @@ def check_folder(
     batch, expected = _run_ours(trained, weights, dtype)
     try:
         with library.quiet(), import_module("torch").no_grad():
-            inputs = _their_inputs(trained, folder, batch)
-            module = _load(trained, folder, dtype, is_adapter)
-            logits = np.concatenate([module(**row).logits.float().numpy() for row in inputs])
+            if "anchor" in batch:
+                logits = _embedded(trained, folder, batch["anchor"])
+            else:
+                inputs = _their_inputs(trained, folder, batch)
+                module = _load(trained, folder, dtype, is_adapter)
+                outputs = (heads.first_output(module(**row)) for row in inputs)
+                logits = np.concatenate([each.float().numpy() for each in outputs])
     except TrainerError:
         raise
     except Exception as error:
         raise RunError(f"transformers cannot run the export: {files.reason(error)}") from None
-    if pipeline_of(run) == "text-generation":
+    if head_of(run) == heads.CAUSAL and "x" in batch:
         logits = logits[_POSITIONS]
     if not expected.decide:
         return expected.difference({"prediction": logits}, slice(None), _TOLERANCES[dtype])
@@ -75,7 +76,18 @@ def _run_ours(trained: TrainedModel, weights: HostWeights, dtype: str) -> tuple[
     batch = {name: array[:: max(len(array) // _ROWS, 1)] for name, array in rows.items()}
     check_weights(trained.network, weights, trained.recipe)
     on_device = {name: jax.device_put(weights.pop(name)) for name in list(weights)}
-    if pipeline_of(trained.run) != "text-generation":
+    if "x" not in batch:
+        if "anchor" in batch:  # The library reads text, so both get that of these tokens.
+            batch = next(iter(Predictor(trained, {}).read(_texts(trained, batch["anchor"])).parts))[
+                1
+            ]
+
+        def outputs(weights: Weights, batch: Batch) -> jax.Array:
+            model: Any = trained.network.bind(weights, jax.random.key(0))
+            return model.embed(batch["anchor"]) if "anchor" in batch else model.outputs(batch)
+
+        return batch, Expected({"prediction": np.asarray(jax.jit(outputs)(on_device, batch))})
+    if head_of(trained.run) != heads.CAUSAL:
         predictor = Predictor(trained, on_device)
         return batch, Expected.of(predictor, predictor.outputs(batch))
     batch = {"x": batch["x"].reshape(-1, batch["x"].shape[-1])[:2, :_TOKENS].clip(0)}
@@ -91,16 +103,36 @@ def _run_ours(trained: TrainedModel, weights: HostWeights, dtype: str) -> tuple[
 
 def _load(trained: TrainedModel, folder: Path, dtype: str, is_adapter: bool) -> Any:
     arguments = trained.recipe.model.arguments
-    auto = getattr(import_module("transformers"), _HEADS[pipeline_of(trained.run)])
+    auto = getattr(import_module("transformers"), head_of(trained.run))
     if not is_adapter:
         trusts = bool(arguments.get("trust_remote_code"))
         return auto.from_pretrained(folder, trust_remote_code=trusts)
     base = folder / BASE if (folder / BASE).exists() else arguments["pretrained"]
     revision = arguments.get("revision")
-    module = auto.from_pretrained(base, revision=revision, dtype=dtype, trust_remote_code=False)
+    labels = {}
+    if (folder / BASE_CONFIG).exists():
+        settings = import_module("transformers").AutoConfig.from_pretrained(folder / BASE_CONFIG)
+        labels = {"config": settings, "ignore_mismatched_sizes": True}
+    module = auto.from_pretrained(
+        base, revision=revision, dtype=dtype, trust_remote_code=False, **labels
+    )
     if not (folder / BASE).exists():
         _quantize(trained, module)
     return import_module("peft").PeftModel.from_pretrained(module, folder, torch_device="cpu")
+
+
+def _texts(trained: TrainedModel, rows: np.ndarray) -> list[str]:
+    tokenizer = subwords.backend(trained.data_schema.encoder["tokenizer"])
+    return [tokenizer.decode(row[row >= 0].tolist()) or "a text" for row in rows]
+
+
+def _embedded(trained: TrainedModel, folder: Path, rows: np.ndarray) -> np.ndarray:
+    model = import_module("sentence_transformers").SentenceTransformer(
+        str(folder),
+        device="cpu",
+        trust_remote_code=bool(trained.recipe.model.arguments.get("trust_remote_code")),
+    )
+    return model.encode(_texts(trained, rows), show_progress_bar=False)
 
 
 def _quantize(trained: TrainedModel, module: Any) -> None:
@@ -114,9 +146,13 @@ def _quantize(trained: TrainedModel, module: Any) -> None:
 
 def _their_inputs(trained: TrainedModel, folder: Path, batch: Arrays) -> list[Mapping[str, Any]]:
     """Each row alone, as a pipeline gives it to the model."""
-    if pipeline_of(trained.run) == "image-classification":
-        return _images(trained, folder, batch["x"])
     torch = import_module("torch")
+    if "x" not in batch:
+        as_tensor = import_module("trainer.core.kits.pytorch.comparison").as_tensor
+        given = trained.network.adapter.wrapper.inputs(batch)  # type: ignore[attr-defined]
+        return [{name: as_tensor(array) for name, array in given.items()}]
+    if head_of(trained.run) == heads.IMAGES:
+        return _images(trained, folder, batch["x"])
     if "words" in batch:
         rows = [words[:, words[0] >= 0] for words in batch["words"]]
     else:
@@ -153,8 +189,8 @@ def _images(trained: TrainedModel, folder: Path, x: np.ndarray) -> list[Mapping[
     )
     for file, ours in _files(trained):
         image = transformers.image_utils.load_image(file)
-        (theirs,) = processor(image, do_rescale=False, do_normalize=False)["pixel_values"]
-        if np.abs(np.moveaxis(np.asarray(theirs, float), 0, -1) - ours).mean() > _PIXEL_LEVELS:
+        theirs = Processor(library.portable(processor))(image, *ours.shape[:2])
+        if np.abs(np.asarray(theirs, float) - ours).mean() > _PIXEL_LEVELS:
             raise InputError(
                 f"--format transformers: a pipeline would read {file} in another way than the run, "
                 "as it does with 16 bits, transparency or data.channels = 1. Use --format onnx."

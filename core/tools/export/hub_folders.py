@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from trainer.core.engine.host import files, notices
 from trainer.core.engine.host.tensors import write_safetensors
 from trainer.core.engine.inference.trained import TrainedModel, data_kind, text_codec
 from trainer.core.engine.parameters import lora, nf4
-from trainer.core.engine.parameters.names import Parameter
+from trainer.core.engine.parameters.names import Parameter, select
 from trainer.core.engine.protocols.data import DecodesLabels, HasProcessor
 from trainer.core.engine.protocols.model import (
     Adaptable,
@@ -23,19 +24,20 @@ from trainer.core.engine.protocols.model import (
     HostWeights,
     Pretrained,
 )
-from trainer.core.engine.protocols.text import TextCodec
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.language.models.llama_format import keeping_its_tokenizer
-from trainer.core.kits.pytorch import transformers_library
+from trainer.core.kits.pytorch import heads, sentences, transformers_library
+from trainer.core.kits.pytorch.transformers import Transformers, labelled
 
 BASE = "base"  # The subfolder for the model that an adapter fits, where no published one does.
+BASE_CONFIG = "base_config.json"
 
 
 def write_transformers(
     run: StoredRun, recipe: Recipe, model: Any, arrays: HostWeights, out: Path
 ) -> tuple[int, str]:
     """Returns the number of the model's arrays, and the dtype in which it will compute."""
-    arguments = {**recipe.model.arguments, **_labels(run)}
+    arguments = _arguments(run, recipe)
     arrays = lora.merged(arrays, run.lora_scale)
     codec = text_codec(run)
     if codec:
@@ -54,9 +56,7 @@ def write_transformers(
         config["bos_token_id"] = begin
     config, theirs = keeping_its_tokenizer(config, theirs, texts.get("tokenizer.json"))
     write_safetensors(out / "model.safetensors", theirs, format="pt")
-    _write_tokenizer(codec, out)
-    for name, content in _processor_files(run, arguments).items():
-        files.write_text(out / name, content)
+    _write_preprocessing(run, arguments, arrays, out)
     if "auto_map" in config and "architecture" in arguments:
         for name, file in transformers_library.code_files(arguments).items():
             shutil.copyfile(file, out / name)
@@ -69,16 +69,14 @@ def write_peft(
 ) -> tuple[int, str]:
     if not (recipe.lora and isinstance(model, Adaptable)):
         raise InputError(
-            "--format peft: this is for a run with [lora] on gpt, llama or their like."
+            "--format peft: this is for a run with [lora] on gpt, llama or transformers."
         )
-    if recipe.lora.train:
-        raise InputError(
-            f"--format peft: lora.train = {listing(recipe.lora.train)} also changed weights "
-            "outside the adapters. Use --format transformers, which has them all."
-        )
+    arguments = _arguments(run, recipe)
     frozen = {name: array for name, array in arrays.items() if not lora.is_adapter(name)}
+    saved = _trained_layers(recipe, model, arguments, frozen)
+    whole = {n: a for n, a in frozen.items() if n.startswith(tuple(f"{each}/" for each in saved))}
     base = recipe.model.arguments
-    if not _is_pretrained(recipe, model, frozen, quantized_parameters(run)):
+    if not _is_pretrained(recipe, model, frozen, whole, quantized_parameters(run)):
         notices.say(
             f"This adapter names no base, as the run's other weights are not known to be those of "
             f"`pretrained`. They are in the subfolder {BASE}."
@@ -92,19 +90,24 @@ def write_peft(
         notices.say(
             'Load its base with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").'
         )
-    names, is_transposed = model.transformers_layers(recipe.model.arguments)
+    names, is_transposed = model.transformers_layers(arguments)
     adapted = {ours: theirs for ours, theirs in names.items() if f"{ours}/{lora.A}" in arrays}
     tensors = {
         f"base_model.model.{theirs}.lora_{letter}.weight": arrays[f"{ours}/{part}"].T
         for ours, theirs in adapted.items()
         for letter, part in (("A", lora.A), ("B", lora.B))
     }
+    tensors |= {f"base_model.model.{name.replace('/', '.')}": a for name, a in whole.items()}
     write_safetensors(out / "adapter_model.safetensors", tensors, format="pt")
-    _write_tokenizer(text_codec(run), out)
+    _write_preprocessing(run, arguments, frozen, out)
+    if "labels" in arguments:
+        files.write_text(out / BASE_CONFIG, labelled(arguments).to_json_string())
+        notices.say(f"Load its base with the config in {BASE_CONFIG}, which has the labels.")
     rank = arrays[f"{next(iter(adapted))}/{lora.A}"].shape[1]  # A blend may have doubled it.
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": heads.TASKS.get(arguments["head"], (None, None))[1],
+        "modules_to_save": [name.replace("/", ".") for name in saved] or None,
         "base_model_name_or_path": base.get("pretrained"),
         "revision": base.get("revision"),
         "r": rank,
@@ -117,15 +120,38 @@ def write_peft(
     return len(tensors), _dtype_of(frozen)
 
 
+def _trained_layers(
+    recipe: Recipe, model: Any, arguments: Arguments, frozen: HostWeights
+) -> list[str]:
+    """Those that PEFT is to store whole: a head, or a layer of the backbone."""
+    if not (patterns := recipe.lora and recipe.lora.train):
+        return []
+    every = [Parameter((name,), (), np.dtype("f")) for name in frozen]
+    trained = select(every, patterns, "lora.train")
+    backbone = Counter(name.partition("/")[0] for name in frozen).most_common(1)[0][0]
+    tops = {name.partition("/")[0] for name in trained} - {backbone}
+    inner = {name.rpartition("/")[0] for name in trained if name.startswith(f"{backbone}/")}
+    if model is not Transformers or "scale" in arguments or "labels" not in arguments:
+        raise InputError(
+            f"--format peft: lora.train = {listing(patterns)} also changed weights outside the "
+            "adapters, which only a classifier can keep. Use --format transformers."
+        )
+    return sorted(tops | inner)
+
+
 def quantized_parameters(run: StoredRun) -> list[Parameter]:
     parameters = TrainedModel(run, 0).network.parameters if run.metadata.is_quantized else []
     return [p for p in parameters if p.packed_axis is not None]
 
 
 def _is_pretrained(
-    recipe: Recipe, model: Any, arrays: HostWeights, quantized: list[Parameter]
+    recipe: Recipe,
+    model: Any,
+    arrays: HostWeights,
+    trained: HostWeights,
+    quantized: list[Parameter],
 ) -> bool:
-    """Whether the pretrained weights can be read, and are these."""
+    """Whether the pretrained weights can be read, and are these but for the `trained` ones."""
     if not (recipe.model.arguments.get("pretrained") and isinstance(model, Pretrained)):
         return False
     try:
@@ -133,9 +159,13 @@ def _is_pretrained(
     except InputError:
         return False
     axes = {p.name: p.packed_axis for p in quantized}
+    if model is Transformers:  # It keeps a tied weight under any one of its names.
+        arrays = {name: array for name, array in arrays.items() if name in base}
+        base = {name: base[name] for name in arrays}
     return base.keys() == arrays.keys() and all(
         np.array_equal(nf4.rounded(np.asarray(base[name], array.dtype), axes.get(name)), array)
         for name, array in arrays.items()
+        if name not in trained
     )
 
 
@@ -152,7 +182,7 @@ def _processor_files(run: StoredRun, arguments: Arguments) -> Mapping[str, str]:
     normalization = {key: arguments.get(key) for key in ("mean", "std")}
     if isinstance(kind := data_kind(run), HasProcessor):
         return kind.transformers_files(run.data_schema, normalization)
-    if pipeline_of(run) != "image-classification":
+    if head_of(run) != heads.IMAGES or "x" not in run.data_schema.spec.example:
         return {}
     settings = {  # For images that the run got as arrays.
         "image_processor_type": "ViTImageProcessor",
@@ -164,23 +194,36 @@ def _processor_files(run: StoredRun, arguments: Arguments) -> Mapping[str, str]:
     return {"preprocessor_config.json": json.dumps(settings, indent=1) + "\n"}
 
 
-def _write_tokenizer(codec: TextCodec | None, out: Path) -> None:
-    for name, content in (codec.files() if codec else {}).items():
-        files.write_text(out / name, content)
+def _write_preprocessing(
+    run: StoredRun, arguments: Arguments, weights: HostWeights, out: Path
+) -> None:
+    codec = text_codec(run)
+    for name, text in {
+        **(codec.files() if codec else {}),
+        **_processor_files(run, arguments),
+    }.items():
+        files.write_text(out / name, text)
+    if layers := transformers_library.sentence_files(arguments):
+        context = run.recipe.as_dict()["data"].get("context")
+        for name, content in sentences.exported(layers, weights, context).items():
+            (out / name).parent.mkdir(exist_ok=True)
+            (files.write_json if name.endswith(".json") else write_safetensors)(out / name, content)
 
 
-def pipeline_of(run: StoredRun) -> str:
-    example = run.data_schema.spec.example
-    if "words" in example:
-        return "text-classification"
-    x = example.get("x")
-    is_images = x is not None and "y" in example and x.ndim > 1 and example["y"].shape != x.shape
-    return "image-classification" if is_images else "text-generation"
+def head_of(run: StoredRun) -> str:
+    arguments = run.recipe.model.arguments
+    return heads.head_of(arguments if "architecture" in arguments else {}, run.data_schema.spec)
+
+
+def _arguments(run: StoredRun, recipe: Recipe) -> dict[str, Any]:
+    return {**recipe.model.arguments, "head": head_of(run), **_labels(run)}
 
 
 def _labels(run: StoredRun) -> dict[str, Any]:
     """What a classifier's or a regressor's outputs mean."""
-    if pipeline_of(run) == "text-generation":
+    if tags := run.data_schema.spec.tags:
+        return {"labels": list(tags)}
+    if head_of(run) == heads.CAUSAL or "y" not in run.data_schema.spec.example:
         return {}
     schema = run.data_schema
     spec = schema.spec

@@ -11,6 +11,7 @@ from trainer.config.recipe import recipe_text
 from trainer.core.engine.storage.history import read_history
 from trainer.core.engine.storage.start import score_changes
 from trainer.core.engine.storage.stored import StoredRun
+from trainer.core.kits.pytorch import heads
 
 _TABLES = (
     *("run", "data", "augment", "model", "lora", "task", "losses", "optimizer", "schedules"),
@@ -19,14 +20,24 @@ _TABLES = (
 _PATTERNS = ("match", "include", "exclude", "train", "freeze", "layers", "rename")
 
 
-def model_card(run: StoredRun, step: int, weights: str, pipeline: str) -> str:
+def model_card(run: StoredRun, step: int, weights: str, head: str) -> str:
     trained = run.recipe_in_force(step).as_dict()
     recipe = {name: _public(trained[name]) for name in _TABLES if name in trained}
     recipe["model"].pop("architecture", None)
+    recipe.get("data", {}).pop("processor", None)
     if "sources" in recipe.get("data", {}):  # Its other keys may be the arguments of plug-ins.
         recipe["data"] = {key: recipe["data"][key] for key in ("kind", "sources")}
     base = recipe["model"].get("pretrained")
-    header = {"library_name": "transformers", "pipeline_tag": pipeline}
+    pipeline, _ = heads.TASKS.get(head, (None, None))
+    library, loader = "transformers", "pipeline" if pipeline else head
+    call = f'pipeline("{pipeline}", model=' if pipeline else f"{head}.from_pretrained("
+    if head in heads.EMBEDDINGS:
+        library, loader, call = (
+            "sentence-transformers",
+            "SentenceTransformer",
+            "SentenceTransformer(",
+        )
+    header = {"library_name": library} | ({"pipeline_tag": pipeline} if pipeline else {})
     header |= {"base_model": base} if base and base == trained["model"]["pretrained"] else {}
     rewound = [[each.first, each.last] for each in run.metadata.rewinds if each.first <= step]
     if rewound:  # So that the recipe gives these weights.
@@ -41,8 +52,8 @@ def model_card(run: StoredRun, step: int, weights: str, pipeline: str) -> str:
         "---\n",
         f"Trained with `trainer` for {step:,} steps.{forked} These are the weights `{weights}`.\n",
         "```python",
-        "from transformers import pipeline\n",
-        f'model = pipeline("{pipeline}", model="path/to/this/folder")',
+        f"from {library.replace('-', '_')} import {loader}\n",
+        f'model = {call}"path/to/this/folder")',
         "```\n",
         *_scores(run, step, weights),
         "## Recipe\n",

@@ -38,7 +38,7 @@ _SPLIT = _in("data", "holdout split split_seed group skip_last validation")
 _HELD_OUT = _in("data", "holdout validation eval_path eval_source eval_examples")
 # What the model is shown of an example. That is a setting like any other, if it has one label.
 _INPUTS = _in("data", "categorical hashed drop scaling text tokenizer context")
-_INPUTS += _in("data", "size channels crop stretch resample")
+_INPUTS += _in("data", "size channels crop stretch resample processor")
 # For each held-out metric of a built-in task, the task's keys that it does not depend on.
 _REPLAY = "envs steps_per_update buffer_size warmup epsilon_start epsilon_end epsilon_steps"
 _UNREAD = {

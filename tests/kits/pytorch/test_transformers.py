@@ -21,7 +21,7 @@ from trainer.core.kits.pytorch.transformers import Transformers
 torch = pytest.importorskip("torch")
 pytest.importorskip("torchax")
 transformers = pytest.importorskip("transformers")
-from references.finetuning import TEXTS, compare  # noqa: E402
+from finetuning import TEXTS, compare  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -55,11 +55,56 @@ def published(kind):
     return str(Path(kind).absolute())
 
 
+@pytest.mark.parity
 @pytest.mark.parametrize("kind", ["vit", "dinov2", "resnet", "bert", "distilbert"])
 def test_it_fine_tunes_as_pytorch_does(sh, kind):
     differences = compare(published(kind), Path.cwd())
     assert differences.pop("resumed") == 0
     assert max(differences.values()) < 1e-4, differences
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize(
+    ("name", "rate"),
+    [
+        ("google/vit-base-patch16-224", 1e-3),
+        ("distilbert/distilbert-base-uncased", 1e-3),
+        ("sentence-transformers/all-MiniLM-L6-v2", 1e-3),
+        # At the others' rate, these two magnify rounding, and PyTorch differs from itself.
+        ("facebook/dinov2-small", 1e-5),
+        ("microsoft/resnet-50", 1e-5),
+    ],
+)
+def test_a_published_model_fine_tunes_as_in_pytorch(sh, online, name, rate):
+    differences = compare(name, Path.cwd(), rate)
+    assert differences.pop("resumed") == 0
+    assert max(differences.values()) < 1e-3, differences
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("name", ["MobileViT", "EfficientNet"])
+def test_a_processor_and_the_order_of_a_heads_classes_are_followed(sh, name):
+    """One swaps the channels, and the other divides twice."""
+    sizes = {"size": {"shortest_edge": 20}, "crop_size": 16}
+    sizes = sizes if name == "MobileViT" else {"size": 16, "include_top": True}
+    processor = getattr(transformers, f"{name}ImageProcessorPil")(**sizes)
+    processor.save_pretrained("base")
+    config = transformers.ViTConfig(
+        **CONFIGS["vit"], id2label={0: "b", 1: "a"}, initializer_range=0.2
+    )
+    module = transformers.ViTForImageClassification(config).eval()
+    module.save_pretrained("base")
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(4, 24, 30, 3))):
+        Path("pets", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype("u1")).save(f"pets/{'ab'[number % 2]}/{number}.png")
+    model = {"kind": "transformers", "pretrained": "base", "hidden": None}
+    sh("run", sh.recipe(model=model, data={"kind": "images", "path": "pets"}), "--stop-at", 0)
+    theirs = module(**processor(Image.open("pets/a/0.png"), return_tensors="pt")).logits.softmax(-1)
+    ours = trainer.load("runs/r").predict("pets/a/0.png")
+    assert_allclose(ours["probability_b"], theirs[:, 0].detach(), atol=1e-4)
+    assert (
+        sh.json("export", "runs/r", "--format", "transformers", "--out", "o")["difference"] < 1e-4
+    )
 
 
 def test_from_pictures_to_a_pipeline(sh):

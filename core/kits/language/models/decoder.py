@@ -67,7 +67,7 @@ class Decoder(nnx.Module):
         labels: jax.Array,
         segments: jax.Array | None = None,
     ) -> jax.Array:
-        rows, length = x.shape
+        rows = len(x)
         x, labels, segments = self._shared_out(x, labels, segments)
         features = self._features(x, segments)
         unembed = self._output_layer()
@@ -76,15 +76,9 @@ class Decoder(nnx.Module):
             logits = unembed(features.reshape(labels.size, -1))
             return score(logits, labels.ravel()).reshape(labels.shape)
 
-        devices = self.hardware.size(DATA, *self.hardware.model_axes)
-        logits = x.size * self.token_embedding.num_embeddings // devices
-        if logits <= _MOST_LOGITS:
-            return scored(features, labels)[:rows]
-
-        count = min(math.ceil(logits / _LOGITS_A_CHUNK), length)
-        score_chunk = jax.checkpoint(lambda chunk: scored(*chunk), prevent_cse=False)
-        scores = jax.lax.map(score_chunk, (_chunks(features, count), _chunks(labels, count)))
-        return scores.swapaxes(0, 1).reshape(len(x), -1)[:rows, :length]
+        if count := count_chunks(x, self.token_embedding.num_embeddings, self.hardware):
+            return score_in_chunks(scored, features, labels, count)[:rows]
+        return scored(features, labels)[:rows]
 
     def _shared_out(self, *arrays: Any) -> Any:
         """The arrays split by rows over the devices, with more rows if they would not divide."""
@@ -167,6 +161,23 @@ def _padded_logits(
         is_real = jnp.arange(logits.shape[1]) < vocabulary
         logits += jnp.where(is_real, 0, -1e30).astype(logits.dtype)
     return hardware.split(logits, DATA, hardware.model_axes)
+
+
+def count_chunks(x: jax.Array, vocabulary: int, hardware: Hardware) -> int:
+    """The parts in which to make the logits of these rows, or 0 to make them whole."""
+    logits = x.size * vocabulary // hardware.size(DATA, *hardware.model_axes)
+    return 0 if logits <= _MOST_LOGITS else min(math.ceil(logits / _LOGITS_A_CHUNK), x.shape[1])
+
+
+def score_in_chunks(
+    scored: Callable[[jax.Array, jax.Array], jax.Array],
+    features: jax.Array,
+    labels: jax.Array,
+    count: int,
+) -> jax.Array:
+    score_chunk = jax.checkpoint(lambda chunk: scored(*chunk), prevent_cse=False)
+    scores = jax.lax.map(score_chunk, (_chunks(features, count), _chunks(labels, count)))
+    return scores.swapaxes(0, 1).reshape(len(labels), -1)[:, : labels.shape[1]]
 
 
 def _chunks(array: jax.Array, count: int) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from trainer.core.engine.protocols.model import Cached, HasContext, Model
+from trainer.core.engine.protocols.model import Cached, HasContext, Model, Prefills
 from trainer.core.engine.protocols.spec import PyTree
 from trainer.core.kits.language.tasks.language import without_dropout
 
@@ -205,6 +205,8 @@ def _prefill(
 ) -> tuple[jax.Array, PyTree]:
     """What the padding leaves in the cache is overwritten before any token can see it."""
     count, width = prompts.shape
+    if isinstance(model, Prefills):
+        return jax.vmap(lambda prompt: _encode(model, prompt, capacity - width + 1))(prompts)
     size = math.ceil(width / math.ceil(prompts.size / _PREFILL))
     empty = jax.tree.map(
         lambda a: jnp.broadcast_to(a, (count, *a.shape)), model.empty_cache(capacity)
@@ -226,6 +228,10 @@ def _prefill(
     form = jax.eval_shape(read, jnp.int32(0), empty)[0]
     blocks = -(-lengths.max() // size)
     return jax.lax.fori_loop(jnp.int32(0), blocks, add, (jnp.zeros(form.shape, form.dtype), empty))
+
+
+def _encode(model: PyTree, prompt: jax.Array, capacity: int) -> PyTree:
+    return without_dropout(model).prefill(prompt, capacity)
 
 
 def _extend(model: Model, cache: PyTree, tokens: jax.Array, *positions: jax.Array) -> PyTree:

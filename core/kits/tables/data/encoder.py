@@ -17,7 +17,8 @@ from trainer.core.engine.data.hashing import hash_rows
 from trainer.core.engine.data.order import mix
 from trainer.core.engine.protocols.data import Arrays
 from trainer.core.engine.protocols.spec import DataSpec
-from trainer.core.kits.tables.data import cells, dates, subwords, words
+from trainer.core.kits.pytorch import subwords
+from trainer.core.kits.tables.data import cells, dates, words
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.labels import Label
 from trainer.core.kits.tables.data.survey import TYPES, parse
@@ -242,7 +243,8 @@ class Encoder:
             ids = [c.encode(block, missing, unseen).astype(np.int32) for c in self.categorical]
             arrays["ids"] = np.column_stack(ids)
         if self.tokenizer:
-            arrays["words"] = subwords.encode(block, self.texts, self.tokenizer)
+            columns = [block.columns[name] for name in self.texts]
+            arrays["words"] = subwords.encode_columns(columns, self.tokenizer)
         elif self.texts:
             arrays["words"] = np.stack([self._words(block, name) for name in self.texts], axis=1)
         return arrays

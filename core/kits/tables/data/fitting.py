@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
+from trainer.core.engine.data.inheriting import in_heads_order
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import DataRequest
-from trainer.core.kits.tables.data import ambiguities, cells, subwords, survey
+from trainer.core.kits.pytorch import subwords
+from trainer.core.kits.tables.data import ambiguities, cells, survey
 from trainer.core.kits.tables.data.carrying import carry_classes, carry_encoder
 from trainer.core.kits.tables.data.encoder import (
     Categorical,
@@ -72,6 +74,10 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     label, sizes = summary.label()
     if request.inherited:
         label, sizes = carry_classes(label, sizes, request.inherited)
+    elif label.classes and request.classes:
+        counts = dict(zip(label.classes, sizes, strict=True))
+        label.classes = in_heads_order(label.classes, request.classes)
+        sizes = [counts[name] for name in label.classes]
     ambiguities.check_classes(label.classes, summary, options)
     surveys = [s for s in summary.surveys.values() if s.name != label.name or not label.classes]
     readings = survey.settle(surveys, table.separator, {})

@@ -13,11 +13,10 @@ from trainer.core.tools.commands.export import export_run
 
 STEPS = 10
 ROWS = 4
-RATE = 1e-3
 TEXTS = ["a fine, moving film", "dull", "I would not see it again for money", "good fun"]
 
 
-def compare(pretrained: str, folder: Path) -> dict[str, float]:
+def compare(pretrained: str, folder: Path, rate: float = 1e-3) -> dict[str, float]:
     """The largest differences. Each batch is the whole data, and dropout is off."""
     config = transformers.AutoConfig.from_pretrained(pretrained)
     is_text = hasattr(config, "vocab_size")
@@ -35,7 +34,7 @@ def compare(pretrained: str, folder: Path) -> dict[str, float]:
         "data": data | {"holdout": 0},
         "model": {"kind": "transformers", "pretrained": str(start)},
         "task": {"kind": "classification"},
-        "optimizer": {"kind": "sgd", "learning_rate": RATE},
+        "optimizer": {"kind": "sgd", "learning_rate": rate},
         "log": {"every": 1},
     }
     trainer.run(recipe, dir=folder / "whole")
@@ -44,7 +43,7 @@ def compare(pretrained: str, folder: Path) -> dict[str, float]:
     ours, resumed = (_weights(folder / name) for name in ("whole", "parts"))
 
     losses = []
-    optimizer = torch.optim.SGD(module.train().parameters(), RATE)
+    optimizer = torch.optim.SGD(module.train().parameters(), rate)
     for _ in range(STEPS):
         loss = module(**inputs, labels=torch.tensor([0, 0, 1, 1])).loss
         optimizer.zero_grad()

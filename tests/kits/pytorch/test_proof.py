@@ -1,0 +1,76 @@
+"""A launch compares the model with eager PyTorch's, and refuses one with a planted fault."""
+
+from pathlib import Path
+
+import jax
+import pytest
+
+import trainer
+from trainer.config.validation import validate
+from trainer.core.engine.runs.launch import new_run
+
+pytestmark = pytest.mark.parity
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+import modules  # noqa: E402
+from tiny import published, texts  # noqa: E402
+
+from trainer.core.kits.pytorch import aten_rules, comparison, operations, subwords  # noqa: E402
+
+
+def launch(kind="transformers", **data):
+    Path("t.txt").write_text(" ".join(texts(20)))
+    data = data or {"path": "t.txt", "context": 8}
+    data["path"] = str(Path(data["path"]).absolute())
+    model = {"kind": kind, "pretrained": str(Path("base").absolute())}
+    task = {"kind": "classification" if "label" in data else "language"}
+    return new_run(validate({"run": {"steps": 1}, "data": data, "model": model, "task": task}))
+
+
+@pytest.mark.parametrize("largest", [2**27, 0], ids=["whole", "by blocks"])
+def test_a_wrong_operation_is_named_and_a_success_is_kept(sh, monkeypatch, largest):
+    monkeypatch.setattr(comparison, "_LARGEST_WHOLE", largest)
+    published("llama", "AutoModelForCausalLM", num_hidden_layers=1)
+    with monkeypatch.context() as planted:
+        planted.setitem(aten_rules.RULES, torch.ops.aten.silu, jax.nn.relu)
+        with pytest.raises(trainer.InputError, match=r"model\.layers\.0\.mlp\.act_fn .*output"):
+            launch()
+    launch()
+    monkeypatch.setattr(comparison.Reference, "prove", lambda *given: pytest.fail("Proved again."))
+    launch()
+
+
+def test_a_wrong_gradient_in_a_users_module_is_named(sh, monkeypatch):
+    right = operations.linear
+
+    def linear(input, weight, bias=None):
+        return right(input, weight, jax.lax.stop_gradient(bias) if len(weight) == 3 else bias)
+
+    sh.recipe(model={"kind": f"{modules.__file__}:Noisy", "hidden": None}, run={"steps": 1})
+    with monkeypatch.context() as planted:
+        planted.setitem(operations.OWN, torch.nn.functional.linear, linear)
+        said = sh("run", "r.toml", status=2).err
+    assert "head (Linear)" in said
+    assert "gradient" in said
+    assert not Path("runs/r").exists()
+    sh("run", "r.toml")
+
+
+def test_other_tokens_than_the_librarys_are_refused(sh, monkeypatch):
+    published("bert", "AutoModel", num_hidden_layers=1)
+    rows = (f"{text},{number % 2}\n" for number, text in enumerate(texts(12)))
+    Path("t.csv").write_text("text,y\n" + "".join(rows))
+    right = subwords.encode_columns
+    monkeypatch.setattr(subwords, "encode_columns", lambda *given: right(*given)[..., ::-1].copy())
+    with pytest.raises(trainer.InputError, match=r"data\.tokenizer: the model's output"):
+        launch(path="t.csv", label="y", text=["text"], context=16)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("llama", "llama"), ("gpt", "gpt2")])
+def test_our_own_decoders_are_proved_too(sh, monkeypatch, ours, theirs):
+    published(theirs, "AutoModelForCausalLM")
+    with monkeypatch.context() as planted:
+        planted.setattr(f"trainer.core.kits.language.models.{ours}.attend", lambda q, *_: (q, None))
+        with pytest.raises(trainer.InputError, match=r"blocks/0, which is .*\.0 "):
+            launch(ours)
+    launch(ours)
