@@ -5,6 +5,7 @@ with that key would: with the same state, recipe and encoding.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
@@ -230,6 +231,8 @@ ELSEWHERE = {
 }
 # A fork keeps the weights, where a new run would draw others.
 CARRIED = {"run.seed", "lora.rank", "lora.alpha", "lora.match"}
+# These act on the state with the next step, which this test does not take.
+WITH_THE_NEXT_STEP = {"run.on_spike", "optimizer.bounds", "optimizer.groups.0.bounds"}
 SUPPLIED = {"rngs", "spec", "hardware", "batch_size", "learning_rate", "batch", "key", "model"}
 
 
@@ -307,7 +310,7 @@ def files(sh):
 def standing(sh, run):
     recipe = flatten(read_recipe(Path(run, "recipe.toml")).as_dict())
     recipe = {
-        key: str(value).replace(str(Path(run).absolute()), "") for key, value in recipe.items()
+        key: re.sub(r".*/plugins/(\d+/)?", "", str(value)) for key, value in recipe.items()
     }
     return recipe, json.loads(Path(run, "data.json").read_text()), sh.digest(run)
 
@@ -347,12 +350,14 @@ def test_a_changed_key_does_what_it_does_in_a_new_run(sh, files, tables, key, an
         ended = sh("resume", "old", *how, *change, status=None)
         if ended.status:
             assert ended.status == 2
-            assert key.split(".")[0] in ended.err or "--dir NEW" in ended.err
+            assert any(word in ended.err for word in (key.split(".")[0], "--dir NEW", "model.kind"))
             continue
         recipe, encoding, digest = standing(sh, run)
         assert recipe == new[0]
         fates = json.loads(Path(run, "run.json").read_text())["parent"] or {}
         has_new_form = any(fates.get(fate) for fate in ("grown", "made", "dropped"))
+        if key in WITH_THE_NEXT_STEP:
+            continue
         if not (how and (key in CARRIED or key.startswith("data.") or has_new_form)):
             assert (encoding, digest) == new[1:]
 

@@ -37,6 +37,12 @@ def amended(run: StoredRun, given: Recipe) -> Recipe:
     anew = [key for key, causes in _FOLLOWS_FROM.items() if set(causes) & set(changed)]
     if any(key.startswith(("run.", "data.")) for key in changed):  # They decide the run's length.
         anew += [f"{key}.steps" for key in recipe.rate_schedules]
+    if any(key.startswith("schedules") for key in changed):  # Their first values were filled in.
+        curves = [*(run.recipe.schedules or ()), *(given.schedules or ())]
+        anew += [curve.key for curve in curves if curve.key in flatten(recipe.as_dict())]
+    for name in recipe.targets:
+        if {f"targets.{name}.decay", f"targets.{name}.final_decay"} & set(changed):
+            anew.append(f"targets.{name}.warmup")
     recipe = recipe.with_values({key: now.get(key) for key in anew})
     return recipe.with_defaults({"devices.platform": run.metadata.devices.get("platform")})
 
