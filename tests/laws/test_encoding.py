@@ -334,3 +334,12 @@ def test_a_kind_of_ones_own_that_fits_its_encoder_anew_is_refused(sh):
     sh("run", sh.recipe(data={"kind": "own.py:Centred", "path": None, "mean": 1}), "--stop-at", 0)
     err = sh("resume", "runs/r", "--dir", "fork", "--set", "data.mean=2", status=2).err
     assert "fitted its 'mean' anew" in err
+
+
+def test_weights_with_other_classes_are_not_averaged(sh):
+    for name, classes in (("a", ["no", "yes"]), ("b", ["yes", "zno"])):
+        Path("t.csv").write_text("n,y\n" + "".join(f"{n},{classes[n % 2]}\n" for n in range(20)))
+        data = {"kind": "table", "path": "t.csv", "label": "y"}
+        sh("run", sh.recipe(data=data), "--dir", name, "--stop-at", 0)
+    sh("average", "a", "a", "--out", "same.safetensors")
+    assert "be averaged" in sh("average", "a", "b", "--out", "mean.safetensors", status=2).err

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from trainer.config.overrides import parse_overrides
+from trainer.config.recipe import read_recipe
 from trainer.core.engine.assembly import components
 from trainer.core.engine.runs.building import build
 from trainer.core.engine.storage.stored import StoredRun
@@ -288,3 +290,32 @@ def test_a_stream_passes_over_its_held_out_examples_unless_they_are_draws(sh, ki
     data = build(stored.recipe, stored).data
     trained = set(next(data.stream(0, 250, np.arange(250), None))["x"].ravel().tolist())
     assert trained == (set(range(39, 100)) if kinds == 400 else set(range(12)))
+
+
+def test_long_lines_are_known_in_any_order(sh):
+    random = np.random.default_rng(0)
+    lines = ["".join(random.choice(list("abc "), 60)) + "\n" for _ in range(50)]
+    Path("a.txt").write_text("".join(lines))
+    Path("b.txt").write_text("".join(lines[30::-1]))
+    data = {"kind": "text", "path": "a.txt", "eval_path": "b.txt", "holdout": None, "context": 8}
+    recipe = sh.recipe(data=data, model={"kind": "gpt", "hidden": None}, task=None)
+    assert "100% of this is training data" in sh("run", recipe, status=2).err
+
+
+@pytest.mark.parametrize("change", ['data.missing=["u", "3"]', 'data.label_map={no="N"}', None])
+def test_a_row_is_the_same_under_other_keys_and_beside_other_arrays(sh, change):
+    rows = [f"{n},{'uvw'[n % 3]},{['no', 'yes'][n % 2]}\n" for n in range(100)]
+    Path("t.csv").write_text("n,c,y\n" + "".join(rows))
+    recipe = Path(
+        sh.recipe(data={"kind": "table", "path": "t.csv", "label": "y"} if change else {})
+    )
+    np.savez("more.npz", **np.load("blobs.npz"), number=np.arange(100))
+    changed = parse_overrides([change or "data.path=more.npz"])
+    before, after = (build(read_recipe(recipe, keys), None).data.lineage for keys in ({}, changed))
+    known = [np.sort(np.append(each.trained, each.held_out)) for each in (before, after)]
+    assert known[0].tolist() == known[1].tolist()
+
+
+def test_the_moved_data_of_an_earlier_run_is_known_by_its_fingerprint(sh):
+    shutil.copytree(Path(__file__).parents[1] / "format-3", "old")
+    assert sh.json("eval", "old/grown", "--data", "old/day2.csv")["trained_on"] >= 0.8

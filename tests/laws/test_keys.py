@@ -157,7 +157,23 @@ TABLES = {
     },
 }
 # A key is tried with the first of these with which a new run can start.
-ANY = [True, False, 2, 3, 12, 0.3, 1.5, [2], [2, 2], [0.3, 0.7], [[3, 4]], "7min", ["bias"], "bias"]
+ANY = [
+    True,
+    False,
+    2,
+    3,
+    12,
+    72,
+    0.3,
+    1.5,
+    [2],
+    [2, 2],
+    [0.3, 0.7],
+    [[3, 4]],
+    "7min",
+    ["bias"],
+    "bias",
+]
 VALUES = {
     "data.kind": "trainer.core.engine.data.arrays:ArrayData",
     "data.eval_path": "b.npz",
@@ -174,6 +190,9 @@ VALUES = {
     "data.hashed": {"c": 5},
     "data.separator": ",",
     "data.field": "other",
+    "data.fields": {"completion": "chosen"},
+    "data.may_drop": ["tools"],
+    "data.units": {"n": "kg"},
     **dict.fromkeys(["data.categorical", "data.text", "data.drop"], ("c",)),
     "model.kind": "tabular",
     "model.rope_scaling": {"rope_type": "linear", "factor": 2.0},
@@ -226,7 +245,7 @@ VALUES |= {"data.group": "m", "task.reward_weights": [2.0]}
 # These can be given only in a way that this test cannot set up, and have tests of their own.
 ELSEWHERE = {
     *("model.pretrained", "model.revision", "model.ignore_config", "data.end_token"),
-    *("devices.threads", "devices.deterministic", "targets.t.outputs"),
+    *("devices.platform", "devices.threads", "devices.deterministic", "targets.t.outputs"),
     *("model.outputs", "model.inputs", "task.multilabel", "log.wandb", "log.mlflow"),
 }
 # A fork keeps the weights, where a new run would draw others.
@@ -309,9 +328,7 @@ def files(sh):
 
 def standing(sh, run):
     recipe = flatten(read_recipe(Path(run, "recipe.toml")).as_dict())
-    recipe = {
-        key: re.sub(r".*/plugins/(\d+/)?", "", str(value)) for key, value in recipe.items()
-    }
+    recipe = {key: re.sub(r".*/plugins/(\d+/)?", "", str(value)) for key, value in recipe.items()}
     return recipe, json.loads(Path(run, "data.json").read_text()), sh.digest(run)
 
 
@@ -330,6 +347,8 @@ def test_a_changed_key_does_what_it_does_in_a_new_run(sh, files, tables, key, an
         for seed, name in enumerate(["first", "second"]):
             sh("run", "base.toml", "--dir", name, "--stop-at", 0, f"--set=run.seed={seed + 1}")
     Path("r.toml").write_text(tomli_w.dumps({k: v for k, v in (BASE | tables).items() if v}))
+    if key == "data.tokenizer" and tables is TABLE:
+        pytest.skip("Only a transformers model reads a table with a tokenizer.")
     needs = [f"--set={k}={written(v)}" for k, v in NEEDS.get(key, {}).items()]
     sh("run", "r.toml", "--dir", "old", "--stop-at", 0, *needs)
     before = standing(sh, "old")

@@ -112,9 +112,15 @@ def _bytes_of(example: Example) -> int:
 
 
 def hash_rows(arrays: Arrays) -> np.ndarray:
-    """A hash for each example of a batch, whatever its weight."""
+    """A hash for each example of a batch, whatever its weight.
+
+    One that has `x` and `y` is the same whatever else, such as its number, is put beside those.
+    """
+    names = arrays.keys() - {"weight"}
+    if {"x", "y"} <= names:
+        names &= {"x", "y", "ids", "words"}
     total = np.zeros(len(next(iter(arrays.values()))), np.uint64)
-    for name in arrays.keys() - {"weight"}:
+    for name in names:
         array = arrays[name].reshape(len(total), -1)
         if array.dtype.kind not in "iub":
             array = (array.astype(np.float32) + 0).view(np.uint32)  # Adding 0 turns -0 into 0.

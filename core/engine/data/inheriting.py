@@ -21,6 +21,7 @@ _REFUSALS = {
     "mixture": "data.sources: each must be encoded as the one before it is, but {why}.",
     "fork": "data: the run's state cannot be carried, as {why}, and its weights would mean "
     "something else here. Start a new run, and choose among them with [warm_start].",
+    "average": "These weights cannot be averaged, as the first run's mean something else: {why}.",
     "teacher": "targets: a teacher's weights would mean something else here, as {why}. Read the "
     "data as its run did.",
     "warm_start": "warm_start: the other run's weights would mean something else here, as {why}. "

@@ -18,7 +18,7 @@ from trainer.core.engine.host import notices
 from trainer.core.engine.parameters.names import select
 from trainer.core.engine.protocols.data import Inherited
 from trainer.core.engine.protocols.spec import Json
-from trainer.core.engine.restoring.ancestry import ancestors_of, lineage_of_run
+from trainer.core.engine.restoring.ancestry import ancestors_of, files_of, lineage_of_run
 from trainer.core.engine.restoring.forks import ForkedState
 from trainer.core.engine.restoring.state import models_weights
 from trainer.core.engine.restoring.teachers import inherited_encoder, with_teachers
@@ -63,7 +63,7 @@ def build_fork(recipe: schema.Recipe, stored: StoredRun, step: int, position: Js
             return assemble(resolved, replace(past, schema=stored.data_schema, seen=seen))
     before = stored.data_schema
     inherited = Inherited(before.encoder, True, "fork", step, position, before.spec)
-    ancestors = lineage_of_run(stored)
+    ancestors = lineage_of_run(stored, files_of(recipe))
     if any(re.fullmatch(r"targets\.[\w-]+\.path", key) for key in changed):
         ancestors = merged(ancestors, ancestors_of(recipe.with_values({"warm_start": None})))
     seen = Seen(step=step, tokens=tokens)

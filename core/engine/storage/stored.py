@@ -245,6 +245,7 @@ class FoundWeights(NamedTuple):
     arrays: HostWeights
     names: dict[str, list[str]] | None
     lora_scale: float | None
+    schema: DataSchema | None = None
 
 
 def weights_at(source: str, weights: str | None) -> FoundWeights:
@@ -258,7 +259,9 @@ def weights_at(source: str, weights: str | None) -> FoundWeights:
         return FoundWeights(arrays, None, lora_scale_in(Path(path), arrays))
     run = StoredRun.open(path)
     names = {name: each.names for name, each in run.metadata.parameters.items()}
-    return FoundWeights(run.weights(name or weights or "model")[1], names, run.lora_scale)
+    return FoundWeights(
+        run.weights(name or weights or "model")[1], names, run.lora_scale, run.data_schema
+    )
 
 
 def _is_file(path: str) -> bool:

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import InputError
+from trainer.core.engine.data.inheriting import check_encoding
 from trainer.core.engine.host.tensors import write_safetensors
 from trainer.core.engine.parameters import lora
+from trainer.core.engine.protocols.data import Dataset, Inherited
 from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.storage.stored import weights_at
 from trainer.core.engine.storage.weights import check_alike
@@ -28,14 +30,17 @@ def average(
     if len(shares) != len(sources) or not all(0 <= s < math.inf for s in shares) or not sum(shares):
         raise InputError(f"--shares: give {len(sources)} numbers, none negative and not all 0.")
     shares = [share / sum(shares) for share in shares]
-    first, _, scale = weights_at(sources[0], weights)
+    found = weights_at(sources[0], weights)
+    first, _, scale, known = found
     floats = [name for name, array in first.items() if jnp.issubdtype(array.dtype, jnp.floating)]
     total = {name: np.zeros(first[name].shape, np.float32) for name in floats}
     for source, share in zip(sources, shares, strict=True):
-        other, _, own_scale = (
-            (first, None, scale) if source == sources[0] else weights_at(source, weights)
-        )
+        other, _, own_scale, schema = found if source == sources[0] else weights_at(source, weights)
         check_alike(first, other, sources[0], source)
+        known = known or schema
+        if known and schema:
+            inherited = Inherited(known.encoder, True, "average", spec=known.spec)
+            check_encoding(Dataset(None, None, schema), inherited, lambda misfit: [])
         for name in floats:
             total[name] += share * other[name].astype(np.float32)
         for name, change in lora.changes(other, own_scale):

@@ -19,8 +19,8 @@ def diff(
     weights: str | None = None,
 ) -> dict[str, Any]:
     """The distances between two sets of weights, for each parameter and in all."""
-    first, known, _ = weights_at(a, weights)
-    second, also_known, _ = weights_at(b, weights)
+    first, known, *_ = weights_at(a, weights)
+    second, also_known, *_ = weights_at(b, weights)
     check_alike(first, second, a, b)
     described = known or also_known or {name: [name] for name in first}
     parameters = [

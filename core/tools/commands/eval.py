@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer.config.errors import InputError, RecipeError, TrainerError, listing
 from trainer.config.overrides import Overrides, parse_overrides
+from trainer.config.places import absolute
 from trainer.config.recipe import in_recipe, read_recipe
 from trainer.config.secrets import check_expanded
 from trainer.core.engine.assembly.settings import start_jax
@@ -105,7 +106,11 @@ def _overlap(run: StoredRun, scorer: Scorer, data: str | None) -> dict[str, floa
     """The shares of the scored examples that were `trained_on`, and that have `twins` there."""
     if not (scorer.data.heldout and run.stored_recipe.data):
         return {}
-    shares = shares_seen(scorer.data.heldout, lineage_of_run(run))
+    lineage = lineage_of_run(run, [str(absolute(data))] if data else [])
+    shares = shares_seen(scorer.data.heldout, lineage)
+    if data and not (shares["trained_on"] or lineage.is_complete):
+        notices.say(f"There is no telling whether the run was trained on any of {data}.")
+        return {}
     if data and shares["trained_on"]:
         notices.say(
             f"{shares['trained_on']:.1%} of {data} is training data, so this is no held-out score."

@@ -12,7 +12,9 @@ _WHY = "it had another data.tokenizer"
 
 def misfits(data: Dataset, inherited: Inherited) -> list[Misfit] | None:
     """None unless the data is text with another tokenizer."""
-    if not data.text_codec or _is_same_tokenizer(data.schema.encoder, inherited):
+    has_tokenizer = {"alphabet", "definition"} & data.schema.encoder.keys()
+    is_text = data.text_codec or (has_tokenizer and inherited.by == "average")
+    if not is_text or _is_same_tokenizer(data.schema.encoder, inherited):
         return None
     return [Misfit(_WHY, "y"), *array_misfits(inherited.spec, data.schema.spec)]
 

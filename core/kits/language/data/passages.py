@@ -1,11 +1,11 @@
 """A text's examples are its passages, which are cut where the tokens themselves say.
 
 A passage ends with its document, or where a hash of the last 32 tokens is a multiple of 256. So the
-same words make the same passages wherever they stand in a file.
+same words make the same passages wherever they stand in a file. A long line counts as a document.
 """
 
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,31 @@ _BREAK = np.uint64(2**32 - 1)
 
 
 def cached_passages(
-    key: Json, tokens: Any, breaks: np.ndarray, end_token: int | None = None
+    key: Json,
+    tokens: Any,
+    breaks: np.ndarray,
+    end_token: int | None = None,
+    newlines: Sequence[int] = (),
 ) -> Callable[[], Arrays]:
     """What gives the passages of the tokens that `key` stands for, once they are needed."""
-    find = partial(find_passages, tokens, breaks, end_token)
-    return cache(lambda: cached_arrays("passages", [key, end_token], find, check=lambda: None))
+
+    def find() -> Iterator[Arrays]:
+        around_lines = _around_long_lines(tokens, breaks, newlines)
+        return find_passages(tokens, np.union1d(breaks, around_lines), end_token)
+
+    whole_key = [key, end_token, newlines]
+    return cache(lambda: cached_arrays("passages", whole_key, find, check=lambda: None))
+
+
+def _around_long_lines(tokens: Any, breaks: np.ndarray, newlines: Sequence[int]) -> np.ndarray:
+    """The line ends before and after each line that is too long to recur by chance."""
+    if not newlines:
+        return breaks[:0]
+    starts = range(0, len(tokens), _PIECE)
+    found = [s + np.flatnonzero(np.isin(tokens[s : s + _PIECE], newlines)) for s in starts]
+    ends = np.concatenate(found)
+    is_long = np.diff(ends, prepend=-1, append=len(tokens)) > _WINDOW
+    return ends[is_long[:-1] | is_long[1:]]
 
 
 def find_passages(tokens: Any, breaks: np.ndarray, end_token: int | None) -> Iterator[Arrays]:

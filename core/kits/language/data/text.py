@@ -90,7 +90,7 @@ class TextData:
         stored, key = self._tokens(self._path, schema)
         kept = int(len(stored["tokens"]) * (1 - request.holdout))
         if request.ancestors and request.holdout:
-            passages = self._windows(stored, key).passages()
+            passages = self._windows(stored, key, schema).passages()
             order = order_for_split(stored, passages, request.ancestors)
             if (np.diff(order) < 0).any():
                 key = [key, files.sha256_text(order.tobytes().hex())]
@@ -98,7 +98,7 @@ class TextData:
                 stored = cached_arrays("text", key, reorder, fingerprint["data.path"].check)
             kept = between_groups(stored, kept)
         describe = partial(self._describe, stored["tokens"], schema)
-        text = replace(self._windows(stored, key), describe=describe)
+        text = replace(self._windows(stored, key, schema), describe=describe)
         data = split_tokens(self._path, text, kept, request, schema)
         heldout = self.read(request.eval_path, schema) if request.eval_path else data.heldout
         for content in fingerprint.values():
@@ -106,10 +106,11 @@ class TextData:
         return replace(data, heldout=heldout, text_codec=StoredCodec(schema))
 
     def read(self, path: str, schema: DataSchema) -> Source:
-        return self._windows(*self._tokens(path, schema))
+        return self._windows(*self._tokens(path, schema), schema)
 
-    def _windows(self, stored: Arrays, key: Json) -> Windows:
-        passages = cached_passages(key, stored["tokens"], stored["breaks"])
+    def _windows(self, stored: Arrays, key: Json, schema: DataSchema) -> Windows:
+        newlines = _newlines(schema)
+        passages = cached_passages(key, stored["tokens"], stored["breaks"], newlines=newlines)
         return Windows(stored["tokens"], self._context, self._context, passages, whole=True)
 
     def _describe(self, tokens: np.ndarray, schema: DataSchema, place: int) -> dict[str, str]:
@@ -244,6 +245,14 @@ class TextData:
             "records out with data.skip_missing = true, or train on the file as it stands with "
             'data.plain = true. For conversations, use kind = "chat".'
         )
+
+
+def _newlines(schema: DataSchema) -> list[int]:
+    """The tokens that end a line or a paragraph."""
+    if "\n" not in schema.encoder.get("alphabet", "\n"):
+        return []
+    tokenizer = load_tokenizer(schema.encoder)
+    return sorted({int(token) for end in ("\n", "\n\n") for token in tokenizer.encode(end)[-1:]})
 
 
 def _joined(documents: Iterable[Iterable[np.ndarray]], schema: DataSchema) -> Iterator[Arrays]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
@@ -45,9 +44,12 @@ class Missing:
     def __init__(self, markers: Iterable[str | float] = (), kept: Iterable[str] = ()) -> None:
         texts = [str(marker).strip().lower() for marker in markers]
         self.numbers = []
+        self.words = []
         for text in texts:
-            with suppress(ValueError):
+            try:
                 self.numbers.append(float(text.replace(",", ".")))
+            except ValueError:
+                self.words.append(text)
         texts += canonical(pa.array(texts, pa.string())).to_pylist()
         values = {word.strip().lower() for word in kept} - {""}
         self._for_classes = pa.array([*(set(_MISSING) - values), *texts])

@@ -20,7 +20,7 @@ from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.kits.pytorch import subwords
 from trainer.core.kits.tables.data import cells, dates, words
 from trainer.core.kits.tables.data.block import Block
-from trainer.core.kits.tables.data.labels import Label
+from trainer.core.kits.tables.data.labels import AS_WRITTEN, Label
 from trainer.core.kits.tables.data.survey import TYPES, parse
 
 # No input is taken to lie further from the mean than this many deviations.
@@ -252,13 +252,25 @@ class Encoder:
     def hashes(
         self, block: Block, readings: Mapping[str, str], missing: cells.Missing, labels: np.ndarray
     ) -> np.ndarray:
-        """Of each row's features and label, however they are spelt, ordered or encoded."""
-        arrays = {c.name: c.read(block, readings[c.name], missing) for c in self.numeric}
+        """Of each row's features and label, however they are spelt, ordered or encoded.
+
+        The keys that say what a cell means, `missing` and `label_map`, make no other row of it.
+        """
+        usual = cells.Missing()
+        arrays = {}
+        for column in self.numeric:
+            reading = readings[column.name]
+            try:
+                arrays[column.name] = column.read(block, reading, cells.Missing(missing.words))
+            except InputError:  # A number stands for a missing date.
+                arrays[column.name] = column.read(block, reading, missing)
         for name in (*(column.name for column in self.categorical), *self.texts):
-            values, rows = cells.categories(block.columns[name], missing)
+            values, rows = cells.categories(block.columns[name], usual)
             arrays[name] = stable_hashes(values)[rows]
         if self.label.classes:
-            labels = stable_hashes(pa.array(self.label.classes))[labels.astype(int)]
+            written = block.columns.get(AS_WRITTEN, block.columns[self.label.name])
+            values, rows = cells.categories(written, usual)
+            labels = stable_hashes(values)[rows]
         return hash_rows({f"column {name}": a for name, a in arrays.items()} | {"y": labels})
 
     def _words(self, block: Block, name: str) -> np.ndarray:

@@ -12,6 +12,8 @@ from trainer.core.kits.tables.data import cells
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.options import TableOptions
 
+AS_WRITTEN = "\0label"  # The column in which a label stays as it was before `label_map`.
+
 
 def mapped(block: Block, options: TableOptions) -> Block:
     """The block with `units` taken off its numbers, and `label_map` applied to its label."""
@@ -27,7 +29,8 @@ def mapped(block: Block, options: TableOptions) -> Block:
         [str(v).lower() if isinstance(v, bool) else str(v) for v in options.label_map.values()]
     )
     text = pc.coalesce(new.take(pc.index_in(cells.canonical(text), old)), text)
-    return Block({**block.columns, options.label: text}, block.length, block.place)
+    labels = {options.label: text, AS_WRITTEN: block.columns[options.label]}
+    return Block({**block.columns, **labels}, block.length, block.place)
 
 
 def class_names(block: Block, options: TableOptions) -> tuple[pa.Array, pa.Array, np.ndarray]:
