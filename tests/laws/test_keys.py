@@ -56,7 +56,7 @@ TEXT = {"data": {"kind": "text", "path": "a.txt", "context": 8}, "model": GPT}
 CHAT = {"data": {"kind": "chat", "path": "chats.jsonl", "context": 64}, "model": GPT}
 QUIZ = {"name": "a", "path": "quiz.jsonl"}
 TABLE = {"data": {"path": "a.csv", "label": "y"}}
-IMAGES = {"data": {"path": "images"}}
+IMAGES = {"data": {"kind": "images", "path": "images"}}
 SOURCE = {"kind": "code.py:examples"}
 GRPO = {
     "data": {"kind": "prompts", "path": "chats.jsonl"},
@@ -162,6 +162,7 @@ ANY = [
     False,
     2,
     3,
+    4,
     12,
     72,
     0.3,
@@ -349,6 +350,8 @@ def test_a_changed_key_does_what_it_does_in_a_new_run(sh, files, tables, key, an
     Path("r.toml").write_text(tomli_w.dumps({k: v for k, v in (BASE | tables).items() if v}))
     if key == "data.tokenizer" and tables is TABLE:
         pytest.skip("Only a transformers model reads a table with a tokenizer.")
+    if key == "data.workers" and tables.get("data", {}).get("kind") == "stream":
+        pytest.skip("Only a Grain data set can be shared among workers.")
     needs = [f"--set={k}={written(v)}" for k, v in NEEDS.get(key, {}).items()]
     sh("run", "r.toml", "--dir", "old", "--stop-at", 0, *needs)
     before = standing(sh, "old")
@@ -375,7 +378,7 @@ def test_a_changed_key_does_what_it_does_in_a_new_run(sh, files, tables, key, an
         assert recipe == new[0]
         fates = json.loads(Path(run, "run.json").read_text())["parent"] or {}
         has_new_form = any(fates.get(fate) for fate in ("grown", "made", "dropped"))
-        if key in WITH_THE_NEXT_STEP:
+        if key in WITH_THE_NEXT_STEP or key == "model.dropout":  # Its layers draw random keys too.
             continue
         if not (how and (key in CARRIED or key.startswith("data.") or has_new_form)):
             assert (encoding, digest) == new[1:]
