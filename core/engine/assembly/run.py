@@ -156,6 +156,13 @@ class Run:
         leaves = to_leaves(self.programs.shapes)
         return [name for name in names if leaves[name].size]
 
+    @property
+    def base(self) -> list[str]:
+        """The frozen parameters, if they are loaded, and so do not depend on the seed."""
+        is_loaded = self.recipe.is_pretrained or self.recipe.warm_start
+        stored = self.frozen_arrays if is_loaded else ()
+        return [name.removeprefix("model/") for name in stored if name.startswith("model/")]
+
     def speeds(self) -> Speeds:
         devices = self.layout.devices
         examples = self.settings.batch_size

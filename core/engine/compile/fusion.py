@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.core.engine.compile.jaxprs import Program, run_one
-from trainer.core.engine.compile.strides import Advance, Results, Shapes, joined
+from trainer.core.engine.compile.strides import BASE, Advance, Results, Shapes, Stepper, joined
 from trainer.core.engine.learner.metrics import StepMetrics
 from trainer.core.engine.learner.state import TrainState
+from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.protocols.hardware import DATA
 from trainer.core.engine.protocols.spec import Batch, PyTree
 
@@ -52,17 +53,20 @@ class FusedStep:
         settings = jnp.array([numbers.index(program.numbers) for program in programs])
 
         def lane(state: TrainState, trial: PyTree, shared: PyTree) -> PyTree:
-            batches, is_logged = shared
+            batches, base, is_logged = shared
+            state = state._replace(buffers=state.buffers | base)
             feed = jnp.array(self.feeds)[trial] if any(self.feeds) else 0
             batch = {name: array[feed] for name, array in batches.items()}
             outputs = run_one(
                 distinct, settings[trial], *jax.tree.leaves((state, batch, is_logged))
             )
-            return jax.tree.unflatten(jax.tree.structure(result), outputs)
+            state, metrics = jax.tree.unflatten(jax.tree.structure(result), outputs)
+            return state.without(base), metrics
 
         batches = dict(batches)
         trials = batches.pop(TRIALS, np.arange(len(self.traces)))
-        shared = batches, is_logged if fixed is None else None
+        base: PyTree = batches.pop(BASE, {})
+        shared = batches, base, is_logged if fixed is None else None
         if self.cores:
             return _on_each_core(lane, self.cores)(state, trials, shared)
         mapped = _but_for_step(None, 0)
@@ -164,6 +168,40 @@ class AllAtOnce:
             }
 
         return results
+
+
+class OnOneBase:
+    """Steps trials whose states hold the same frozen arrays, of which no lane has a copy."""
+
+    def __init__(self, stepper: Stepper, shapes: Shapes) -> None:
+        self.chunk_seconds = stepper.chunk_seconds
+        self._stepper = stepper
+        self._shapes = shapes
+        self._base: Weights = {}
+        self._spread: PyTree = {}
+
+    def start(
+        self, states: Mapping[int, TrainState], batches: Batch, is_logged: np.ndarray, count: int
+    ) -> Callable[[], Results]:
+        if not self._base:
+            first = next(iter(states.values()))
+            self._base = {name: first.buffers[name] for name in self._shapes.feed[BASE]}
+            self._spread = jax.tree.map(self._on_all_devices, self._base)
+        own = {run: state.without(self._base) for run, state in states.items()}
+        wait = self._stepper.start(own, batches | {BASE: self._spread}, is_logged, count)
+        return lambda: {
+            run: (state._replace(buffers=state.buffers | self._base), metrics)
+            for run, (state, metrics) in wait().items()
+        }
+
+    def _on_all_devices(self, array: jax.Array) -> jax.Array:
+        """A CPU's devices take a view of the one copy."""
+        replicated = self._shapes.replicated
+        if next(iter(array.devices())).platform != "cpu":
+            return jax.device_put(array, replicated)
+        view = np.asarray(array)
+        views = [jax.device_put(view, each, may_alias=True) for each in replicated.device_set]
+        return jax.make_array_from_single_device_arrays(array.shape, replicated, views)
 
 
 def stacked(state: TrainState, lanes: int) -> TrainState:

@@ -24,6 +24,7 @@ Step = Callable[[TrainState, Batch, jax.Array | bool], tuple[TrainState, StepMet
 Advance = Callable[[TrainState, Batch, np.ndarray, int], tuple[TrainState, list[StepMetrics]]]
 Compile = Callable[[jax.stages.Lowered], jax.stages.Compiled]
 Results = dict[int, tuple[TrainState, StepMetrics]]
+BASE = "/base"  # In a feed, the arrays that every step gets whole, and that are never donated.
 
 
 class Stepper(Protocol):
@@ -95,6 +96,7 @@ class DynamicLoop:
 def _loop(
     step: Step, state: TrainState, batches: Batch, is_logged: jax.Array, count: jax.Array
 ) -> tuple[TrainState, StepMetrics]:
+    step, batches = _with_base(step, batches)
     step = jax.jit(step)  # Finding its shapes and looping over it then share one trace.
 
     def body(index: jax.Array, so_far: PyTree) -> PyTree:
@@ -149,11 +151,20 @@ class FixedScan:
 def _stride(
     step: Step, length: int, is_logged: bool, state: TrainState, feed: Batch, start: jax.Array
 ) -> tuple[TrainState, StepMetrics]:
+    step, feed = _with_base(step, feed)
     batches = {n: jax.lax.dynamic_slice_in_dim(array, start, length) for n, array in feed.items()}
     if length == 1:  # XLA would remove this loop too, but slowly.
         state, metrics = step(state, {n: a[0] for n, a in batches.items()}, is_logged)
         return state, jax.tree.map(lambda array: jnp.asarray(array)[None], metrics)
     return jax.lax.scan(lambda state, batch: step(state, batch, is_logged), state, batches, length)
+
+
+def _with_base(step: Step, feed: Batch) -> tuple[Step, Batch]:
+    """The step, whose batch always has the feed's base, and the rest of the feed."""
+    if BASE not in feed:
+        return step, feed
+    rest = {name: array for name, array in feed.items() if name != BASE}
+    return lambda state, batch, is_logged: step(state, batch | {BASE: feed[BASE]}, is_logged), rest
 
 
 def compile_all(compile: Compile, programs: list[jax.stages.Lowered]) -> list[jax.stages.Compiled]:

@@ -1,7 +1,7 @@
 """All that training changes, as one pytree, and the names under which it is stored."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import jax
@@ -37,6 +37,9 @@ class TrainState(NamedTuple):
     @property
     def weights(self) -> Weights:
         return self.params | self.buffers
+
+    def without(self, frozen: Collection[str]) -> "TrainState":
+        return self._replace(buffers={n: a for n, a in self.buffers.items() if n not in frozen})
 
     def with_group(self, label: str, params: Weights, own: PyTree) -> "TrainState":
         """With new weights for one of the optimizer's groups, and that group's `own` new state."""

@@ -1,7 +1,7 @@
 """A run's state on its devices: that of a checkpoint, or a new one with loaded weights."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ class Initialization:
 
     def start(self, run: Run, step: int) -> dict[str, Any] | None:
         """The fields of the metadata's Start, if the model has any trained weights."""
-        if not (weights := self.weights.get("model")):
+        if (weights := self.weights.get("model")) is None:
             return None
         loaded = {}
         trained = set(run.learner.optimizer.names)
@@ -70,25 +70,30 @@ def models_weights(run: Run) -> HostWeights:
     return pretrained | warm_start_weights(run.recipe, parameters)
 
 
-def initial_state(run: Run, initialization: Initialization, stop: Stop) -> TrainState:
+def initial_state(
+    run: Run, initialization: Initialization, stop: Stop, shared: Collection[str] = ()
+) -> TrainState:
+    """Without the frozen arrays that are `shared` with another run."""
     programs = run.programs
 
     def initialize(seed: jax.Array, loaded: dict[str, Weights], rest: Weights) -> TrainState:
         state = programs.init(seed, loaded)
-        return from_leaves(overwritten(to_leaves(state), rest), state)
+        return from_leaves(overwritten(to_leaves(state), rest), state).without(shared)
 
     loaded = run.layout.place_weights(initialization.weights)
     initialization.weights = {}
     given = np.uint32(run.settings.seed), loaded, initialization.rest()
-    init = jax.jit(initialize, donate_argnums=(1, 2), out_shardings=programs.shardings)
+    init = jax.jit(
+        initialize, donate_argnums=(1, 2), out_shardings=programs.shardings.without(shared)
+    )
     with warnings.catch_warnings():  # An array that has grown cannot be written in place.
         warnings.filterwarnings("ignore", "Some donated buffers")
         return stop.abandonable(partial(programs.compile_other, init.trace(*given)))(*given)
 
 
-def restored_state(run: Run, checkpoint: Checkpoint) -> TrainState:
+def restored_state(run: Run, checkpoint: Checkpoint, shared: Collection[str] = ()) -> TrainState:
     """A run that has only now begun to skip spikes has yet to learn what is usual."""
-    shapes = run.programs.shapes
+    shapes = run.programs.shapes.without(shared)
     wanted = to_leaves(shapes)
     stored = {name: like for name, like in wanted.items() if name in checkpoint.arrays}
     leaves = arrays.restore(checkpoint, stored)

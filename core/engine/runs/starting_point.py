@@ -50,7 +50,7 @@ class HeldCheckpoints:
                 for name, file in opened.items():
                     (copy.folder / name).put(file)
                 if checkpoint.frozen and copy.frozen and not copy.frozen.folder.exists():
-                    checkpoint.frozen.folder.copy_to(copy.frozen.folder)
+                    checkpoint.frozen.folder.link_to(copy.frozen.folder)
                 copy.verify().write_manifest()
 
 

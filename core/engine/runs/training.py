@@ -1,10 +1,10 @@
 """Giving open runs to the driver, each with its state, its saver and its recorder."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trainer.config.errors import DivergedError, InputError, RunError
 from trainer.core.engine.assembly.cadence import Cadence
@@ -24,6 +24,7 @@ from trainer.core.engine.loop.progress import Progress
 from trainer.core.engine.loop.recorder import Recorder
 from trainer.core.engine.loop.saving import DeferringSaver, Saver
 from trainer.core.engine.loop.watch import Watch
+from trainer.core.engine.parameters.network import Weights
 from trainer.core.engine.restoring.state import (
     Initialization,
     initial_state,
@@ -36,6 +37,7 @@ from trainer.core.engine.runs.outcome import (
     Started,
 )
 from trainer.core.engine.runs.provenance import now
+from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.checkpoint import Checkpoint
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import History
@@ -58,9 +60,15 @@ class OpenRun(NamedTuple):
 
 
 def train(
-    runs: Mapping[int, OpenRun], compile_stepper: Callable[[], Stepper], feed: Feed | StackedFeed
+    runs: Mapping[int, OpenRun],
+    compile_stepper: Callable[[], Stepper],
+    feed: Feed | StackedFeed,
+    base: Collection[str] = (),
 ) -> tuple[Cause, list[DivergedError]]:
-    """Train runs that have one cadence. Returns the cause of a stop, and the runs' divergences."""
+    """Train runs that have one cadence. Returns the cause of a stop, and the runs' divergences.
+
+    They hold one copy of the frozen arrays in `base`.
+    """
     first = next(iter(runs.values()))
     settings = first.run.settings
     stop = Stop(first.controls.began + settings.max_seconds, settings.timeout)
@@ -84,7 +92,7 @@ def train(
         compiling = in_background(compile_stepper)
         is_loaded = {number: _loads_weights(opened) for number, opened in runs.items()}
         try:
-            states = {number: _first_state(opened, stop) for number, opened in runs.items()}
+            states = _first_states(runs, base, stop)
             stepper = stop.abandonable(compiling.result)
         except Interrupted as interruption:
             return interruption.cause, []
@@ -118,7 +126,26 @@ def _loads_weights(opened: OpenRun) -> bool:
     return isinstance(start, Initialization) and bool(start.weights or start.is_scored)
 
 
-def _first_state(opened: OpenRun, stop: Stop) -> TrainState:
+def _first_states(
+    runs: Mapping[int, OpenRun], names: Collection[str], stop: Stop
+) -> dict[int, TrainState]:
+    states = {}
+    base: Weights = {}
+    for number, opened in runs.items():
+        state = _first_state(opened, base, stop)
+        states[number] = state._replace(buffers=state.buffers | base)
+        base = {name: states[number].buffers[name] for name in names}
+    later = [opened for opened in list(runs.values())[1:] if isinstance(opened.start, Checkpoint)]
+    if base and later:  # The pretrained model may have changed between their first launches.
+        stored = {f"model/{name}": array for name, array in base.items()}
+        digest = arrays.digest_of([stored])
+        for opened in later:
+            if arrays.digest(cast(Checkpoint, opened.start), stored) != digest:
+                raise InputError(f"{opened.folder.path} has another base. Go on without --fuse.")
+    return states
+
+
+def _first_state(opened: OpenRun, shared: Collection[str], stop: Stop) -> TrainState:
     run, folder, start, progress, _ = opened
     devices = machine.describe(run.layout.devices)
     # The loss of a task that collects its own rollouts says little, and GRPO's is 0.
@@ -131,8 +158,8 @@ def _first_state(opened: OpenRun, stop: Stop) -> TrainState:
     _tell(opened, Started(folder.path, progress.step, run.steps, run.counted, devices, *shown))
     machine.mention_precision(run.layout.hardware, run.settings.precision)
     if isinstance(start, Checkpoint):
-        return _following_norms(opened, restored_state(run, start))
-    return _following_norms(opened, initial_state(run, start, stop))
+        return _following_norms(opened, restored_state(run, start, shared))
+    return _following_norms(opened, initial_state(run, start, stop, shared))
 
 
 def _following_norms(opened: OpenRun, state: TrainState) -> TrainState:

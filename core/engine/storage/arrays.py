@@ -110,15 +110,23 @@ def read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, np.ndarray]:
     return _read(checkpoint, {name: None for name in stored if name not in empty}) | empty
 
 
-def digest(checkpoint: Checkpoint) -> str:
+def digest(checkpoint: Checkpoint, only: Iterable[str] | None = None) -> str:
     """A hash of the names, forms and values of all the arrays, whatever their layout on disk."""
-    total = hashlib.sha256()
-    names = sorted(checkpoint.arrays)
+    names = sorted(only or checkpoint.arrays)
     ends = dict(zip(names, accumulate(_bytes(checkpoint.arrays[n]) for n in names), strict=True))
-    for _, some in groupby(names, lambda name: ends[name] // _LARGE):  # A few in memory at a time.
-        for name, array in sorted(read(checkpoint, some).items()):
+    parts = groupby(names, lambda name: ends[name] // _LARGE)  # A few in memory at a time.
+    return digest_of(read(checkpoint, some) for _, some in parts)
+
+
+def digest_of(parts: Iterable[Mapping[str, Any]]) -> str:
+    """The same for arrays that are not stored. The parts come in the order of their names."""
+    total = hashlib.sha256()
+    for part in parts:
+        for name, array in sorted(part.items()):
             total.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
-            total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            # Through a copy, as JAX would keep the host's view of the array itself.
+            values = np.ascontiguousarray(array.copy() if isinstance(array, jax.Array) else array)
+            total.update(values.reshape(-1).view(np.uint8).data)
     return total.hexdigest()
 
 

@@ -1,4 +1,8 @@
-"""The arrays that training never changes, kept once in `frozen/<step>` for many checkpoints."""
+"""The arrays that training never changes, kept once in `frozen/<step>` for many checkpoints.
+
+Runs in one folder that have the same ones, as adapters on one base do, share their files through
+hard links. Each run is still whole by itself.
+"""
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -9,7 +13,7 @@ import jax
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.host import notices
 from trainer.core.engine.storage import arrays
-from trainer.core.engine.storage.checkpoint import FROZEN, Checkpoint, DamagedError
+from trainer.core.engine.storage.checkpoint import FROZEN, Checkpoint, DamagedError, hash_files
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.staging import Staging
 from trainer.core.engine.storage.store import Status, Store
@@ -41,12 +45,35 @@ class FrozenArrays:
         if not self._entry:
             staged = self._folder.staging / f"{FROZEN}-{step}"
             own = {n: leaves[n] for n in self.names}
-            written = staging.start(staged, self._folder.frozen / step, own, patience, waits=True)()
+            if not (written := self._link_to_sibling(staged, own)):
+                place = self._folder.frozen / step
+                written = staging.start(staged, place, own, patience, waits=True)()
             self._entry = cluster.by_leader(
                 lambda: self._commit(staged, step, written, arrays.describe(own))
             )
             self._stamps = self._stamp()
         return {FROZEN: self._entry}
+
+    def _link_to_sibling(
+        self, staged: Store, own: Mapping[str, jax.Array]
+    ) -> dict[str, Any] | None:
+        """Stage another run's files, if they prove to hold these arrays. Else leave only a mark.
+
+        That is an empty file with their digest as its name, by which later runs find them.
+        """
+        if staged.is_remote or not cluster.is_alone():
+            return None
+        digest = arrays.digest_of([own])
+        for found in self._folder.store.parent.matching(f"*/{FROZEN}/*/{digest}"):
+            with suppress(Exception):  # Orbax reports damage in many ways.
+                found.parent.link_to(staged)
+                written = {"files": hash_files(staged)}
+                linked = Checkpoint(staged, written | {"arrays": arrays.describe(own)})
+                if arrays.digest(linked) == digest:
+                    return written
+            staged.discard()
+        (staged / digest).put("")
+        return None
 
     def _commit(
         self, staged: Store, step: int, written: dict[str, Any], forms: dict[str, Any]

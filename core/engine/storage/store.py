@@ -1,6 +1,7 @@
 """Every operation on a run's files, as the file system does it. A bucket is the other kind."""
 
 import fcntl
+import glob
 import json
 import os
 import shutil
@@ -77,6 +78,10 @@ class Store:
         """The names, from here, of all the files below it."""
         found = [path for path in sorted(self.path.rglob("*")) if path.is_file()]
         return [path.relative_to(self.path).as_posix() for path in found]
+
+    def matching(self, pattern: str) -> list["Store"]:
+        """What a glob finds in a local folder, apart from what may not be read."""
+        return [self / name for name in sorted(glob.glob(pattern, root_dir=self.path))]
 
     def status(self) -> Status:
         status = self.path.stat()
@@ -161,6 +166,23 @@ class Store:
                 place.put(file)
         for name in self.files():
             (self / name).copy_to(place / name)
+
+    def link_to(self, place: "Store") -> None:
+        """Copy a folder whose files never change, as hard links to those that are this user's own.
+
+        These take no more room, and deleting either folder leaves the other whole.
+        """
+        for name in self.files():
+            file, link = self / name, place / name
+            link.parent.make_folder()
+            with suppress(OSError):  # Such as across file systems.
+                if (
+                    not (self.is_remote or place.is_remote)
+                    and file.path.stat().st_uid == os.getuid()
+                ):
+                    link.path.hardlink_to(file.path)
+                    continue
+            file.copy_to(link)
 
     def move_to(self, place: "Store") -> None:
         """It leaves here and appears there whole, in one operation."""

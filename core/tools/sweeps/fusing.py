@@ -11,10 +11,18 @@ import jax
 import numpy as np
 
 from trainer.core.engine.assembly.feed import Feed, StackedFeed
-from trainer.core.engine.compile.fusion import TRIALS, AllAtOnce, FusedStep, TakingTurns, stacked
+from trainer.core.engine.compile.fusion import (
+    TRIALS,
+    AllAtOnce,
+    FusedStep,
+    OnOneBase,
+    TakingTurns,
+    stacked,
+)
 from trainer.core.engine.compile.jaxprs import Program
-from trainer.core.engine.compile.strides import DynamicLoop, FixedScan, Shapes
+from trainer.core.engine.compile.strides import BASE, DynamicLoop, FixedScan, Shapes, Stepper
 from trainer.core.engine.devices.sharding import Layout
+from trainer.core.engine.restoring.state import Initialization
 from trainer.core.engine.runs.launch import open_run
 from trainer.core.engine.runs.outcome import Controls
 from trainer.core.engine.runs.training import OpenRun, train
@@ -31,7 +39,7 @@ def train_fused(
     run = lanes[0].run
     steps, shapes, feed = trace_lanes(lanes, jax.devices(run.layout.devices[0].platform))
     shared = _SharedPrograms(run.programs.compile_other)
-    runs = {}
+    runs: dict[int, OpenRun] = {}
     with ExitStack() as held:
         for number, lane in enumerate(lanes):
             trial = lane.trial
@@ -43,11 +51,19 @@ def train_fused(
                 open_run(trial.recipe, sweep.source, trial.folder, own, trial.run, lane.run)
             )
             if isinstance(opened, OpenRun):
+                if runs and isinstance(opened.start, Initialization):  # It takes the first one's.
+                    for name in run.base:
+                        del opened.start.weights["model"][name]
                 runs[number] = opened
         if not runs:
             return None
-        stepper = TakingTurns if TRIALS in shapes.feed else AllAtOnce
-        cause, _ = train(runs, lambda: stepper(steps.compiled(run.programs.compile), shapes), feed)
+
+        def compile_stepper() -> Stepper:
+            kind = TakingTurns if TRIALS in shapes.feed else AllAtOnce
+            stepper = kind(steps.compiled(run.programs.compile), shapes)
+            return OnOneBase(stepper, shapes) if run.base else stepper
+
+        cause, _ = train(runs, compile_stepper, feed, run.base)
     return cause.signal or None
 
 
@@ -70,15 +86,19 @@ def trace_lanes(
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
     single = jax.tree.map(lambda array: placed(array, None), run.programs.shapes)
+    base = {name: placed(single.buffers[name], layout.replicated) for name in run.base}
+    single = single.without(base)
     shardings = jax.tree.map(lambda _: layout.along(0, count), single)
     shardings = shardings._replace(step=layout.replicated)
     state = jax.tree.map(placed, jax.eval_shape(partial(stacked, lanes=count), single), shardings)
-    batches = {
+    batches: dict[str, Any] = {
         name: jax.ShapeDtypeStruct(
             (len(a), len(feeds), *a.shape[1:]), a.dtype, sharding=layout.replicated
         )
         for name, a in feeds[0].shapes.items()
     }
+    if base:
+        batches[BASE] = base
     if is_cpu:
         batches[TRIALS] = placed(np.empty((feeds[0].capacity, count), np.int32), layout.replicated)
     shapes = Shapes(state, batches, feeds[0].capacity, layout.replicated)

@@ -13,6 +13,7 @@ import numpy as np
 
 from trainer.config.errors import listing
 from trainer.config.overrides import flatten
+from trainer.core.built_in import BUILT_IN
 from trainer.core.engine.assembly.amending import amended
 from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.compile.jaxprs import Program
@@ -99,11 +100,20 @@ def _lane(trial: Trial, traces: dict[str, Any], data: dict[str, Any]) -> Lane:
 
 
 def _shared(lane: Lane) -> tuple[Any, ...]:
-    """All that a group has once for all its trials: the program, the data and the loop."""
+    """All that a group has once for all its trials: the program, data, loop and frozen base."""
     run = lane.run
     program, result = lane.traced
     loop = str([_common_keys(lane.trial), run.settings.cadence])
-    return program.form, jax.tree.structure(result), id(run.data), loop
+    return program.form, jax.tree.structure(result), id(run.data), loop, _source_of_base(run)
+
+
+def _source_of_base(run: Run) -> str:
+    """Any argument of a plug-in may decide which weights it loads."""
+    model = run.recipe.model.model_dump()
+    if run.recipe.is_pretrained and model["kind"] in BUILT_IN["model"]:
+        model = {key: model.get(key) for key in ("kind", "pretrained", "revision")}
+    lora = run.recipe.warm_start and run.recipe.lora  # It decides whether adapters are merged.
+    return str([run.base, model, lora]) if run.base else ""
 
 
 def _common_keys(trial: Trial) -> dict[str, Any]:
@@ -139,8 +149,11 @@ def trace_step(run: Run, is_logged: bool | None) -> tuple[Program, Any]:
 
 def _room(lane: Lane) -> int:
     """How many such trials fit. Each has its state in a lane, outside it, and at its best."""
-    each = 3 * memory.device_bytes(lane.run.programs.shapes) + lane.traced[0].bytes // 4
+    shapes = lane.run.programs.shapes
+    own = memory.device_bytes(shapes.without(lane.run.base))
+    each = 3 * own + lane.traced[0].bytes // 4
     available = memory_of(lane.run.layout.devices[0]) or 2**33
+    available -= memory.device_bytes(shapes) - own
     return min(max(available // 2 // each, 1), _MOST_LANES)
 
 

@@ -60,3 +60,24 @@ def test_a_weight_that_thaws_is_stored_afresh(sh):
         (before[n] == after[n]).all() for n in (f"hidden/layers/{i}/kernel" for i in (0, 1))
     ] == [False, True]
     assert [path.name for path in Path("runs/r/frozen").iterdir()] == ["20"]
+
+
+def inodes(run):
+    files = [path for path in Path(run, "frozen").rglob("*") if path.is_file()]
+    return {path.stat().st_ino for path in files}
+
+
+def test_runs_side_by_side_share_sound_ones_and_outlive_each_other(sh, run):
+    sh("run", "r.toml", "--dir", "runs/same", "--stop-at", 0)
+    sh("run", "r.toml", "--dir", "runs/other", "--stop-at", 0, "--set=run.seed=1")
+    assert inodes("runs/same") == inodes("runs/r")
+    assert inodes("runs/other").isdisjoint(inodes("runs/r"))
+    shutil.rmtree("runs/r")
+    sh("inspect", "runs/same", "--verify")
+
+    path = max(Path("runs/same/frozen").rglob("*"), key=lambda each: each.stat().st_size)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    sh("run", "r.toml", "--dir", "runs/late", "--stop-at", 0)
+    assert inodes("runs/late").isdisjoint(inodes("runs/same"))

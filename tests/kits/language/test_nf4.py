@@ -1,5 +1,6 @@
 """A base of 4 bits: against bitsandbytes and PEFT, and against the same values in float32."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import trainer
+from trainer.core.engine.loop.saving import DeferringSaver
 from trainer.core.engine.parameters import nf4
 from trainer.core.kits.language.data.tokenizer import Characters
 from trainer.core.kits.language.models import llama_format
@@ -158,10 +160,8 @@ def test_what_would_train_or_round_the_packed_weights_again_is_refused(sh):
 
 @pytest.mark.parity
 def test_the_weights_equal_bitsandbytes_and_the_first_losses_pefts(sh, online):
-    import bitsandbytes
-    import peft
-    import torch
-    import transformers
+    needed = "bitsandbytes", "peft", "torch", "transformers"
+    bitsandbytes, peft, torch, transformers = map(pytest.importorskip, needed)
 
     Path("text.txt").write_text(transformers.PreTrainedModel.from_pretrained.__doc__)
     ids = transformers.AutoTokenizer.from_pretrained(SMOL).encode(Path("text.txt").read_text())
@@ -203,3 +203,34 @@ def test_the_weights_equal_bitsandbytes_and_the_first_losses_pefts(sh, online):
         expected.append(loss.item())
     print(len(names), "matrices are equal.", expected, losses(sh, "runs/r"))
     assert_allclose(losses(sh, "runs/r"), expected, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("under_vmap", [False, True])
+def test_eight_fused_trials_are_eight_runs_on_one_base(sh, monkeypatch, gpu_programs, under_vmap):
+    if under_vmap:
+        gpu_programs()
+    places = set()
+    saves = itertools.count()
+    write = DeferringSaver.write
+
+    def noting(saver, state):
+        places.add(state.buffers["blocks/0/mlp/up/kernel"].unsafe_buffer_pointer())
+        write(saver, state)
+        if state.step == 2 and next(saves) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(DeferringSaver, "write", noting)
+    grid = "sweep", recipe(sh), "optimizer.learning_rate=0.01,0.03", "lora.alpha=2,4", "--seeds", 2
+    for status in (130, 0):  # It is stopped halfway, and goes on.
+        places.clear()
+        ended = sh(*grid, "--set=checkpoint.every=2", "--fuse", "--dir", "fused", status=status)
+        assert "8 trials as one program" in ended.err
+        assert len(places) == 1
+    files = [path for path in Path("fused").glob("*/frozen/**/*") if path.is_file()]
+    assert {path.stat().st_nlink for path in files} == {8}
+    trials = sorted(path.parent for path in Path("fused").glob("*/recipe.toml"))
+    assert len({str(losses(sh, trial)) for trial in trials}) == 8
+    for trial in trials[-1:] if under_vmap else trials:
+        sh("run", trial / "recipe.toml", "--dir", trial.name)
+        assert_allclose(losses(sh, trial), losses(sh, trial.name), rtol=1e-4)

@@ -123,10 +123,10 @@ def test_questions_that_were_trained_on_and_unknown_metrics_are_refused(sh):
 def test_choices_equal_lm_evaluation_harness_on_each_question(
     sh, online, real_data, log_probabilities
 ):
-    import lm_eval
+    lm_eval = pytest.importorskip("lm_eval")
 
     lines = real_data("arc-easy.jsonl").read_text().splitlines(keepends=True)
-    Path("arc.jsonl").write_text("".join(lines[:200]))
+    Path("arc.jsonl").write_text("".join(sorted(lines, key=len)[:200]))
     write("chats.jsonl", [{"prompt": "Hi", "completion": "Hello."}])
     sh.recipe(
         data={"kind": "chat", "path": "chats.jsonl", "context": 64, "holdout": 0},
