@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -55,6 +56,16 @@ settings.load_profile("quick")
 # Building the commands from their signatures takes longer than many of them take to run.
 COMMAND = typer.main.get_command(app)
 typer.testing._get_command = lambda app: COMMAND
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    taken = Counter()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            taken[item.function] += 1
+            if taken[item.function] > sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
 
 
 @dataclass

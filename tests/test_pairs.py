@@ -118,6 +118,7 @@ def drawn():
 
 
 @pytest.mark.parametrize("pair", drawn(), ids=" + ".join)
+@pytest.mark.slow
 def test_a_pair_stops_resumes_forks_evaluates_and_exports(sh, pair, monkeypatch):
     if "pytorch" in pair:
         pytest.importorskip("torchax")

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_do_what_it_says(sh, users_environment):
     for name, content in re.findall(r"Save this as `(.+?)`:\n\n```\w+\n(.*?)```", PAGE, re.S):
         Path(name).write_text(content)

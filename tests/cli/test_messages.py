@@ -77,6 +77,7 @@ def test_an_escape_in_a_columns_name_never_reaches_the_terminal(sh):
 @pytest.mark.parametrize(
     ("closing", "status"), [(">&-", 0), ("2>&-", 0), ("| true", 0), (">/dev/full", 1)]
 )
+@pytest.mark.sampled(1)
 def test_a_closed_or_full_output_gives_no_traceback(closing, status):
     sweep = Path(__file__).parents[1] / "format-1/sweep"
     command = f"set -o pipefail; '{sys.executable}' -m trainer compare '{sweep}' {closing}"

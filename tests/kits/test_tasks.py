@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from marks import slow_among
 from numpy.testing import assert_allclose
 
 import trainer
@@ -138,9 +137,8 @@ def test_the_suite_covers_every_shipped_recipe():
     assert {path.stem for path in SHIPPED.glob("*.toml")} - ELSEWHERE == set(RECIPES) - set(BASES)
 
 
-@pytest.mark.parametrize(
-    "name", slow_among(RECIPES, "byol", "cnn", "diffusion", "gan", "images", "sac", "sorting")
-)
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sampled(1)
 def test_it_is_traced_once_resumes_exactly_and_learns(sh, name, monkeypatch):
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 50)
     overrides, metric, bar = RECIPES[name]
@@ -182,6 +180,7 @@ def test_a_linen_model_trains_its_statistics_and_an_annotated_one_needs_no_mesh(
 
 
 @pytest.mark.parametrize("double", [False, True])
+@pytest.mark.sampled(1)
 def test_dqn_bootstraps_through_truncation_but_not_termination(sh, double):
     task = {
         "kind": "dqn",

@@ -157,6 +157,7 @@ def quickly(kinds, *quick):
 
 
 @pytest.mark.parametrize("kind", quickly(KINDS, table, text))
+@pytest.mark.sampled(1)
 def test_no_descendant_scores_what_an_ancestor_trained_on(sh, kind):
     start(sh, "old", kind("monday", OLD))
     trained, scored = parts("old")

@@ -342,6 +342,7 @@ def written(value):
 
 
 @pytest.mark.parametrize(("tables", "key", "annotation"), CASES)
+@pytest.mark.sampled(1)
 def test_a_changed_key_does_what_it_does_in_a_new_run(sh, files, tables, key, annotation):
     Path("base.toml").write_text(tomli_w.dumps(BASE))
     if key.startswith(("warm_start.", "targets.")):

@@ -337,6 +337,7 @@ def test_an_adapter_whose_base_cannot_be_read_comes_with_it(sh):
         for form in Format
     ],
 )
+@pytest.mark.sampled(1)
 def test_an_export_holds_no_secret_and_no_path(sh, form):
     home = Path("My Data (1)").absolute()
     shutil.copytree(LLAMA, home / "base")

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pydantic
 import pytest
-from marks import slow_among
 
 import trainer
 from trainer.config.recipe import read_recipe
@@ -45,8 +44,9 @@ def test_every_built_in_is_copied():
 
 @pytest.mark.parametrize(
     "pair",
-    slow_among(RECIPES, "cnn classification", "llama dpo", "mlp dqn", "resnet classification"),
+    RECIPES,
 )
+@pytest.mark.sampled(1)
 def test_a_copy_trains_predicts_samples_and_exports_as_the_built_in(sh, pair):
     rows = (f"{n},{'xyz'[n % 3]},{900 + 7 * n},{'ab'[n % 2]}\n" for n in range(40))
     Path("t.csv").write_text("size,town,price,kind\n" + "".join(rows))

@@ -47,6 +47,7 @@ def change(optimizer, params, grads, step=0):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", sorted(known_optimizers().keys() - ROW_RULES))
+@pytest.mark.sampled(3)
 def test_every_optimizer_learns_at_its_defaults_with_and_without_a_warm_up(name):
     def trained(warmup):
         optimizer = optimizer_for(START, kind=name, schedule={"warmup_steps": warmup})

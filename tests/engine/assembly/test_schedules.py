@@ -63,6 +63,7 @@ def by_hand(weights, highest):
     return jax.lax.scan(step, (weights, rule.init(weights)), jnp.arange(200))[0][0]
 
 
+@pytest.mark.slow
 def test_weight_decay_layer_decay_and_unfreezing_match_optax_alone_and_fused(sh):
     with_schedules(
         sh,

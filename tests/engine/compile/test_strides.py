@@ -41,6 +41,7 @@ def loops_and_branches(traced):
         ("gan", {"losses.1.every": 5}, 1),  # To run the second loss each time would cost more.
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_gpu_never_asks_the_host_which_way_to_go(sh, gpu_programs, name, overrides, loops):
     gpu_programs()
     steps = plan_of(name, overrides).programs.steps
@@ -94,6 +95,7 @@ def test_on_a_gpu_an_unlogged_step_measures_no_norm_and_logging_changes_no_bit(s
         ("images", {}),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_bfloat16_model_has_no_float32_product(sh, gpu_programs, name, overrides):
     gpu_programs()
     # Muon's own products are the optimizer's, and exact.
@@ -120,6 +122,7 @@ def test_short_logits_are_never_kept_in_float32_and_give_the_exact_loss():
 
 
 @pytest.mark.parametrize("more", [{}, {"run.microbatches": 3}, {"model.remat": True}])
+@pytest.mark.sampled(1)
 def test_operations_are_counted_as_the_usual_formula_does(sh, more):
     layers, width, context, vocabulary, tokens = 1, 8, 8, 28, 12 * 8
     usual = 6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * context * width

@@ -13,6 +13,7 @@ LABELS = np.arange(100) % 3
 
 
 @pytest.mark.parametrize(("trained", "given"), [("uint8", "float64"), ("float32", "uint8")])
+@pytest.mark.sampled(1)
 def test_the_same_values_in_another_dtype_give_the_same_results(sh, trained, given):
     np.savez("a.npz", x=PIXELS.astype(trained), y=LABELS)
     np.savez("b.npz", x=PIXELS.astype(given), y=LABELS)
@@ -43,6 +44,7 @@ def test_a_loss_may_map_the_mlp_over_examples_with_categories(sh):
     assert sh.json("run", recipe)["step"] == 20
 
 
+@pytest.mark.slow
 def test_a_nan_in_the_data_is_not_blamed_on_the_learning_rate(sh):
     np.savez("a.npz", x=np.where(np.arange(100)[:, None] == 17, np.nan, PIXELS), y=LABELS)
     err = sh("run", sh.recipe(data={"path": "a.npz", "holdout": 0, "shuffle": False}), status=1).err

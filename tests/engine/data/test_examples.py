@@ -55,6 +55,7 @@ def test_an_example_that_fails_is_named_after_saving(sh):
 
 
 @pytest.mark.parametrize("name", ["generated", "mapped", "iterated"])
+@pytest.mark.sampled(1)
 def test_a_stream_is_read_in_order_again_and_again_and_resumes_exactly(sh, name):
     expected = as_arrays(sh, range(20, 70), holdout=0, shuffle=False)
     sh(
@@ -79,6 +80,7 @@ def test_each_host_reads_only_its_share_of_a_stream():
 
 
 @pytest.mark.parametrize("draw", ["np.random.normal()", "self.own.normal()", "random.random()"])
+@pytest.mark.sampled(1)
 def test_a_sources_random_transforms_are_the_same_in_equal_runs(sh, draw):
     Path("noisy.py").write_text(
         "import random, numpy as np\n"

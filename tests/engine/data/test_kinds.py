@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from marks import slow_among
 from PIL import Image
 
 import trainer
@@ -82,7 +81,8 @@ def test_every_built_in_kind_is_copied():
     )  # That one is made by the runner, of these.
 
 
-@pytest.mark.parametrize("kind", slow_among(RECIPES, "chat", "prompts", "tokens"))
+@pytest.mark.parametrize("kind", RECIPES)
+@pytest.mark.sampled(1)
 def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
     rows = (f"{n},{'xyz'[n % 3]},{'ab'[n % 2]}\n" for n in range(40))
     Path("t.csv").write_text("size,town,kind\n" + "".join(rows))

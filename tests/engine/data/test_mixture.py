@@ -81,6 +81,7 @@ def test_no_source_is_ever_owed_two_examples(seed):
         assert counts.sum() == size and counts.min() >= 0 and np.abs(owed).max() < 2
 
 
+@pytest.mark.slow
 def test_a_mixture_resumes_forks_samples_and_scores_each_source(sh):
     three_sources()
     web, ids, live = sh.json("run", "r.toml", "--dry-run")["sources"]
@@ -116,6 +117,7 @@ def test_a_mixture_resumes_forks_samples_and_scores_each_source(sh):
     assert sum(s["taken"] for s in manifest["progress"]["position"][0]["sources"].values()) == 96
 
 
+@pytest.mark.slow
 def test_text_and_chats_share_one_tokenizer_and_tables_one_encoder(sh):
     three_sources()
     Path("c.jsonl").write_text(
@@ -141,6 +143,7 @@ def test_text_and_chats_share_one_tokenizer_and_tables_one_encoder(sh):
     assert Path("p.csv").read_text().count("probability_") == 4
 
 
+@pytest.mark.slow
 def test_opening_many_shards_takes_no_more_memory_than_their_names(sh):
     peaks = []
     for shards in (2, 20, 200):

@@ -15,6 +15,7 @@ from trainer.core.engine.devices import cluster, machine, peaks, probes
 from trainer.core.engine.devices.launchers import Membership
 
 
+@pytest.mark.slow
 def test_doctor_passes_here(sh):
     report = sh.json("doctor")
     assert all(check["ok"] for check in report["checks"])

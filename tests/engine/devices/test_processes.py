@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from marks import slow_among
 from numpy.testing import assert_allclose
 
 ROOT = Path(__file__).parents[3]
@@ -153,6 +152,7 @@ def hosts(*command, present=(0, 1)):
     )
 
 
+@pytest.mark.slow
 def test_two_processes_stop_together_survive_a_kill_and_resume_on_one(sh):
     devices = {"sharding": "fsdp", "timeout": "20s"}
     optimizer = {"kind": "sgd", "momentum": 0.5}
@@ -220,9 +220,8 @@ def test_a_process_that_never_joins_ends_the_wait_with_a_message(sh):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(
-    "family", slow_among(["dense", "sparse", "language"], "language", "sparse")
-)
+@pytest.mark.parametrize("family", ["dense", "sparse", "language"])
+@pytest.mark.sampled(1)
 def test_layouts_agree_and_spread_the_state(sh, family):
     random = np.random.default_rng(0)
     np.savez("clicks.npz", ids=random.integers(0, 200, (4000, 2)), y=random.integers(0, 2, 4000))

@@ -13,6 +13,7 @@ SGD = {"kind": "sgd"}
     ("model", "freeze"),
     [("Normed", ["^norm/"]), ("OldFlags", ["^norm/"]), ("Normed settled", [])],
 )
+@pytest.mark.sampled(1)
 def test_a_frozen_or_settled_batch_norm_keeps_and_uses_its_statistics(sh, model, freeze):
     name, *settled = model.split()
     tables = {"params": {"freeze": freeze}, "data": {"shuffle": False, "holdout": 0}}
@@ -33,6 +34,7 @@ def test_a_frozen_or_settled_batch_norm_keeps_and_uses_its_statistics(sh, model,
 
 
 @pytest.mark.parametrize("model", ["Normed", "OldFlags"])
+@pytest.mark.sampled(1)
 def test_a_model_that_asks_for_its_mode_is_told(sh, seen, model):
     sh("run", sh.recipe(model=sh.model(model), optimizer=SGD))
     assert all(seen[-2][1:]) and not any(seen[-1][1:])

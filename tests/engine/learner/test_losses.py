@@ -76,6 +76,7 @@ def by_hand(first, every):
     ("every", "parts", "devices"),
     [(1, 1, 1), (5, 1, 1), (1, 2, 1), pytest.param(5, 2, 2, marks=pytest.mark.slow)],
 )
+@pytest.mark.sampled(1)
 def test_two_losses_match_a_loop_written_by_hand(sh, every, parts, devices):
     tables = {"run": {"steps": STEPS, "microbatches": parts}, "log": {"every": 20}}
     sh(

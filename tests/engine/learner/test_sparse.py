@@ -45,6 +45,7 @@ def row_state(step):
 
 
 @pytest.mark.parametrize("rule", ["sgd", "adagrad", "adam"])
+@pytest.mark.sampled(1)
 def test_one_update_of_a_zero_row_gives_the_reference_values(sh, rule):
     extra = {"initial_g2sum": 0.2} if rule == "adagrad" else {}
     group = {"kind": f"sparse_{rule}", "bounds": [-10, 10], **extra}
@@ -61,6 +62,7 @@ def test_one_update_of_a_zero_row_gives_the_reference_values(sh, rule):
 
 
 @pytest.mark.parametrize(("rule", "parts"), [("sgd", 1), ("adagrad", 2), ("adam", 1), ("adam", 4)])
+@pytest.mark.sampled(1)
 def test_rules_match_numpy_over_repeated_and_absent_ids(sh, rule, parts, monkeypatch):
     monkeypatch.setattr("trainer.core.engine.sparse.optimizer._CPU_BLOCK", 7)
     group = {"kind": f"sparse_{rule}", "bounds": [-0.4, 0.4], "weight_decay": 0.1}
@@ -156,6 +158,7 @@ def test_a_use_that_would_lose_its_gradient_is_refused(sh, how, words):
 
 
 @pytest.mark.parametrize("stray", [30, -2])
+@pytest.mark.sampled(1)
 def test_an_id_outside_the_table_is_reported(sh, stray):
     ids = IDS.copy()
     ids[17, 2] = stray

@@ -132,6 +132,7 @@ def test_bfloat16_computes_low_and_keeps_float32(sh, seen):
 
 
 @pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.sampled(1)
 def test_microbatches_of_1_99_and_0_tokens_give_the_whole_batchs_update(sh, parts):
     random = np.random.default_rng(2)
     x, y = random.normal(size=(3, 99, 4)), random.normal(size=(3, 99))
@@ -148,6 +149,7 @@ def test_microbatches_of_1_99_and_0_tokens_give_the_whole_batchs_update(sh, part
 
 
 @pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.sampled(1)
 def test_a_loss_reads_its_targets_and_is_traced_once(sh, seen, parts):
 
     tables = {
@@ -235,6 +237,7 @@ def test_schedules_follow_their_formulas(kind, curve):
 @pytest.mark.parametrize(
     ("how", "words"), [("loss", "at step 13"), ("gradient", "at step 13"), ("state", "by step 15")]
 )
+@pytest.mark.sampled(1)
 def test_a_non_finite_value_stops_the_run_and_is_never_saved(sh, how, words):
     recipe = line(sh, task={"kind": sh.plugin("spoiled"), "how": how}, checkpoint={"every": 5})
     assert words in sh("run", recipe, status=1).err

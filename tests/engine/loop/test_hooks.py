@@ -14,6 +14,7 @@ from trainer.core.engine.storage.media import write_media
 from trainer.core.engine.storage.store import Store
 
 
+@pytest.mark.slow
 def test_a_hook_chooses_the_best_shows_its_media_and_changes_no_weight(sh, seen):
     sh("run", sh.recipe(eval={"every": 5}), "--dir", "plain")
     evaluation = {

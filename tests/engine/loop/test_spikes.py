@@ -69,6 +69,7 @@ def test_noise_is_no_spike_and_where_chunks_end_changes_nothing(seed):
     assert spikes_in(losses, np.unique(random.integers(1, 3000, 200))) == found
 
 
+@pytest.mark.slow
 def test_by_default_a_spike_warns_and_keeps_the_checkpoint_before_it(sh):
     told = sh("run", poisoned(sh, checkpoint={"every": 10, "keep": 1})).err
     assert "A spike at step 31" in told and "trainer explain runs/r --step 31" in told
@@ -93,6 +94,7 @@ def test_skipped_steps_change_nothing_and_the_data_moves_on(sh):
     assert "a first and a last step" in told
 
 
+@pytest.mark.slow
 def test_skip_leaves_out_just_the_spike_and_can_be_turned_on_later(sh):
     sh("run", poisoned(sh, run={"skip_steps": [[31, 31]]}), "--dir", "named")
     sh("run", poisoned(sh), "--stop-at", 10)
@@ -117,6 +119,7 @@ STREAM = {"kind": "stream", "source": {"kind": "own.py:rows"}, "eval_examples": 
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_rewound_run_is_the_run_with_those_skip_steps(sh, bad, factor, more):
     poisoned(sh, bad, factor, {"on_spike": "rewind", "steps": 70}, **more)
     ended = sh.json("run", "r.toml", "--set", "checkpoint.every=2", "--set", "checkpoint.keep=1")
@@ -170,6 +173,7 @@ def test_it_gives_up_when_spikes_keep_coming(sh):
     assert "given up after 2 rewind(s)" in told and "Too high a learning rate" in told
 
 
+@pytest.mark.slow
 def test_one_trial_of_a_fused_sweep_rewinds_alone(sh):
     poisoned(sh, run={"on_spike": "rewind"}, log={"layers": 20})
     sh("sweep", "r.toml", "task.factor=0.01,1000.0", "--fuse", "--dir", "a")
@@ -179,6 +183,7 @@ def test_one_trial_of_a_fused_sweep_rewinds_alone(sh):
     assert "train/skipped" not in sh.history("a/factor=0.01,seed=0")[-1]
 
 
+@pytest.mark.slow
 def test_layers_add_up_to_the_logged_norms_and_change_no_bit(sh):
     groups = [{"match": "output", "learning_rate": 1e-12}]
     sh("run", sh.recipe(optimizer={"groups": groups}), "--dir", "plain")

@@ -83,6 +83,7 @@ def row_inputs(rows, features, count, seed):
 @settings(max_examples=EXAMPLES - 1)
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(1, 300), st.booleans(), SEEDS)
 @example(rows=3000, features=19, count=2500, bounded=True, seed=0)
+@pytest.mark.sampled(1)
 def test_rows(rule, rows, features, count, bounded, seed):
     both = (partial(row_steps, kind, rule, bounded) for kind in (NativeRowGroup, RowGroup))
     assert_agree(*both, *row_inputs(rows, features, count, seed), tolerance=1e-4)

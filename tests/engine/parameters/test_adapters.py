@@ -22,6 +22,7 @@ def resumes_exactly(sh, run):
     return sh.digest(run) == sh.digest(f"{run}-whole")
 
 
+@pytest.mark.slow
 def test_one_network_in_four_frameworks_trains_alike(sh):
     groups = [{"match": "^second/", "learning_rate": 0.05}]
     for name in ("Nnx", "Linen", "Equinox", "plain"):
@@ -44,6 +45,7 @@ def test_one_network_in_four_frameworks_trains_alike(sh):
     assert trainer.count_params(trainer.load("Equinox").model).total == 67
 
 
+@pytest.mark.slow
 def test_equinox_state_follows_the_data_under_a_built_in_task_and_under_ones_own_loss(sh):
     sh.recipe(model=model("Stateful"), run={"batch_size": 80})  # Each batch is all the data.
     assert resumes_exactly(sh, "built-in")
@@ -90,6 +92,7 @@ def test_linen_takes_several_inputs_keeps_other_collections_and_sows(sh):
 
 
 @pytest.mark.parametrize("name", ["TakesRngs", "noisy"])
+@pytest.mark.sampled(1)
 def test_a_model_that_asks_for_randomness_gets_it_only_in_training(sh, name):
     sh.recipe(model=model(name), run={"batch_size": 80}, optimizer={"learning_rate": 0.0})
     assert resumes_exactly(sh, name)

@@ -56,6 +56,7 @@ def base(sh):
     return {"kind": "llama", "hidden": None, "pretrained": "base"}
 
 
+@pytest.mark.slow
 def test_dpo_after_lora_starts_at_ln_2_and_an_export_names_only_a_true_base(sh, base):
     Path("c.jsonl").write_text('{"prompt": "a", "completion": "b", "chosen": "b", "rejected": "c"}')
     data = {"kind": "chat", "path": "c.jsonl", "holdout": 0, "context": 8, "template": False}

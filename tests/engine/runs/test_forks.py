@@ -27,6 +27,7 @@ def day(name, users, items):
     return name
 
 
+@pytest.mark.slow
 def test_unfreezing_and_an_added_average_keep_the_optimizers_state(sh):
     sh("run", sh.recipe(params={"freeze": ["hidden"]}), "--stop-at", 10)
     keys = "params.freeze=[]", "targets.ema.kind=ema", "optimizer.kind=adamw"
@@ -64,6 +65,7 @@ def test_another_optimizer_begins_afresh_and_another_batch_goes_on_in_the_data(s
 
 
 @pytest.mark.parametrize("model", [{"kind": "deepfm", "hidden": []}, {"kind": "tabular"}])
+@pytest.mark.sampled(1)
 def test_new_categories_get_new_rows_and_old_ids_keep_theirs(sh, model):
     data = {"kind": "table", "path": day("1.csv", range(5), range(3)), "label": "y", "holdout": 0}
     tables = {"run": {"steps": None, "epochs": 2}, "targets": {"ema": {"kind": "ema"}}}

@@ -18,6 +18,7 @@ def table(name, header, rows):
     return {"kind": "table", "path": name, "label": "y"}
 
 
+@pytest.mark.slow
 def test_a_warm_start_encodes_as_its_source_did(sh):
     first = table("a.csv", "n,m,colour,y", ["1,5,blue,cat", "2,4,green,dog", "3,9,red,emu"])
     sh("run", sh.recipe(data=first, run={"steps": 3}), "--dir", "first")
@@ -103,6 +104,7 @@ def test_another_model_needs_steps_and_earlier_checkpoints_keep_their_own(sh):
         ({"task": "scaled"}, ["task.scale=0.001"], 15),
     ],
 )
+@pytest.mark.sampled(1)
 def test_the_best_is_chosen_anew_only_if_its_score_no_longer_compares(sh, tables, change, best):
     task = {"kind": sh.plugin(tables["task"])} if tables else {}
     sh.recipe(task=task, eval={"every": 5, "metric": "loss", "mode": "max", "batch_size": None})

@@ -141,6 +141,7 @@ def test_shuffles_are_even():
         ("run.steps=5", "already at step 10"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_changes_that_would_break_the_run_are_refused(sh, override, words):
     sh("run", sh.recipe(), "--stop-at", 10)
     np.savez("other.npz", x=np.zeros((100, 4)), y=np.arange(100) % 3)
@@ -264,6 +265,7 @@ def test_a_source_that_goes_wrong_later_fails_the_run_and_keeps_its_steps(sh):
 
 
 @pytest.mark.parametrize("scale", ["float(FILE.read_text())", "2.0 if FILE.exists() else 1.0"])
+@pytest.mark.sampled(1)
 def test_a_plugin_that_needs_a_file_beside_it_is_refused_before_it_trains(sh, scale):
     code = "from pathlib import Path\nFILE = Path(__file__).with_name('scale')\n"
     loss = "def loss(model, batch): return model(batch['x']).mean() * SCALE\n"

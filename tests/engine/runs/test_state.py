@@ -55,6 +55,7 @@ def test_a_search_passes_over_a_draw_that_cannot_be_trained(sh):
     assert sorted(point["run.microbatches"] for (point,) in rounds) == [2, 4]
 
 
+@pytest.mark.slow
 def test_a_finished_optimizer_logs_no_rate_and_a_model_that_needs_more_says_so(sh):
     data = {"x": np.ones((8, 2), "f"), "y": np.arange(8) % 2}
     recipe = {"run": {"steps": 1}, "data": data, "model": {"kind": "mlp", "hidden": []}}

@@ -34,6 +34,7 @@ def test_a_table_with_sparse_rows_resumes_and_exports(sh):
 
 
 @pytest.mark.parametrize("name", RELEASED["runs"])
+@pytest.mark.sampled(1)
 def test_it_scores_and_resumes_as_the_release_did(sh, name):
     run, expected = f"old/{name}", RELEASED["runs"][name]
     assert sh.json("inspect", run, "--verify")["digest"] == expected["digest"]

@@ -72,6 +72,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.sampled(1)
 def test_resume_sets_damage_aside_and_uses_the_previous_checkpoint(sh, stopped, damage):
     sh("resume", "runs/r", "--dir", "sound")
     DAMAGE[damage]()

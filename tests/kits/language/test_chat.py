@@ -68,12 +68,14 @@ def chance(model, prompt, answer):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.sampled(1)
 def test_a_dry_run_marks_what_the_assistant_says(sh, name):
     recipe = chats(sh, [talk("hi", "yo", "and", "bye")], TEMPLATES[name])
     last = "hm bye" if name == "thinking" else "bye"
     assert sh.json("run", recipe, "--dry-run")["example"] == f"<u>hi$<a>⟦yo$⟧<u>and$<a>⟦{last}$⟧"
 
 
+@pytest.mark.slow
 def test_packed_rows_score_as_each_conversation_alone_and_the_model_learns_to_answer(sh):
     pairs = [("cat", "meow"), ("dog", "woof"), ("cow", "moo")]
     records = [
@@ -146,6 +148,7 @@ def test_text_has_the_declared_end_token_between_documents(sh):
 @pytest.mark.parametrize(
     "reference", [{"targets": {"reference": {"kind": "frozen"}}}, {"lora": {"match": "mlp/"}}]
 )
+@pytest.mark.slow
 def test_dpo_starts_at_ln_2_and_follows_its_formula(sh, reference):
     triples = [("cat", "meow", "no"), ("dog", "woof", "moo")]
     records = [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in triples]
@@ -176,6 +179,7 @@ def test_init_fits_the_context_to_the_longest_conversation_of_a_csv(sh):
     assert "Warning" not in sh("count-params", "c.toml").err
 
 
+@pytest.mark.slow
 def test_init_drafts_a_recipe_that_runs(sh, monkeypatch):
     chats(sh, [talk("a", "b" * length) for length in range(1, 13)])
     shutil.copytree(

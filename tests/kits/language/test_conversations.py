@@ -83,6 +83,7 @@ def shown(record, template=SIMPLE, pairs=False, fields=None, may_drop=None, **en
     ),
     padding=st.sampled_from(["", " ", "\n", "é<b>"]),
 )
+@pytest.mark.sampled(1)
 def test_every_part_is_in_the_text_and_only_the_assistants_in_the_loss(
     name, system, turns, padding
 ):

@@ -20,6 +20,7 @@ FIND = "from trainer.core.engine.host.hub import find; print(find('a/b', 'option
 @pytest.mark.parametrize(
     ("status", "said"), [(404, "None"), (401, "gated"), (400, "could not be fetched")]
 )
+@pytest.mark.sampled(1)
 def test_only_a_file_that_a_mirror_lacks_counts_as_absent(status, said, tmp_path):
     class Mirror(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -44,6 +45,7 @@ def test_only_a_file_that_a_mirror_lacks_counts_as_absent(status, said, tmp_path
     assert said in (ended.stdout or ended.stderr)
 
 
+@pytest.mark.slow
 def test_a_run_records_the_commit_that_a_revision_meant_and_keeps_to_it(sh, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
     model = Path("hub/models--a--b")

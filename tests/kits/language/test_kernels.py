@@ -44,6 +44,7 @@ def plain(kind):
     ("kind", "scan", "remat"),
     [(GPT, True, False), (GPT, False, "mlp"), (Llama, True, True), (Llama, False, "elementwise")],
 )
+@pytest.mark.sampled(1)
 def test_chunked_scanned_and_blocked_code_equals_the_plain_code(monkeypatch, kind, scan, remat):
     monkeypatch.setattr(decoder, "_MOST_LOGITS", 500)
     monkeypatch.setattr(decoder, "_LOGITS_A_CHUNK", 500)

@@ -80,6 +80,7 @@ def gpt2_in_numpy(w, tokens):
     return norm(x, "ln_f") @ w["wte.weight"].T
 
 
+@pytest.mark.slow
 def test_a_pretrained_folder_computes_as_gpt2_and_exports_back(sh):
     weights = tiny_gpt2("gpt2")
     sh("run", language(sh, {"holdout": 0.1}, {"pretrained": "gpt2"}), "--stop-at", 0)
@@ -115,6 +116,7 @@ def test_the_shakespeare_recipe_has_nanogpts_count(sh):
     assert sh.json(*count, "--exclude", "position")["total"] == 795_904
 
 
+@pytest.mark.slow
 def test_sampling_continues_the_text_and_compiles_nothing_for_each_token(sh, monkeypatch):
     sh("run", language(sh, run={"steps": 150}))
     traces, extend = [], Decoder.extend

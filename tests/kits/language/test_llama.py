@@ -35,6 +35,7 @@ def pretrained(sh, family, folder=None, **tables):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.slow
 def test_each_family_gives_transformers_logits_whole_cached_packed_and_exported(sh, family):
     expected = pretrained(sh, family)
     tokens, logits = expected["tokens"], expected["logits"]
@@ -89,6 +90,7 @@ def test_what_is_not_implemented_is_refused_by_name(sh, change, named):
     assert named in sh("run", "r.toml", status=2).err
 
 
+@pytest.mark.slow
 def test_lora_trains_only_its_matrices_and_exports_merged_or_alone(sh):
     expected = pretrained(sh, "qwen2", lora=LORA, checkpoint={"every": 5})
     count = sh.json("count-params", "r.toml")

@@ -84,6 +84,7 @@ def streamed(make, count, request=None, **keys):
 @pytest.mark.parametrize(
     "make", [shuffled, lambda: shuffled().repeat(), lambda: iter(shuffled().repeat())]
 )
+@pytest.mark.sampled(1)
 def test_a_stream_never_trains_on_its_held_out_examples(sh, make):
     data, trained = streamed(make, 100, eval_examples=5)
     assert set(trained) == set(range(20)) - set(everything(data.heldout)["x"].ravel().tolist())

@@ -72,6 +72,7 @@ def grpo(sh, reward, **tables):
 
 
 @pytest.mark.parametrize(("context", "window"), [(64, None), (64, 9), (36, None)])
+@pytest.mark.sampled(1)
 def test_a_batch_gives_each_prompt_what_the_plain_model_would(monkeypatch, context, window):
     """Prompts and caches are read in parts that overlap. The shorter context slides."""
     monkeypatch.setattr(generation, "_PREFILL", 50)
@@ -149,6 +150,7 @@ def test_top_p_draws_what_a_sort_would(top_p):
 
 
 @pytest.mark.parametrize("host", [False, True])
+@pytest.mark.sampled(1)
 def test_collect_runs_once_for_so_many_updates_and_resumes_within_them(sh, host):
     Path("own.py").write_text(OWN)
     task = {"kind": "own.py:Counting", "host": host}
@@ -161,6 +163,7 @@ def test_collect_runs_once_for_so_many_updates_and_resumes_within_them(sh, host)
     assert sh.json("explain", "whole", "--step", 7)["reproduced"]
 
 
+@pytest.mark.slow
 def test_grpo_resumes_shows_its_answers_and_answers_a_file(sh):
     tables = {"task": {"updates": 2, "beta": 0.1}, "eval": {"hooks": [{"kind": "own.py:look"}]}}
     tables["targets"] = {"reference": {"kind": "ema"}}
@@ -309,6 +312,7 @@ def test_dpo_has_no_dropout_in_a_pytorch_model(sh):
     assert sh.history("runs/r")[0]["train/loss"] == pytest.approx(np.log(2))
 
 
+@pytest.mark.slow
 def test_a_long_prompt_changes_no_answer_or_gradient_and_widens_no_other_row(monkeypatch):
     model = GPT(
         layers=1, heads=1, width=8, context=12, vocabulary=256, remat=True, rngs=nnx.Rngs(0)
@@ -340,6 +344,7 @@ def test_a_long_prompt_changes_no_answer_or_gradient_and_widens_no_other_row(mon
         assert_allclose(ours, plain, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_pretrained_teacher_needs_no_run_and_no_files_afterwards(sh):
     Path("t.txt").write_text("abcdefgh\n" * 9)
     data = {"kind": "text", "path": "t.txt", "holdout": 0, "context": 8}
@@ -373,6 +378,7 @@ def test_patience_on_a_task_that_scores_no_loss_is_refused_before_training(sh):
 
 
 @pytest.mark.parametrize("recipe", ["ppo", "pendulum"])
+@pytest.mark.sampled(1)
 def test_ppo_takes_bfloat16(sh, recipe):
     plan = build(read_recipe(SHIPPED / f"{recipe}.toml", {"run.precision": "bfloat16"}), None)
     assert plan.programs.shapes.carry["rollout"]["advantage"].dtype == np.float32

@@ -38,6 +38,7 @@ def log_probabilities(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_choices_are_ranked_by_their_log_probabilities(sh, log_probabilities):
     offered = ["ab", "cdefg", "h"]
     answers = [0, "B", "h", 2, "a"]

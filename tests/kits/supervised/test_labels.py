@@ -38,6 +38,7 @@ def test_soft_labels_get_their_cross_entropy(sh):
 
 
 @pytest.mark.parametrize(("mark", "task"), [(-100, {}), (255, {"ignore_label": 255})])
+@pytest.mark.sampled(1)
 def test_an_ignored_label_counts_nowhere(sh, mark, task):
     known, y = np.arange(60) % 4 > 0, X[:, :3].argmax(1)
     scores, logits = trained(sh, np.where(known, y, mark), **task)
@@ -48,6 +49,7 @@ def test_an_ignored_label_counts_nowhere(sh, mark, task):
     assert scores["accuracy"] == pytest.approx(np.mean((logits.argmax(1) == y)[known]))
 
 
+@pytest.mark.slow
 def test_ignored_tokens_count_nowhere(sh):
     x = np.random.default_rng(0).integers(0, 5, (20, 6))
     np.savez("own.npz", x=x, y=np.where(np.arange(6) < 2, -100, x))

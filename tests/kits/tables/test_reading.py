@@ -135,6 +135,7 @@ def assert_as_clean(content, **options):
 
 @pytest.mark.parametrize("block", [2**22, 300])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled(3)
 def test_each_form_reads_as_the_clean_file(sh, form, block, monkeypatch):
     monkeypatch.setattr("trainer.core.kits.tables.data.block.BLOCK_CHARACTERS", block)
     assert_as_clean(FORMS[form])

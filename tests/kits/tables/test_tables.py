@@ -59,6 +59,7 @@ def trained(sh, label, status=0, model=None, **data):
 
 
 @pytest.mark.parametrize(("label", "weight"), [("two", None), ("three", None), ("two", "w")])
+@pytest.mark.sampled(1)
 def test_classification_metrics_match_scikit_learn(sh, label, weight):
     trained(sh, label, weight=weight)
     result = sh.json("eval", "runs/r", "--data", "t.csv")
@@ -149,6 +150,7 @@ def test_load_needs_no_training_data_and_a_plain_model_gets_categories_one_hot(s
     assert len(loaded.predict(TABLE)["prediction"]) == 203
 
 
+@pytest.mark.slow
 def test_init_drafts_a_recipe_that_runs_as_it_is(sh):
     extra = {
         "id": range(203),
@@ -241,6 +243,7 @@ def test_how_a_table_was_read_is_said_again_from_the_cache(sh):
         (["a", "b"], '{}\n{"a": 1, "b": 0}\n{"a": null}\n{"a": 2, "b": 0}\n'),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_row_with_no_values_gets_a_prediction(sh, names, content):
     write("t.csv", {name: TABLE[name] for name in (*names, "two")})
     data = {"kind": "table", "path": "t.csv", "label": "two"}

@@ -68,6 +68,7 @@ def spec_of(batch, classes):
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.sampled(1)
 def test_mixup_with_cutmix_gives_each_class_its_share_of_the_image(order):
     """Each class lights its own channel."""
     y = np.arange(30) % 3
@@ -86,6 +87,7 @@ def pairs():
 
 
 @pytest.mark.parametrize("pair", list(pairs()))
+@pytest.mark.sampled(1)
 def test_every_pair_keeps_the_labels_of_pixels_with_them(pair):
     assert {kind.__name__ for kind in KINDS} == set(BUILT_IN["augment"])
     y = np.random.default_rng(0).integers(3, size=(40, 2, 2), dtype=np.int32)

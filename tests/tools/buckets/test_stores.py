@@ -144,6 +144,7 @@ def test_a_second_writer_is_refused(place):
 
 
 @in_buckets
+@pytest.mark.slow
 def test_a_run_in_a_bucket_is_the_local_run(sh, place, wire):
     tables = {"model": sh.model("Normed"), "targets": {"ema": {"kind": "ema"}}}
     sh("run", sh.recipe(**SAVING, **tables, params={"freeze": ["norm"]}), "--dir", "local")
@@ -175,6 +176,7 @@ def test_a_run_in_a_bucket_is_the_local_run(sh, place, wire):
 
 
 @in_buckets
+@pytest.mark.slow
 def test_the_bucket_is_a_whole_run_after_every_write(sh, place, wire, monkeypatch):
     """Through a start, saves, a rewind and a fork, with uploads that lag behind."""
     monkeypatch.setattr(uploader, "_AT_ONCE", 1)
@@ -221,6 +223,7 @@ def test_the_bucket_is_a_whole_run_after_every_write(sh, place, wire, monkeypatc
 
 @in_buckets
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.sampled(1)
 def test_failing_each_request_in_turn_loses_nothing(sh, place, wire, when):
     """Without a server, one pass fails requests some seven apart."""
     sh("run", sh.recipe(run={"steps": 4}, checkpoint={"every": 2, "keep": 1}), "--dir", "local")
@@ -378,6 +381,7 @@ def test_a_server_that_ignores_conditions_is_refused(sh, place, monkeypatch):
 
 
 @in_buckets
+@pytest.mark.slow
 def test_a_sweep_is_watched_and_reported(sh, place):
     sh("sweep", sh.recipe(**SAVING), "--dir", place, "--grid", "optimizer.learning_rate=0.1,0.01")
     sh("sweep", "r.toml", "--dir", place, "--grid", "optimizer.learning_rate=0.2,0.3", "--fuse")

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import planted
 import pytest
-from marks import slow_among
 
 
-@pytest.mark.parametrize("plant", slow_among(planted.FAULTS, "chats", "poisoned_text"))
+@pytest.mark.parametrize("plant", planted.FAULTS)
+@pytest.mark.sampled(1)
 def test_the_planted_cause_is_named_first(sh, plant):
     Path("own.py").write_text(planted.OWN)
     cause, words, index = plant(sh)

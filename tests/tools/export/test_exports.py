@@ -42,6 +42,7 @@ def both(sh, inputs, *options):
 
 
 @pytest.mark.parametrize(("kind", "label"), [("tabular", "class"), ("mlp", "price")])
+@pytest.mark.sampled(1)
 def test_a_table_goes_in_by_name(sh, kind, label):
     rows = [
         f"{-1 if n % 9 == 0 else n / 7},{['red', 'NA', 'TRUE', 3][n % 4]},{n * 9},{'ab'[n % 2]}"
@@ -69,6 +70,7 @@ def test_a_table_goes_in_by_name(sh, kind, label):
             assert_allclose(outputs["probabilities"][:, 1], expected["probability_b"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_pictures_go_in_as_bytes_with_the_chosen_weights(sh):
     pictures = np.random.default_rng(0).integers(256, size=(30, 8, 8, 3), dtype=np.uint8)
     np.savez("p.npz", x=pictures, y=np.arange(30) % 3)

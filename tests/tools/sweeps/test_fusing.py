@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from marks import slow_among
 from numpy.testing import assert_allclose
 
 from trainer.core.engine.compile.strides import DynamicLoop
@@ -64,7 +63,8 @@ def assert_alike(sh, fused, alone):
         assert_allclose(array, reference[name], atol=3e-4)
 
 
-@pytest.mark.parametrize("case", slow_among(CASES, "dqn", "two losses"))
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_fused_trial_is_the_trial_alone(sh, case, gpu_programs):
     if case in ("a table", "dqn"):  # These run under vmap, and the others take turns.
         gpu_programs()
@@ -77,6 +77,7 @@ def test_a_fused_trial_is_the_trial_alone(sh, case, gpu_programs):
     assert len({str(sh.history(run)) for row in ended.json["rows"] for run in row["runs"]}) == 4
 
 
+@pytest.mark.slow
 def test_groups_follow_shapes_and_no_trial_touches_another(sh):
     sh.recipe(
         run={"steps": 60, "microbatches": 2},
@@ -100,6 +101,7 @@ def test_groups_follow_shapes_and_no_trial_touches_another(sh):
     assert "eval/loss against model.hidden" in Path("s.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_fused_sweep_that_dies_between_two_trials_saves_resumes_bit_for_bit(sh, monkeypatch):
     sh.recipe(
         run={"steps": 30},
@@ -171,6 +173,7 @@ def test_a_carry_may_hold_a_random_key(sh):
     assert_alike(sh, max(Path("s").glob("*seed=*")), "runs/r")
 
 
+@pytest.mark.slow
 def test_lanes_spread_over_devices(sh):
     command = [
         sys.executable,

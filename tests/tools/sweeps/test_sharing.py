@@ -34,6 +34,7 @@ def test_a_search_prunes_and_goes_on_as_if_it_had_never_stopped(sh):
     )
 
 
+@pytest.mark.slow
 def test_a_fused_search_draws_no_setting_twice(sh):
     rows = sh.json(
         "sweep", sh.recipe(), "optimizer.learning_rate=0.01,0.02,0.03", "--search", 9, "--fuse"
