@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.config.errors import TrainerError
 from trainer.config.places import cache_folder
-from trainer.core.engine.devices.launchers import has_gpu
+from trainer.core.engine.devices.cards import has_gpu
 
 # Huge pages make random rows of a large table quicker to reach. The rest keeps a step's freed
 # buffers for the next step, where glibc would return them to the kernel each time.
@@ -38,8 +38,8 @@ def prepare() -> None:
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder() / "compiled")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    if not _trains() or "--dry-run" in sys.argv:
-        # JAX would take most of the memory of a GPU that may be training.
+    if not _trains() or sys.argv[1] == "sweep" or "--dry-run" in sys.argv:
+        # JAX would take most of the memory of a GPU on which a run or another worker may train.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Orbax logs hundreds of lines about a failed write, which is then reported in one.
     for name in ("absl", "asyncio"):

@@ -7,12 +7,18 @@ sources() {
   cat "$ROOT/pyproject.toml" "$ROOT/setup.py" "$ROOT"/core/engine/native/*.{cc,h}
 }
 
+stamp() {
+  echo "$VENV/installed-$(echo "$*" | cksum | cut -d' ' -f1)"
+}
+
+is_installed() {
+  sources | cmp -s - "$(stamp "$@")"
+}
+
 install() {
-  local stamp
-  stamp="$VENV/installed-$(echo "$*" | cksum | cut -d' ' -f1)"
-  sources | cmp -s - "$stamp" && return
+  is_installed "$@" && return
   [ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"
   echo "Installing into $VENV" >&2
   "$VENV/bin/pip" install --quiet --editable "$@" >&2
-  sources > "$stamp"
+  sources > "$(stamp "$@")"
 }

@@ -53,6 +53,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    """The tests use the CPU on any machine, except with `-m gpu` or where JAX_PLATFORMS is set."""
+    if config.option.markexpr != "gpu":
+        jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+
+
 # Building the commands from their signatures takes longer than many of them take to run.
 COMMAND = typer.main.get_command(app)
 typer.testing._get_command = lambda app: COMMAND

@@ -4,6 +4,7 @@ import ipaddress
 import itertools
 import json
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ import jax
 import numpy as np
 
 from trainer.config.errors import InputError, RunError, TrainerError
-from trainer.core.engine.devices.launchers import Membership, Place, find_place
+from trainer.core.engine.devices import cards
+from trainer.core.engine.devices.launchers import Membership, Place, find_place, own_gpus
 from trainer.core.engine.host import files
 from trainer.core.engine.host.background import in_background
 
@@ -51,6 +53,32 @@ def join(membership: Membership, timeout: float) -> None:
             f"Could not join the other processes: {files.reason(error)}. Give --coordinator, "
             f"--processes and --process-id, or --processes 1 to train alone. {_WHERE}"
         ) from None
+    if place.method == "deactivate" and not is_alone():
+        _divide_gpus(place, seconds)
+
+
+def _divide_gpus(place: Place, timeout: float) -> None:
+    """With no launcher to say so, processes tell each other which of them see the same GPUs."""
+    own = [socket.gethostname(), cards.selection(), cards.device_files()]
+    everyone = gather(own, timeout, _connection().process_id)
+    is_wanted = cards.has_gpu() and jax.config.values["jax_platforms"] != "cpu"
+    if not is_wanted or place.local_devices or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return
+    sharing = everyone.count(own)
+    if cards.visible_count() < sharing:
+        raise InputError(
+            f"--processes: {sharing} of them share this host's {cards.visible_count()} GPU(s), "
+            'and each needs one of its own. Start fewer here, or set devices.platform = "cpu".'
+        )
+    use_gpus(everyone[: _connection().process_id].count(own), sharing)
+
+
+def use_gpus(rank: int, sharing: int) -> None:
+    """Before JAX starts, keep to a share of the host's GPUs, or to the memory that is needed."""
+    if sharing > 1 and (own := own_gpus(rank, sharing)):
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
+        if cards.visible_count() < sharing:
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def _initialize(place: Place, seconds: int) -> None:
@@ -106,23 +134,25 @@ def _connection() -> Any:
     return distributed.global_state
 
 
-def gather(value: Any, timeout: float) -> list[Any]:
+def gather(value: Any, timeout: float, place: int | None = None) -> list[Any]:
     """Every process's JSON value, in order. All must call this in the same sequence.
 
-    It goes through the coordinator rather than the devices, so it can time out.
+    It goes through the coordinator rather than the devices, so it can time out. Given the `place`
+    of this process in the order, it does not start JAX to ask for that.
     """
     if is_alone():
         return [value]
     client = _connection().client
+    place = jax.process_index() if place is None else place
     number = next(_exchanges)
     with peers_may_fail():
-        client.key_value_set(f"trainer/{number}/{jax.process_index()}", json.dumps(value))
+        client.key_value_set(f"trainer/{number}/{place}", json.dumps(value))
         values = [
             client.blocking_key_value_get(f"trainer/{number}/{index}", int(timeout * 1000))
-            for index in range(jax.process_count())
+            for index in range(_connection().num_processes)
         ]
         if number:  # All have now finished reading the exchange before this one.
-            client.key_value_delete(f"trainer/{number - 1}/{jax.process_index()}")
+            client.key_value_delete(f"trainer/{number - 1}/{place}")
     return [json.loads(value) for value in values]
 
 

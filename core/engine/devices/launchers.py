@@ -4,9 +4,9 @@ import importlib.util
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from trainer.config.errors import InputError
+from trainer.core.engine.devices import cards
 
 AUTO = "auto"
 
@@ -66,10 +66,7 @@ def find_place(given: Membership) -> Place | None:
 
 
 def _open_mpi(address: str | None) -> Place | None:
-    size, rank, local_size, local_rank = (
-        int(os.environ.get(f"OMPI_COMM_WORLD_{name}", 0))
-        for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")
-    )
+    size, rank = (int(os.environ.get(f"OMPI_COMM_WORLD_{name}", 0)) for name in ("SIZE", "RANK"))
     if size == 1:
         return None
     if not (address or "OMPI_MCA_orte_hnp_uri" in os.environ):
@@ -78,7 +75,7 @@ def _open_mpi(address: str | None) -> Place | None:
             "one is. Add --coordinator HOST:PORT, with the host of rank 0 and a free port."
         )
     method = "deactivate" if address else "ompi"
-    return Place(method, address, size, rank, _own_gpus(local_rank, local_size))
+    return Place(method, address, size, rank, own_gpus(*place_on_host()))
 
 
 def _slurm(address: str | None) -> Place | None:
@@ -86,15 +83,7 @@ def _slurm(address: str | None) -> Place | None:
     tasks = int(environment.get("SLURM_STEP_NUM_TASKS", environment.get("SLURM_NTASKS", 1)))
     if tasks == 1:
         return None
-    # Such as "2(x3),1", for three nodes with two tasks and a fourth with one.
-    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
-    by_node = [int(count) for count, times in counts for _ in range(int(times or 1))]
-    is_bound = "SLURM_GPUS_PER_TASK" in environment or _gpus() < int(
-        environment.get("SLURM_GPUS_ON_NODE", 0)
-    )
-    sharing = 1 if is_bound else by_node[int(environment.get("SLURM_NODEID", 0))]
-    devices = _own_gpus(int(environment.get("SLURM_LOCALID", 0)), sharing)
-    return Place("slurm", address, tasks, None, devices)
+    return Place("slurm", address, tasks, None, own_gpus(*place_on_host()))
 
 
 def _kubernetes(address: str | None) -> Place:
@@ -106,22 +95,28 @@ def _kubernetes(address: str | None) -> Place:
     return Place(None, address)  # JAX has no name for this method, and tries each in turn.
 
 
-def _own_gpus(rank: int, sharing: int) -> list[int] | None:
+def place_on_host() -> tuple[int, int]:
+    """This process's number among those to which a launcher shows the same GPUs, and how many."""
+    environment = os.environ
+    if size := environment.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return int(environment.get("OMPI_COMM_WORLD_LOCAL_RANK", 0)), int(size)
+    on_node = int(environment.get("SLURM_GPUS_ON_NODE", 0))
+    if "SLURM_GPUS_PER_TASK" in environment or cards.visible_count() < on_node:
+        return 0, 1
+    # Such as "2(x3),1", for three nodes with two tasks and a fourth with one.
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(count) for count, times in counts for _ in range(int(times or 1))]
+    if not by_node:
+        return 0, 1
+    node = int(environment.get("SLURM_NODEID", 0))
+    return int(environment.get("SLURM_LOCALID", 0)), by_node[node]
+
+
+def own_gpus(rank: int, sharing: int) -> list[int] | None:
     """An equal share of the visible GPUs. JAX alone would take the one numbered `rank`."""
-    if not (count := _gpus()) or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+    if not (count := cards.visible_count()) or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
-    if count < sharing or sharing <= 1:  # The launcher shows each process only its own.
+    if count < sharing or sharing <= 1:  # The launcher may show each process only its own.
         return list(range(count))
     each = count // sharing
     return list(range(rank * each, (rank + 1) * each))
-
-
-def _gpus() -> int:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("ROCR_VISIBLE_DEVICES"))
-    if listed is None:
-        return len(list(Path("/dev").glob("nvidia[0-9]*")))
-    return len([name for name in listed.split(",") if name not in ("", "-1", "NoDevFiles")])
-
-
-def has_gpu() -> bool:
-    return _gpus() > 0 and any(Path("/dev").glob("nvidia[0-9]*"))

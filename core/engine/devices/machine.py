@@ -2,6 +2,8 @@
 
 import math
 import os
+import shlex
+import sys
 from typing import Any
 
 import jax
@@ -10,17 +12,17 @@ from jax.experimental.compilation_cache import compilation_cache
 from trainer.config.errors import RecipeError
 from trainer.config.schema import Devices
 from trainer.core.engine.devices import cluster
-from trainer.core.engine.devices.launchers import has_gpu
+from trainer.core.engine.devices.cards import cuda_extra, has_gpu
+from trainer.core.engine.devices.launchers import place_on_host
 from trainer.core.engine.devices.sharding import DETERMINISTIC, Layout
 from trainer.core.engine.host import notices
 from trainer.core.engine.native import library
 from trainer.core.engine.protocols.hardware import Hardware
 
-_INSTALL = {
-    "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]", for a driver before 580 or a card '
-    "before Turing)",
-    "tpu": 'pip install "jax[tpu]"',
-}
+# Without this, these releases add to repeated rows of an array in a loop of retries on a GPU,
+# hundreds of times more slowly (XLA's issue 46225).
+_SLOW_SCATTERS = ("0.10.2", "0.11.0")
+_ATOMIC_ADD = "--xla_backend_extra_options=-nvptx-allow-ftz-atomics"
 # XLA splits sums among its threads, so their number changes the last bits of a result.
 _THREADS = "PJRT_NPROC"
 
@@ -45,7 +47,11 @@ def configure(settings: Devices, threads: int | None = None, trains: bool = True
         if not any(name in os.environ for name in _FRACTION_NAMES):
             os.environ[_FRACTION_NAMES[0]] = str(_MEMORY_FRACTION)
         if wants_flag:
-            os.environ["XLA_FLAGS"] = f"{flags} {DETERMINISTIC}".strip()
+            os.environ["XLA_FLAGS"] = flags = f"{flags} {DETERMINISTIC}".strip()
+        if jax.__version__ in _SLOW_SCATTERS and has_gpu() and "extra_options" not in flags:
+            os.environ["XLA_FLAGS"] = f"{flags} {_ATOMIC_ADD}".strip()
+        if cluster.is_alone():
+            cluster.use_gpus(*place_on_host())
         if settings.platform == "cpu":
             jax.config.update("jax_platforms", "cpu")
         return threads or current
@@ -110,17 +116,17 @@ def find_devices(settings: Devices) -> list[Any]:
     try:
         devices = jax.devices(settings.platform)
     except RuntimeError as error:
-        if settings.platform not in _INSTALL:
+        if settings.platform not in ("gpu", "tpu"):
             raise RecipeError(f"devices.platform: JAX could not start: {error}") from None
         raise RecipeError(
             f"devices.platform: JAX found no {settings.platform.upper()}. If this machine has one, "
-            f"run: {_INSTALL[settings.platform]}. Otherwise use --set devices.platform=cpu."
+            f"run: {_install(settings.platform)}. Otherwise use --set devices.platform=cpu."
         ) from None
     chose_cpu = settings.platform or os.environ.get("JAX_PLATFORMS") == "cpu"
     if devices[0].platform == "cpu" and not chose_cpu and has_gpu():
         notices.warn(
             "This machine has a GPU, but JAX cannot use it and will train on the CPU. "
-            f'Run: {_INSTALL["gpu"]}. To silence this, set devices.platform = "cpu".'
+            f'Run: {_install("gpu")}. To silence this, set devices.platform = "cpu".'
         )
     meshed = math.prod(settings.mesh.values()) if settings.mesh else None
     count = settings.count or meshed or len(devices)
@@ -148,6 +154,12 @@ def find_devices(settings: Devices) -> list[Any]:
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
     return devices[:count]
+
+
+def _install(platform: str) -> str:
+    """The command that gives this very Python and this version of JAX their plug-in."""
+    extra = "tpu" if platform == "tpu" else {"cuda": "cuda13", "cuda12": "cuda12"}[cuda_extra()]
+    return f'{shlex.quote(sys.executable)} -m pip install "jax[{extra}]=={jax.__version__}"'
 
 
 def find_layout(settings: Devices, is_fused: bool = False) -> Layout:

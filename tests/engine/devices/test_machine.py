@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from pathlib import Path
 
 import jax
@@ -45,7 +46,9 @@ def test_a_missing_gpu_is_an_error_and_an_unused_one_a_warning(sh, monkeypatch):
     assert "found no GPU" in sh("run", sh.recipe(devices={"platform": "gpu"}), status=2).err
     monkeypatch.setattr(machine, "has_gpu", lambda: True)
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-    assert 'pip install "jax[cuda13]"' in sh("run", sh.recipe(), "--dry-run").err
+    monkeypatch.setattr(machine, "cuda_extra", lambda: "cuda12")
+    advice = f'{sys.executable} -m pip install "jax[cuda12]=={jax.__version__}"'
+    assert advice in " ".join(sh("run", sh.recipe(), "--dry-run").err.split())
 
 
 def test_running_out_of_memory_says_what_to_change(sh, monkeypatch):

@@ -75,3 +75,30 @@ def test_a_large_model_lowers_to_one_layer_and_holds_neither_all_logits_nor_all_
     text = lowered(16)
     assert text.count("dot_general") == lowered(13).count("dot_general")
     assert not any(shape in text for shape in ("32768x128256", "4096x128256", "4096x4096"))
+
+
+@pytest.mark.parametrize("window", [None, 6])
+def test_packed_rows_in_blocks_equal_jaxs_attention_under_a_whole_mask(monkeypatch, window):
+    """A number that comes again in a row is another sequence."""
+    monkeypatch.setattr(attention, "_BLOCK", 4)
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=(3, 21, heads, 8)).astype("f") for heads in (4, 2, 2)]
+    mask = (SEGMENTS[:, :, None] == SEGMENTS[:, None])[:, None]
+
+    def ours(*arrays):
+        positions = attention.Positions.of(21, SEGMENTS % 2)
+        return attention.attend(*arrays, positions, None, Hardware(), window)[0]
+
+    def masked(*arrays):
+        sides = window and (window - 1, 0)
+        return jax.nn.dot_product_attention(
+            *arrays, mask=mask, is_causal=True, local_window_size=sides
+        )
+
+    def results(function):
+        both = jax.value_and_grad(lambda arrays: jnp.sin(function(*arrays)).sum())
+        return jax.tree.leaves(jax.jit(both)(arrays))
+
+    assert "21,21" not in str(jax.make_jaxpr(ours)(*arrays))
+    for got, expected in zip(results(ours), results(masked), strict=True):
+        assert_allclose(got, expected, rtol=1e-4, atol=1e-5, equal_nan=False)

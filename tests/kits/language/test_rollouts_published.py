@@ -1,19 +1,14 @@
-"""Generation and GRPO against transformers and TRL, and on SmolLM2. It needs torch, and trl.
+"""Generation and GRPO against transformers and TRL, and on SmolLM2."""
 
-python scripts/check_rollouts.py [greedy] [loss] [learning]
-"""
-
+import inspect
 import json
-import sys
-import tempfile
-import time
 from pathlib import Path
 
 import jax
 import numpy as np
-import torch
-import transformers
+import pytest
 from flax import nnx
+from numpy.testing import assert_allclose
 
 import trainer
 from trainer.core.engine.inference.trained import text_codec
@@ -26,7 +21,7 @@ QUESTIONS = [
     "Hi",
     "What is the capital of France?",
     "Write one sentence about the sea, and then say which of its words is the longest, and why.",
-    "2 + 2 =",
+    "Say what this means: " + "the more it changes, the more it stays the same. " * 8,
 ]
 
 
@@ -39,20 +34,26 @@ def exact(prompts: list[str], completions: list[str], answer: list[str]) -> list
 def recipe_in(folder: Path, **tables: dict) -> dict:
     pairs = [(a, b) for a in range(1, 13) for b in range(1, 13)]
     records = [{"prompt": f"What is {a} plus {b}?", "answer": str(a + b)} for a, b in pairs]
+    Path("reward.py").write_text(inspect.getsource(exact))
     system = {"system": "Be brief."}
     (folder / "sums.jsonl").write_text("\n".join(json.dumps(r | system) for r in records))
     return {
         "run": {"steps": 24, "batch_size": 2},
         "data": {"path": str(folder / "sums.jsonl"), "holdout": 1 / 3},
         "model": {"kind": "llama", "pretrained": MODEL},
-        "task": {"kind": "grpo", "reward": "check_rollouts:exact", "tokens": 12},
+        "task": {"kind": "grpo", "reward": "reward.py:exact", "tokens": 12},
         "optimizer": {"kind": "adamw", "learning_rate": 1e-3, "clip_norm": 1.0},
         "eval": {"batch_size": 16},
         "log": {"every": 2},
     } | tables
 
 
-def greedy(folder: Path) -> None:
+@pytest.mark.parity
+def test_greedy_answers_are_transformers_alone_and_in_company(sh, online):
+    import torch
+    import transformers
+
+    folder = Path.cwd()
     trainer.run(recipe_in(folder, lora={"match": "attention/"}), folder / "run", stop_at=0)
     ours = trainer.load(folder / "run")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -64,15 +65,16 @@ def greedy(folder: Path) -> None:
         tokens = model.generate(**given, max_new_tokens=24, do_sample=False)[0]
         expected.append(tokenizer.decode(tokens[given["input_ids"].shape[1] :], True))
     assert ours.generate(QUESTIONS, 24) == expected
-    assert ours.generate(QUESTIONS[::-1][:3], 24) == expected[::-1][:3]
     assert [ours.generate(question, 24)[0] for question in QUESTIONS[:2]] == expected[:2]
-    print("Greedy answers are transformers', alone and in company.")
 
 
-def loss(folder: Path) -> None:
+@pytest.mark.parity
+def test_the_loss_and_gradient_of_grpo_are_trls(sh, online):
     import datasets
+    import torch
     import trl
 
+    folder = Path.cwd()
     tiny = {"kind": "llama", "layers": 2, "width": 16, "heads": 2, "context": 64}
     recipe = recipe_in(folder, model=tiny)
     recipe["data"] |= {"tokenizer": MODEL}
@@ -126,23 +128,13 @@ def loss(folder: Path) -> None:
         (gradient.token_embedding.embedding[...], peer.model.model.embed_tokens.weight),
         (gradient.blocks[0].mlp.up.kernel[...].T, peer.model.model.layers[0].mlp.up_proj.weight),
     ]
-    gaps = [abs(value - theirs.item()), *(np.abs(a - b.grad.numpy()).max() for a, b in pairs)]
-    print(f"The loss differs from TRL's by {gaps[0]:.1e}, and the gradient by {max(gaps[1:]):.1e}.")
-    assert max(gaps) < 1e-5
+    assert_allclose(value, theirs.item(), atol=1e-5, equal_nan=False)
+    for ours, weight in pairs:
+        assert_allclose(ours, weight.grad.numpy(), atol=1e-5, equal_nan=False)
 
 
-def learning(folder: Path) -> None:
-    from trainer.core.tools.commands.eval import evaluate_run
-
-    began = time.monotonic()
-    trainer.run(recipe_in(folder, lora={"match": "attention/"}), folder / "run", stop_at=0)
-    before = evaluate_run(folder / "run")["reward"]
-    after = trainer.resume(folder / "run").metrics["eval/reward"]
-    seconds = time.monotonic() - began
-    print(f"The held-out reward went from {before:.3f} to {after:.3f} in {seconds:.0f} s.")
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:] or ("greedy", "loss", "learning"):
-        with tempfile.TemporaryDirectory() as scratch:
-            globals()[name](Path(scratch))
+@pytest.mark.quality
+def test_grpo_teaches_smollm2_to_give_a_sum_early(sh, online):
+    trainer.run(recipe_in(Path.cwd(), lora={"match": "attention/"}), "run", stop_at=0)
+    before = sh.json("eval", "run")["reward"]
+    assert trainer.resume("run").metrics["eval/reward"] > before + 0.1

@@ -1,10 +1,7 @@
-"""Compile every shipped recipe, and every pair of features, for H100s, and check the programs.
+"""Compiles the cases that have the given words for H100s, and prints their faults as JSON.
 
-    python scripts/check_compiled.py [NAME]...
-
-It needs the `cuda` extra, and no GPU. With the `torch` extra it takes a `transformers` model too.
-Each case's steps and evaluations are compiled for one H100, for eight and for sixteen, with a batch
-that grows with the devices. It checks three things:
+The cases are every shipped recipe, and every pair of features. Each one's steps and evaluations are
+compiled for one H100, for eight and for sixteen, with a batch that grows with the devices.
 
 - A bfloat16 model has no large float32 product.
 - Each of eight devices does as much arithmetic as the one does alone.
@@ -12,15 +9,14 @@ that grows with the devices. It checks three things:
 """
 
 import itertools
+import json
 import logging
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
-from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -65,9 +61,6 @@ FEATURES: dict[str, dict[str, Any]] = {
 # are not packed.
 APART = [{"fusion", "fsdp"}, {"fusion", "mesh"}, {"dpo", "packing"}, {"fusion", "mixture"}]
 LARGE, FEWEST = 0.01, 2**20  # A large product's share of the arithmetic, and its operations.
-# Limits that the manual states, by the words of their faults. Every copy of a table needs the rows
-# that all devices looked up, and every device holds the whole of a task's carry.
-KNOWN = {"clicks": ("sends",), "ppo": ("sends", "work"), "pendulum": ("sends", "work")}
 MORE_ARITHMETIC, MORE_SENT = 1.1, 1.2
 
 Programs = dict[str, list[hlo.Kernel]]
@@ -169,27 +162,29 @@ def sent(kernels: list[hlo.Kernel]) -> float:
     return sum(each.times * each.bytes for each in kernels if each.kind == "communication")
 
 
-def faults(recipe: Recipe, one: Programs, eight: Programs, sixteen: Programs) -> Iterator[str]:
+def faults(
+    recipe: Recipe, one: Programs, eight: Programs, sixteen: Programs
+) -> Iterator[tuple[str, str]]:
     for name, kernels in (*one.items(), *eight.items()):
         for each in kernels if recipe.run.precision == "bfloat16" else ():
             share = each.times * each.operations / max(arithmetic(kernels), 1)
             if each.dtype == "f32" and share > LARGE and each.operations > FEWEST:
                 shape = each.instruction.outputs[0].shape
-                yield f"{name}: a float32 product of shape {shape} is {share:.0%} of the arithmetic"
+                yield "float32", f"{name}: a product of shape {shape} is {share:.0%} of the work"
     for name, kernels in eight.items():
         # A last batch has fewer rows than a whole one, so no device may have more to do for it.
         alone = arithmetic(one[name.split()[-1]])
         if arithmetic(kernels) > MORE_ARITHMETIC * alone:
-            yield f"{name}: each of 8 devices does {arithmetic(kernels) / alone:.2f} of one's work"
+            yield "work", f"{name}: each of 8 does {arithmetic(kernels) / alone:.2f} of one's work"
     for name in eight.keys() & sixteen.keys():
         before, after = sent(eight[name]), sent(sixteen[name])
         # On a mesh the data axis goes from 2 to 4, and a ring's share from 1/2 to 3/4.
         allowed = 1.5 if recipe.devices.mesh else MORE_SENT
         if after > allowed * before + 2**14:
-            yield f"{name}: a device sends {before:,.0f} bytes among 8, and {after:,.0f} among 16"
+            yield "sends", f"{name}: {before:,.0f} bytes among 8, and {after:,.0f} among 16"
 
 
-def check(case: str) -> list[str]:
+def check(case: str) -> list[tuple[str, str]]:
     first, *rest = words = case.split()
     if first == "llama":
         make = partial(language_recipe, rest)
@@ -197,33 +192,20 @@ def check(case: str) -> list[str]:
         make = partial(transformers_recipe, *rest)
     else:
         make = partial(shipped_recipe, first, *rest)
-    warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["TRAINER_CACHE"] = folder
-        try:
-            programs = [compiled(make(count), count, "fusion" in words) for count in (1, 8, 16)]
-        except Exception as error:
-            return [f"{type(error).__name__}: {str(error)[:300]}"]
+        programs = [compiled(make(count), count, "fusion" in words) for count in (1, 8, 16)]
         return list(dict.fromkeys(faults(make(8), *programs)))
 
 
 def main() -> None:
-    names = sorted(path.stem for path in SHIPPED.glob("*.toml"))
-    if find_spec("torchax"):
-        names.append("transformers")
+    names = ["transformers", *(path.stem for path in SHIPPED.glob("*.toml"))]
     cases = [" ".join(("llama", *features)) for features in covering()]
     cases += [f"{name} {precision}" for name in names for precision in ("float32", "bfloat16")]
     cases = [case for case in cases if set(sys.argv[1:]) <= set(case.split())]
-    failed = 0
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        for case, found in zip(cases, pool.map(check, cases), strict=True):
-            excused = KNOWN.get(case.split()[0], ())
-            is_known = all(any(word in fault for word in excused) for fault in found)
-            verdict = "ok" if not found else "known" if is_known else "FAILED"
-            print(f"{verdict:<8}{case}", *found, sep="\n    ", flush=True)
-            failed += verdict == "FAILED"
-    sys.exit(f"{failed} of {len(cases)} cases failed." if failed else 0)
+    with ProcessPoolExecutor(min(len(cases), os.cpu_count()), get_context("spawn")) as pool:
+        print(json.dumps(dict(zip(cases, pool.map(check, cases), strict=True))))
 
 
 if __name__ == "__main__":
