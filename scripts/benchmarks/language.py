@@ -45,6 +45,21 @@ for _ in range(2):
     sampling.answers(model, writer, prompts, jax.random.key(0), int(sys.argv[1]))
 print(len(prompts) * int(sys.argv[1]) / (time.perf_counter() - began))
 """
+ROLLOUTS = """
+import statistics, tempfile, time, jax, trainer
+from trainer.core.engine.learner.rollouts import Rollouts
+collect, spans = Rollouts.on_host, []
+def timed(self, state, *given):
+    jax.block_until_ready(state)
+    began = time.perf_counter()
+    state = jax.block_until_ready(collect(self, state, *given))
+    spans.append((began, time.perf_counter()))
+    return state
+Rollouts.on_host = timed
+trainer.run("sorting", tempfile.mkdtemp(dir="."), {"run.steps": 200}, progress=False)
+print(statistics.median(end - began for began, end in spans))
+print(statistics.median(b[0] - a[0] for a, b in zip(spans, spans[1:])))
+"""
 
 
 def _write(bench: Bench) -> None:
@@ -88,6 +103,17 @@ def batches(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     )
     theirs = max(found["dynamic"], found["static"])
     yield "Generation, 16 prompts", "transformers", found["ours"], theirs, "tokens/s"
+
+
+def rollouts(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
+    """The part of a step of `sorting` that generates and scores its answers."""
+
+    def milliseconds() -> list[float]:
+        ended = bench.process([sys.executable, "-c", ROLLOUTS], GLIBC_TUNABLES=ALLOCATOR)
+        return [1e3 * float(seconds) for seconds in ended.output.split()]
+
+    rollout, step = bench.medians({"sorting": milliseconds})["sorting"]
+    yield "A rollout of `sorting`", "its whole step", rollout, step, "ms"
 
 
 def _store_pretrained(bench: Bench) -> None:

@@ -123,11 +123,6 @@ def gpt_bfloat16(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
     return _gpt(bench, machine, (4, 4, 128, 64, 65, 12), "bfloat16", ["eager", "compiled"])
 
 
-def gpt_124m(bench: Bench, machine: dict[str, Any]) -> Iterator[Row]:
-    if machine["devices"][0]["platform"] == "gpu":
-        yield from _gpt(bench, machine, (12, 12, 768, 1024, 50304, 16), "bfloat16", ["compiled"])
-
-
 def _write_rows(bench: Bench) -> Callable[..., float]:
     """26 ids in each of 1,024 examples, by Zipf's law with exponent 1.1, spread over the table."""
     random = np.random.default_rng(0)

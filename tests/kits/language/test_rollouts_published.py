@@ -43,16 +43,14 @@ def recipe_in(folder: Path, **tables: dict) -> dict:
         "model": {"kind": "llama", "pretrained": MODEL},
         "task": {"kind": "grpo", "reward": "reward.py:exact", "tokens": 12},
         "optimizer": {"kind": "adamw", "learning_rate": 1e-3, "clip_norm": 1.0},
-        "eval": {"batch_size": 16},
+        "eval": {"batch_size": 16, "at_start": False},
         "log": {"every": 2},
     } | tables
 
 
 @pytest.mark.parity
 def test_greedy_answers_are_transformers_alone_and_in_company(sh, online):
-    import torch
-    import transformers
-
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     folder = Path.cwd()
     trainer.run(recipe_in(folder, lora={"match": "attention/"}), folder / "run", stop_at=0)
     ours = trainer.load(folder / "run")
@@ -70,10 +68,7 @@ def test_greedy_answers_are_transformers_alone_and_in_company(sh, online):
 
 @pytest.mark.parity
 def test_the_loss_and_gradient_of_grpo_are_trls(sh, online):
-    import datasets
-    import torch
-    import trl
-
+    datasets, torch, trl = map(pytest.importorskip, ("datasets", "torch", "trl"))
     folder = Path.cwd()
     tiny = {"kind": "llama", "layers": 2, "width": 16, "heads": 2, "context": 64}
     recipe = recipe_in(folder, model=tiny)
