@@ -383,3 +383,11 @@ def test_ppo_takes_bfloat16(sh, recipe):
     plan = build(read_recipe(SHIPPED / f"{recipe}.toml", {"run.precision": "bfloat16"}), None)
     assert plan.programs.shapes.carry["rollout"]["advantage"].dtype == np.float32
     assert plan.programs.steps
+
+
+@pytest.mark.parametrize(("longest", "count"), [(1, 0), (33, 7), (300, 200), (512, 0), (600, 9)])
+def test_a_batchs_shape_leaves_room_for_whole_answers_after_its_padding(longest, count):
+    generator = generation.Generator(generation.Sampler(), (), 512)
+    width, capacity = sampling._shape(generator, longest, count)
+    assert longest <= width <= capacity - count
+    assert (capacity <= 512) == (longest + count <= 512)

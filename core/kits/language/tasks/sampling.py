@@ -79,7 +79,7 @@ def _shape(generator: Generator, longest: int, count: int) -> tuple[int, int]:
     capacity = width + _rounded(max(count, _SHORTEST))
     if generator.context and longest + count <= generator.context:
         capacity = min(capacity, generator.context)
-    return min(width, capacity), capacity
+    return min(width, capacity - count), capacity
 
 
 def _rows_that_fit(model: PyTree, generator: Generator, capacity: int) -> int:
