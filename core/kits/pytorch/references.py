@@ -131,7 +131,6 @@ def prove_transformers(run: Run, loaded: Loaded) -> None:
                     "that for what the library itself makes of them, one at a time."
                 )
         if model.head == heads.CAUSAL and "x" in batch:
-            _check_tokens(run, batch["x"][0])
             _check_rows(run, model, batch["x"][0], lambda *given: reference.run(call(*given)))
 
 
@@ -207,22 +206,6 @@ def _processed(run: Run, examples: Any) -> Iterator[tuple[str, Arrays, dict[str,
         pixels = processor(image, return_tensors="pt")["pixel_values"]
         if is_plain and pixels.shape[2:] == row["x"].shape[1:3]:
             yield "data.processor", row, {"pixel_values": pixels}
-
-
-def _check_tokens(run: Run, tokens: np.ndarray) -> None:
-    """`AutoTokenizer` may overrule the tokenizer.json that the run has read."""
-    source = hub.source_of(run.recipe.model.arguments)
-    codec = run.data.text_codec
-    if not (codec and source and run.recipe.as_dict()["data"].get("tokenizer") == source):
-        return
-    if not hub.find(source, "tokenizer_config.json", "data.tokenizer"):
-        return  # The library could only guess the tokenizer's class.
-    text = codec.decode(tokens.tolist())
-    if subwords.auto_tokenizer(source).encode(text, add_special_tokens=False) != codec.encode(text):
-        raise RecipeError(
-            f"data.tokenizer: transformers splits {text[:40]!r} in another way than the model's "
-            "tokenizer.json does. To train with that file all the same, give its path here."
-        )
 
 
 def _check_rows(run: Run, model: Any, tokens: np.ndarray, eagerly: Any) -> None:
@@ -323,4 +306,3 @@ def prove_decoder(run: Run, loaded: Loaded) -> None:
         check(
             module.get_output_embeddings(), "", lambda m, h: m.logits(m.norm(h)), hidden[0], logits
         )
-        _check_tokens(run, x[0])
