@@ -53,7 +53,8 @@ class Server:
     def start(self):
         with open("weed.log", "a") as log:
             self.process = subprocess.Popen(self.command, stdout=log, stderr=log)
-        tries = (subprocess.run([sys.executable, "-c", MAKE_BUCKET]) for _ in range(30))
+        make = [sys.executable, "-c", MAKE_BUCKET]
+        tries = (subprocess.run(make, capture_output=True) for _ in range(30))
         assert any(each.returncode == 0 for each in tries), Path("weed.log").read_text()[-2000:]
 
     def stop(self):
