@@ -83,8 +83,9 @@ def trained_beside_trl(user, method, steps, records, *keys):
     user("run", "r.toml", "--stop-at", 0, f"--set=run.steps={steps}", *keys)
     user("export", "runs/r", "--format", "peft", "--out", "start")
     user("resume", "runs/r")
+    load = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained
     theirs = getattr(trl, f"{method}Trainer")(
-        peft.AutoPeftModelForCausalLM.from_pretrained("start", is_trainable=True, dtype="float32"),
+        peft.PeftModel.from_pretrained(load(SMOL, dtype="float32"), "start", is_trainable=True),
         args=getattr(trl, f"{method}Config")("trl", max_steps=steps, **SAME_IN_TRL),
         train_dataset=datasets.Dataset.from_list(records),
     )
