@@ -50,7 +50,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: int | Non
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for index, name in enumerate(header):
         justify: Any = "right" if right is not None and index >= right else "left"
         table.add_column(Text(printable(name)), justify=justify, overflow="fold")

@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from trainer.cli import text
 from trainer.cli.output import Result
-from trainer.core.engine.host.notices import size_text
 
 
 def command(
@@ -39,8 +38,10 @@ def show(result: Result) -> None:
     if not result["runs"]:
         text.say(f"There are no runs in {result['dir']}.")
         return
-    header = ["run", "state", "step", "loss", "best", "steps/s", "left", "size", "age"]
-    text.table(header, map(_row, result["runs"]), right=2)
+    metrics = {run["best"]["metric"] for run in result["runs"] if run["best"]}
+    best = f"best {min(metrics)}" if len(metrics) == 1 else "best"
+    header = ["run", "state", "step", "loss", best, "steps/s", "left", "size", "age"]
+    text.table(header, (_row(run, len(metrics) > 1) for run in result["runs"]), right=2)
     for run in result["runs"]:
         if parent := run["parent"]:
             text.say(f"{run['dir']}: forked from {parent['dir']} at step {parent['step']:,}")
@@ -48,20 +49,24 @@ def show(result: Result) -> None:
             text.say(f"{run['dir']}: {run['error'].splitlines()[0].split('. ')[0][:200]}")
 
 
-def _row(run: Result) -> list[str]:
+def _row(run: Result, names_metric: bool) -> list[str]:
+    import humanize
+
+    size = humanize.naturalsize(run["bytes"], gnu=True)
     if run["steps"] is None:
-        return [str(run["dir"]), run["status"], *"-----", size_text(run["bytes"]), "-"]
+        return [str(run["dir"]), run["status"], *"-----", size, "-"]
     best = run["best"]
+    metric = f"{best['metric']} " if best and names_metric else ""
     speed = run["steps_per_second"]
     return [
         str(run["dir"]),
         run["status"],
         f"{run['step']:,}" if run["step"] == run["steps"] else f"{run['step']:,}/{run['steps']:,}",
         "-" if run["loss"] is None else f"{run['loss']:.4g}",
-        f"{best['metric']} {best['value']:.4g}" if best else "-",
+        f"{metric}{best['value']:.4g}" if best else "-",
         f"{float(f'{speed:.3g}'):,g}" if speed else "-",
         _duration(run["seconds_left"]) if run["seconds_left"] else "-",
-        size_text(run["bytes"]),
+        size,
         _duration(run["age"]),
     ]
 

@@ -55,7 +55,8 @@ class Checkpoint:
         return Checkpoint(folder, stored | {"arrays": forms})
 
     @classmethod
-    def open(cls, folder: Store) -> "Checkpoint":
+    def open(cls, folder: Store, byte_for_byte: bool = True) -> "Checkpoint":
+        """Without `byte_for_byte`, which is slow, a change of white space goes unnoticed."""
         try:
             content = (folder / MANIFEST).get()
             manifest = json.loads(content)
@@ -72,7 +73,7 @@ class Checkpoint:
         flipped = [number for number in ours if (version ^ number).bit_count() == 1]
         if not any(seal == seal_of(manifest | {"format": number}) for number in flipped):
             check_format(folder, version)
-        if content != sealed(manifest).encode():
+        if seal != seal_of(manifest) or (byte_for_byte and content != sealed(manifest).encode()):
             raise DamagedError(folder, f"{MANIFEST} has changed")
         if folder.name != str(manifest["step"]):
             raise DamagedError(folder, f"it holds step {manifest['step']}")

@@ -89,14 +89,7 @@ class Store:
 
     def size(self) -> int:
         """The bytes of the files below it, which a live run may be deleting meanwhile."""
-        total = 0
-        with suppress(OSError), os.scandir(self.path) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    is_folder = entry.is_dir(follow_symlinks=False)
-                    own = None if is_folder else entry.stat(follow_symlinks=False).st_size
-                    total += (self / entry.name).size() if own is None else own
-        return total
+        return _size_below(str(self.path))
 
     def open(self) -> BinaryIO:
         """The file, which can still be read after it has been deleted."""
@@ -247,3 +240,15 @@ class Store:
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
+
+
+def _size_below(folder: str) -> int:
+    total = 0
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                total += _size_below(entry.path)
+            else:
+                with suppress(FileNotFoundError):
+                    total += entry.stat(follow_symlinks=False).st_size
+    return total

@@ -26,6 +26,7 @@ def new_axes() -> Any:
     figure = notices.import_extra("matplotlib.figure", "trainer report").Figure
     axes = figure(figsize=(4.4, 2.6), layout="constrained").subplots()
     axes.grid(color="#e7e5e4")
+    axes.locator_params("x", nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
@@ -77,22 +78,28 @@ def lines(caption: str, groups: list[list[list[tuple[int, float]]]], axes: Any =
             axes.plot(steps, values, marker="o" if len(points) < 3 else None, **style)
             drawn += values
     if not re.search(r"(rate|accuracy|reward|return|skipped|auc|f1|r2)$", caption):
-        _scale(axes, drawn)
+        _scale(axes, "y", drawn)
     axes.set_xlabel("step")
-    axes.xaxis.get_major_locator().set_params(nbins=5, integer=True)
+    axes.locator_params("x", integer=True)
     return as_html(axes, caption)
 
 
-def _scale(axes: Any, values: list[float]) -> None:
-    """A log axis for values that span orders of magnitude. It has a place for a loss of 0."""
+def _scale(axes: Any, side: str, values: list[float]) -> None:
+    """A log axis for values that span orders of magnitude. It has a place for a value of 0."""
     least = min((value for value in values if value > 0), default=None)
     if least is None or min(values) < 0 or max(values) < 20 * least:
         return
+    scale, axis = getattr(axes, f"set_{side}scale"), getattr(axes, f"{side}axis")
     if min(values):
-        axes.set_yscale("log")
+        scale("log")
     else:
-        axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(least)))
-        axes.set_ylim(0, 1.5 * max(values))
+        linear = 10 ** np.floor(np.log10(least))
+        scale("symlog", linthresh=linear)
+        axes.set(**{f"{side}lim": (-linear / 5, 1.5 * max(values))})
+    if max(values) < 100 * least and min(values):
+        axis.get_major_locator().set_params(subs=(1, 2, 5))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
 
 
 def mark_trouble(axes: Any, run: RunSummary) -> None:
@@ -143,8 +150,8 @@ def against(key: str, comparison: dict[str, Any]) -> str:
         places = [names.index(json.dumps(value)) + 1 for value in values]
         note = "; ".join(f"{place}: {name}" for place, name in enumerate(names, 1))
         axes.set_xticks(range(1, len(names) + 1))
-    elif min(values) > 0 and max(values) > 20 * min(values):
-        axes.set_xscale("log")
+    else:
+        _scale(axes, "x", values)
     for rank, (place, row) in enumerate(zip(places, comparison["rows"], strict=True)):
         shade = colour(rank) if rank < len(_COLOURS) else "#a8a29e"
         style = {"color": shade, "markerfacecolor": "none" if row["pruned"] else shade}

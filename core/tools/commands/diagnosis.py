@@ -28,6 +28,7 @@ _MOST_ROWS = 5000
 _MOST_VALUES = 2**27
 _MOST_PICTURES = 16
 _MOST_CLASSES = 10
+_MOST_MISTAKES = 5
 _MOST_PIXELS = 200
 _MOST_BARS = 15
 _MOST_COLUMNS = 300
@@ -154,7 +155,7 @@ def _confusion(truth: np.ndarray, guess: np.ndarray, names: Any) -> str:
         axes.figure.colorbar(image, label="share of the true class")
         axes.locator_params(integer=True, nbins=5)
         axes.grid(False)
-        wrong = [(a, b, n) for (a, b), n in pairs.most_common() if a != b][:_MOST_CLASSES]
+        wrong = [(a, b, n) for (a, b), n in pairs.most_common() if a != b][:_MOST_MISTAKES]
         note = "; ".join(f"{names[a]} taken for {names[b]} ({n:,})" for a, b, n in wrong)
         return charts.as_html(axes, caption, note and f"The commonest mistakes: {note}.")
     is_short = all(len(str(name)) <= 30 // count for name in names)

@@ -1,15 +1,16 @@
 """`ls`: how each run under a folder stands. It reads only small files, and needs no JAX."""
 
 import time
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import tomli
+
 from trainer.config.errors import InputError, TrainerError
 from trainer.config.places import user_path
-from trainer.core.engine.storage.checkpoint import MANIFEST
+from trainer.core.engine.storage.checkpoint import MANIFEST, Checkpoint
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import last_records
 from trainer.core.engine.storage.stores import store_at
@@ -50,11 +51,12 @@ def _read(folder: RunFolder) -> dict[str, Any]:
     metadata = folder.read_metadata()
     error = None if is_running else metadata.diverged or metadata.failed
     status = "failed" if error else "finished" if metadata.finished else "stopped"
-    recipe = tomllib.loads(metadata.recipe or folder.recipe.get().decode())
+    recipe = tomli.loads(metadata.recipe or folder.recipe.get().decode())
     steps = folder.steps()
     step = saved = max(steps, default=0)
     best = None
-    if steps and (progress := folder.progress_at(folder.open(saved)))["best_step"] is not None:
+    latest = Checkpoint.open(folder.checkpoints / saved, byte_for_byte=False) if steps else None
+    if latest and (progress := folder.progress_at(latest))["best_step"] is not None:
         metric = recipe["eval"]["metric"]
         best = {"step": progress["best_step"], "metric": metric, "value": progress["best_value"]}
     records = last_records(folder.history)

@@ -43,11 +43,11 @@ figure { margin: 0 } figcaption { font-weight: 600; font-size: .9em }
 svg { width: 100%; height: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #e7e5e4 }
-.table { overflow: auto; max-height: 32em }
+.table { overflow: auto; max-height: 32em; margin-bottom: 1em }
 .table th { position: sticky; top: 0; background: #fff }
 .legend { font-size: .9em } .legend > span { display: inline-block; margin-right: 1.2em }
 body { overflow-wrap: break-word }
-@media (max-width: 600px) { table { font-size: .85em } th, td { padding-right: .6em } }
+@media (max-width: 600px) { table { font-size: .85em } th, td { padding-right: .4em } }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 2px }
 pre { background: #f5f5f4; padding: 1em; border-radius: 6px; overflow-x: auto; font-size: 13px }
 .warning { background: #fef3c7; padding: .6em 1em; border-radius: 6px }
@@ -94,7 +94,7 @@ def write_page(runs: list[RunSummary], comparison: dict[str, Any], name: str, ou
     title = escape(name)
     parts = [f"<h1>{title}</h1>", f'<p class="lead">{escape(" · ".join(lead))}</p>']
     if len(runs) > 1:
-        parts += ["<h2>Ranking</h2>", _table(*table_of(comparison), keyed=True)]
+        parts += [f"<h2>Ranking of {len(settings)}</h2>", _table(*table_of(comparison), keyed=True)]
     step = score.step if score else best.metadata.steps
     if changes := [each.cells for each in score_changes(best.folder, step)]:
         header = ["score", "step 0", f"step {step:,}", ""]
@@ -104,6 +104,9 @@ def write_page(runs: list[RunSummary], comparison: dict[str, Any], name: str, ou
     marked = score.step if score and ranking.best else None
     keys = _curve_keys(list(by_path.values()), ranking.metric)
     curves = [charts.curves(key, settings, marked) for key in keys]
+    names = [row["name"] for row in comparison["rows"]]
+    parts += ["<h2>Curves</h2>", *([charts.legend(names)] if runs[1:] else _trouble(best))]
+    parts += [f'<div class="charts">{"".join(curves)}</div>']
     if shown := _media(best.folder.media):
         whose = f" of {escape(best.folder.path.name)}" if len(runs) > 1 else ""
         parts += [f"<h2>Samples{whose}</h2>", f'<div class="charts media">{"".join(shown)}</div>']
@@ -111,9 +114,7 @@ def write_page(runs: list[RunSummary], comparison: dict[str, Any], name: str, ou
     parts += _targets(best, score.step if score else None, of_best)
     if best.latest and not best.metadata.tokens_per_step:
         parts += diagnose(best.folder.path)
-    names = [row["name"] for row in comparison["rows"]]
-    parts += ["<h2>Curves</h2>", *([charts.legend(names)] if runs[1:] else _trouble(best))]
-    parts += [f'<div class="charts">{"".join(curves)}</div>', *_layers(best)]
+    parts += _layers(best)
     parameters = [
         [" = ".join(p.names), " x ".join(map(str, p.shape)), f"{math.prod(p.shape):,}"]
         for p in best.metadata.parameters.values()

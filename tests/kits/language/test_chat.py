@@ -203,3 +203,11 @@ def test_a_conversation_remembers_its_earlier_turns(sh):
     assert CliRunner().invoke(app, command, input="a\n\nand\n").stdout == "b\nc\n"
     said = CliRunner().invoke(app, [*command, "--json"], input="d\nand").stdout
     assert json.loads(said)["messages"] == talks[1]["messages"]
+
+
+def test_init_drafts_a_recipe_for_plain_text(sh):
+    Path("book.txt").write_text("".join(f"Line {n} of the book.\n" for n in range(500)))
+    model = 'model={kind = "gpt", layers = 1, heads = 1, width = 8, context = 32}'
+    sh("init", "book.txt", "--set", model, "--set", "data.tokenizer=bytes")
+    recipe = sh.json("run", "book.toml", "--dry-run")["recipe"]
+    assert (recipe["data"]["kind"], recipe["task"]["kind"]) == ("text", "language")
