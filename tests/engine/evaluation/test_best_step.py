@@ -48,6 +48,7 @@ def test_a_tie_goes_to_the_later_step_only_in_a_run_that_has_learned_much():
     assert chosen(map(estimate, [losses, losses - 0.01, losses - 0.01])) == (1, 2)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_each_examples_loss_whatever_the_batch_size(sh):
     sh("run", sh.recipe(eval={"metric": "loss", "batch_size": 20}), "--dir", "whole")
     sh("run", "r.toml", "--dir", "parts", "--set", "eval.batch_size=10")

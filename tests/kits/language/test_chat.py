@@ -209,5 +209,5 @@ def test_init_drafts_a_recipe_for_plain_text(sh):
     Path("book.txt").write_text("".join(f"Line {n} of the book.\n" for n in range(500)))
     model = 'model={kind = "gpt", layers = 1, heads = 1, width = 8, context = 32}'
     sh("init", "book.txt", "--set", model, "--set", "data.tokenizer=bytes")
-    recipe = sh.json("run", "book.toml", "--dry-run")["recipe"]
-    assert (recipe["data"]["kind"], recipe["task"]["kind"]) == ("text", "language")
+    assert 'kind = "text"' in Path("book.toml").read_text()
+    assert sh.json("count-params", "book.toml")["total"] == 8 * (16 + 32 + 40 + 40)

@@ -91,6 +91,7 @@ def memory(monkeypatch):
     Memory.is_up.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "count"), [("checkpoint.keep=5", 1), ("optimizer.b1=0.5", 2)])
 def test_repeated_steps_begin_a_new_tracked_run_only_if_they_differ(sh, memory, change, count):
     sh("run", sh.recipe(log={"mlflow": True}, checkpoint={"every": 5}), "--stop-at", 15)
