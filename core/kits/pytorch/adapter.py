@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from trainer.core.engine.parameters import lora
+from trainer.config.errors import RecipeError
+from trainer.core.engine.parameters import lora, nf4
 from trainer.core.engine.parameters.adapters.base import (
     Adapter,
     Gather,
@@ -24,6 +25,7 @@ from trainer.core.engine.parameters.adapters.base import (
 )
 from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.hardware import Hardware
+from trainer.core.engine.protocols.model import Quantized
 from trainer.core.kits.pytorch.tensors import (
     arrays_of,
     blocks_of,
@@ -38,6 +40,7 @@ from trainer.core.kits.pytorch.tracing import call_jax, call_torch, rematerializ
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _DEVIATION = 0.02
+_PACKED = " packed"
 
 
 class TorchAdapter(Adapter):
@@ -55,7 +58,12 @@ class TorchAdapter(Adapter):
         self.calls: Callable[..., None] | None = None
         self.model_class = _with_members(getattr(self.wrapper, "members", {}))
         self.adapted = lora.choose(_linear_layers(self.module), self.lora) if self.lora else {}
-        self.parameters = _describe(self.module)
+        self.packed = _packed_layers(self.module, self.wrapper, self.lora)
+        self.parameters = [
+            replace(p, packed_axis=1) if p.name in self.packed else p
+            for p in _describe(self.module)
+        ]
+        self.dtypes = {p.name: p.dtype for p in self.parameters}
         for name, layer in self.adapted.items():
             rank = self.lora.rank if self.lora else 0
             shapes = {lora.A: (layer.in_features, rank), lora.B: (rank, layer.out_features)}
@@ -144,6 +152,12 @@ class TorchModel:
             for name, value in self._weights.items()
         }
 
+        for name in adapter.packed:
+            if weights[name].dtype == np.uint8:  # Unless code reads the whole, XLA drops it.
+                weights[name + _PACKED] = weights[name]
+                whole = nf4.expand(weights[name], 1, adapter.dtypes[name])
+                weights[name] = lowered(whole, adapter.dtype)
+
         def call(given: Any) -> Any:
             result = function(*given[1], **given[2])
             tensors = tensors_of(adapter.module)
@@ -184,6 +198,12 @@ def _installed(
         factors = weights[prefix + lora.A], weights[prefix + lora.B]
         return call_jax(with_change, inputs[0], output, *factors)
 
+    def from_packed(name: str, own: Any, x: torch.Tensor) -> torch.Tensor:
+        product = partial(nf4.product, axis=1, dtype=adapter.dtypes[name])
+        y = call_jax(product, x, weights[name + _PACKED])
+        bias = adapter.packed[name].bias
+        return y if bias is None else y + bias
+
     weights = given[0]
     module = adapter.module
     scale = lora.scale_of(adapter.lora) if adapter.lora else 0
@@ -196,6 +216,10 @@ def _installed(
     with holding(module, tensors), in_mode(module, training, layers), ExitStack() as hooks:
         if getattr(adapter.wrapper, "remat", False):
             hooks.enter_context(replacing(dict.fromkeys(blocks_of(module), rematerialized)))
+        packed = {name: each for name, each in adapter.packed.items() if name + _PACKED in weights}
+        hooks.enter_context(
+            replacing({each: partial(from_packed, n) for n, each in packed.items()})
+        )
         for name, layer in adapter.adapted.items() if uses_adapters else ():
             hook = partial(add_change, name.removesuffix("weight"))
             hooks.enter_context(layer.register_forward_hook(hook))
@@ -262,6 +286,18 @@ def _linear_layers(module: torch.nn.Module) -> dict[str, torch.nn.Linear]:
         if isinstance(layer, torch.nn.Linear) and layer not in unused
     }
     return {name: layer for name, layer in linear.items() if name not in tied}
+
+
+def _packed_layers(module: torch.nn.Module, wrapper: Any, settings: Any) -> dict[str, Any]:
+    if not (isinstance(wrapper, Quantized) and (pattern := wrapper.quantized_layers)):
+        return {}
+    layers = {
+        n: each for n, each in _linear_layers(module).items() if type(each) is torch.nn.Linear
+    }
+    chosen = {n: e for n, e in layers.items() if nf4.is_chosen(n, e.in_features, pattern, settings)}
+    if not chosen:
+        raise RecipeError("model.quantize: this model has no frozen torch.nn.Linear to quantize.")
+    return chosen
 
 
 def drawn(parameter: Parameter, key: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -62,6 +63,7 @@ class Transformers:
         std: list[float] | None = None,
         bgr: bool | None = None,
         architecture: str = "",
+        quantize: Literal["nf4"] | None = None,
         *,
         spec: DataSpec | None = None,
         hardware: Hardware | None = None,
@@ -90,6 +92,7 @@ class Transformers:
         self._bgr = bgr
         self.torch_module = _unallocated(self.head, settings, arguments)
         self.members = self._members((config or {}).get("use_cache", True))
+        self.quantized_layers = _quantized_layers(self.torch_module) if quantize else None
         if spec:
             _check_data(spec, self.head, self.torch_module)
 
@@ -358,6 +361,15 @@ def _image_defaults(source: str, arguments: Arguments, data: Arguments) -> dict[
 def _set_pad_token(settings: Any) -> None:
     if getattr(settings, "pad_token_id", None) is None:  # A decoder finds a text's end by it.
         settings.pad_token_id = np.ravel(getattr(settings, "eos_token_id", 0) or 0)[0].item()
+
+
+def _quantized_layers(module: Any) -> str:
+    """All but those that the library keeps from bitsandbytes, such as the output layer."""
+    from transformers.quantizers.base import get_keys_to_not_convert
+
+    kept = [*get_keys_to_not_convert(module), *(module._keep_in_fp32_modules or ())]
+    names = (re.escape(name.removesuffix(".bias").replace(".", "/")) for name in kept)
+    return f"^(?!(.*/)?({'|'.join(names)})/)"
 
 
 def _check_data(spec: DataSpec, head: str, module: Any) -> None:

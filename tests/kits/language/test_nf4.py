@@ -132,6 +132,19 @@ def test_the_reference_is_the_quantized_base(sh, kind):
 
 
 @pytest.mark.slow
+def test_a_transformers_model_trains_as_its_values_in_float32_do(sh):
+    pytest.importorskip("transformers")
+    model = {"kind": "transformers", "remat": True}
+    sh("run", recipe(sh, model, lora=LORA | {"match": "q_proj|down_proj"}))
+    assert_allclose(in_float32(sh), losses(sh, "runs/r"), rtol=1e-4)
+    stored = json.loads(Path("runs/r/checkpoints/4/checkpoint.json").read_text())["arrays"]
+    assert stored["model/model/layers/1/mlp/down_proj/weight"] == {
+        "shape": [64, 72],
+        "dtype": "uint8",
+    }
+
+
+@pytest.mark.slow
 def test_a_mesh_splits_the_packed_weights_and_gives_the_same_losses(sh):
     sh("run", recipe(sh))
     keys = ["--set=devices.mesh={data=2,model=2}", "--set=devices.sharding=fsdp", "--json"]
