@@ -239,7 +239,9 @@ NEEDS = {
     "targets.t.outputs": {"targets.t.kind": "frozen", "targets.t.path": "first"},
     "model.quantize": {"model.width": 64, "model.mlp_width": 64, "lora.match": "query"},
     "data.group": {"data.split": "group", "data.group": "n"},
-    "task.reference": {"targets.bias": {"kind": "frozen"}, "task.beta": 0.1},
+    "task.reference": {"targets.bias": {"kind": "frozen"}, "targets.reference": {"kind": "frozen"}},
+    "task.beta": {"targets.reference": {"kind": "frozen"}},
+    "model.window": {"model.family": "mistral"},
 }
 VALUES |= {"targets.t.path": "first", "targets.t.weights": "model", "targets.t.width": 0.1}
 VALUES |= {"data.group": "m", "task.reward_weights": [2.0]}
