@@ -252,7 +252,7 @@ ELSEWHERE = {
     *("model.outputs", "model.inputs", "task.multilabel", "log.wandb", "log.mlflow"),
 }
 # A fork keeps the weights, where a new run would draw others.
-CARRIED = {"run.seed", "lora.rank", "lora.alpha", "lora.match"}
+CARRIED = {"run.seed", "task.ignore_label", "lora.rank", "lora.alpha", "lora.match"}
 # These act on the state with the next step, which this test does not take.
 WITH_THE_NEXT_STEP = {"run.on_spike", "optimizer.bounds", "optimizer.groups.0.bounds"}
 SUPPLIED = {"rngs", "spec", "hardware", "batch_size", "learning_rate", "batch", "key", "model"}

@@ -61,7 +61,8 @@ def differences(before: schema.Recipe, after: schema.Recipe) -> Changes:
 def alters_data(key: str, was: Any, now: Any) -> bool:
     key = re.sub(r"^data\.sources\.\d+", "data", key)
     is_free = key in _FREE or (key in _MOVABLE and was and now)
-    return key.startswith("data.") and not is_free
+    is_read_by_data = key.startswith("data.") or key == "task.ignore_label"
+    return is_read_by_data and not is_free
 
 
 def alters_training(changes: Changes) -> bool:
