@@ -255,6 +255,8 @@ ELSEWHERE = {
 CARRIED = {"run.seed", "task.ignore_label", "lora.rank", "lora.alpha", "lora.match"}
 # These act on the state with the next step, which this test does not take.
 WITH_THE_NEXT_STEP = {"run.on_spike", "optimizer.bounds", "optimizer.groups.0.bounds"}
+# Each row of a table keeps the product of the decays that it has had so far.
+WITH_THE_NEXT_STEP |= {"optimizer.groups.0.b1", "optimizer.groups.0.b2"}
 SUPPLIED = {"rngs", "spec", "hardware", "batch_size", "learning_rate", "batch", "key", "model"}
 
 
