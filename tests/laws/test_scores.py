@@ -243,7 +243,7 @@ def test_a_score_is_shown_with_the_settings_in_force_at_its_step(sh):
     assert longer["earlier"] == f"{RATE} = 0.02 through step 20"
 
     # As an older run has it, which did not record the recipe that it changed.
-    RunFolder(Path("runs/a")).update_metadata(earlier=[])
+    RunFolder(Path("runs/a")).update_metadata(earlier=[], recorded_after=20)
     row = sh.json("compare", "runs")["rows"][1]
     assert (row["settings"][RATE], row["earlier"]) == (None, "unknown settings")
     assert row["values"] == spoilt["values"]
