@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ from trainer.core.kits.pytorch import tensors
 # Relative to the norm. Rounding gives about 1e-6 in float32, and up to 0.05 in bfloat16.
 TOLERANCES = {"output": 1e-3, "gradient": 1e-2, "output in bfloat16": 0.2}
 _LARGEST_WHOLE = 2**27  # Weights. A larger model is held in float32 one block at a time.
-Layer = torch.nn.Module
+Layer: TypeAlias = torch.nn.Module
 
 
 class Call(NamedTuple):

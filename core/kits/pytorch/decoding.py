@@ -6,7 +6,7 @@ Each function gets the module first, and runs in eager PyTorch as well as in a t
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 from unittest.mock import patch
 
 import torch
@@ -14,7 +14,7 @@ import transformers
 
 from trainer.config.errors import RecipeError
 
-Tensor = torch.Tensor
+Tensor: TypeAlias = torch.Tensor
 Pairs = list[Any]  # For each layer its keys and values, or None before it has any.
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
