@@ -146,6 +146,7 @@ class Resumption:
             changes.report_machine(self.checkpoint, run.origin)
         if changes.alters_training(changed) or self._has_edited_code:
             self._since = step
+            self.progress.leader = None  # Steps that train another way get no benefit of the doubt.
         changes.report(changed, self._stored.recipe, run, step)
         before = {} if self._has_edited_code else self.progress.before
         self.progress.before = changes.still_comparable(before, changed, self._stored.recipe, run)
