@@ -429,7 +429,8 @@ class Recipe(Table):
         """Beside `eval.weights`: by default, the model and each target that follows it."""
         if self.eval.also is not None:
             return self.eval.also
-        following = [name for name, target in self.targets.items() if target.kind != "frozen"]
+        targets = self.targets.items()
+        following = [name for name, target in targets if "path" not in TARGET_KEYS[target.kind]]
         taken = [self.eval.weights, *(each.name for each in self.eval.sets or ())]
         sources = self.data.arguments.get("sources") if self.data else None
         for source in sources if isinstance(sources, list) else ():

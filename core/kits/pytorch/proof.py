@@ -13,7 +13,7 @@ import jax
 from trainer.core.engine.assembly.run import Run
 from trainer.core.engine.data.cache import cached_json
 from trainer.core.engine.host import files, notices
-from trainer.core.engine.protocols.model import HostWeights
+from trainer.core.engine.protocols.model import Adaptable, Cached, HostWeights
 
 _PACKAGES = ("jax", "jaxlib", "flax", "torch", "torchax", "transformers", "sentence-transformers")
 
@@ -25,7 +25,7 @@ def check_model(run: Run, weights: Callable[[], HostWeights]) -> None:
     if hasattr(run.network.adapter, "calls"):
         name = "prove_transformers" if "architecture" in arguments else "prove_module"
         classes = {type(layer) for layer in module.modules()}  # type: ignore[union-attr]
-    elif run.recipe.model.kind in ("gpt", "llama") and arguments.get("pretrained"):
+    elif _is_decoder(run.model.factory) and arguments.get("pretrained"):
         if arguments.get("ignore_config") or not (find_spec("torch") and find_spec("transformers")):
             return
         name = "prove_decoder"
@@ -54,3 +54,8 @@ def check_model(run: Run, weights: Callable[[], HostWeights]) -> None:
         "versions": [each.version for n in _PACKAGES for each in metadata.distributions(name=n)],
     }
     cached_json("proof", key, prove, lambda: None)
+
+
+def _is_decoder(model: object) -> bool:
+    """A language model of our own that is a copy of one of transformers'."""
+    return isinstance(model, Adaptable) and isinstance(model, Cached)

@@ -142,10 +142,11 @@ def _raw_examples(run: Run, head: str) -> Iterator[tuple[str, Arrays, dict[str, 
     """The first ones in the user's files: as the run reads them, and as the library does."""
     data = run.recipe.as_dict()["data"]
     schema = run.data.schema
-    if data["kind"] not in ("table", "images", "records"):
+    is_table = "encoder" in schema.encoder
+    if "path" not in data or not (is_table or {"job", "classes"} & schema.encoder.keys()):
         return
     kind: Any = serving_kind(read_data(run.recipe.data, {}, {}))  # type: ignore[arg-type]
-    if data["kind"] == "records":
+    if "job" in schema.encoder:
         source = kind.read(data["path"], schema)
         options = {"add_prefix_space": True} if head == heads.TOKENS else {}
         tokenizer = subwords.auto_tokenizer(data["tokenizer"], **options)
@@ -165,7 +166,7 @@ def _raw_examples(run: Run, head: str) -> Iterator[tuple[str, Arrays, dict[str, 
     with notices.hushed():
         columns, arrays = next(iter(kind.inputs(data["path"], schema).parts))
     rows = [{name: a[n : n + 1] for name, a in arrays.items()} for n in range(len(arrays["x"]))]
-    if data["kind"] == "table":
+    if is_table:
         tokenizer = subwords.auto_tokenizer(data["tokenizer"])
         cells = (columns[name].cast("string").fill_null("").to_pylist() for name in data["text"])
         for row, *texts in islice(zip(rows, *cells, strict=True), _ROWS):

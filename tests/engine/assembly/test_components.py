@@ -38,7 +38,7 @@ RECIPES = {
 
 def test_every_built_in_is_copied():
     names = {name for pair in RECIPES for name in pair.split()}
-    names |= {"transformers", "grpo"}  # tests/pytorch and test_rollouts.py have these.
+    names |= {"transformers", "model_loss", "grpo"}  # Their kits' tests have these.
     assert names == {*components.BUILT_IN["model"], *components.BUILT_IN["task"]}
 
 

@@ -76,9 +76,8 @@ def mine(tmp_path_factory):
 
 
 def test_every_built_in_kind_is_copied():
-    assert {*RECIPES, "mixture"} == set(
-        BUILT_IN["data"]
-    )  # That one is made by the runner, of these.
+    # The runner makes a mixture of these, and records need PyTorch.
+    assert {*RECIPES, "mixture", "records"} == set(BUILT_IN["data"])
 
 
 @pytest.mark.parametrize("kind", RECIPES)
