@@ -44,8 +44,7 @@ def recipe_schema() -> dict[str, Any]:
     for name in ("Optimizer", "Group"):
         tables[name]["properties"]["kind"]["examples"] = sorted(known_optimizers())
     for name, kinds in components.BUILT_IN.items():
-        if name == "score":
-            tables["EvalSet"]["properties"]["score"]["examples"] = ["loss", *kinds]
+        if name == "score":  # The schema of [[eval.sets]] lists those itself.
             continue
         table = tables[name.title()]
         table["properties"]["kind"]["examples"] = list(kinds)
