@@ -46,6 +46,7 @@ TABLE = {"kind": "table", "path": "t.csv"}
 # For each option that names an output, a command that would write over one of the files `read.*`.
 OUTPUTS = {
     "average --out": "average runs/r:a runs/r:a --out read.safetensors",
+    "compare --out": "compare runs --out read.html",
     "ema --out": "ema runs/r --out read.safetensors",
     "eval --media": "eval runs/r --media .",
     "export --out": "export runs/r --format onnx --out read.onnx",

@@ -110,7 +110,8 @@ class StoredRun:
     @cached_property
     def parameters(self) -> list[Parameter]:
         """The model's learnable ones."""
-        steps = self.folder.steps()
+        is_recorded = all(each.dtype for each in self.metadata.parameters.values())
+        steps = [] if is_recorded else self.folder.steps()
         arrays = self.folder.open(steps[-1]).arrays if steps else {}
         found = []
         for name, each in self.metadata.parameters.items():

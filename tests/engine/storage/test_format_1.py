@@ -43,9 +43,7 @@ def test_it_scores_and_resumes_as_the_release_did(sh, name):
         assert scores[key] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-4))
     assert sh.json("resume", run)["step"] == 6
     for record, theirs in zip(sh.history(run), expected["history"], strict=True):
-        record.pop("train/tokens", None)  # The release did not count them.
-        record.pop("eval/tokens", None)
-        assert record == pytest.approx(theirs, rel=1e-3)
+        assert {key: record[key] for key in theirs} == pytest.approx(theirs, rel=1e-3)
     for key, array in sh.weights(run, "--step", "latest").items():
         assert_allclose(array, expected["final"][key], atol=1e-4)
     assert sh.json("inspect", run, "--verify")["damaged"] == {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from trainer import InputError
 from trainer.config.recipe import recipe_from
@@ -232,6 +232,7 @@ TEXTS = {
 
 def trained(style):
     """With the habits of GPT-2, of Llama 2 or of Llama 3."""
+    trainers = pytest.importorskip("tokenizers.trainers")  # Release 1.0 cannot train.
     made = Tokenizer(models.BPE())
     if style == "prefix":
         made.normalizer = normalizers.Sequence(

@@ -123,7 +123,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(sh):
     assert not re.search(r"<script|<b>|https?:|src=", page)
     assert "[bias]|&lt;script&gt;" in page
     assert "at step 20" in page
-    assert "hidden/layers/0/kernel" in page
+    assert "hidden/layers/0/kernel" in page.replace("<wbr>", "")
     for key in ("train/loss", "eval/accuracy", "train/learning_rate", "train/grad_norm"):
         assert f"<figcaption>{key}</figcaption><svg" in page
 

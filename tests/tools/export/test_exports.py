@@ -142,11 +142,11 @@ def program_of(operation, error=0.0):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operations_in_onnx(tmp_path, name):
-    assert write_onnx(program_of(OPERATIONS[name]), tmp_path / "m.onnx")[0] < 1e-5
+    assert write_onnx(program_of(OPERATIONS[name]), tmp_path / "m.onnx", {})[0] < 1e-5
 
 
 def test_an_unknown_operation_and_a_wrong_result_are_refused(tmp_path):
     with pytest.raises(InputError, match="'sort'"):
-        write_onnx(program_of(jnp.sort), tmp_path / "m.onnx")
+        write_onnx(program_of(jnp.sort), tmp_path / "m.onnx", {})
     with pytest.raises(RunError, match="differs from the model"):
-        write_onnx(program_of(jnp.sin, 0.01), tmp_path / "m.onnx")
+        write_onnx(program_of(jnp.sin, 0.01), tmp_path / "m.onnx", {})
