@@ -171,6 +171,7 @@ def test_a_label_of_minus_one_is_refused(sh):
     assert "'y' holds -1" in sh("run", "r.toml", status=2).err
 
 
+@pytest.mark.slow
 def test_a_linen_model_trains_its_statistics_and_an_annotated_one_needs_no_mesh(sh):
     assert sh.json("run", sh.recipe(model=sh.model("Old")))["metrics"]["eval/accuracy"] > 0.6
     assert np.abs(sh.weights("runs/r")["BatchNorm_0/mean"]).max() > 0.1
@@ -180,7 +181,7 @@ def test_a_linen_model_trains_its_statistics_and_an_annotated_one_needs_no_mesh(
 
 
 @pytest.mark.parametrize("double", [False, True])
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_dqn_bootstraps_through_truncation_but_not_termination(sh, double):
     task = {
         "kind": "dqn",

@@ -141,7 +141,7 @@ def as_weights_see_it(data):
 
 # Records need transformers, so tests/kits/pytorch has their case.
 @pytest.mark.parametrize("kind", [kind for kind in BUILT_IN["data"] if kind != "records"])
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_every_heir_encodes_as_the_run_did_or_is_refused(sh, kind, monkeypatch):
     monkeypatch.setattr(
         "trainer.core.engine.assembly.data.without_trained", lambda probe, *_: probe

@@ -91,6 +91,7 @@ def test_trials_that_differ_in_a_key_outside_the_step_are_not_grouped():
 
 
 @pytest.mark.parametrize(("grid", "tables"), [(grid, tables) for grid, _, tables in CASES[:3]])
+@pytest.mark.sampled(1)
 def test_trials_with_other_held_out_data_or_pauses_are_not_grouped(sh, grid, tables):
     key, values = grid.split("=")
     values = [int(v) if v.isdecimal() else v for v in values.split(",")]

@@ -418,6 +418,7 @@ def test_a_scheduled_rate_takes_no_other_value_and_cools_down_linearly(sh):
     assert rates(sh, "f")[2:] == pytest.approx([0.02, 0.015, 0.01, 0.005])
 
 
+@pytest.mark.slow
 def test_another_pretrained_model_is_refused_unless_it_has_only_moved(sh):
     llamas = Path(__file__).parents[1] / "kits/language/llamas"
     for folder in ("a/base", "b/base"):

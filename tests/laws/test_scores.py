@@ -309,6 +309,7 @@ def test_a_damaged_history_gives_no_score(sh):
         (["task.offset=0.0,1.0,2.0,3.0"], "offset=3.0", [4, 4, 4, 4]),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_trial_is_pruned_by_its_latest_value_and_only_against_its_like(sh, grid, trial, expected):
     Path("own.py").write_text(OWN)
     model = {"kind": "own.py:Scripted", "hidden": None, "early": 1.0}

@@ -50,6 +50,7 @@ def test_a_gpu_never_asks_the_host_which_way_to_go(sh, gpu_programs, name, overr
     assert loops_and_branches(steps.trace(9, False)) == [loops + 1, 0]
 
 
+@pytest.mark.slow
 def test_a_gpus_programs_train_as_the_cpus_does_and_resume_exactly(sh, gpu_programs):
     random = np.random.default_rng(0)
     np.savez("ids.npz", ids=random.integers(0, 9, (200, 2)), y=random.integers(0, 2, 200))

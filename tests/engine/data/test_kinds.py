@@ -81,7 +81,7 @@ def test_every_built_in_kind_is_copied():
 
 
 @pytest.mark.parametrize("kind", RECIPES)
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
     rows = (f"{n},{'xyz'[n % 3]},{'ab'[n % 2]}\n" for n in range(40))
     Path("t.csv").write_text("size,town,kind\n" + "".join(rows))

@@ -69,6 +69,7 @@ def test_ctrl_c_saves_every_finished_step(sh):
     assert sh.history("runs/r")[-1]["step"] == step - step % 5
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_too(sh):
     ours, theirs = os.openpty()
     command = [sys.executable, "-m", "trainer", "run", sh.recipe(**ENDLESS)]
@@ -90,6 +91,7 @@ def test_a_closed_terminal_saves_too(sh):
     assert sh.json("inspect", "runs/r")["step"] >= sh.history("runs/r")[-1]["step"]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(sh):
     Path("slow.py").write_text("import time\ndef log(record): open('stuck', 'w'); time.sleep(999)")
     with started(["run", sh.recipe(log={"logger": "slow.py:log"})]) as (process,):
@@ -221,7 +223,7 @@ def test_a_process_that_never_joins_ends_the_wait_with_a_message(sh):
 
 
 @pytest.mark.parametrize("family", ["dense", "sparse", "language"])
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_layouts_agree_and_spread_the_state(sh, family):
     random = np.random.default_rng(0)
     np.savez("clicks.npz", ids=random.integers(0, 200, (4000, 2)), y=random.integers(0, 2, 4000))

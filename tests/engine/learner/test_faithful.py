@@ -97,6 +97,7 @@ def test_a_metric_that_is_undefined_has_no_interval_and_uses_no_patience(sh):
     assert result["accuracy"] is None and "accuracy_interval" not in result
 
 
+@pytest.mark.slow
 def test_a_run_that_skips_every_step_fails(sh):
     np.savez("a.npz", x=np.full((100, 4), np.nan), y=np.arange(100) % 3)
     recipe = sh.recipe(run={"on_nonfinite": "skip"}, data={"path": "a.npz"}, optimizer=SGD)

@@ -79,6 +79,7 @@ def test_by_default_a_spike_warns_and_keeps_the_checkpoint_before_it(sh):
     assert "spiked at step 31" in stopped and "Step 30 is saved" in stopped
 
 
+@pytest.mark.slow
 def test_skipped_steps_change_nothing_and_the_data_moves_on(sh):
     poisoned(sh, run={"skip_steps": [[31, 33]]}, optimizer={"schedule": "linear"})
     sh("run", "r.toml", "--stop-at", 30)

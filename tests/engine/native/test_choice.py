@@ -22,6 +22,7 @@ def calls(monkeypatch):
     return names
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_kernels_or_says_that_it_cannot(sh, monkeypatch, calls):
     sh.recipe(model={"hidden": [11]})  # No other test has traced its kernels.
     with monkeypatch.context() as without:

@@ -65,7 +65,7 @@ def test_another_optimizer_begins_afresh_and_another_batch_goes_on_in_the_data(s
 
 
 @pytest.mark.parametrize("model", [{"kind": "deepfm", "hidden": []}, {"kind": "tabular"}])
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_new_categories_get_new_rows_and_old_ids_keep_theirs(sh, model):
     data = {"kind": "table", "path": day("1.csv", range(5), range(3)), "label": "y", "holdout": 0}
     tables = {"run": {"steps": None, "epochs": 2}, "targets": {"ema": {"kind": "ema"}}}
@@ -101,6 +101,7 @@ def test_a_model_whose_old_rows_would_move_is_refused(sh):
     assert not Path("fork").exists()
 
 
+@pytest.mark.slow
 def test_adapters_of_another_rank_are_merged_and_a_wider_layer_grows(sh):
     sh("run", sh.recipe(lora={"match": "output", "rank": 2}))
     fork(sh, "lora.rank=3")

@@ -53,6 +53,7 @@ def test_a_warm_start_keeps_the_labels_units(sh):
     assert_allclose(now["prediction"], was["prediction"])
 
 
+@pytest.mark.slow
 def test_tokens_keep_their_meaning_through_a_warm_start_and_a_resume(sh):
     for name, text in (("a.txt", "bcd\n"), ("b.txt", "abc\n")):
         Path(name).write_text(text * 20)
@@ -104,7 +105,7 @@ def test_another_model_needs_steps_and_earlier_checkpoints_keep_their_own(sh):
         ({"task": "scaled"}, ["task.scale=0.001"], 15),
     ],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_the_best_is_chosen_anew_only_if_its_score_no_longer_compares(sh, tables, change, best):
     task = {"kind": sh.plugin(tables["task"])} if tables else {}
     sh.recipe(task=task, eval={"every": 5, "metric": "loss", "mode": "max", "batch_size": None})

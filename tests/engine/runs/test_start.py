@@ -22,6 +22,7 @@ def fine_tune(sh, *keys, **tables):
     return sh("run", "r.toml", *keys)
 
 
+@pytest.mark.slow
 def test_a_score_that_fell_is_shown_and_a_blend_trades_it(sh):
     said = fine_tune(sh).out
     first, *_, last = sh.history("runs/r")

@@ -48,6 +48,7 @@ def test_a_snapshot_is_missed_when_it_has_gone_and_no_output_replaces_one(sh):
     assert damaged == {"snapshots/a/10.safetensors": "is missing"}
 
 
+@pytest.mark.slow
 def test_a_search_passes_over_a_draw_that_cannot_be_trained(sh):
     sh.recipe(run={"steps": 1, "batch_size": 8})
     sh("sweep", "r.toml", "run.microbatches=int(2,4)", "--search", 3, "--dir", "s")

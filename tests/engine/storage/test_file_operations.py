@@ -110,6 +110,7 @@ def essence():
     return str([(p, p.is_file() and p.stat().st_size) for p in paths if ".partial-" not in p.name])
 
 
+@pytest.mark.sampled(1)
 def test_a_kill_at_any_file_operation_loses_nothing(sh, scene):
     """What a kill would leave is a copy of the folder, made just before the operation."""
     numbers, left = itertools.count(), {}

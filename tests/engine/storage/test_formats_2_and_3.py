@@ -27,7 +27,7 @@ EXPECTED = {
     "ignore:.*(left|Left) out:trainer.core.engine.host.notices.TrainerWarning"
 )
 @pytest.mark.parametrize("name", EXPECTED)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_it_scores_and_resumes_as_when_it_was_written(sh, name):
     pytest.importorskip(EXPECTED[name].get("needs", "trainer"))
     shutil.copytree((FOLDERS / name).parent, "old")

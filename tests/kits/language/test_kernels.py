@@ -44,7 +44,7 @@ def plain(kind):
     ("kind", "scan", "remat"),
     [(GPT, True, False), (GPT, False, "mlp"), (Llama, True, True), (Llama, False, "elementwise")],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_chunked_scanned_and_blocked_code_equals_the_plain_code(monkeypatch, kind, scan, remat):
     monkeypatch.setattr(decoder, "_MOST_LOGITS", 500)
     monkeypatch.setattr(decoder, "_LOGITS_A_CHUNK", 500)
@@ -60,6 +60,7 @@ def test_chunked_scanned_and_blocked_code_equals_the_plain_code(monkeypatch, kin
         assert_allclose(got, expected, rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_large_model_lowers_to_one_layer_and_holds_neither_all_logits_nor_all_scores():
     def lowered(layers):
         sizes = {"layers": layers, "width": 64, "context": 4096, "vocabulary": 128_256}

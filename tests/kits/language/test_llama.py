@@ -116,6 +116,7 @@ def test_lora_trains_only_its_matrices_and_exports_merged_or_alone(sh):
     assert_allclose(trainer.load("next").model(expected["tokens"]), tuned, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_lora_adapts_any_linear_layer_and_warm_start_renames(sh):
     sh("run", sh.recipe(), "--dir", "base")
     sh("export", "base", "--out", "base.safetensors")

@@ -104,6 +104,7 @@ def test_a_streams_held_out_source_may_not_change(sh):
         streamed(shuffled, 1, DataRequest(schema=data.schema), eval_source=other)
 
 
+@pytest.mark.slow
 def test_the_items_of_a_list_are_pooled(sh):
     random = np.random.default_rng(0)
     seen = [random.choice(12, random.integers(0, 6), replace=False).tolist() for _ in range(600)]

@@ -72,7 +72,7 @@ def grpo(sh, reward, **tables):
 
 
 @pytest.mark.parametrize(("context", "window"), [(64, None), (64, 9), (36, None)])
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_a_batch_gives_each_prompt_what_the_plain_model_would(monkeypatch, context, window):
     """Prompts and caches are read in parts that overlap. The shorter context slides."""
     monkeypatch.setattr(generation, "_PREFILL", 50)
@@ -102,6 +102,7 @@ def tiny_gpt():
     return GPT(layers=1, heads=1, width=8, context=99, vocabulary=11, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
 def test_copies_of_a_prompt_read_it_once_and_a_loss_may_generate(monkeypatch):
     model = tiny_gpt()
     prompts = np.array([[1, 2, 3], [4, -1, -1]])
@@ -193,6 +194,7 @@ def test_grpo_resumes_shows_its_answers_and_answers_a_file(sh):
     assert trainer.load("runs/r").generate(["abc"], 3, temperature=1) == [lines[4]["completion"]]
 
 
+@pytest.mark.slow
 def test_a_reward_that_fails_is_named_with_its_prompt_after_a_save(sh):
     said = sh("run", grpo(sh, "own.py:failing"), "--set", "data.holdout=0", status=1).err
     assert "ZeroDivisionError" in said
@@ -227,6 +229,7 @@ def test_the_loss_of_grpo():
     assert_allclose(loss.values[loss.weights], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_grpo_follows_its_schedules_and_has_no_dropout(sh):
     """The rate is 0, so the model stays its reference. Only at the first step is it greedy."""
     points = {"temperature": [[0, 1e-6], [1, 9.0]], "clip": [[0, 0.2], [1, 0.1]]}

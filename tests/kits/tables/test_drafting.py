@@ -45,6 +45,7 @@ def test_robust_scaling_follows_its_formula_and_standard_scaling_stays_the_defau
     assert_allclose(encoded(), (a - a.mean()) / a.std(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_outlier_does_not_spoil_the_draft_and_the_summary_is_of_untouched_rows(sh):
     y = 3 * A + B
     write(a=[1e9, *A[1:200]], b=B[:200], y=y[:200])

@@ -162,6 +162,7 @@ def test_a_duration_means_the_same_in_any_unit(sh):
     assert_allclose(everything(new)["x"], everything(data.train)["x"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_predict_refuses_a_lost_column_and_one_in_another_unit(sh):
     rows = [
         (round(4 + x / 4, 3), x, "pq"[i % 2], "" if i % 2 else x, i % 2) for i, x in enumerate(X)

@@ -135,6 +135,7 @@ def test_colour_jitter_keeps_images_that_go_beyond_0_to_1():
     assert_allclose(color_jitter({"x": jax.device_put(x)}, KEY, 0, 0, 0)["x"], x, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_cutmix_gives_each_label_its_share_of_the_pixels():
     batch = {"x": np.arange(6, dtype=np.uint8).repeat(35).reshape(6, 5, 7), "y": np.arange(6)}
     mixed = augment.cutmix(jax.device_put(batch), jax.random.key(0), trainer.DataSpec({}, 6))

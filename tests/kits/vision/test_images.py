@@ -66,6 +66,7 @@ def test_a_folder_trains_and_predicts_by_class_name_and_a_broken_file_is_named(s
     assert not Path("none").exists()
 
 
+@pytest.mark.slow
 def test_crop_flip_and_mixup_do_what_they_say():
     batch, key = {"x": np.tile(PIXELS + 1, (200, 1, 1)), "y": np.arange(200) % 2}, jax.random.key(0)
     padded = np.pad(PIXELS + 1, 1)
@@ -80,6 +81,7 @@ def test_crop_flip_and_mixup_do_what_they_say():
     assert 0.4 < np.mean(mixed["y"].min(axis=1) > 1e-4) < 0.6
 
 
+@pytest.mark.slow
 def test_augmentation_changes_only_training_batches(sh):
     Path("aug.py").write_text("def scale(batch, key, by): return batch | {'x': by * batch['x']}")
     sh.recipe(optimizer={"learning_rate": 0.0})

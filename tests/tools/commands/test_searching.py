@@ -128,6 +128,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(sh):
         assert f"<figcaption>{key}</figcaption><svg" in page
 
 
+@pytest.mark.slow
 def test_diff_and_average_match_numpy(sh):
     sh("run", sh.recipe(checkpoint={"every": 10}, targets={"ema": {"kind": "ema", "decay": 0.9}}))
     early = "runs/r/checkpoints/10"
@@ -203,6 +204,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume_and_a_logger_gets_every
     assert_allclose(found, [(r["step"], r["train/loss"]) for r in sh.history("runs/r")], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_tie_has_the_same_winner_in_the_terminal_and_the_report(sh):
     sh.recipe(run={"steps": 4})
     swept = sh.json("sweep", "r.toml", "--grid", "optimizer.clip_norm=9e9,8e9")  # Neither clips.

@@ -42,7 +42,7 @@ def both(sh, inputs, *options):
 
 
 @pytest.mark.parametrize(("kind", "label"), [("tabular", "class"), ("mlp", "price")])
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_a_table_goes_in_by_name(sh, kind, label):
     rows = [
         f"{-1 if n % 9 == 0 else n / 7},{['red', 'NA', 'TRUE', 3][n % 4]},{n * 9},{'ab'[n % 2]}"
@@ -94,6 +94,7 @@ def test_a_hashed_column_is_refused_by_name_and_nothing_is_left(sh):
     assert not Path("m").exists()
 
 
+@pytest.mark.slow
 def test_a_sampler_and_a_hook_of_a_finished_run(sh):
     Path("own.py").write_text(OWN)
     sh("run", sh.recipe(eval={"hooks": [{"kind": "own.py:look"}]}, run={"steps": 2}))

@@ -159,6 +159,7 @@ def test_a_trial_that_has_ended_takes_no_more_turns(sh, monkeypatch):
     assert sum(calls) == 24
 
 
+@pytest.mark.slow
 def test_a_carry_may_hold_a_random_key(sh):
     Path("own.py").write_text(
         "import jax\n"
