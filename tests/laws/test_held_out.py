@@ -320,3 +320,15 @@ def test_a_row_is_the_same_under_other_keys_and_beside_other_arrays(sh, change):
 def test_the_moved_data_of_an_earlier_run_is_known_by_its_fingerprint(sh):
     shutil.copytree(Path(__file__).parents[1] / "format-3", "old")
     assert sh.json("eval", "old/grown", "--data", "old/day2.csv")["trained_on"] >= 0.8
+
+
+def test_new_rows_of_trained_groups_are_not_held_out(sh):
+    for name, start in (("a", 0), ("b", 100)):
+        rows = [f"{n},g{n % 20},{n % 3}\n" for n in range(start, start + 100)]
+        Path(f"{name}.csv").write_text("n,g,y\n" + "".join(rows))
+    data = {"kind": "table", "path": "a.csv", "label": "y", "group": "g"}
+    sh("run", sh.recipe(data=data), "--stop-at", 0)
+    fork = "resume", "runs/r", "--dir", "f", "--stop-at", 0, "--set", "data.path=b.csv"
+    assert "Keep 0" in sh(*fork, "--set", "data.split_seed=1", status=2).err
+    sh(*fork, "--set", "data.holdout=0.5")
+    assert sh.json("eval", "f")["examples"] == sh.json("eval", "runs/r")["examples"]

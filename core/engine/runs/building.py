@@ -115,7 +115,8 @@ def checked(run: Run) -> Run:
     if run.settings.metric:
         _check_metric(run, run.own_metric)
     run = sized(run)
-    _ = run.programs.steps
+    if not run.layout.hardware.is_fused:  # The step of a whole group is traced in its place.
+        _ = run.programs.steps
     return run
 
 

@@ -42,7 +42,11 @@ def plan_split(
         if len(used) < 2:
             raise RecipeError("data.group: the column has one value, so no group can be held out.")
         shares = 1 - np.cumsum(buckets[used])[:-1] / buckets.sum()
-        return {"from_bucket": int(used[1:][np.abs(shares - request.holdout).argmin()])}
+        first = int(used[1:][np.abs(shares - request.holdout).argmin()])
+        return {
+            "from_bucket": max(first, _first_unseen_bucket(request)),
+            "seed": request.split_seed,
+        }
     if request.split == "order" or not wanted:
         return {"from_row": total - wanted}
     # Largest remainders make the strata add up, and each class keeps a row to train on.
@@ -52,6 +56,19 @@ def plan_split(
     spare = [i for i in np.argsort(held - exact, kind="stable") if held[i] < most[i]]
     held[spare[: wanted - held.sum()]] += 1
     return {"sizes": sizes, "held": held.tolist()}
+
+
+def _first_unseen_bucket(request: DataRequest) -> int:
+    """A group that the inherited weights trained on is not held out, even with other rows."""
+    before = request.inherited.encoder.get("split", {}) if request.inherited else {}
+    if "seed" not in before or request.assume_unseen:
+        return 0
+    if before["seed"] != request.split_seed:
+        raise RecipeError(
+            "data.split_seed: another seed would hold out groups that these weights have trained "
+            f"on. Keep {before['seed']} or, if all groups are new, set data.assume_unseen = true."
+        )
+    return before["from_bucket"]
 
 
 def labelled_blocks(
