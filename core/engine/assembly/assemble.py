@@ -29,7 +29,7 @@ from trainer.core.engine.learner.step import Learner
 from trainer.core.engine.learner.task import FullTask
 from trainer.core.engine.native import library
 from trainer.core.engine.parameters.lora import left_alone
-from trainer.core.engine.parameters.names import select
+from trainer.core.engine.parameters.names import Parameter, select
 from trainer.core.engine.protocols.spec import DataSpec, batch_of
 from trainer.core.engine.sparse.optimizer import optimizer_of
 
@@ -50,10 +50,7 @@ def assemble(resolved: Resolved, past: Past | None = None, layout: Layout | None
     if past.inherited and past.inherited.by != "teacher":
         loaded = {p.name for p in network.parameters}
         if recipe.warm_start and not past.inherited.whole:
-            loaded = select(
-                network.parameters, recipe.warm_start.include or [""], "warm_start.include"
-            )
-            loaded -= select(network.parameters, recipe.warm_start.exclude, "warm_start.exclude")
+            loaded = warm_started(network.parameters, recipe.warm_start)
         build = partial(
             components.build_network, resolved.model, lora=recipe.lora, hardware=layout.hardware
         )
@@ -131,6 +128,12 @@ def assemble(resolved: Resolved, past: Past | None = None, layout: Layout | None
         curves=resolved.curves,
         past=past,
     )
+
+
+def warm_started(parameters: list[Parameter], settings: schema.WarmStart) -> set[str]:
+    """The names of those that a warm start loads."""
+    included = select(parameters, settings.include or [""], "warm_start.include")
+    return included - select(parameters, settings.exclude, "warm_start.exclude")
 
 
 def build_model_and_task(

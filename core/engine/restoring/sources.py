@@ -12,10 +12,11 @@ from trainer.config import schema
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.places import user_path
 from trainer.core.engine.assembly import components
+from trainer.core.engine.assembly.assemble import warm_started
 from trainer.core.engine.host import notices
 from trainer.core.engine.host.tensors import Tensor, metadata_of, open_safetensors
 from trainer.core.engine.parameters.lora import SCALE, A, merged, scale_of
-from trainer.core.engine.parameters.names import Parameter, select
+from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.model import HostWeights, Pretrained
 from trainer.core.engine.restoring.restore import restore, say_groups
 from trainer.core.engine.storage.stored import StoredRun, is_run, lora_scale_in
@@ -38,8 +39,7 @@ def pretrained_weights(
 def warm_start_weights(recipe: schema.Recipe, parameters: list[Parameter]) -> HostWeights:
     if not (settings := recipe.warm_start):
         return {}
-    names = select(parameters, settings.include or [""], "warm_start.include")
-    names -= select(parameters, settings.exclude, "warm_start.exclude")
+    names = warm_started(parameters, settings)
     wanted = [p for p in parameters if p.name in names]
     stored = read_source(settings, "warm_start", recipe.lora, wanted)
     origins = _renamed(stored, settings.rename or {})

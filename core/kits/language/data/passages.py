@@ -26,16 +26,15 @@ def cached_passages(
     tokens: Any,
     breaks: np.ndarray,
     end_token: int | None = None,
-    newlines: Sequence[int] = (),
+    newlines: Callable[[], Sequence[int]] = tuple,
 ) -> Callable[[], Arrays]:
     """What gives the passages of the tokens that `key` stands for, once they are needed."""
 
     def find() -> Iterator[Arrays]:
-        around_lines = _around_long_lines(tokens, breaks, newlines)
+        around_lines = _around_long_lines(tokens, breaks, newlines())
         return find_passages(tokens, np.union1d(breaks, around_lines), end_token)
 
-    whole_key = [key, end_token, newlines]
-    return cache(lambda: cached_arrays("passages", whole_key, find, check=lambda: None))
+    return cache(lambda: cached_arrays("passages", [key, end_token], find, check=lambda: None))
 
 
 def _around_long_lines(tokens: Any, breaks: np.ndarray, newlines: Sequence[int]) -> np.ndarray:

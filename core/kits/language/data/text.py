@@ -109,7 +109,7 @@ class TextData:
         return self._windows(*self._tokens(path, schema), schema)
 
     def _windows(self, stored: Arrays, key: Json, schema: DataSchema) -> Windows:
-        newlines = _newlines(schema)
+        newlines = partial(_newlines, schema)  # It loads the tokenizer.
         passages = cached_passages(key, stored["tokens"], stored["breaks"], newlines=newlines)
         return Windows(stored["tokens"], self._context, self._context, passages, whole=True)
 
