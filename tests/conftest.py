@@ -57,6 +57,8 @@ def pytest_configure(config):
     """The tests use the CPU on any machine, except with `-m gpu` or where JAX_PLATFORMS is set."""
     if config.option.markexpr != "gpu":
         jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+    if config.option.markexpr == "quality":  # These train for longer than they compile.
+        os.environ["XLA_FLAGS"] = USERS_FLAGS
 
 
 # Building the commands from their signatures takes longer than many of them take to run.

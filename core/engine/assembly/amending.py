@@ -1,7 +1,7 @@
 """The recipe with which a run goes on: the one that it stored, with the user's changes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ _FOLLOWS_FROM = {
 }
 
 
-def amended(run: StoredRun, given: Recipe) -> Recipe:
+def amended(run: StoredRun, given: Recipe, asked: Sequence[str] = ()) -> Recipe:
     """The run's recipe, changed wherever `given` differs from what the user gave it before."""
     recipe = with_changes(run.recipe, run.given_recipe, given)
     was = flatten(run.given_recipe.as_dict())
@@ -43,7 +43,7 @@ def amended(run: StoredRun, given: Recipe) -> Recipe:
     for name in recipe.targets:
         if {f"targets.{name}.decay", f"targets.{name}.final_decay"} & set(changed):
             anew.append(f"targets.{name}.warmup")
-    recipe = recipe.with_values({key: now.get(key) for key in anew})
+    recipe = recipe.with_values({key: now.get(key) for key in [*anew, *asked]})
     return recipe.with_defaults({"devices.platform": run.metadata.devices.get("platform")})
 
 

@@ -58,10 +58,10 @@ class Goal:
 
         A run that has removed little of the `first` evaluation's cost is mostly fitting noise, so
         the later one must win by a standard error. A run that has removed nearly all is still
-        finding signal, so the later one may lose by two. docs/results.md has the evidence.
+        finding signal, so the later one may lose by one. docs/results.md has the evidence.
         """
         now, began = self.cost(later.parts.sum()), self.cost(first)
         if len(earlier) != len(later.parts) or now < 0 or began <= 0:
             return None
         difference, error = later.minus(earlier)
-        return bool(self.cost(difference) < (2 - 3 * now / began) * error)
+        return bool(self.cost(difference) < (1 - 2 * now / began) * error)

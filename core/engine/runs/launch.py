@@ -73,7 +73,7 @@ def open_run(
     if not in_place:
         folder.check_unused()
     with in_recipe(source):
-        recipe = amended(stored, given) if stored else given
+        recipe = amended(stored, given, controls.anew) if stored else given
     threads = start_jax(recipe, stored)
     cluster.join(controls.membership, timeout_of(recipe))
     folder.verify_hashes |= cluster.is_alone()

@@ -58,6 +58,7 @@ class Controls:
     Attributes:
         watch: Called with Started, each ChunkEnded, and Ended.
         should_prune: Asked after each evaluation.
+        anew: Keys whose value the run found for itself, and is asked to find again.
     """
 
     stop_at: int | None = None
@@ -66,6 +67,7 @@ class Controls:
     watch: Callable[[Any], None] = lambda event: None
     began: float = field(default_factory=time.monotonic)
     should_prune: Callable[[RunFolder], bool] = lambda folder: False
+    anew: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.stop_at is not None and (

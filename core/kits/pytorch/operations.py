@@ -86,7 +86,7 @@ def batch_norm(
         count = math.prod(x.shape[:-1])
         mean = x.mean(axes)
         variance = jnp.square(x - mean).mean(axes)
-        if running_mean is not None and running_var is not None:
+        if count and running_mean is not None and running_var is not None:
             unbiased = variance * count / max(count - 1, 1)
             running_mean += momentum * (jax.lax.stop_gradient(mean) - running_mean)
             running_var += momentum * (jax.lax.stop_gradient(unbiased) - running_var)

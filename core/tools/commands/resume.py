@@ -78,5 +78,7 @@ def _resume(
     inherits_mode = recipe.eval.mode == before.eval.mode and "eval.mode" not in overrides
     if recipe.eval.metric != before.eval.metric and inherits_mode:
         recipe = recipe.with_values({"eval.mode": None})  # That one belongs to the old metric.
+    if overrides.get("run.microbatches") == "auto":
+        controls = replace(controls, anew=("run.microbatches",))
     folder = RunFolder(user_path(dir)) if dir else stored.folder
     return with_diagnosis(partial(launch, recipe, path, folder, stored=stored), folder, controls)

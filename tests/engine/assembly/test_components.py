@@ -76,6 +76,7 @@ def test_a_copy_trains_predicts_samples_and_exports_as_the_built_in(sh, pair):
         sh("export", run, "--out", f"{run}-out", "--format", "transformers")
         exported = {path.name: content for path, content in sh.contents(f"{run}-out").items()}
         del exported["README.md"]  # It quotes the recipe.
+        del exported["trainer.json"]  # It names the run.
         return [*found, sh("sample", run, "--tokens", 5).out, exported]
 
     assert results("copy", copies) == results("built-in", kinds)

@@ -31,9 +31,10 @@ for name, count, mesh in (
     batch = 2 * count
     tokens = np.arange((2 * batch - 1) * 256).reshape(-1, 256) % 128
     np.savez("rows.npz", x=tokens, y=tokens)
+    np.savez("others.npz", x=tokens[:, ::-1], y=tokens[:, ::-1])
     recipe = {
         "run": {"steps": 1, "batch_size": batch},
-        "data": {"kind": "arrays", "path": "rows.npz", "eval_path": "rows.npz"},
+        "data": {"kind": "arrays", "path": "rows.npz", "eval_path": "others.npz"},
         "model": {
             "kind": "llama",
             "layers": 1,

@@ -109,6 +109,7 @@ def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
         sh("export", run, "--out", f"{run}-out", "--format", "transformers")
         exported = {path.name: content for path, content in sh.contents(f"{run}-out").items()}
         del exported["README.md"]  # It quotes the recipe.
+        del exported["trainer.json"]  # It names the run.
         return [*found, sh("sample", run, "--tokens", 5).out, exported]
 
     copy = BUILT_IN["data"][kind].replace("trainer.", "mine.")
