@@ -1,4 +1,4 @@
-"""What a recipe may say. docs/recipe.md describes every key, and a test holds the two in step."""
+"""What a recipe may say. A test holds docs/reference/recipe.md in step with it."""
 
 import hashlib
 import itertools

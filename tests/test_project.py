@@ -8,12 +8,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-import typer.main
+import reference
 
 import trainer
 import trainer.protocols
 from trainer.cli import process
-from trainer.cli.app import app
 from trainer.config import schema
 from trainer.core.built_in import BUILT_IN
 from trainer.core.engine.assembly import plugins
@@ -45,7 +44,7 @@ def test_the_wheel_holds_every_file_and_needs_no_compiler(tmp_path):
 
 def test_the_public_names(sh):
     assert all(getattr(trainer, name).__name__ == name for name in trainer.__all__)
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
     exported = [*trainer.__all__, *trainer.protocols.__all__]
     assert [name for name in exported if not re.search(rf"\b{name}\b", manual)] == []
     assert sh("--version").out == f"trainer {trainer.__version__}\n"
@@ -106,7 +105,7 @@ print(trainer.resume("runs/digits").step, trainer.count_params("runs/digits").to
 
 def documented():
     """The keys in the first column of each section's table in the recipe reference."""
-    sections = re.split(r"^#+ ", (ROOT / "docs/recipe.md").read_text(), flags=re.M)
+    sections = re.split(r"^#+ ", (ROOT / "docs/reference/recipe.md").read_text(), flags=re.M)
     return {
         section.split("\n")[0].strip("`[]"): {
             key
@@ -159,16 +158,22 @@ def test_the_recipe_reference_has_exactly_the_keys_of_the_code():
     assert {name: found.get(name) for name in expected} == expected
 
 
-def test_the_command_reference_has_every_command_and_flag():
-    page = (ROOT / "docs/commands.md").read_text()
-    for name, command in typer.main.get_command(app).commands.items():
-        assert f"trainer {name}" in page
-        assert [
-            flag
-            for p in command.params
-            for flag in p.opts
-            if flag.startswith("--") and flag not in page
-        ] == []
+def test_the_command_reference_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.page(), "Run scripts/reference.py."
+
+
+def test_every_link_of_the_manual_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / (path or page.name)
+            text = target.read_text().lower() if anchor and target.exists() else ""
+            headings = re.findall(r"^#+ (.*)", text, re.M)
+            anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append((page.name, path, anchor))
+    assert broken == []
 
 
 def test_a_torn_entry_of_the_compilation_cache_is_removed(sh):

@@ -1,4 +1,4 @@
-"""What a plug-in may offer as a model, a task or a kind of data. docs/plugins.md describes each."""
+"""What a plug-in may offer as a model, a task or a kind of data. The manual describes each."""
 
 from trainer.core.engine.protocols.data import (
     Arrays,

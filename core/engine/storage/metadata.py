@@ -82,7 +82,10 @@ class Start(_Strict):
 
 
 class Launch(_Strict):
-    """One process that trained the run. `ended` stays None if it was killed."""
+    """One process that trained the run. `ended` stays None if it was killed.
+
+    `commit` is that of the git repository around the recipe, which was `clean` or had changes.
+    """
 
     command: list[str]
     commit: str | None
@@ -98,6 +101,8 @@ class Metadata(_Strict):
 
     Attributes:
         id: Names the run in its exports and to trackers. A fork has its own.
+        threads: The number of XLA's CPU threads.
+        counted: The number of its parameters that count.
         plugins: For each copy of a plug-in file, where the original was.
         devices: The recipe's `platform` and `count`, which belong to the machine.
         began: The format in which the run was started.
@@ -105,7 +110,7 @@ class Metadata(_Strict):
         failed: The error, other than divergence, that ended its last stretch of training.
         pruned: Whether a search stopped it as hopeless.
         recipe: The text of recipe.toml as it was last accepted.
-        hashes: The SHA-256 of data.json and of each plug-in file.
+        hashes: The SHA-256 of data.json, of the lineage and of each plug-in file.
         kept: Its `start`, and the steps that an earlier recipe kept for good or as its best.
         scored_after: Evaluations up to this step do not compare with later ones.
         since: The step from which it has trained as its recipe now says. No replay begins earlier.

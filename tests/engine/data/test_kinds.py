@@ -117,8 +117,7 @@ def test_a_copy_does_all_that_the_built_in_does(sh, mine, kind):
 
 
 def test_the_manuals_stream_of_text_resumes_and_is_sampled_from(sh):
-    page = (ROOT / "docs/plugins.md").read_text().partition("## A kind of data")[2]
-    Path("sums.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    shutil.copy(ROOT / "tests/sums.py", ".")
     data = {"kind": "sums.py:Sums", "path": None, "holdout": None}
     sh.recipe(data=data, **LANGUAGE, run={"steps": 200})
     sh("run", "r.toml", "--dir", "whole")

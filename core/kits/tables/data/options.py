@@ -29,7 +29,7 @@ class AmbiguousError(InputError):
 
 @dataclass(frozen=True)
 class TableOptions:
-    """docs/recipe.md explains each."""
+    """docs/reference/recipe.md explains each."""
 
     path: str
     label: str
