@@ -1,6 +1,7 @@
 """A transformers model fine-tuned by a plain PyTorch loop, and by trainer, on the same batches."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -109,3 +110,7 @@ def _images(pretrained: str, folder: Path, start: Path) -> tuple[dict, dict]:
 
 def _bytes(trained: object, path: str) -> np.ndarray:
     return next(iter(trained._predictor.read(path).parts))[1]["x"]
+
+
+if __name__ == "__main__":
+    print(json.dumps(compare(sys.argv[1], Path.cwd(), float(sys.argv[2]))))

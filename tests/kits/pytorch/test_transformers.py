@@ -75,8 +75,11 @@ def test_it_fine_tunes_as_pytorch_does(sh, kind):
         ("microsoft/resnet-50", 1e-5),
     ],
 )
-def test_a_published_model_fine_tunes_as_in_pytorch(sh, online, name, rate):
-    differences = compare(name, Path.cwd(), rate)
+def test_a_published_model_fine_tunes_as_in_pytorch(sh, online, users_environment, name, rate):
+    """In a process of its own, as a large model is very slow with the tests' compiler flags."""
+    command = [sys.executable, Path(__file__).with_name("finetuning.py"), name, str(rate)]
+    printed = subprocess.check_output(command, env=users_environment, text=True)
+    differences = json.loads(printed.splitlines()[-1])
     assert differences.pop("resumed") == 0
     assert max(differences.values()) < 1e-3, differences
 
