@@ -142,7 +142,8 @@ def prefill(module: Any, prompt: Tensor, capacity: int) -> tuple[Tensor, dict[st
     tokens = torch.where(mask, prompt, module.config.pad_token_id or 0)
     hidden = module.get_encoder()(input_ids=tokens, attention_mask=mask)[0]
     state = {"hidden": hidden, "mask": mask, "own": capacity, "crossed": []}
-    first = module.prepare_decoder_input_ids_from_labels(torch.zeros(1, 1, dtype=torch.long))[0]
+    # mBART begins with its labels' last token, and a prompt ends as they do.
+    first = module.prepare_decoder_input_ids_from_labels(tokens)[0, :1]
     return decode(module, state, first, mask.sum() - 1)
 
 

@@ -78,6 +78,9 @@ def head_of(arguments: Mapping[str, Any], spec: DataSpec) -> str:
 
 def reads_records(data: Mapping[str, Any], head: str) -> bool:
     """A causal model takes prompts and completions as conversations."""
+    return head in (TOKENS, SEQ2SEQ, *EMBEDDINGS) and not is_arrays(data)
+
+
+def is_arrays(data: Mapping[str, Any]) -> bool:
     path = Path(str(data.get("path", "")))
-    is_arrays = not path.name or path.is_dir() or path.suffix in (".npz", ".npy")
-    return head in (TOKENS, SEQ2SEQ, *EMBEDDINGS) and not is_arrays
+    return not path.name or path.is_dir() or path.suffix in (".npz", ".npy")

@@ -98,14 +98,28 @@ def _is_conll(path: Path, encoding: str | None) -> bool:
         return True
     if records.is_parquet(path):
         return False
-    lines = (line for _, line in _lines(path, encoding) if _is_token(line))
-    sample = list(itertools.islice(lines, _SAMPLED_LINES))
+    sample = _sample(path, encoding)
     return bool(sample) and all(map(_TAGGED_LINE.fullmatch, sample))
 
 
+def _sample(path: Path, encoding: str | None) -> list[str]:
+    lines = (line for _, line in _lines(path, encoding) if _is_token(line))
+    return list(itertools.islice(lines, _SAMPLED_LINES))
+
+
+def _is_numbered(path: Path, encoding: str | None) -> bool:
+    """Whether the first column counts each sentence's words. A few may be as in 3-4 or 8.1."""
+    cells = [line.split()[:1] for line in _sample(path, encoding)]
+    numbers = [int(cell[0]) for cell in cells if cell and cell[0].isdecimal()]
+    is_counting = all(b in (0, 1, a + 1) for a, b in itertools.pairwise([0, *numbers]))
+    return is_counting and len(numbers) > len(cells) / 2
+
+
 def _sentences(path: Path, encoding: str | None, label: Any) -> Iterator[Placed]:
-    """A word is in the first column, and its tag in the last or in that with the number `label`."""
+    """A tag is in the last column or the `label`th, and its word in the first other of text."""
     column = int(label) - 1 if str(label).isdigit() else -1
+    first = int(_is_numbered(path, encoding))
+    word = first + (column == first)
     for is_sentence, lines in itertools.groupby(_lines(path, encoding), lambda each: bool(each[1])):
         rows = {
             n: line.split("\t") if "\t" in line else line.split()
@@ -116,9 +130,9 @@ def _sentences(path: Path, encoding: str | None, label: Any) -> Iterator[Placed]
             continue
         width = max(map(len, rows.values()))
         for number, cells in rows.items():
-            if len(cells) < max(width, column + 1):
+            if len(cells) < max(width, column + 1, word + 1):
                 raise InputError(f"{path}, line {number}: it lacks a column.")
-        sentence = {"words": [cells[0].strip() for cells in rows.values()]}
-        if width > 1:
+        sentence = {"words": [cells[word].strip() for cells in rows.values()]}
+        if width > first + 1:
             sentence["tags"] = [cells[column].strip() for cells in rows.values()]
         yield f"{path}, line {min(rows)}", sentence

@@ -206,8 +206,7 @@ class RecordData:
             raise RecipeError(f"data.fields: {place} has no {listing(map(repr, unknown))}.")
         if job != TAGGING and self._tags:
             raise RecipeError("data.tags: these records have no tags. Remove the key.")
-        options = {"add_prefix_space": True} if job == TAGGING else {}
-        stored = subwords.read_tokenizer(self._tokenizer, self._context, **options)
+        stored = subwords.read_tokenizer(self._tokenizer, self._context, job)
         special = json.loads(stored["files"]["tokenizer_config.json"])
         definition = json.loads(stored["files"]["tokenizer.json"]) | {"truncation": None}
         encoder = {
@@ -215,9 +214,16 @@ class RecordData:
             "tokenizer": stored,
             "definition": json.dumps(definition),
             "special": {name: special.get(name) for name in ("eos_token", "pad_token")},
-            "has_negatives": job == EMBEDDINGS and "negative" in first,
+            "has_negatives": job == EMBEDDINGS and self._has_negatives(),
         }
         return encoder | ({"tags": self._all_tags(request)} if job == TAGGING else {})
+
+    def _has_negatives(self) -> bool:
+        def survey() -> bool:
+            return any("negative" in record for _, record in self.records(self._path))
+
+        content = inputs.Fingerprint.of(self._path)
+        return cached_json("negatives", [content, self._reading], survey, content.check)
 
     def _all_tags(self, request: DataRequest) -> list[str]:
         def survey() -> list[str]:

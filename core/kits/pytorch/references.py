@@ -1,6 +1,8 @@
 """For each kind of model, the calls on real data that are compared with PyTorch's."""
 
 import json
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -93,7 +95,19 @@ def prove_module(run: Run, loaded: Loaded) -> None:
     reference = _reference(run, adapter.module, by_name.__getitem__)
     for (function, (_, join)), arrays in zip(calls.items(), found, strict=True):
         layer = function if function in reference.names else adapter.module
-        reference.prove(Call(layer, function, *_tensors(join(arrays))))
+        call = Call(layer, function, *_tensors(join(arrays)))
+        reference.prove(call)
+        before = _host_random_state()
+        reference.run(call)
+        if _host_random_state() != before:
+            raise RecipeError(
+                "model.kind: it draws from Python's or NumPy's random numbers, and a compiled step "
+                "would repeat one draw for the whole run. Use torch.rand, with torch.where."
+            )
+
+
+def _host_random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def prove_transformers(run: Run, loaded: Loaded) -> None:
@@ -148,8 +162,7 @@ def _raw_examples(run: Run, head: str) -> Iterator[tuple[str, Arrays, dict[str, 
     kind: Any = serving_kind(read_data(run.recipe.data, {}, {}))  # type: ignore[arg-type]
     if "job" in schema.encoder:
         source = kind.read(data["path"], schema)
-        options = {"add_prefix_space": True} if head == heads.TOKENS else {}
-        tokenizer = subwords.auto_tokenizer(data["tokenizer"], **options)
+        tokenizer = subwords.auto_tokenizer(data["tokenizer"], schema.encoder["job"])
         read, learnt = record_files.FIELDS[schema.encoder["job"]]
         for number, placed in enumerate(islice(kind.records(data["path"]), _ROWS)):
             named = {"is_split_into_words": head == heads.TOKENS}
@@ -210,10 +223,17 @@ def _processed(run: Run, examples: Any) -> Iterator[tuple[str, Arrays, dict[str,
 
 
 def _check_rows(run: Run, model: Any, tokens: np.ndarray, eagerly: Any) -> None:
-    """A sequence gives the same logits when it is packed after another, or read into a cache."""
+    """A sequence gives the same logits before any tokens, packed after another, or in a cache."""
     from trainer.core.kits.pytorch import decoding
 
     half = (len(tokens) + 1) // 2
+    rows = tokens, np.append(tokens[:half], tokens[half:] // 2)
+    own, other = (eagerly(model.function, {"input_ids": row[None]})[0, :half] for row in rows)
+    if distance([own], [other]) > TOLERANCES["output"]:
+        raise RecipeError(
+            "model.head: this model sees the tokens that it is to predict, so it is no causal "
+            "language model. An encoder such as BERT needs model.config.is_decoder = true."
+        )
     alone = eagerly(model.function, {"input_ids": tokens[None, :half]})[0]
     if "segments" in run.data.schema.spec.example:
         row = np.concatenate([tokens[half:], tokens[:half]])[None]

@@ -8,25 +8,38 @@ from typing import Any
 import numpy as np
 
 from trainer.config.errors import RecipeError
-from trainer.core.engine.host import files, notices
+from trainer.core.engine.host import files, hub, notices
+from trainer.core.kits.pytorch.record_files import EMBEDDINGS, TAGGING
+
+_KEY = "data.tokenizer"
 
 
-def auto_tokenizer(source: str, **options: Any) -> Any:
+def auto_tokenizer(source: str, job: str | None = None) -> Any:
+    """For embeddings, it lowers the case where sentence-transformers would."""
     transformers = notices.import_extra("transformers", "This data's tokenizer", "trainer[torch]")
     name, _, revision = (source, "", "") if source.startswith("/") else source.partition("@")
+    options = {"add_prefix_space": True} if job == TAGGING else {}
     try:
-        return transformers.AutoTokenizer.from_pretrained(
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, revision=revision or "main", trust_remote_code=False, **options
         )
     except Exception as error:
         raise RecipeError(
             f"data.tokenizer: {source} has no tokenizer that can be read: {files.reason(error)}"
         ) from None
+    path = job == EMBEDDINGS and hub.find(source, "sentence_bert_config.json", _KEY)
+    if path and tokenizer.is_fast and hub.read_settings(path, _KEY).get("do_lower_case"):
+        normalizers = notices.import_extra("tokenizers", "A tokenizer").normalizers
+        steps = [normalizers.Lowercase(), tokenizer.backend_tokenizer.normalizer]
+        tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(
+            [step for step in steps if step is not None]
+        )
+    return tokenizer
 
 
-def read_tokenizer(source: str, context: int, **options: Any) -> dict[str, Any]:
+def read_tokenizer(source: str, context: int, job: str | None = None) -> dict[str, Any]:
     """The library amends some tokenizer.json files, and says on which side a text is cut."""
-    tokenizer = auto_tokenizer(source, **options)
+    tokenizer = auto_tokenizer(source, job)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise RecipeError(f"data.tokenizer: {source} has no tokenizer.json, nor files to make one.")
     side = tokenizer.truncation_side
@@ -45,12 +58,21 @@ def read_tokenizer(source: str, context: int, **options: Any) -> dict[str, Any]:
         "padding_side": tokenizer.padding_side,
         "pad_token": tokenizer.eos_token,
         **tokenizer.special_tokens_map,
+        **({"add_prefix_space": True} if job == TAGGING else {}),
     }
     content = {
         "tokenizer.json": json.dumps(definition | {"padding": None, "truncation": cut}),
         "tokenizer_config.json": json.dumps(settings, indent=1),
     }
     return {"files": content, "context": context, "size": len(tokenizer)}
+
+
+def padding_with(content: Mapping[str, str], pad: int) -> dict[str, str]:
+    """A tokenizer's files, changed to pad with the id by which a decoder finds a text's end."""
+    added = json.loads(content["tokenizer.json"])["added_tokens"]
+    token = next((each["content"] for each in added if each["id"] == pad), None)
+    settings = json.loads(content["tokenizer_config.json"]) | {"pad_token": token}
+    return {**content, "tokenizer_config.json": json.dumps(settings, indent=1)}
 
 
 def encode_columns(columns: Sequence[Any], stored: Mapping[str, Any]) -> np.ndarray:

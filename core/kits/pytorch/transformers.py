@@ -31,6 +31,7 @@ from trainer.core.kits.vision.processor import Processor
 
 _USUAL_CONTEXT = {TEXTS: 128, CAUSAL: 1024}
 _OTHER_CONTEXT = 512
+_LABELS = {"id2label", "label2id", "problem_type"}
 _GEOMETRY = {"size", "crop", "stretch", "resample"}
 
 
@@ -261,6 +262,8 @@ class Transformers:
         head = arguments.get("head") or heads.head_for_table(
             data, record_files.job_of(data), settings
         )
+        if not (arguments.get("head") and heads.is_arrays(data)):  # The data names its classes.
+            fields = {name: value for name, value in fields.items() if name not in _LABELS}
         if head in EMBEDDINGS:
             fields[library.SENTENCES] = sentences.read_files(source, settings.hidden_size)
         suggested: dict[str, Json] = {"model.architecture": json.dumps(fields), "model.head": head}
@@ -334,6 +337,9 @@ def labelled(arguments: Arguments) -> Any:
         settings.id2label = dict(enumerate(labels))
         settings.label2id = {name: number for number, name in enumerate(labels)}
         settings.problem_type = arguments.get("problem_type")
+    elif arguments.get("has_float_labels") and not settings.problem_type:  # As its loss infers.
+        is_one = settings.num_labels == 1
+        settings.problem_type = "regression" if is_one else "multi_label_classification"
     return settings
 
 

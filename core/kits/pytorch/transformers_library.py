@@ -42,10 +42,7 @@ def quiet() -> Iterator[None]:
 
 
 def read_architecture(source: str, trusts: bool) -> dict[str, Json]:
-    """Its config.json, with the number of its labels in place of their names.
-
-    Code that it takes from other repositories is pinned to their present commits.
-    """
+    """Its config.json. Code from other repositories is pinned to their present commits."""
     fields = hub.read_settings(hub.fetch(source, "config.json", _KEY), _KEY)
     if fields.get("quantization_config"):
         raise RecipeError(f"{_KEY}: its weights are quantized. Name the model they were made from.")
@@ -56,8 +53,7 @@ def read_architecture(source: str, trusts: bool) -> dict[str, Json]:
             repository, _, name = reference.partition("--")
             file = hub.fetch(repository, f"{name.partition('.')[0]}.py", _KEY)
             fields.setdefault(_COMMITS, {})[repository] = file.parent.name
-    dropped = ("id2label", "label2id", "problem_type")
-    return {name: value for name, value in fields.items() if name not in dropped}
+    return fields
 
 
 def sentence_files(arguments: Arguments) -> dict[str, Json]:

@@ -26,7 +26,7 @@ from trainer.core.engine.protocols.model import (
 )
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.language.models.llama_format import keeping_its_tokenizer
-from trainer.core.kits.pytorch import heads, sentences, transformers_library
+from trainer.core.kits.pytorch import heads, sentences, subwords, transformers_library
 from trainer.core.kits.pytorch.transformers import Transformers, labelled
 
 BASE = "base"  # The subfolder for the model that an adapter fits, where no published one does.
@@ -181,7 +181,12 @@ def _dtype_of(arrays: HostWeights) -> str:
 def _processor_files(run: StoredRun, arguments: Arguments) -> Mapping[str, str]:
     normalization = {key: arguments.get(key) for key in ("mean", "std")}
     if isinstance(kind := data_kind(run), HasProcessor):
-        return kind.transformers_files(run.data_schema, normalization)
+        content = kind.transformers_files(run.data_schema, normalization)
+        if arguments["head"] == heads.TEXTS and "tokenizer.json" in content:
+            settings = labelled(arguments)
+            if heads.usual_head(settings) == heads.CAUSAL:
+                return subwords.padding_with(content, settings.pad_token_id)
+        return content
     if head_of(run) != heads.IMAGES or "x" not in run.data_schema.spec.example:
         return {}
     settings = {  # For images that the run got as arrays.
@@ -224,7 +229,11 @@ def _labels(run: StoredRun) -> dict[str, Any]:
     if tags := run.data_schema.spec.tags:
         return {"labels": list(tags)}
     if head_of(run) == heads.CAUSAL or "y" not in run.data_schema.spec.example:
-        return {}
+        labels = run.data_schema.spec.example.get("labels")
+        is_classifier = head_of(run).endswith("Classification")
+        return {
+            "has_float_labels": is_classifier and labels is not None and labels.dtype.kind == "f"
+        }
     schema = run.data_schema
     spec = schema.spec
     kind = data_kind(run)

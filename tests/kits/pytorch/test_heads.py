@@ -100,8 +100,9 @@ def test_entities_are_seqevals():
         assert found[name] == pytest.approx(getattr(seqeval, f"{name}_score")(*rows))
 
 
-def test_sequence_to_sequence(sh):
-    module, tokenizer = published("t5", "AutoModelForSeq2SeqLM", "$A </s>")
+@pytest.mark.parametrize("kind", ["t5", "mbart"])
+def test_sequence_to_sequence(sh, kind):
+    module, tokenizer = published(kind, "AutoModelForSeq2SeqLM", "$A </s>")
     prompts, completions = texts(16), texts(16, seed=1)
     rows = map("{},{}\n".format, prompts, completions)
     Path("r.csv").write_text("mr,ref\n" + "".join(rows))
@@ -139,8 +140,10 @@ def test_embeddings(sh):
     published("bert", "AutoModel")
     layers = modules.Transformer("base"), modules.Pooling(16, "cls"), modules.Dense(16, 8)
     library.SentenceTransformer(modules=layers).save("base")
+    Path("base/sentence_bert_config.json").write_text('{"do_lower_case": true}')
     model = library.SentenceTransformer("base")
     columns = {name: texts(16, n) for n, name in enumerate(["anchor", "positive", "negative"])}
+    columns["anchor"] = [text.title() for text in columns["anchor"]]
     write_records("r.jsonl", ({name: columns[name][n] for name in columns} for n in range(16)))
     sh("init", "r.jsonl", *WHOLE)
     sh("run", "r.toml")
@@ -164,6 +167,54 @@ def test_embeddings(sh):
         assert logged(sh, f"eval/{name}")[-1] == pytest.approx(scores[f"cosine_{theirs}"])
     halves = ["--set", "run.microbatches=2", "--dir", "halves"]
     assert "compares those of a batch" in sh("run", "r.toml", *halves, status=2).err
+
+
+def test_negatives_that_the_first_record_lacks_are_not_passed_over(sh):
+    published("bert", "AutoModel")
+    rows = [{"anchor": text, "positive": "cat", "negative": "dog"} for text in texts(16)]
+    write_records("r.jsonl", [{"anchor": "a", "positive": "cat"}, *rows])
+    assert "line 1: it has no 'negative'" in sh("init", "r.jsonl", *WHOLE, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "label"),
+    [("{n}\t{word}\t{tag}", None), ("{n} {word} {tag} -", 3), ("{tag} {word}", 1)],
+)
+def test_neither_a_words_number_nor_its_tag_is_the_word(sh, line, label):
+    from trainer.core.kits.pytorch import record_files
+
+    words, tags = ["2", "cats"], ["O", "B-pet"]
+    lines = [line.format(n=n + 1, word=words[n], tag=tags[n]) for n in range(2)]
+    Path("r.conll").write_text("\n".join([*lines, "", *lines]))
+    found = [record for _, record in record_files.read("r.conll", None, None, label)]
+    assert found == [{"words": words, "tags": tags}] * 2
+
+
+def test_a_decoders_export_classifies_a_batch_as_it_does_each_text(sh):
+    published("llama", "AutoModelForCausalLM", "<s> $A", pad_token_id=None, num_hidden_layers=1)
+    rows = (f"{text},{'ab'[n % 2]}\n" for n, text in enumerate(texts(16)))
+    Path("r.csv").write_text("t,y\n" + "".join(rows))
+    sh("init", "r.csv", "--label", "y", *WHOLE, *settings(data__text=["t"]))
+    sh("run", "r.toml")
+    sh("export", "runs/r", "--format", "transformers", "--out", "out")
+    pipeline = transformers.pipeline("text-classification", "out")
+    alone, together = ([r["score"] for r in pipeline(texts(4), batch_size=n)] for n in (1, 4))
+    assert_allclose(together, alone, atol=1e-5)
+
+
+def test_a_classifier_of_arrays_leaves_with_the_config_that_the_library_would_save(sh):
+    head = "AutoModelForSequenceClassification"
+    module, tokenizer = published("bert", head, id2label=dict(enumerate("xyz")))
+    given = dict(tokenizer(texts(4), padding=True, return_tensors="pt"), labels=torch.eye(4, 3))
+    np.savez("a.npz", **given)
+    model = {"kind": "transformers", "pretrained": "base", "head": head, "hidden": None}
+    tables = {"data": {"path": "a.npz", "holdout": 0}, "run": {"batch_size": 4, "steps": 1}}
+    sh("run", sh.recipe(model=model, task={"kind": "model_loss"}, **tables))
+    sh("export", "runs/r", "--format", "transformers", "--out", "out")
+    module(**given)
+    config = transformers.AutoConfig.from_pretrained("out")
+    assert config.id2label == module.config.id2label
+    assert config.problem_type == module.config.problem_type
 
 
 def test_a_repeated_text_is_no_negative():

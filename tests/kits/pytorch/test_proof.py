@@ -56,6 +56,27 @@ def test_a_wrong_gradient_in_a_users_module_is_named(sh, monkeypatch):
     sh("run", "r.toml")
 
 
+def test_a_module_that_draws_from_pythons_random_numbers_is_refused(sh):
+    Path("net.py").write_text(
+        "import random, torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self): super().__init__(4, 3)\n"
+        "    def forward(self, x): return super().forward(x) * (random.random() > 1e-6)\n"
+    )
+    sh.recipe(model={"kind": "net.py:Net", "hidden": None}, run={"steps": 1})
+    assert "one draw for the whole run" in sh("run", "r.toml", status=2).err
+
+
+def test_a_language_model_that_sees_its_labels_is_refused(sh):
+    published("bert", "AutoModelForMaskedLM", num_hidden_layers=1)
+    Path("t.txt").write_text(" ".join(texts(20)))
+    model = {"kind": "transformers", "pretrained": "base", "head": "AutoModelForCausalLM"}
+    data = {"kind": "text", "path": "t.txt", "context": 8}
+    sh.recipe(model=model | {"hidden": None}, data=data, task={"kind": "language"})
+    assert "model.config.is_decoder" in sh("run", "r.toml", status=2).err
+    sh("run", "r.toml", "--set", "model.config.is_decoder=true", "--stop-at", 0)
+
+
 def test_other_tokens_than_the_librarys_are_refused(sh, monkeypatch):
     published("bert", "AutoModel", num_hidden_layers=1)
     rows = (f"{text},{number % 2}\n" for number, text in enumerate(texts(12)))

@@ -18,6 +18,9 @@ CONFIGS = {
     "bert": SIZES | CALM,
     "t5": {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     | {"dropout_rate": 0.0, "decoder_start_token_id": 0},
+    "mbart": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.5}
+    | {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "dropout": 0.0}
+    | {"decoder_start_token_id": 2, "forced_eos_token_id": None},
     "llama": SIZES,
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64, "initializer_range": 0.3},
     "gemma2": SIZES
