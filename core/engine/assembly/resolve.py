@@ -19,7 +19,7 @@ from trainer.config.schema import Recipe
 from trainer.config.validation import validate
 from trainer.core.built_in import built_in
 from trainer.core.engine.assembly import components, optimizers
-from trainer.core.engine.assembly.arguments import Bound
+from trainer.core.engine.assembly.arguments import Bound, check_types
 from trainer.core.engine.assembly.curves import following, of_table, read_curves
 from trainer.core.engine.assembly.data import (
     data_defaults,
@@ -43,7 +43,7 @@ from trainer.core.engine.protocols.data import (
     Inherited,
 )
 from trainer.core.engine.protocols.lineage import Lineage
-from trainer.core.engine.protocols.model import NamesClasses, Pinned
+from trainer.core.engine.protocols.model import HasDefaults, NamesClasses, Pinned
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.protocols.task import HasLabel, HasSpec, Prepares
 from trainer.core.engine.protocols.text import TextCodec
@@ -138,6 +138,8 @@ def _with_first_values(recipe: Recipe) -> Recipe:
 def resolve_model(recipe: Recipe) -> tuple[Recipe, Bound, dict[str, Any]]:
     """The recipe with [model] filled in, the model, and its suggested for the other tables."""
     factory = components.find("model", recipe.model.kind)
+    if isinstance(factory, Pinned | HasDefaults):
+        check_types(factory, recipe.model.arguments, "model")
     if isinstance(factory, Pinned):
         pinned = factory.pinned_arguments(recipe.model.arguments)
         recipe = recipe.with_values({f"model.{key}": value for key, value in pinned.items()})

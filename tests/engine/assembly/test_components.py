@@ -119,3 +119,9 @@ def test_a_model_is_served_without_the_packages_that_trained_it(sh, monkeypatch)
     assert trainer.load("runs/r").model(np.ones((2, 4))).shape[0] == 2
     ended = sh("predict", "runs/r", "blobs.npz", "--out", "p.csv", status=2)
     assert "task.kind: no module 'lab'" in ended.err
+
+
+@pytest.mark.parametrize("key", ["pretrained", "revision", "rope_scaling", "ignore_config"])
+def test_a_value_of_the_wrong_type_is_refused_before_the_model_reads_it(sh, key):
+    model = {"kind": "llama", "hidden": None, "pretrained": "absent", key: 3}
+    assert f"model.{key}: " in sh("run", sh.recipe(model=model), status=2).err
