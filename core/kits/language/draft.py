@@ -32,7 +32,7 @@ _NO_LABEL = (
 
 
 def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    given = apply_overrides({}, overrides).get("data", {})
+    given, run = (apply_overrides({}, overrides).get(table, {}) for table in ("data", "run"))
     field = given.get("field", "text")
     fields = given.get("fields", {})
     first = inputs.expand(data)[0]
@@ -89,9 +89,11 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
     needed = max(min(lengths.max(), _LONGEST), np.quantile(lengths, 0.99))
     context = raw["data"].get("context", min(64 * math.ceil(needed / 64), longest))
     batch = max(_TOKENS_A_STEP // (context * lengths.shape[1]), 1)
-    batch = math.ceil(batch / layout.shards) * layout.shards
+    batch = run.get("batch_size", math.ceil(batch / layout.shards) * layout.shards)
     examples = len(lengths) if pairs else lengths.sum() / context
-    steps = max(math.ceil(_EPOCHS * examples / batch), _FEWEST_STEPS)
+    asked = run["tokens"] / context if "tokens" in run else run.get("epochs", 0) * examples
+    steps = run.get("steps") or math.ceil(asked / batch)
+    steps = steps or max(math.ceil(_EPOCHS * examples / batch), _FEWEST_STEPS)
     sizes: dict[str, Any] = {"run.steps": steps, "run.batch_size": batch, "data.context": context}
     sizes |= {"optimizer.schedule": {"kind": "cosine", "warmup_steps": max(steps // 20, 2)}}
     sizes |= {"log.every": min(max(steps // 10, 1), 50)}
@@ -101,7 +103,9 @@ def draft_chat(data: str, out: Path, overrides: Mapping[str, Any]) -> dict[str, 
         else {"data.holdout": 0}
     )
     raw = apply_overrides(raw, sizes | dict(overrides))
-    comments = {"run": f"Drafted by `trainer init`, for about {_EPOCHS} epochs."}
+    comments = {
+        "run": f"Drafted by `trainer init`, for about {steps * batch / examples:.1f} epochs."
+    }
     if cut := int((lengths.max(axis=1) > context + 1).sum()):
         comments["data.context"] = f"{cut:,} conversation(s) are longer, and are cut short."
     write_draft(raw, comments, out)

@@ -211,3 +211,14 @@ def test_init_drafts_a_recipe_for_plain_text(sh):
     sh("init", "book.txt", "--set", model, "--set", "data.tokenizer=bytes")
     assert 'kind = "text"' in Path("book.toml").read_text()
     assert sh.json("count-params", "book.toml")["total"] == 8 * (16 + 32 + 40 + 40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "steps"), [("batch_size=4", 750), ("steps=60", 60), ("epochs=10", 625)]
+)
+def test_init_fits_its_schedule_to_the_length_and_the_batch_that_are_given(sh, setting, steps):
+    Path("book.txt").write_text(np.random.default_rng(0).bytes(16000).hex()[1:])
+    model = 'model={kind = "gpt", layers = 1, heads = 1, width = 8, context = 32}'
+    sh("init", "book.txt", f"--set={model}", "--set=data.tokenizer=bytes", f"--set=run.{setting}")
+    assert f"warmup_steps = {steps // 20}\n" in Path("book.toml").read_text()
