@@ -71,6 +71,15 @@ def alters_training(changes: Changes) -> bool:
     return spikes_are_skipped or any(not key.startswith(_WATCHING) for key in changes)
 
 
+def without_moves(changes: Changes) -> Changes:
+    """Of the changes that a run's state has taken, those that do more than name another place."""
+    return {
+        key: change
+        for key, change in changes.items()
+        if not (key.startswith("data.") or _INITIALIZES.fullmatch(key))
+    }
+
+
 def needing_fork(changes: Changes) -> list[str]:
     """Why a run cannot go on in its own folder with each of those changes that need a fork."""
     refused = []

@@ -33,7 +33,7 @@ from trainer.core.engine.runs.recording import record, record_data
 from trainer.core.engine.runs.starting_point import HeldCheckpoints, Point, find_point
 from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.checkpoint import Checkpoint
-from trainer.core.engine.storage.folder import RunFolder
+from trainer.core.engine.storage.folder import RunFolder, without_allowance
 from trainer.core.engine.storage.history import History
 from trainer.core.engine.storage.metadata import Parent, Rewind
 from trainer.core.engine.storage.stored import StoredRun
@@ -144,9 +144,9 @@ class Resumption:
             changes.check_arrays(self.checkpoint, arrays.describe(to_leaves(run.programs.shapes)))
             check_takes_effect(changed, run)
             changes.report_machine(self.checkpoint, run.origin)
-        if changes.alters_training(changed) or self._has_edited_code:
+        if changes.alters_training(changes.without_moves(changed)) or self._has_edited_code:
             self._since = step
-            self.progress.leader = None  # Steps that train another way get no benefit of the doubt.
+            self.progress.leader = without_allowance(self.progress.leader)
         changes.report(changed, self._stored.recipe, run, step)
         before = {} if self._has_edited_code else self.progress.before
         self.progress.before = changes.still_comparable(before, changed, self._stored.recipe, run)

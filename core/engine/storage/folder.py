@@ -125,7 +125,10 @@ class RunFolder:
     def progress_at(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """A checkpoint's progress, without a best step that a change of recipe has made void."""
         progress = checkpoint.progress
-        if (best := progress["best_step"]) is None or best > self.read_metadata().scored_after:
+        metadata = self.read_metadata()
+        if checkpoint.step <= metadata.since:
+            progress = progress | {"leader": without_allowance(progress.get("leader"))}
+        if (best := progress["best_step"]) is None or best > metadata.scored_after:
             return progress
         return progress | {"best_step": None, "best_value": None, "stale": 0}
 
@@ -275,3 +278,20 @@ class RunFolder:
         for name in self.store.names():
             if name.startswith(".partial-"):
                 (self.store / name).delete()
+
+
+def without_allowance(leader: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Steps that train another way get no allowance for noise until one has beaten the leader."""
+    return leader and leader | {"parts": []}
+
+
+def runs_in(root: Path) -> Iterator[RunFolder]:
+    """The run at `root`, or else all those below it."""
+    if not (store_at(root).is_remote or root.is_dir()):
+        raise InputError(f"{root} is not a folder.")
+    if (folder := RunFolder(root)).exists:
+        yield folder
+        return
+    for name in folder.store.folders():
+        if not name.startswith("."):
+            yield from runs_in(folder.path / name)

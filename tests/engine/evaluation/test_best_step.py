@@ -1,6 +1,7 @@
 """The best step allows for the noise of a small held-out set."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from trainer.core.engine.evaluation.goal import Estimate, Goal
 from trainer.core.engine.evaluation.scorer import Scorer
 from trainer.core.engine.loop.progress import Progress
 from trainer.core.engine.storage.checkpoint import Checkpoint
+from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.store import Store
 
 
@@ -118,3 +120,26 @@ def test_the_chosen_step_is_nearer_the_best_on_fresh_rows(sh, monkeypatch):
     plain, ours = np.transpose(excess)
     print(f"Better in {(ours < plain).sum()} runs, and worse in {(ours > plain).sum()}.")
     assert ours.mean() < plain.mean() and ours.max() < plain.max()
+
+
+@pytest.mark.slow
+def test_moved_data_and_a_kill_after_a_change_leave_the_choice_as_it_was(sh):
+    evaluation = {"every": 5, "metric": "loss", "patience": 5}
+    sh.recipe(run={"steps": 200}, eval=evaluation, checkpoint={"every": 5, "keep": 99})
+    whole = sh.json("run", "r.toml", "--dir", "whole")
+    shutil.copy("blobs.npz", "moved.npz")
+    changes = {"moved": "data.path=moved.npz", "changed": "optimizer.learning_rate=0.0200001"}
+    for run, change in changes.items():
+        sh("resume", "whole/checkpoints/25", "--dir", run, "--stop-at", 25)
+        ended = sh.json("resume", run, "--set", change)
+        assert (ended["step"], ended["best"]["step"]) == (whole["step"], whole["best"]["step"])
+
+    def progress(run):
+        folder = RunFolder(Path(run))
+        return folder.progress_at(folder.open(55))
+
+    change = ["--set", changes["changed"]]
+    sh("resume", "whole/checkpoints/50", "--dir", "unbroken", *change, "--stop-at", 55)
+    sh("resume", "whole/checkpoints/50", "--dir", "broken", *change, "--stop-at", 50)
+    sh("resume", "broken", "--stop-at", 55)
+    assert progress("broken") == progress("unbroken")
