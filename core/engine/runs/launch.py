@@ -2,10 +2,12 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from trainer.config.errors import TrainerError
+from trainer.config.places import as_url
 from trainer.config.recipe import in_recipe
 from trainer.config.schema import Recipe
 from trainer.config.secrets import check_expanded
@@ -114,7 +116,9 @@ def open_run(
             metadata = run.metadata | {"threads": threads, "launches": launches}
             if isinstance(start, Initialization):
                 metadata["start"] = start.start(run, progress.step)
-            metadata["id"] = stored.metadata.id if stored and in_place else secrets.token_hex(8)
+            is_same = stored and in_place and not _is_copy(stored)
+            metadata["id"] = stored.metadata.id if stored and is_same else secrets.token_hex(8)
+            metadata["home"] = None if folder.store.is_remote else str(folder.path.resolve())
             if resumption:
                 resumption.write_folder(run, given, metadata)
             else:
@@ -126,6 +130,17 @@ def open_run(
         if run.settings.is_tracked:
             _track(run.recipe, folder, held)
         yield ended or OpenRun(run, folder, start, progress, controls)
+
+
+def _is_copy(stored: StoredRun) -> bool:
+    """Whether the same run is also still where it last trained, so that the two may part ways."""
+    if (home := stored.metadata.home) and not as_url(home):
+        with suppress(TrainerError, OSError):
+            is_there = RunFolder(Path(home)).read_metadata().id == stored.metadata.id
+            return is_there and (
+                stored.folder.store.is_remote or not stored.folder.path.samefile(home)
+            )
+    return False
 
 
 def _track(recipe: Recipe, folder: RunFolder, held: ExitStack) -> None:

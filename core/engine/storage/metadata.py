@@ -103,6 +103,7 @@ class Metadata(_Strict):
         id: Names the run in its exports and to trackers. A fork has its own.
         threads: The number of XLA's CPU threads.
         counted: The number of its parameters that count.
+        home: The local folder in which it last trained, by which a copy knows that it is one.
         plugins: For each copy of a plug-in file, where the original was.
         devices: The recipe's `platform` and `count`, which belong to the machine.
         began: The format in which the run was started.
@@ -124,6 +125,7 @@ class Metadata(_Strict):
 
     format: int
     id: str = ""
+    home: str | None = None
     versions: dict[str, str]
     threads: int
     steps: int

@@ -98,6 +98,8 @@ class _Follower:
         self._offset = 0
         metadata = folder.read_metadata()
         self._tracked = _read(folder, name) or Tracked(metadata.id, _parent_of(metadata, name))
+        if not self._tracked.id.startswith(metadata.id):  # The folder is a copy of another run.
+            self._tracked = Tracked(metadata.id, self._tracked.id)
         if (course := _course_of(recipe, metadata)) != self._tracked.course:
             has_begun = folder.history.status().size
             self._go_back(last_step(folder.history) if has_begun else -1, course=course)
@@ -197,6 +199,8 @@ def _course_of(recipe: Recipe, metadata: Metadata) -> str:
     keys = {
         key: value
         for key, value in flatten(recipe.as_stored()).items()
-        if alters_training({key: (value, value)}) and not str(value).startswith("/")
+        if key.startswith(("eval.", "log.every")) or alters_training({key: (value, value)})
+        if not str(value).startswith("/")
     }
-    return files.sha256_text(ascii([sorted(keys.items()), metadata.hashes, metadata.scored_after]))
+    others = metadata.steps, metadata.hashes, metadata.eval_sets, metadata.scored_after
+    return files.sha256_text(ascii([sorted(keys.items()), *others]))

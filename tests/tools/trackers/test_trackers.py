@@ -92,7 +92,10 @@ def memory(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("change", "count"), [("checkpoint.keep=5", 1), ("optimizer.b1=0.5", 2)])
+@pytest.mark.parametrize(
+    ("change", "count"),
+    [("checkpoint.keep=5", 1), ("optimizer.b1=0.5", 2), ("log.every=2", 2), ("run.steps=12", 2)],
+)
 def test_repeated_steps_begin_a_new_tracked_run_only_if_they_differ(sh, memory, change, count):
     sh("run", sh.recipe(log={"mlflow": True}, checkpoint={"every": 5}), "--stop-at", 15)
     shutil.rmtree("runs/r/checkpoints/15")  # As a kill before that save leaves it.
@@ -102,6 +105,20 @@ def test_repeated_steps_begin_a_new_tracked_run_only_if_they_differ(sh, memory, 
     assert list(memory[last]["losses"].items()) == losses(sh, "runs/r")
     assert memory[last]["parent"] == next(iter(earlier), None)
     assert memory[last]["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_a_copied_run_goes_on_as_another_and_a_moved_one_as_itself(sh, memory):
+    sh("run", sh.recipe(log={"mlflow": True}), "--stop-at", 10)
+    first = sh.json("inspect", "runs/r")["id"]
+    shutil.copytree("runs/r", "copy")
+    sh("resume", "copy", "--set", "optimizer.learning_rate=0.3")
+    Path("runs/r").rename("moved")
+    sh("resume", "moved")
+    assert sh.json("inspect", "moved")["id"] == first
+    for run, parent in (("moved", None), ("copy", first)):
+        tracked = memory[sh.json("inspect", run)["id"]]
+        assert (list(tracked["losses"].items()), tracked["parent"]) == (losses(sh, run), parent)
 
 
 def test_a_tracker_that_hangs_holds_nothing_up_and_catches_up_later(sh, memory, monkeypatch):
