@@ -1,7 +1,9 @@
 """Lines and tables for a terminal, in which a user's text is only ever shown."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -61,3 +63,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: int | Non
     with console.capture() as drawn:
         console.print(table)
     print(drawn.get(), end="")
+
+
+def unused(name: str) -> str:
+    """A pasted command must not replace a file."""
+    names = itertools.chain(
+        [name], (name.replace(".", f"-{count}.") for count in itertools.count(2))
+    )
+    return next(each for each in names if not Path(each).exists())

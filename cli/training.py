@@ -1,6 +1,5 @@
 """What `run`, `resume` and `sweep` share."""
 
-import itertools
 import os
 import signal
 import time
@@ -136,19 +135,11 @@ def _next_command(result: Result, is_over: bool) -> list[str]:
     file = str(data.get("eval_path") or data.get("path"))
     is_scored = any(key.startswith("eval/") for key in result["metrics"])
     if "heldout" in result and Path(file).is_file():
-        return ["predict", os.path.relpath(file), "--out", _unused("predictions.csv")]
+        return ["predict", os.path.relpath(file), "--out", text.unused("predictions.csv")]
     if "train/tokens_per_second" in result["metrics"] and text_codec(run):
         return ["sample", "--chat"] if run.data_schema.encoder.get("turns") else ["sample"]
     if run.folder.snapshots.exists() and is_scored:
         return ["ema"]
     if run.folder.media.exists() or result["targets"]:
-        return ["report", "--out", _unused("report.html")]
-    return ["eval"] if is_scored else ["export", "--out", _unused("model.safetensors")]
-
-
-def _unused(name: str) -> str:
-    """A pasted command must not replace a file."""
-    names = itertools.chain(
-        [name], (name.replace(".", f"-{count}.") for count in itertools.count(2))
-    )
-    return next(each for each in names if not Path(each).exists())
+        return ["report", "--out", text.unused("report.html")]
+    return ["eval"] if is_scored else ["export", "--out", text.unused("model.safetensors")]

@@ -53,7 +53,9 @@ def command(
 def show(result: Result) -> None:
     if "scores" in result and "step" not in result:
         text.say("The run has ended. Its report has these scores as curves.")
-        text.say(f"Next: {command_line('report', result['dir'], '--out', 'report.html')}")
+        text.say(
+            f"Next: {command_line('report', result['dir'], '--out', text.unused('report.html'))}"
+        )
         return
     text.say(f"Step {result['step']:,}, weights {result['weights']}:")
     if rows := result.get("rows"):

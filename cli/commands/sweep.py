@@ -61,4 +61,5 @@ def show(result: Result) -> None:
         if winner := result["winner"]:
             words = [winner["dir"], *(word for key in winner["set"] for word in ("--set", key))]
             text.say(f"To train the winner on: trainer resume {shlex.join(words)}")
-        text.say(f"Next: trainer report {shlex.quote(result['dir'])} --out report.html")
+        out = text.unused("report.html")
+        text.say(f"Next: trainer report {shlex.quote(result['dir'])} --out {out}")

@@ -84,7 +84,7 @@ class Outcome:
     Attributes:
         status: "finished", "early_stopped", "stopped" (at `stop_at`), "out_of_time" or
             "interrupted" (by `signal`).
-        metrics: The latest value of each key of metrics.jsonl.
+        metrics: The latest training metrics, and the scores of the latest evaluation.
         best: The best evaluation's `step`, `metric` and `value`, if the recipe names a metric.
         doubts: For a run that has ended, sentences on what is wrong with its result.
         rewinds: For each rewind, the `step` of its spike and the `skip_steps` that it chose.
@@ -126,9 +126,6 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: Ca
         status = "finished" if progress.step >= steps else "early_stopped"
     else:
         status = "out_of_time" if cause.out_of_time else "stopped"
-    metrics = {
-        k: v for record in read_history(folder.history) for k, v in record.items() if k != "step"
-    }
     best = {"step": progress.best_step, "metric": settings.metric, "value": progress.best_value}
     metadata = folder.read_metadata()
     return Outcome(
@@ -136,13 +133,26 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: Ca
         status,
         progress.step,
         steps,
-        metrics,
+        _latest_metrics(folder, progress.step if status in ("finished", "early_stopped") else 0),
         best if progress.best_step is not None else None,
         cause.signal or None,
         rewinds=[{"step": r.step, "skip_steps": [r.first, r.last]} for r in metadata.rewinds],
         parent=metadata.parent.model_dump() if metadata.parent else None,
         changes=_changes(folder, progress),
     )
+
+
+def _latest_metrics(folder: RunFolder, final_step: int) -> dict[str, Any]:
+    """The scores are those of one evaluation that still counts, at `final_step` or later."""
+    first = max(folder.read_metadata().scored_after + 1, final_step)
+    training: dict[str, Any] = {}
+    scores: dict[str, Any] = {}
+    for record in read_history(folder.history):
+        step = record.pop("step")
+        training |= {key: record.pop(key) for key in list(record) if key.startswith("train/")}
+        if record and step >= first:
+            scores = record
+    return training | scores
 
 
 def _changes(folder: RunFolder, progress: Progress) -> dict[str, Any] | None:

@@ -6,12 +6,14 @@ that its weights depend on, as data that any run could have. It does not keep ol
 
 import re
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.config.overrides import flatten
 from trainer.config.schema import TARGET_KEYS, Recipe
 from trainer.core.engine.host import files
-from trainer.core.engine.protocols.spec import DataSpec
+
+if TYPE_CHECKING:  # It imports JAX, which `ls` does without.
+    from trainer.core.engine.protocols.spec import DataSpec
 
 Stored = dict[str, Any]
 
@@ -75,7 +77,7 @@ def recipe(stored: Recipe, began: int) -> Recipe:
     return stored.with_defaults(defaults)
 
 
-def tokens_per_step(spec: DataSpec, batch_size: int) -> int:
+def tokens_per_step(spec: "DataSpec", batch_size: int) -> int:
     """Before format 3, no run recorded it."""
     y = spec.example.get("y")
     return y.size * batch_size if y is not None and y.ndim else 0

@@ -207,6 +207,13 @@ class StoredRun:
                 f"--weights {name}: that is a model of its own, from {targets[name].path}."
             )
         weights = read_weights(checkpoint, name, list(targets), self.parameters)
+        if name not in ("model", *targets) and self.lora_scale:
+            scale = float(metadata_of(Path(name)).get(lora.SCALE, self.lora_scale))
+            if scale != self.lora_scale:
+                raise InputError(
+                    f"--weights {name}: its adapters have the scale {scale:g}, and this run's "
+                    f"lora.alpha gives {self.lora_scale:g}. Name the run that it came from."
+                )
         if self.blend is None:
             return weights
         return blended(self.folder, checkpoint, weights, self.blend)

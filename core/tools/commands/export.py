@@ -12,7 +12,7 @@ from trainer.config.errors import InputError, command_line
 from trainer.config.recipe import in_recipe
 from trainer.core.engine.assembly import components
 from trainer.core.engine.host import files
-from trainer.core.engine.host.tensors import write_safetensors
+from trainer.core.engine.host.tensors import metadata_of, write_safetensors
 from trainer.core.engine.inference.trained import TrainedModel, check_weights
 from trainer.core.engine.parameters import lora
 from trainer.core.engine.protocols.model import Exportable, HostWeights
@@ -48,6 +48,9 @@ def export_run(
     public_name = Path(name).name  # A file's folder is no one else's business.
     result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
     origin = {"id": run.metadata.id, "step": str(checkpoint.step), "weights": public_name}
+    if weights not in (None, "model", *run.stored_recipe.targets):  # A file has its own origin.
+        own = metadata_of(Path(str(weights)))
+        origin = {key: own[key] for key in ("id", "step") if key in own} | {"weights": public_name}
     if form == "safetensors":
         write_safetensors(out, arrays, **origin, **lora.file_metadata(run.lora_scale))
         return result

@@ -1,19 +1,17 @@
 """`ls`: how each run under a folder stands. It reads only small files, and needs no JAX."""
 
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import tomli
 
-from trainer.config.errors import InputError, TrainerError
+from trainer.config.errors import TrainerError
 from trainer.config.places import user_path
 from trainer.core.engine.storage.checkpoint import MANIFEST, Checkpoint
-from trainer.core.engine.storage.folder import RunFolder
+from trainer.core.engine.storage.folder import RunFolder, runs_in
 from trainer.core.engine.storage.history import last_records
-from trainer.core.engine.storage.stores import store_at
 from trainer.core.tools.commands.progress import is_training_loss
 
 _SPEED = "train/examples_per_second"
@@ -22,18 +20,6 @@ _SPEED = "train/examples_per_second"
 def list_runs(root: Path | None) -> dict[str, Any]:
     root = user_path(root) if root else Path("runs" if Path("runs").is_dir() else ".")
     return {"dir": root, "runs": list(map(_describe, runs_in(root)))}
-
-
-def runs_in(root: Path) -> Iterator[RunFolder]:
-    """The run at `root`, or else all those below it."""
-    if not (store_at(root).is_remote or root.is_dir()):
-        raise InputError(f"{root} is not a folder.")
-    if (folder := RunFolder(root)).exists:
-        yield folder
-        return
-    for name in folder.store.folders():
-        if not name.startswith("."):
-            yield from runs_in(folder.path / name)
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
@@ -63,7 +49,7 @@ def _read(folder: RunFolder) -> dict[str, Any]:
     if is_running:  # Otherwise it would go on from its checkpoint, whatever it has logged.
         step = max([saved, *(record["step"] for record in records)])
     losses = [v for r in records for v in [v for k, v in r.items() if is_training_loss(k)][:1]]
-    speeds = [r[_SPEED] for r in records if r.get(_SPEED)]
+    speeds = [r[_SPEED] for r in records if r.get(_SPEED) and r["step"] > metadata.seen.step]
     speed = median(speeds) / recipe["run"]["batch_size"] if speeds else None
     left = (metadata.steps - step) / speed if speed and not (error or metadata.pruned) else None
     parts = folder.metadata, folder.history, folder.checkpoints / saved / MANIFEST

@@ -9,11 +9,10 @@ from typing import Any
 from trainer.config.errors import InputError, RunError, TrainerError
 from trainer.config.places import user_path
 from trainer.core.engine.assembly.settings import settings_of
-from trainer.core.engine.storage.folder import RunFolder
+from trainer.core.engine.storage.folder import RunFolder, runs_in
 from trainer.core.engine.storage.store import InUseError, Store
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.engine.storage.writer import remove, unwanted_steps
-from trainer.core.tools.commands.ls import runs_in
 
 
 def prune(root: Path, deletes: bool) -> dict[str, Any]:

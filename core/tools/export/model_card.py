@@ -44,13 +44,15 @@ def model_card(run: StoredRun, step: int, weights: str, head: str) -> str:
         recipe["run"]["skip_steps"] = [*recipe["run"].get("skip_steps", ()), *rewound]
     parent = run.metadata.parent
     forked = f" It was forked from another run at step {parent.step:,}." if parent else ""
+    is_file = weights.endswith(".safetensors")
+    length = "." if is_file else f" for {step:,} steps.{forked}"
     text = recipe_text(recipe)
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
         "---\n",
-        f"Trained with `trainer` for {step:,} steps.{forked} These are the weights `{weights}`.\n",
+        f"Trained with `trainer`{length} These are the weights `{weights}`.\n",
         "```python",
         f"from {library.replace('-', '_')} import {loader}\n",
         f'model = {call}"path/to/this/folder")',
@@ -64,14 +66,15 @@ def model_card(run: StoredRun, step: int, weights: str, head: str) -> str:
 
 
 def _scores(run: StoredRun, step: int, weights: str) -> list[str]:
-    prefix = "eval/" if weights == run.recipe.eval.weights else f"eval/{weights}/"
+    evaluation = run.recipe_in_force(step).eval
+    prefix = "eval/" if weights == evaluation.weights else f"eval/{weights}/"
     found = {
         name.removeprefix(prefix): value
         for record in read_history(run.folder.history)
         for name, value in record.items()
         if record["step"] == step and name.startswith(prefix) and isinstance(value, float)
     }
-    chose = " These examples also chose the checkpoint." if run.recipe.eval.metric else ""
+    chose = " These examples also chose the checkpoint." if evaluation.metric else ""
     changes = {f"eval/{each.metric}": each for each in score_changes(run.folder, step)}
     rows = [["Metric", "Value", "Before training", ""], ["---"] * 4]
     for name, value in found.items():

@@ -16,7 +16,7 @@ from trainer.core.engine.evaluation.goal import Goal
 from trainer.core.engine.host import files, notices
 from trainer.core.engine.runs import changes
 from trainer.core.engine.storage.checkpoint import Checkpoint, DamagedError
-from trainer.core.engine.storage.folder import RunFolder
+from trainer.core.engine.storage.folder import RunFolder, runs_in
 from trainer.core.engine.storage.history import read_history
 from trainer.core.engine.storage.metadata import Metadata
 from trainer.core.engine.storage.stored import StoredRun
@@ -118,9 +118,10 @@ class RunSummary:
 
     def meaning(self, metric: str, step: int) -> dict[str, Any]:
         recipe = self.run.recipe_in_force(step)
-        return meaning_of(
+        meaning = meaning_of(
             metric, recipe, self.run.data_schema, self.metadata.eval_sets, self.metadata.held_out
         )
+        return self._with_environment(meaning)
 
     def score(self, ranking: Ranking) -> Score | None:
         points = self.points(ranking.metric)
@@ -163,16 +164,23 @@ class RunSummary:
                 yield f"{listing(changed) or 'other data, code or settings'} through step {end:,}"
 
     def _keys(self, step: int) -> dict[str, Any]:
-        keys = keys_of(self.run.recipe_in_force(step)).items()
+        keys = self._with_environment(keys_of(self.run.recipe_in_force(step))).items()
         return {key: value for key, value in keys if not is_under(key, ("run.seed", *INCIDENTAL))}
+
+    def _with_environment(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """A `${env:NAME}` is stored as written, so only the hash of its value tells runs apart."""
+        hashes = self.metadata.environment.items()
+        return keys | {key: f"{keys[key]} ({digest[:6]})" for key, digest in hashes if key in keys}
 
 
 def find_runs(paths: Sequence[Path]) -> list[RunSummary]:
     """The runs at `paths`, each of which is a run or a folder of runs, such as a sweep."""
     folders: dict[Path, RunFolder] = {}
     for path in map(user_path, paths):
-        inside = [] if RunFolder(path).exists else [path / name for name in store_at(path).names()]
-        for place in [child for child in inside if RunFolder(child).exists] or [path]:
+        names = [] if RunFolder(path).exists else store_at(path).names()
+        places = [path / name for name in names if RunFolder(path / name).exists]  # Links too.
+        places += [each.path for each in runs_in(path)] if names else []
+        for place in places or [path]:
             folder = RunFolder.locate(place)[0]
             folders.setdefault(folder.path.resolve(), folder)
     runs = [RunSummary.read(folder) for folder in folders.values()]
