@@ -73,6 +73,10 @@ class TextCodec:
             raise InputError("it is a conversation, and this run's data has no chat template.")
         return self.prompt(prompt, chat)
 
+    def before_reply(self, prompt: Prompt) -> str:
+        """The text of a conversation up to the first word of the assistant's reply."""
+        return self.decode(self.ask(prompt, True))
+
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.tokenizer.encode(text)]
 

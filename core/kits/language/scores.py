@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Annotated, Any, NamedTuple, Self
 
 import jax
@@ -106,10 +107,15 @@ class Choices(_Questions):
             raise InputError('it needs an "answer": an index from 0, a letter or a choice\'s text.')
         answer = list(offered).index(choices.take_label(reading.fields, offered))
         prompt = reading.question()
+        # A token may span the joint, so the whole text is split, and then cut.
         if self._chat or not isinstance(prompt, str):
-            before = self._codec.ask(prompt, True)
-            after = [self._codec.encode(text) for text in texts]
-        else:  # A token may span the joint, so the whole text is split, and then cut.
+            self._codec.ask(prompt, True)  # It refuses what it cannot ask.
+            asked = self._codec.before_reply(prompt)
+            wholes = [self._codec.encode(asked + text) for text in ("", *texts)]
+            shared = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*wholes, strict=False))
+            before = [tokens[0] for tokens in shared]
+            after = [whole[len(before) :] for whole in wholes[1:]]
+        else:
             before = self._codec.ask(prompt.rstrip(), False)
             cut = len(self._codec.encode(prompt.rstrip()))
             after = [self._codec.encode(f"{prompt} {text}")[cut:] for text in texts]

@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 from test_llama import LETTERS, pretrained
 
 import trainer
+from trainer.core.kits.language import scores
 from trainer.core.kits.language.scores import Choices
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -162,3 +163,35 @@ def test_choices_equal_lm_evaluation_harness_on_each_question(
     assert np.abs(gaps).max() < 1e-3
     assert ours["arc/accuracy"] == theirs["results"]["arc"]["acc,none"]
     assert ours["arc/accuracy_norm"] == theirs["results"]["arc"]["acc_norm,none"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_choice_in_a_chat_has_the_tokens_of_a_trained_reply(sh, monkeypatch, space):
+    """SentencePiece would put a space before a choice on its own, whatever the template does."""
+    tokenizers = pytest.importorskip("tokenizers")
+    pieces = ["</s>", "▁", ":", "a", "b", "c", "▁a", "▁b", "▁c"]
+    model = tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", c) for c in "abc"])
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    Path("t").mkdir()
+    tokenizer.save("t/tokenizer.json")
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}:"
+        "{% else %}" + space + "{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    write("t/tokenizer_config.json", [{"eos_token": "</s>", "chat_template": template}])
+    write("chats.jsonl", [{"prompt": "c", "completion": "b"}])
+    write("q.jsonl", [GOOD])
+    sh.recipe(
+        data={"kind": "chat", "path": "chats.jsonl", "tokenizer": "t", "context": 16, "holdout": 0},
+        model={"kind": "gpt", "hidden": None, "layers": 1, "width": 8, "heads": 1},
+        task=None,
+        eval={"sets": [{"name": "q", "path": "q.jsonl", "score": "choices", "chat": True}]},
+    )
+    scored = []
+    own = scores._rows
+    monkeypatch.setattr(scores, "_rows", lambda *given: scored.extend(given[0]) or own(*given))
+    sh("eval", "r.toml")
+    wholes = [tokenizer.encode(f"a:{space}{choice}").ids for choice in "bc"]
+    assert scored == [(whole[:2], whole[2:]) for whole in wholes]

@@ -7,10 +7,12 @@ from typing import Any
 
 from trainer.core.engine.protocols.data import DataSchema
 from trainer.core.engine.protocols.text import Prompt, TextCodec
-from trainer.core.kits.language.data.chat_forms import check_nothing_lost
-from trainer.core.kits.language.data.chat_spans import render_prompt
+from trainer.core.kits.language.data.chat_forms import Conversation, check_nothing_lost
+from trainer.core.kits.language.data.chat_spans import render, render_prompt
 from trainer.core.kits.language.data.template import Template
 from trainer.core.kits.language.data.tokenizer import StoredTokenizer, load_tokenizer
+
+_REPLY = "\ue000"
 
 
 class StoredCodec(TextCodec):
@@ -56,6 +58,14 @@ class StoredCodec(TextCodec):
         rendered = render_prompt(self._template(bool(tools)), prompt, tools)
         check_nothing_lost(rendered.lost, self._may_drop)
         return self.encode(rendered.text)
+
+    def before_reply(self, prompt: Prompt) -> str:
+        """As in training, where a template may put a space or an empty thought before the reply."""
+        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        tools = messages[0].get("tools")
+        messages = [*messages, {"role": "assistant", "content": _REPLY}]
+        answered = Conversation(messages, [False] * len(messages), tools, False)
+        return render(self._template(bool(tools)), answered).text.rpartition(_REPLY)[0]
 
     def files(self) -> Mapping[str, str]:
         """In a form that transformers 4 and 5 both read."""
