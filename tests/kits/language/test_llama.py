@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import trainer
 from trainer.core.kits.language.data.tokenizer import Characters
@@ -143,3 +143,37 @@ def test_top_p_keeps_the_fewest_tokens_that_are_so_likely():
     logits, keys = np.log([0.1, 0.5, 0.15, 0.25]), jax.random.split(jax.random.key(0), 3000)
     drawn = jax.vmap(Sampler(4, top_p=0.7), (None, 0))(logits, keys)
     assert_allclose(np.bincount(drawn, minlength=4) / 3000, [0, 2 / 3, 0, 1 / 3], atol=0.03)
+
+
+@pytest.mark.slow
+def test_the_card_has_the_scores_of_its_own_weights_before_and_after(sh):
+    Path("other.txt").write_text(LETTERS[::-1] * 4)
+    tables = {"eval": {"sets": [{"name": "o", "path": "other.txt"}]}, "run": {"steps": 2}}
+    tables |= {"targets": {"ema": {"kind": "ema", "decay": 0.5}}, "checkpoint": {"every": 2}}
+    pretrained(sh, "llama", lora=LORA, **tables)
+    before = sh.json("eval", "r.toml")["o/loss"]
+    sh("run", "r.toml")
+    sh("resume", "runs/r", "--set=eval.weights=ema", "--set=run.steps=3")
+    for name in ("model", "ema"):
+        chosen = "runs/r", "--step", 2, "--weights", name
+        after = sh.json("eval", *chosen)["o/loss"]
+        sh("export", *chosen, "--format", "transformers", "--out", name)
+        verdict = "better" if after < before else "worse"
+        row = f"| o/loss | {after:.4g} | {before:.4g} | {verdict} |"
+        assert row in Path(name, "README.md").read_text()
+    sh("export", "runs/r", "--blend", 0.5, "--format", "transformers", "--out", "blend")
+    assert "## Scores" not in Path("blend/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_predict_and_sample_write_what_the_blended_weights_do(sh):
+    pretrained(sh, "llama", optimizer={"learning_rate": 0.05}, run={"steps": 5})
+    sh("run", "r.toml")
+    start, trained = sh.weights("runs/r", "--step", 0), sh.weights("runs/r")
+    save_file({n: a + 0.3 * (trained[n] - a) for n, a in start.items()}, "w.safetensors")
+    asked = "sample", "runs/r", "--prompt", "abc", "--tokens", 8, "--temperature", 0
+    expected = sh.json(*asked, "--weights", "w.safetensors")["text"]
+    assert sh.json(*asked, "--blend", 0.3)["text"] == expected != sh.json(*asked)["text"]
+    Path("p.txt").write_text("abc")
+    sh("predict", "runs/r", "p.txt", "--out", "p.jsonl", "--tokens", 8, "--blend", 0.3)
+    assert "abc" + json.loads(Path("p.jsonl").read_text())["completion"] == expected
