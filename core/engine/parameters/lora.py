@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -128,17 +128,20 @@ def changes(weights: Mapping[str, Any], scale: float | None) -> Iterator[tuple[s
         yield name, (scale or 0) * product.reshape(weights[name].shape)
 
 
-def blended(start: Mapping[str, Any], trained: Mapping[str, Any], share: float) -> dict[str, Any]:
+def blended(
+    start: Mapping[str, Any], trained: Mapping[str, Any], share: float, new: Collection[str]
+) -> dict[str, Any]:
     """Adapters whose change is this `share` of the way from that of the `start` to the trained.
 
-    Where the start makes a change too, the two stand side by side, at twice the rank.
+    Where the start makes a change too, the two stand side by side, at twice the rank. The adapter
+    of a `new` kernel stays whole.
     """
     layers = [name.removesuffix(A) for name in start if is_adapter(name) and name.endswith(A)]
-    parts = [(trained, share)]
-    if any(start[layer + B].any() for layer in layers):
-        parts.append((start, 1 - share))
+    has_change = any(start[layer + B].any() for layer in layers)
     found = {}
     for layer in layers:
+        own = 1 if f"{layer}kernel" in new or f"{layer}weight" in new else share
+        parts = [(trained, own), (start, 1 - own)] if has_change else [(trained, own)]
         found[layer + A] = np.concatenate([each[layer + A] for each, _ in parts], axis=1)
         found[layer + B] = np.concatenate([each[layer + B] * factor for each, factor in parts])
     return found

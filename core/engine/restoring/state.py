@@ -41,7 +41,7 @@ class Initialization:
         if (weights := self.weights.get("model")) is None:
             return None
         loaded = {}
-        trained = set(run.learner.optimizer.names)
+        trained = {*run.learner.optimizer.names, *run.network.changing}
         for p in (
             p for p in run.network.parameters if p.name in trained and not is_adapter(p.name)
         ):

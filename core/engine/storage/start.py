@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config.errors import InputError
-from trainer.core.engine.parameters import lora
+from trainer.core.engine.parameters import lora, nf4
+from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.model import HostWeights
 from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.checkpoint import Checkpoint
@@ -53,9 +54,16 @@ def score_changes(
 
 
 def blended(
-    folder: RunFolder, checkpoint: Checkpoint, trained: HostWeights, share: float
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    trained: HostWeights,
+    share: float,
+    parameters: list[Parameter],
 ) -> HostWeights:
-    """`start + share * (trained - start)`. What the run drew at random stays as it was trained."""
+    """`start + share * (trained - start)`. What the run drew at random stays as it was trained.
+
+    The `trained` weights are a `checkpoint`'s or, for None, a file's, whose base may be another.
+    """
     if not 0 <= share <= 1:
         raise InputError(f"--blend {share}: must be from 0, the start, to 1, the trained weights.")
     if (start := folder.read_metadata().start) is None:
@@ -64,12 +72,14 @@ def blended(
             "if it has model.pretrained or [warm_start]."
         )
     first = folder.verified(start.step)
-    has_same_base = first.frozen and checkpoint.frozen and first.frozen == checkpoint.frozen
+    has_same_base = checkpoint and first.frozen == checkpoint.frozen
     unchanged = first.frozen.arrays if first.frozen and has_same_base else ()
     names = [name for name in trained if f"model/{name}" not in unchanged]
     stored = arrays.read(first, [f"model/{name}" for name in names])
     before = {name: stored[f"model/{name}"] for name in names}
-    blend = trained | lora.blended(before, trained, share)
+    before = before if checkpoint else nf4.expanded(before, parameters)
+    new = [name for name, shape in start.loaded.items() if not any(shape)]
+    blend = trained | lora.blended(before, trained, share, new)
     for name in names:
         is_float = jnp.issubdtype(trained[name].dtype, jnp.floating)
         if is_float and not lora.is_adapter(name):

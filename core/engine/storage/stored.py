@@ -207,7 +207,8 @@ class StoredRun:
                 f"--weights {name}: that is a model of its own, from {targets[name].path}."
             )
         weights = read_weights(checkpoint, name, list(targets), self.parameters)
-        if name not in ("model", *targets) and self.lora_scale:
+        is_file = name not in ("model", *targets)
+        if is_file and self.lora_scale:
             scale = float(metadata_of(Path(name)).get(lora.SCALE, self.lora_scale))
             if scale != self.lora_scale:
                 raise InputError(
@@ -216,7 +217,8 @@ class StoredRun:
                 )
         if self.blend is None:
             return weights
-        return blended(self.folder, checkpoint, weights, self.blend)
+        source = None if is_file else checkpoint
+        return blended(self.folder, source, weights, self.blend, self.parameters)
 
     def report_changes(self, resuming: bool = False) -> None:
         """Warn of edits to the run's recipe and plug-ins, and to the plug-ins' originals."""

@@ -99,3 +99,25 @@ def test_a_blend_scales_the_change_of_adapters_and_leaves_a_new_head_whole(sh):
     assert sh.json("eval", "more", "--blend", 0)["loss"] == pytest.approx(
         sh.history("more")[0]["eval/loss"]
     )
+
+
+@pytest.mark.slow
+def test_a_blend_leaves_the_adapters_and_statistics_of_new_layers_whole(sh):
+    model = {"batch_norm": True}
+    sh("run", sh.recipe(model=model), "--dir", "base")
+    warm_start = {"path": "base", "exclude": ["output", "norm"]}
+    sh("run", sh.recipe(model=model, warm_start=warm_start, lora={"match": ".", "rank": 2}))
+    trained, blend = (merged(sh.weights("runs/r", "--blend", share), 2) for share in (1, 0))
+    assert any(name.endswith("/mean") for name in trained)
+    for name, array in sh.weights("base").items():
+        is_new = "output" in name or "norm" in name
+        assert_allclose(blend[name], trained[name] if is_new else array, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_file_of_weights_is_blended_from_the_start(sh):
+    fine_tune(sh, lora={"match": "layers", "rank": 2, "alpha": 4})
+    sh("run", "r.toml", "--dir", "other", "--set=run.seed=1")
+    sh("average", "runs/r", "other", "--out", "mean.safetensors")
+    loss = sh.json("eval", "runs/r", "--weights", "mean.safetensors", "--blend", 0)["old/loss"]
+    assert loss == pytest.approx(sh.history("runs/r")[0]["eval/old/loss"], 1e-5)
