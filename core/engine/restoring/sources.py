@@ -13,9 +13,10 @@ from trainer.config.errors import InputError, RecipeError, listing
 from trainer.config.places import user_path
 from trainer.core.engine.assembly import components
 from trainer.core.engine.assembly.assemble import warm_started
-from trainer.core.engine.host import notices
+from trainer.core.engine.host import hub, notices
 from trainer.core.engine.host.tensors import Tensor, metadata_of, open_safetensors
-from trainer.core.engine.parameters.lora import SCALE, A, merged, scale_of
+from trainer.core.engine.parameters import nf4
+from trainer.core.engine.parameters.lora import SCALE, A, is_adapter, merged, scale_of
 from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.protocols.model import HostWeights, Pretrained
 from trainer.core.engine.restoring.restore import restore, say_groups
@@ -23,6 +24,7 @@ from trainer.core.engine.storage.stored import StoredRun, is_run, lora_scale_in
 from trainer.core.engine.storage.stores import store_at
 
 ROUNDED_AWAY = "Merging adapters into weights of 4 bits would round away what they have learnt."
+_WEIGHTS = "model.safetensors"
 
 
 def pretrained_weights(
@@ -32,8 +34,19 @@ def pretrained_weights(
     model = components.find("model", table.kind)
     if not (isinstance(model, Pretrained) and (own := model.pretrained_weights(table.arguments))):
         return {}
+    folder = hub.source_of(table.arguments) if _is_quantized(wanted) else None
+    is_one_file = folder and hub.is_here(folder, _WEIGHTS)
+    if is_one_file and nf4.MERGED in metadata_of(hub.fetch(str(folder), _WEIGHTS, key)):
+        raise RecipeError(
+            f"{key}: it is the merged export of a run in 4 bits, and model.quantize would round "
+            "away what that has learnt. Unset it, or start from that run with [warm_start]."
+        )
     source = table.arguments.get("pretrained", table.kind)
     return _take(_without_other_heads(own, wanted, outputs), wanted, source, key)
+
+
+def _is_quantized(parameters: Iterable[Parameter]) -> bool:
+    return any(p.packed_axis is not None for p in parameters)
 
 
 def warm_start_weights(recipe: schema.Recipe, parameters: list[Parameter]) -> HostWeights:
@@ -93,19 +106,24 @@ def read_source(
     A run's adapters are merged in, unless the model that takes them has the same `lora`.
     """
     path = user_path(str(settings.path))
+    is_quantized = _is_quantized(wanted)
+    refusal = f"{ROUNDED_AWAY} Keep that run's [lora], or unset model.quantize."
     try:
         if is_run(path):
             stored = StoredRun.open(path)
-            is_quantized = any(p.packed_axis is not None for p in wanted)
             if is_quantized and stored.metadata.is_quantized and stored.recipe.lora != lora:
-                raise InputError(f"{ROUNDED_AWAY} Keep that run's [lora], or unset model.quantize.")
+                raise InputError(refusal)
             weights = stored.weights(settings.weights)[1]
             return weights if stored.recipe.lora == lora else merged(weights, stored.lora_scale)
         if settings.weights:
             raise InputError("`weights` chooses among a run's, but this path is a file.")
         path = store_at(path).local()
         weights = open_safetensors(path)
-        if lora and _has_adapters_of(weights, path, lora):
+        is_kept = lora and _has_adapters_of(weights, path, lora)
+        merges = not is_kept and any(map(is_adapter, weights))
+        if is_quantized and (merges or nf4.MERGED in metadata_of(path)):
+            raise InputError(refusal)
+        if is_kept:
             return weights
         return merged(weights, lora_scale_in(path, weights))
     except InputError as error:

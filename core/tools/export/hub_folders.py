@@ -38,6 +38,8 @@ def write_transformers(
 ) -> tuple[int, str]:
     """Returns the number of the model's arrays, and the dtype in which it will compute."""
     arguments = _arguments(run, recipe)
+    is_merged_into_nf4 = run.metadata.is_quantized and any(map(lora.is_adapter, arrays))
+    metadata = {nf4.MERGED: "true"} if is_merged_into_nf4 else {}
     arrays = lora.merged(arrays, run.lora_scale)
     codec = text_codec(run)
     if codec:
@@ -55,7 +57,7 @@ def write_transformers(
     ) is not None:
         config["bos_token_id"] = begin
     config, theirs = keeping_its_tokenizer(config, theirs, texts.get("tokenizer.json"))
-    write_safetensors(out / "model.safetensors", theirs, format="pt")
+    write_safetensors(out / "model.safetensors", theirs, format="pt", **metadata)
     _write_preprocessing(run, arguments, arrays, out)
     if "auto_map" in config and "architecture" in arguments:
         for name, file in transformers_library.code_files(arguments).items():

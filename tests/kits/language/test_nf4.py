@@ -247,3 +247,19 @@ def test_eight_fused_trials_are_eight_runs_on_one_base(sh, monkeypatch, gpu_prog
     for trial in trials[-1:] if under_vmap else trials:
         sh("run", trial / "recipe.toml", "--dir", trial.name)
         assert_allclose(losses(sh, trial), losses(sh, trial.name), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_export_is_not_rounded_back_to_its_base(sh):
+    sh("run", recipe(sh))
+    sh("export", "runs/r", "--out", "w.safetensors")
+    sh("export", "runs/r", "--out", "merged", "--format", "transformers")
+    start = "run", "r.toml", "--dir", "f", "--stop-at", 0
+    from_file = "--set=warm_start.path=w.safetensors"
+    assert "round away" in sh(*start, "--set=model.pretrained=merged", status=2).err
+    assert "round away" in sh(*start, from_file, "--set=lora.rank=3", status=2).err
+    sh(*start, from_file)
+    assert sh.json("diff", "f", "runs/r")["max"] == 0
+    blend = sh.weights("runs/r", "--weights", "w.safetensors", "--blend", 0.5)
+    for name, array in sh.weights("runs/r", "--blend", 0.5).items():
+        assert_array_equal(blend[name], array)
