@@ -311,7 +311,7 @@ def test_a_tables_tokenizers_are_compared_by_their_tokens(sh, monkeypatch):
         files = {"tokenizer.json": json.dumps(definition | {"truncation": cut})}
         return {"files": files, "context": context, "size": 3}
 
-    monkeypatch.setattr("trainer.core.kits.tables.data.subwords.read_tokenizer", read_tokenizer)
+    monkeypatch.setattr("trainer.core.kits.pytorch.subwords.read_tokenizer", read_tokenizer)
     data = table("a.csv", "t,y", ["ab,p", "bc,q"]) | {"text": ["t"], "tokenizer": "abc"}
     sh("run", sh.recipe(data=data), "--stop-at", 0)
     fork = "resume", "runs/r", "--dir", "fork", "--stop-at", 0, "--set"

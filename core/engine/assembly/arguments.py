@@ -105,7 +105,7 @@ def bind(
     return Bound(factory, arguments, defaults)
 
 
-def check_types(factory: Callable[..., Any], given: Mapping[str, Any], table: str) -> None:
+def check_types(factory: Any, given: Mapping[str, Any], table: str) -> None:
     """Those of the arguments that are given, for code that reads them to fill in the others."""
     names = parameters_of(factory)
     known = {name: value for name, value in given.items() if name in names}

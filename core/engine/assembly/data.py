@@ -127,7 +127,10 @@ def _questions(own: schema.EvalSet, like: Mapping[str, Any], data: Dataset, key:
     bound = bind(factory, arguments, key, supplied=["tokenizer"], fields=type(own).model_fields)
     metric = own.arguments.get("metric")
     functions = {"metric": components.rewards_at(metric, f"{key}.metric")} if metric else {}
-    return bound(tokenizer=data.text_codec, **functions)
+    questions = bound(tokenizer=data.text_codec, **functions)
+    if "fields" in own.arguments:  # The data's own names need not occur in this file.
+        questions.check_fields(f"{key}.fields")
+    return questions
 
 
 def _table_like(

@@ -21,7 +21,7 @@ from trainer.core.engine.protocols.spec import Batch
 from trainer.core.engine.protocols.task import Metrics, Reward
 from trainer.core.engine.protocols.text import Prompt, TextCodec
 from trainer.core.kits.language.data import choices
-from trainer.core.kits.language.data.chat_forms import Fields, Reading, hash_messages
+from trainer.core.kits.language.data.chat_forms import Fields, Reading, check_fields, hash_messages
 from trainer.core.kits.language.data.prompts import read_prompts
 from trainer.core.kits.language.tasks import rewards, sampling
 from trainer.core.kits.language.tasks.language import next_token_losses
@@ -38,6 +38,7 @@ class _Questions:
     def __init__(self, path: str, encoding: str | None, fields: Fields | None) -> None:
         self._fields = fields
         self._questions = []
+        self._names: dict[str, Any] = {}
         hashes = []
         for place, record, prompt in read_prompts(path, encoding, fields):
             try:
@@ -45,8 +46,12 @@ class _Questions:
                 bare = self._without_choices(record)[0].question()
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
+            self._names |= record
             hashes.append([hash_messages(prompt), hash_messages(bare)])
         self._hashes = np.array(hashes)
+
+    def check_fields(self, key: str) -> None:
+        check_fields(self._fields, [self._names], key)
 
     def _read(self, record: dict[str, Any], prompt: Prompt) -> Any:
         raise NotImplementedError

@@ -107,6 +107,11 @@ def test_a_malformed_record_is_refused_with_its_line(sh, score, change, message)
     assert message in said
 
 
+def test_a_misspelt_name_in_a_sets_own_fields_is_refused(sh):
+    with_set(sh, [GOOD | {"better": "c"}], score="choices", fields={"prompt": "beter"})
+    assert "eval.sets.0.fields: no record has 'beter'" in sh("run", "r.toml", status=2).err
+
+
 def test_questions_that_were_trained_on_and_unknown_metrics_are_refused(sh):
     write("chats.jsonl", [{"prompt": "a", "completion": "b"}])
     write("q.jsonl", [GOOD])

@@ -290,7 +290,7 @@ class Reading:
         return f"it needs {wanted}. Its keys are: {listing(self.fields) or 'none'}. {advice}"
 
 
-def check_fields(names: Fields | None, records: Iterable[Any]) -> None:
+def check_fields(names: Fields | None, records: Iterable[Any], key: str = "data.fields") -> None:
     """Refuse a name that no record has."""
     unseen = {name.lower() for name in (names or {}).values()}
     for record in records if unseen else ():
@@ -298,7 +298,7 @@ def check_fields(names: Fields | None, records: Iterable[Any]) -> None:
         if not unseen:
             return
     if unseen:
-        raise RecipeError(f"data.fields: no record has {listing(map(repr, sorted(unseen)))}.")
+        raise RecipeError(f"{key}: no record has {listing(map(repr, sorted(unseen)))}.")
 
 
 def check_nothing_lost(lost: set[str], may_drop: Collection[str] | None) -> None:
