@@ -1,6 +1,6 @@
 """Each use of cuDNN gives what plain attention gives in float32.
 
-On a CPU a stand-in reads cuDNN's arguments as JAX documents them. With `-m gpu` it is cuDNN itself.
+On a CPU a stand-in reads the arguments that JAX would give cuDNN. With `-m gpu` it is cuDNN itself.
 """
 
 from dataclasses import replace
@@ -27,14 +27,17 @@ def stand_in(q, k, v, q_seqlen, kv_seqlen, mask_type, scale, qkv_layout="BTNH", 
         return by_xla(*turned, scale=scale, **lengths).swapaxes(1, 2)
     assert mask_type.name == "PADDING_CAUSAL"
     assert q.shape == k.shape
+    given = q_seqlen, kv_seqlen, offsets["q_offsets"], offsets["kv_offsets"]
+    q_seqlen, kv_seqlen, q_offsets, kv_offsets = cudnn.fused._fix_seqlen_offsets(*given, q, k)
 
     def members(starts, lengths):
-        behind = jnp.arange(q.shape[1])[None, :, None] - starts[:, None, :-1]
-        return jnp.float32((behind >= 0) & (behind < lengths[:, None]))
+        """cuDNN gets one list for the whole batch, in which a start counts elements."""
+        behind = jnp.arange(0, q.size, q[0, 0].size)[:, None] - starts.ravel()[: lengths.size]
+        return jnp.float32((behind >= 0) & (behind < lengths.ravel() * q[0, 0].size))
 
-    keys = members(offsets["kv_offsets"], kv_seqlen)
-    together = members(offsets["q_offsets"], q_seqlen) @ keys.swapaxes(1, 2)
-    return by_xla(q, k, v, mask=together[:, None] > 0, scale=scale, is_causal=True)
+    together = members(q_offsets, q_seqlen) @ members(kv_offsets, kv_seqlen).T
+    one_row = (part.reshape(1, -1, *q.shape[2:]) for part in (q, k, v))
+    return by_xla(*one_row, mask=together > 0, scale=scale, is_causal=True).reshape(q.shape)
 
 
 @pytest.fixture(

@@ -64,7 +64,8 @@ def packed(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, most: 
     starts = (segments[:, None] < numbers[..., None]).sum(axis=2, dtype=jnp.int32)
     count = segments[:, -1:] + 1
     lengths = jnp.where(numbers[:, :-1] < count, jnp.diff(starts), -1)
-    offsets = jnp.where(numbers <= count, starts, -1)
+    # JAX pairs the starts of all rows with their lengths in turn, so no row may list its end.
+    offsets = jnp.where(numbers < count, starts, -1)
     return _attention(
         *(q, k, v),
         q_seqlen=lengths,
