@@ -36,7 +36,7 @@ def answer_file(
         for record in completed:
             record[name] = record["completion"]
     trained, on_device = TrainedModel.load(run, weights, step)
-    answers = Completer(trained, on_device).answers(prompts, how)
+    answers = Completer(trained, on_device).answers(prompts, how, codec.is_chat)
     lines = (
         json.dumps(record | {"completion": answer}, ensure_ascii=False, default=str) + "\n"
         for record, answer in zip(records, answers, strict=True)

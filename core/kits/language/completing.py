@@ -33,13 +33,13 @@ class Completer:
         grown = sampling.written(self._model, self._generator(how), [prompt], keys, how.tokens, 1)
         return (answer for (answer,) in grown)
 
-    def answers(self, prompts: Sequence[list[int]], how: SamplingParams) -> list[str]:
+    def answers(self, prompts: Sequence[list[int]], how: SamplingParams, chat: bool) -> list[str]:
         key = jax.random.key(how.seed)
         with notices.progress("Generating", len(prompts)) as done:
             found = sampling.answers(
                 self._model, self._generator(how), prompts, key, how.tokens, done
             )
-        return list(map(self.codec.answer, found))
+        return sampling.as_texts(self._model, self.codec, prompts, found, chat)
 
     def _generator(self, how: SamplingParams) -> Generator:
         sampler = Sampler(self.codec.size, how.temperature, how.top_k, how.top_p)

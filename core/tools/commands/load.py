@@ -93,8 +93,9 @@ class Trained:
         codec = self._completer.codec
         is_one = isinstance(prompts, str) or any(isinstance(each, dict) for each in prompts)
         given: Any = [prompts] if is_one else prompts
-        ids = [codec.ask(prompt, codec.is_chat if chat is None else chat) for prompt in given]
-        return self._completer.answers(ids, SamplingParams(tokens, temperature, top_k, top_p, seed))
+        chat = codec.is_chat if chat is None else chat
+        how = SamplingParams(tokens, temperature, top_k, top_p, seed)
+        return self._completer.answers([codec.ask(prompt, chat) for prompt in given], how, chat)
 
     def __repr__(self) -> str:
         return f"<model from {self._trained.run.folder.path}, step {self.step}>"

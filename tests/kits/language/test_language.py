@@ -172,6 +172,20 @@ def test_an_exported_tokenizer_gives_the_same_ids(tokenizer):
     assert exported.decode(tokenizer.encode("é a\na").tolist()) == "é a\na"
 
 
+@pytest.mark.slow
+def test_a_continuation_keeps_the_space_that_sentencepiece_drops_from_a_texts_start(sh):
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    model = {"type": "WordLevel", "vocab": {"▁a": 0, "▁b": 1}, "unk_token": "▁a"}
+    parts = {"model": model, "pre_tokenizer": metaspace, "decoder": metaspace, "added_tokens": []}
+    Path("tokenizer.json").write_text(json.dumps({"version": "1.0", **parts}))
+    hook = {"kind": "samples", "prompts": ["a b"], "tokens": 2, "temperature": 0}
+    recipe = language(sh, {"tokenizer": "tokenizer.json"}, eval={"hooks": [hook]})
+    Path("text.txt").write_text(" ".join("ab" * 200))
+    sh("run", recipe)
+    assert Path("runs/r/media/20/samples.txt").read_text() == "a b a b"
+    assert trainer.load("runs/r").generate(["a b", "a"], 2) == [" a b", " b a"]
+
+
 def test_a_dry_run_and_a_sweep_check_the_pretrained_weights_too(sh):
     tiny_gpt2("gpt2")
     save_file({"wte.weight": np.zeros((9, 8), "f")}, "gpt2/model.safetensors")

@@ -12,7 +12,7 @@ from trainer.config.errors import RecipeError
 from trainer.config.schema import Count, Fraction, NonNegative
 from trainer.core.engine.host.memory import memory_of
 from trainer.core.engine.protocols.hook import HookData
-from trainer.core.engine.protocols.model import HasContext, Model
+from trainer.core.engine.protocols.model import HasContext, Model, Prefills
 from trainer.core.engine.protocols.spec import PyTree
 from trainer.core.engine.protocols.text import Prompt, TextCodec
 from trainer.core.kits.language.models.decoder import Decoder
@@ -180,7 +180,17 @@ def complete(
         model, tokenizer, Sampler(tokenizer.size, temperature, None, top_p), is_pretrained
     )
     ids = [tokenizer.ask(prompt, chat) for prompt in prompts]
-    return list(map(tokenizer.answer, answers(model, generator, ids, key, tokens)))
+    return as_texts(model, tokenizer, ids, answers(model, generator, ids, key, tokens), chat)
+
+
+def as_texts(
+    model: Model, codec: TextCodec, prompts: Sequence[list[int]], found: list[list[int]], chat: bool
+) -> list[str]:
+    """A continuation is decoded after its prompt, as SentencePiece drops a text's first space."""
+    if chat or isinstance(model, Prefills):
+        return list(map(codec.answer, found))
+    pairs = zip(prompts, found, strict=True)
+    return [codec.answer(prompt + answer)[len(codec.answer(prompt)) :] for prompt, answer in pairs]
 
 
 def samples(
