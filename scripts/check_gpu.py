@@ -257,7 +257,9 @@ def fused(part: Part) -> None:
 
     def sweep(name: str, *options: str) -> float:
         began = time.monotonic()
-        part.trainer("sweep", "digits", *grid, "--dir", name, *options)
+        trials = part.trainer("sweep", "digits", *grid, "--dir", name, *options)["rows"]
+        if unscored := [trial["name"] for trial in trials if trial["mean"] is None]:
+            raise Failure(f"these trials ended with no score: {', '.join(unscored)}")
         return 60 / (time.monotonic() - began)
 
     works = {"ours": partial(sweep, "fused", "--fuse"), "peer": partial(sweep, "single")}

@@ -43,6 +43,15 @@ def test_a_ratio_below_what_it_must_be_fails(tmp_path, ours, fails):
     assert bool(part.failures) == fails
 
 
+def test_a_sweep_that_is_quick_because_it_diverged_fails(sh, tmp_path):
+    class Diverging(check_gpu.Part):
+        def trainer(self, *words):
+            return sh.json("sweep", sh.recipe(), "optimizer.learning_rate=1e35,1e36", *words[4:])
+
+    check_gpu.fused(part := Diverging(tmp_path, 0, {}, is_rehearsal=True))
+    assert "no score: learning_rate=1e+35" in part.failures["ours"]
+
+
 def test_with_no_gpu_the_check_fails(monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(sys, "argv", ["check_gpu.py", "gpt2"])
