@@ -105,12 +105,14 @@ def model_keys(shape: dict[str, Any]) -> dict[str, Any]:
 def kernels(part: Part) -> None:
     """`doctor`, and cuDNN's attention against the form in blocks."""
     tests = partial(part.output, *PYTEST, *part.size(["-m", "gpu"], ["-k", "top_p_draws"]))
-    part.side_by_side(
-        {
-            "doctor": lambda: part.trainer("doctor")["gflops"],
-            "tests": lambda: tests().splitlines()[-1],
-        }
-    )
+
+    def compare() -> str:
+        summary = tests().splitlines()[-1]
+        if "passed" not in summary:
+            raise Failure(f"nothing was compared: {summary}")
+        return summary
+
+    part.side_by_side({"doctor": lambda: part.trainer("doctor")["gflops"], "tests": compare})
 
 
 def recipes(part: Part) -> None:

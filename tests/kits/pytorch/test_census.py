@@ -68,5 +68,6 @@ def test_nearly_all_agree_and_none_is_wrong(head, share):
             refusals[config_class.model_type] = ""
         except RecipeError as error:
             refusals[config_class.model_type] = str(error)
+        print(config_class.model_type, refusals[config_class.model_type] or "agrees", flush=True)
     assert [why for why in refusals.values() if "does not compute" in why] == []
     assert np.mean([not why for why in refusals.values()]) >= share, set(refusals.values())

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from trainer.config.errors import InputError
 from trainer.core.engine.protocols.model import Cached, HasContext, Model, Prefills
 from trainer.core.engine.protocols.spec import PyTree
 from trainer.core.kits.language.tasks.language import without_dropout
@@ -26,6 +28,13 @@ class Sampler:
     temperature: float | jax.Array = 1.0
     top_k: int | None = None
     top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        ranges = {"temperature": (0, math.inf), "top_k": (1, math.inf), "top_p": (0, 1)}
+        for name, (low, high) in ranges.items():
+            value = getattr(self, name)
+            if isinstance(value, Real) and not low <= float(value) <= high:
+                raise InputError(f"{name} must be from {low} to {high}, not {value}.")
 
     def tempered(self, logits: jax.Array) -> jax.Array:
         return logits.astype(jnp.float32) / jnp.where(self.temperature == 0, 1, self.temperature)
