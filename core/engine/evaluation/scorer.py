@@ -15,7 +15,7 @@ from trainer.core.engine.data.sources import ArraySource, Subset
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.devices.sharding import Layout
 from trainer.core.engine.devices.stopping import Stop
-from trainer.core.engine.evaluation.goal import MOST_EXAMPLES, Estimate
+from trainer.core.engine.evaluation.goal import MOST_EXAMPLES, Estimate, smoothed
 from trainer.core.engine.evaluation.hooks import run_hooks
 from trainer.core.engine.learner.forward import ModelAndTask, Scores
 from trainer.core.engine.learner.metrics import plain
@@ -170,7 +170,10 @@ class Evaluator:
         for name, value in metrics.items() if examples <= MOST_EXAMPLES else ():
             each = [scores.examples[name] for _, scores in batches if name in scores.examples]
             if isinstance(value, float) and len(each) == len(batches) > 0:
-                metrics[name] = Estimate.of(value, *np.concatenate(each, axis=1))
+                totals, weights = np.concatenate(each, axis=1)
+                if name == "loss" and self._task.label == "classes":
+                    totals = smoothed(totals, weights)
+                metrics[name] = Estimate.of(value, totals, weights)
         return metrics
 
     def batch_shapes(self) -> list[dict[str, jax.ShapeDtypeStruct]]:

@@ -104,6 +104,7 @@ class FullTask:
         self.losses = {"": own.loss} if not losses and isinstance(own, parts.Task) else losses
         self.modes = {f"{prefix}loss": "min" for prefix in self.losses}
         self.modes |= own.modes if isinstance(own, parts.HasModes) else {}
+        self.label = own.label if isinstance(own, parts.HasLabel) else None
         self.batched = isinstance(own, parts.Batched) and own.batched
         self.updates = _updates_of(own)
         self.evaluates = isinstance(own, parts.Evaluates)

@@ -123,6 +123,8 @@ class Progress:
         is_best = None
         if isinstance(estimate, Estimate):
             is_best = goal.prefers(estimate, leader["parts"], leader["first"])
+        if is_best is not None:
+            is_gain = goal.cost(sum(parts)) < goal.cost(sum(leader["parts"]))
         if not (is_gain if is_best is None else is_best):
             return False
         self.best_step = self.step

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tomli
 import tomli_w
-from scipy import stats
+from scipy import special, stats
 
-from trainer.core.engine.evaluation.goal import Estimate, Goal
+from trainer.core.engine.evaluation.goal import Estimate, Goal, smoothed
 from trainer.core.engine.evaluation.scorer import Scorer
 from trainer.core.engine.loop.progress import Progress
 from trainer.core.engine.storage.checkpoint import Checkpoint
@@ -50,9 +50,17 @@ def test_a_tie_goes_to_the_later_step_only_in_a_run_that_has_learned_much():
     assert chosen(map(estimate, [losses, losses - 0.01, losses - 0.01])) == (1, 2)
 
 
+def test_confidence_on_a_set_with_no_mistake_is_not_rewarded_without_end():
+    def cost(chance):
+        return smoothed(np.full(50, -2 * np.log(chance)), np.full(50, 2.0)).mean() / 2
+
+    assert cost(0.9) == pytest.approx(-special.xlogy([0.99, 0.01], [0.9, 0.1]).sum())
+    assert cost(0.99) < min(cost(0.9), cost(0.9999))
+
+
 @pytest.mark.slow
 def test_a_run_keeps_each_examples_loss_whatever_the_batch_size(sh):
-    sh("run", sh.recipe(eval={"metric": "loss", "batch_size": 20}), "--dir", "whole")
+    sh("run", sh.recipe(eval={"metric": "loss"}, task={"kind": "regression"}), "--dir", "whole")
     sh("run", "r.toml", "--dir", "parts", "--set", "eval.batch_size=10")
     whole, parts = (
         Checkpoint.open(Store(Path(run, "checkpoints/20"))).progress["leader"]
@@ -65,18 +73,18 @@ def test_a_run_keeps_each_examples_loss_whatever_the_batch_size(sh):
 
 # None of these played a part in choosing the rule. Each has its label and its number of rows.
 QUANTITIES = {
-    "mosaicData/SaratogaHouses": ("price", 700),
-    "AER/NMES1988": ("visits", 500),
-    "Ecdat/Workinghours": ("hours", 900),
-    "carData/SLID": ("wages", 300),
-    "gapminder/gapminder": ("lifeExp", 700),
-    "ISLR/Wage": ("wage", 400),
+    "modeldata/concrete": ("compressive_strength", 500),
+    "datasets/quakes": ("mag", 400),
+    "mosaicData/Gestation": ("wt", 300),
+    "Ecdat/VietNamH": ("lntotal", 900),
+    "Ecdat/Bwages": ("wage", 600),
 }
 CLASSES = {
-    "ISLR/Default": ("default", 800),
-    "carData/Chile": ("vote", 600),
-    "modeldata/attrition": ("Attrition", 400),
-    "AER/CreditCard": ("card", 300),
+    "AER/SmokeBan": ("smoker", 800),
+    "carData/TitanicSurvival": ("survived", 500),
+    "ISLR/OJ": ("Purchase", 400),
+    "AER/ResumeNames": ("call", 700),
+    "carData/WVS": ("poverty", 600),
 }
 
 
