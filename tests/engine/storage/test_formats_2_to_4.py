@@ -1,4 +1,4 @@
-"""Run folders of formats 2 and 3, each stopped before its end. They are never made again."""
+"""Run folders of formats 2 to 4, each stopped before its end. They are never made again."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ from trainer.core.kits.tables.data import words
 FOLDERS = Path(__file__).parents[2]
 EXPECTED = {
     f"{folder}/{name}": expected
-    for folder in ("format-2", "format-3")
+    for folder in ("format-2", "format-3", "format-4")
     for name, expected in json.loads((FOLDERS / folder / "expected.json").read_text()).items()
 }
 
