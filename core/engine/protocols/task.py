@@ -83,8 +83,6 @@ class CollectsOnHost(Protocol):
 class Reward(Protocol):
     """A task's argument `reward` with this annotation is given as "file.py:name", or a list."""
 
-    __name__: str
-
     def __call__(
         self, prompts: list[Json], completions: list[str], **fields: list[Json]
     ) -> Json: ...

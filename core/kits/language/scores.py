@@ -202,7 +202,7 @@ class Answers(_Questions):
         self._codec = tokenizer
         super().__init__(path, encoding, fields)
         names = ["exact_match"] if all(right for _, right in self._questions) else []
-        self.modes = dict.fromkeys([*names, metric.__name__] if metric else names, "max")
+        self.modes = dict.fromkeys([*names, rewards.name_of(metric)] if metric else names, "max")
 
     def _read(self, record: dict[str, Any], prompt: Prompt) -> tuple[dict[str, Any], list[str]]:
         self._codec.ask(prompt, self._chat)  # It refuses what it cannot ask.
@@ -249,7 +249,7 @@ class Answers(_Questions):
             metrics |= _shares({"exact_match": [answer in wanted for answer, wanted in pairs]})
         if self._metric:
             values = rewards.scores(self._metric, records, written, "eval.sets: metric")
-            metrics[self._metric.__name__] = float(values.mean())
+            metrics[rewards.name_of(self._metric)] = float(values.mean())
         return metrics
 
 

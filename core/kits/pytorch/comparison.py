@@ -5,7 +5,7 @@ Both are in float32 and in training mode, with randomness and BatchNorm's batch 
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -249,7 +249,13 @@ class Reference:
                 [a.astype(jnp.bfloat16) if n in is_lowered else a for n, a in enumerate(arrays)]
             )
 
-        if why := difference(self.jax_results(traced, arrays, wanted, theirs), theirs):
+        ours = self.jax_results(traced, arrays, wanted, theirs)
+        why = difference(ours, theirs)
+        if why:  # In a deep network, it may be PyTorch's own float32 that has rounded a ReLU away.
+            exact = [each.double() if each.is_floating_point() else each for each in leaves]
+            with suppress(RuntimeError):
+                why = difference(ours, eager_results(function, exact, wanted, setting))
+        if why:
             return why
         short = self.compiled(in_bfloat16, arrays) if self.has_bfloat16 else theirs.outputs
         floats = [n for n, each in enumerate(theirs.outputs) if each.dtype.kind == "f"]

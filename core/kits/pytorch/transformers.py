@@ -156,13 +156,13 @@ class Transformers:
 
     def function(self, module: Any, given: Mapping[str, Any]) -> Any:
         """PyTorch code, from those arguments to the head's one output."""
+        from trainer.core.kits.pytorch import decoding, end_tokens
+
         if self.head in EMBEDDINGS:
             return sentences.embed(module, given)
         if self.head == CAUSAL and "labels" not in given:
-            from trainer.core.kits.pytorch import decoding
-
             return decoding.logits(module, given)[0]
-        return heads.first_output(module(**given))
+        return heads.first_output(end_tokens.call(module, given))
 
     def outputs(self, module: Any, batch: Mapping[str, Any]) -> jax.Array:
         return module.within(self.function, self.inputs(batch))
@@ -173,9 +173,10 @@ class Transformers:
 
     def own_loss(self, module: Any, batch: Batch) -> tuple[jax.Array, jax.Array, Any]:
         """The mean loss, the number of each row's labels in that mean, and any logits."""
+        from trainer.core.kits.pytorch import end_tokens
 
         def run(module: Any, given: Mapping[str, Any]) -> Any:
-            output = module(**given)
+            output = end_tokens.call(module, given)
             return output.get("loss"), output["logits"].detach() if "logits" in output else None
 
         given = self.inputs(batch) | ({"labels": batch["y"]} if "y" in batch else {})

@@ -3,6 +3,8 @@
 import inspect
 import json
 import shutil
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import jax
@@ -25,7 +27,7 @@ from trainer.core.kits.language.data.tokenizer import Bytes, Characters
 from trainer.core.kits.language.models import attention
 from trainer.core.kits.language.models.gpt import GPT
 from trainer.core.kits.language.models.llama import Llama
-from trainer.core.kits.language.tasks import generation, sampling
+from trainer.core.kits.language.tasks import generation, rewards, sampling
 from trainer.core.kits.language.tasks.grpo import GRPO
 from trainer.core.kits.language.tasks.language import without_dropout
 from trainer.protocols import TextCodec
@@ -202,6 +204,11 @@ def test_a_reward_that_fails_is_named_with_its_prompt_after_a_save(sh):
     assert sh.json("inspect", "runs/r")["step"] >= 2
     said = sh("resume", "runs/r", "--set", "task.reward=own.py:wordy", status=1).err
     assert "gave 'good', which is not a finite number" in said
+
+
+def test_a_reward_may_be_a_partial_or_an_object():
+    named = partial(len), attrgetter("size"), len
+    assert list(map(rewards.name_of, named)) == ["len", "attrgetter", "len"]
 
 
 def test_the_loss_of_grpo():

@@ -8,7 +8,7 @@ from trainer.config.errors import RecipeError
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-from trainer.core.kits.pytorch import heads, tensors  # noqa: E402
+from trainer.core.kits.pytorch import end_tokens, heads, tensors  # noqa: E402
 from trainer.core.kits.pytorch import transformers_library as library  # noqa: E402
 from trainer.core.kits.pytorch.comparison import Call, Reference  # noqa: E402
 
@@ -47,7 +47,7 @@ def built(head, config_class):
             each.numel() for each in library.unallocated(head, config, ARGUMENTS).parameters()
         )
         module = getattr(transformers, head).from_config(config).float() if size < 3e7 else None
-        return module(**given) and (module, given)
+        return (module, given) if "logits" in module(**given) else None
     except Exception:
         return None
 
@@ -62,7 +62,9 @@ def test_nearly_all_agree_and_none_is_wrong(head, share):
             continue
         module, given = found
         weights = tensors.arrays_of(module)
-        call = Call(module, lambda module=module, **named: module(**named).logits, (), given)
+        call = Call(
+            module, lambda module=module, **named: end_tokens.call(module, named).logits, (), given
+        )
         try:
             Reference(module, weights.__getitem__, weights).prove(call)
             refusals[config_class.model_type] = ""

@@ -86,6 +86,21 @@ def test_a_fork_keeps_its_tags_and_scores_no_sentence_that_was_trained_on(sh):
         assert set(hashes_of(scored).values).isdisjoint(hashes_of(old.train).values)
 
 
+def test_a_classifier_that_reads_the_last_end_token(sh):
+    head = "AutoModelForSequenceClassification"
+    module, tokenizer = published("bart", head, id2label={0: "p", 1: "q"})
+    rows = [f"{text},{'pq'[number % 2]}\n" for number, text in enumerate(texts(16))]
+    Path("r.csv").write_text("t,y\n" + "".join(rows))
+    sh("init", "r.csv", "--label", "y", *WHOLE, *settings(data__text=["t"], data__context=16))
+    sh("run", "r.toml")
+    given = tokenizer(texts(16)[:12], padding=True, return_tensors="pt")
+    first = module(**given, labels=torch.arange(12) % 2).loss.item()
+    assert logged(sh, "train/loss")[0] == pytest.approx(first, rel=1e-4)
+    assert (
+        sh.json("export", "runs/r", "--format", "transformers", "--out", "o")["difference"] < 1e-4
+    )
+
+
 def test_entities_are_seqevals():
     seqeval = pytest.importorskip("seqeval.metrics")
     from trainer.core.kits.pytorch.model_loss import entity_scores

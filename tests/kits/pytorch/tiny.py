@@ -21,6 +21,8 @@ CONFIGS = {
     "mbart": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.5}
     | {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "dropout": 0.0}
     | {"decoder_start_token_id": 2, "forced_eos_token_id": None},
+    "bart": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "dropout": 0.0}
+    | {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "init_std": 0.3},
     "llama": SIZES,
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64, "initializer_range": 0.3},
     "gemma2": SIZES

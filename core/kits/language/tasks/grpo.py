@@ -159,8 +159,10 @@ class GRPO:
                 ("worst answers", order[:_SHOWN]),
             )
         }
-        named = zip(self._rewards, parts, strict=True) if parts[1:].size else ()
-        each = {f"reward/{reward.__name__}": float(part.mean()) for reward, part in named}
+        each: dict[str, float] = {}
+        for function, part in zip(self._rewards, parts, strict=True) if parts[1:].size else ():
+            name = f"reward/{rewards.name_of(function)}"
+            each[f"{name}_{len(each)}" if name in each else name] = float(part.mean())
         reward = float(totals.mean())
         # The loss that is trained on stays near 0, so it could not rank checkpoints or runs.
         return means | {"loss": -reward, "reward": reward} | each | shown

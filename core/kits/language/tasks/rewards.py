@@ -32,7 +32,7 @@ def scores(
     reward: Reward, records: Sequence[Record], answers: Sequence[str], key: str = "task.reward"
 ) -> np.ndarray:
     """One for each answer. Anything else raises a message with the prompt that led to it."""
-    name = getattr(reward, "__name__", "the reward")
+    name = name_of(reward)
     try:
         found = _call(reward, records, answers)
     except RunError as error:
@@ -58,6 +58,12 @@ def scores(
                 f"{_about(record, answer)}"
             )
     return values.astype(float)
+
+
+def name_of(reward: Reward) -> str:
+    """A partial is called after its function, and an object after its class."""
+    function = getattr(reward, "func", reward)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _call(reward: Reward, records: Sequence[Record], answers: Sequence[str]) -> Any:
