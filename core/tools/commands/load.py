@@ -24,6 +24,7 @@ def load(
     weights: str | None = None,
     step: Step = None,
     set: Overrides | None = None,
+    *,
     trust: bool = False,
     blend: float | None = None,
 ) -> "Trained":

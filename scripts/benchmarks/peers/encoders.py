@@ -50,7 +50,7 @@ def encoder_trainer(folder: Path, name: str, batch: str) -> float:
     model, inputs = _encoder(name, int(batch))
     rows = [{key: tensor[n] for key, tensor in inputs.items()} for n in range(int(batch))]
     settings = transformers.TrainingArguments(
-        str(folder / "trainer"),
+        str(folder / "theirs"),
         per_device_train_batch_size=int(batch),
         max_steps=12,
         max_grad_norm=0,
