@@ -313,3 +313,15 @@ def size(model):
 def imitate(model, batch, targets):
     taught = targets["teacher"](batch["x"])
     return trainer.Loss((model(batch["x"]) - taught) ** 2, metrics={"taught": taught.mean(axis=1)})
+
+
+class Tempered(nnx.Module):
+    """Its own `bias` has the name with which its layer's ends."""
+
+    def __init__(self, rngs, size: int = 3):
+        self.layer = nnx.Linear(4, 3, rngs=rngs)
+        self.bias = nnx.Param(jnp.zeros(size))
+        self.temperature = nnx.Param(jnp.ones(()))
+
+    def __call__(self, x):
+        return (self.layer(x) + self.bias[...]) / self.temperature[...]

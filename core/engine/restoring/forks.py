@@ -62,12 +62,12 @@ class ForkedState:
 
     def trained_since(self, run: Run, step: int) -> dict[str, int]:
         """For each weight whose optimizer state began after step 0, when it did."""
-        carried = [re.sub(r"#\d+$", "", n) for n in self.names if n.startswith("optimizer/")]
+        weights = set(run.learner.optimizer.names)
+        carried = {_weight_of(n, weights) for n in self.names if n.startswith("optimizer/")}
         before = self._parent.metadata.trained_since
         since = {}
         for name in run.learner.optimizer.names:
-            has_state = any(each.endswith(f"/{name}") for each in carried)
-            since[name] = before.get(name, 0) if has_state else step
+            since[name] = before.get(name, 0) if name in carried else step
         return {name: began for name, began in since.items() if began}
 
     def initialization(self, original: Checkpoint, copy: Checkpoint) -> Initialization:
@@ -128,11 +128,19 @@ def _voided_by(changed: Collection[str]) -> tuple[str, ...]:
     return tuple(void)
 
 
+def _weight_of(array: str, weights: Collection[str]) -> str | None:
+    """Whose state or target this is. The longest name wins: `layers/0/bias` also ends in `bias`."""
+    parts = re.sub(r"#\d+$|/gaps$|/clock$", "", array).split("/")
+    endings = ("/".join(parts[start:]) for start in range(2, len(parts)))
+    return next((name for name in endings if name in weights), None)
+
+
 def _stale(taken: Forms, report: Report, wanted: Forms, run: Run) -> set[str]:
     """A new weight's other arrays are new too, and so is all of a changed carry."""
-    fresh = tuple(name.removeprefix("model") for name in report.made if name.startswith("model/"))
+    weights = {name.removeprefix("model/") for name in wanted if name.startswith("model/")}
+    made = set(report.made)
     followers = [name for name in wanted if name.startswith(("optimizer/", "targets/"))]
-    stale = {n for n in followers if re.sub(r"#\d+$|/gaps$|/clock$", "", n).endswith(fresh)}
+    stale = {name for name in followers if f"model/{_weight_of(name, weights)}" in made}
     if any(name.startswith("carry") for name in (*report.made, *report.grown)):
         stale.update(name for name in wanted if name.startswith("carry"))
     for name in report.grown:

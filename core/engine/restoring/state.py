@@ -45,7 +45,7 @@ class Initialization:
         for p in (
             p for p in run.network.parameters if p.name in trained and not is_adapter(p.name)
         ):
-            shape = weights[p.name].shape if p.name in weights else [0] * len(p.shape)
+            shape = weights[p.name].shape if p.name in weights else [0] * max(len(p.shape), 1)
             if shape != p.shape:
                 loaded[p.name] = list(shape)
         return {"step": step, "loaded": loaded}

@@ -82,7 +82,7 @@ def blended(
     blend = trained | lora.blended(before, trained, share, new)
     for name in names:
         is_float = jnp.issubdtype(trained[name].dtype, jnp.floating)
-        if is_float and not lora.is_adapter(name):
+        if is_float and name not in new and not lora.is_adapter(name):
             loaded = tuple(map(slice, start.loaded.get(name, trained[name].shape)))
             blend[name] = trained[name].astype(np.float32)
             was, now = before[name][loaded].astype(np.float32), blend[name][loaded]

@@ -55,7 +55,7 @@ def watch_run(
                 raise
             notices.say(f"{error} Trying again.")
         else:
-            if metadata.finished or metadata.diverged or metadata.pruned:
+            if metadata.finished or metadata.diverged or metadata.failed or metadata.pruned:
                 return {"dir": folder.path, "scores": found}
         time.sleep(_SECONDS)
 

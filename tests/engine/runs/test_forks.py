@@ -134,3 +134,14 @@ def test_a_fork_that_dies_before_its_first_save_can_be_made_again(sh, monkeypatc
     assert "Give the command" in sh("resume", "fork", status=2).err
     assert fork(sh, "run.batch_size=4")["status"] == "finished"
     assert not Path("fork/.parent").exists()
+
+
+@pytest.mark.slow
+def test_a_weight_is_not_taken_for_one_whose_name_ends_in_its_own(sh):
+    sh("run", sh.recipe(model=sh.model("Tempered"), params={"freeze": ["^bias"]}), "--stop-at", 10)
+    sh("resume", "runs/r", "--dir", "thawed", "--set", "params.freeze=[]", "--stop-at", 11)
+    assert_allclose(abs(sh.weights("thawed")["bias"]), 0.02, rtol=1e-3)  # Adam's first.
+
+    fork = sh.json("resume", "thawed", "--dir", "less", "--set", "model.size=1", "--stop-at", 11)
+    assert "model/bias" in fork["parent"]["made"]
+    assert [name for name in fork["parent"]["made"] if "layer" in name] == []

@@ -121,3 +121,15 @@ def test_a_file_of_weights_is_blended_from_the_start(sh):
     sh("average", "runs/r", "other", "--out", "mean.safetensors")
     loss = sh.json("eval", "runs/r", "--weights", "mean.safetensors", "--blend", 0)["old/loss"]
     assert loss == pytest.approx(sh.history("runs/r")[0]["eval/old/loss"], 1e-5)
+
+
+@pytest.mark.slow
+def test_a_blend_leaves_a_new_scalar_whole(sh):
+    model = sh.model("Tempered")
+    sh("run", sh.recipe(model=model), "--dir", "base")
+    sh("run", sh.recipe(model=model, warm_start={"path": "base", "exclude": ["temperature"]}))
+    assert (
+        sh.weights("runs/r", "--blend", 0)["temperature"]
+        == sh.weights("runs/r")["temperature"]
+        != 1
+    )
