@@ -403,7 +403,7 @@ def test_a_batchs_shape_leaves_room_for_whole_answers_after_its_padding(longest,
     assert (capacity <= 512) == (longest + count <= 512)
 
 
-@pytest.mark.parametrize("wrong", [{"temperature": -1}, {"top_k": 0}, {"top_p": 5.0}])
+@pytest.mark.parametrize("wrong", [{"temperature": -1}, {"top_k": -1}, {"top_p": 5.0}])
 def test_a_way_of_sampling_that_means_nothing_is_refused(wrong):
     with pytest.raises(trainer.InputError, match=next(iter(wrong))):
         generation.Sampler(**wrong)

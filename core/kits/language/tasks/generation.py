@@ -30,7 +30,7 @@ class Sampler:
     top_p: float | None = None
 
     def __post_init__(self) -> None:
-        ranges = {"temperature": (0, math.inf), "top_k": (1, math.inf), "top_p": (0, 1)}
+        ranges = {"temperature": (0, math.inf), "top_k": (0, math.inf), "top_p": (0, 1)}
         for name, (low, high) in ranges.items():
             value = getattr(self, name)
             if isinstance(value, Real) and not low <= float(value) <= high:
