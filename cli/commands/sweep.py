@@ -1,4 +1,3 @@
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ from trainer.cli import text
 from trainer.cli.commands import compare
 from trainer.cli.output import Result
 from trainer.cli.training import find, with_progress
+from trainer.config.errors import command_line
 from trainer.config.overrides import parse_overrides
 
 
@@ -60,6 +60,6 @@ def show(result: Result) -> None:
         compare.show(result)
         if winner := result["winner"]:
             words = [winner["dir"], *(word for key in winner["set"] for word in ("--set", key))]
-            text.say(f"To train the winner on: trainer resume {shlex.join(words)}")
+            text.say(f"To train the winner on: {command_line('resume', *words)}")
         out = text.unused("report.html")
-        text.say(f"Next: trainer report {shlex.quote(result['dir'])} --out {out}")
+        text.say(f"Next: {command_line('report', result['dir'], '--out', out)}")

@@ -119,13 +119,15 @@ class Progress:
         leader = self.leader or {"value": self.best_value, "parts": [], "first": sum(parts)}
         if self.best_step is None:
             leader = {"value": None, "parts": [], "first": sum(parts)}
-        is_gain = leader["value"] is None or goal.cost(value) < goal.cost(leader["value"])
         is_best = None
         if isinstance(estimate, Estimate):
             is_best = goal.prefers(estimate, leader["parts"], leader["first"])
-        if is_best is not None:
+        if is_best is None:
+            is_gain = leader["value"] is None or goal.cost(value) < goal.cost(leader["value"])
+            is_best = is_gain
+        else:
             is_gain = goal.cost(sum(parts)) < goal.cost(sum(leader["parts"]))
-        if not (is_gain if is_best is None else is_best):
+        if not is_best:
             return False
         self.best_step = self.step
         self.best_value = value

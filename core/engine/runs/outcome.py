@@ -128,12 +128,13 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: Ca
         status = "out_of_time" if cause.out_of_time else "stopped"
     best = {"step": progress.best_step, "metric": settings.metric, "value": progress.best_value}
     metadata = folder.read_metadata()
+    final_step = progress.step if status in ("finished", "early_stopped") else 0
     return Outcome(
         folder.path,
         status,
         progress.step,
         steps,
-        _latest_metrics(folder, progress.step if status in ("finished", "early_stopped") else 0),
+        _latest_metrics(folder, max(metadata.scored_after + 1, final_step)),
         best if progress.best_step is not None else None,
         cause.signal or None,
         rewinds=[{"step": r.step, "skip_steps": [r.first, r.last]} for r in metadata.rewinds],
@@ -142,9 +143,8 @@ def outcome(folder: RunFolder, settings: Settings, progress: Progress, cause: Ca
     )
 
 
-def _latest_metrics(folder: RunFolder, final_step: int) -> dict[str, Any]:
-    """The scores are those of one evaluation that still counts, at `final_step` or later."""
-    first = max(folder.read_metadata().scored_after + 1, final_step)
+def _latest_metrics(folder: RunFolder, first: int) -> dict[str, Any]:
+    """The scores are those of one evaluation, at the step `first` or later."""
     training: dict[str, Any] = {}
     scores: dict[str, Any] = {}
     for record in read_history(folder.history):
