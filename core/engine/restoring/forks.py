@@ -168,8 +168,8 @@ def _optimizer_sources(
     for label, group in run.learner.optimizer.groups.items():
         kind = _SAME_STATE.get(group.kind, group.kind.rpartition("/")[2])
         parts = [m[2] for m in map(_OPTIMIZER.fullmatch, wanted) if m and m[1] == label]
-        weights = tuple(f"/{name}" for name in group.names)
-        own = [part for part in parts if part.partition("#")[0].endswith(weights)]
+        names = set(group.names)
+        own = [part for part in parts if _weight_of(f"optimizer/{label}/{part}", names)]
         homes = {part: old[kind, part][0] for part in own if (kind, part) in old}
         if homes or not own:
             home = label if label in homes.values() or not own else next(iter(homes.values()))

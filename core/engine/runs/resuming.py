@@ -57,9 +57,8 @@ class Resumption:
         self._folder = folder
         self._stop_at = stop_at
         self._forked = None if folder is stored.folder else HeldCheckpoints(closing)
-        stored.folder.verify_hashes |= (
-            cluster.is_alone()
-        )  # Of several, each fetches only its own part.
+        # Of several processes, each fetches only its own part.
+        stored.folder.verify_hashes |= cluster.is_alone()
         find = partial(stored.folder.retrying, lambda: asdict(find_point(stored, self._forked)))
         self._point = Point(**cluster.by_leader(find))
         self.progress = Progress(**copy.deepcopy(self._point.progress))

@@ -1,12 +1,9 @@
 """Any model that the transformers library has, under any of its heads."""
 
 import inspect
-import json
 import re
-import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -15,24 +12,20 @@ import numpy as np
 
 from trainer.config.errors import InputError, RecipeError, listing
 from trainer.core.engine.data.labels import IGNORED
-from trainer.core.engine.host import hub
-from trainer.core.engine.host.tensors import read_safetensors
 from trainer.core.engine.protocols import checks
 from trainer.core.engine.protocols.hardware import Hardware
-from trainer.core.engine.protocols.model import Arguments, HostWeights
-from trainer.core.engine.protocols.spec import Batch, DataSpec, Json
+from trainer.core.engine.protocols.spec import Batch, DataSpec
 from trainer.core.kits.language.models.attention import Positions
 from trainer.core.kits.language.models.decoder import count_chunks, score_in_chunks
-from trainer.core.kits.pytorch import heads, record_files, sentences
+from trainer.core.kits.pytorch import (
+    heads,
+    sentences,
+    transformers_defaults,
+    transformers_weights,
+)
 from trainer.core.kits.pytorch import transformers_library as library
 from trainer.core.kits.pytorch.heads import CAUSAL, EMBEDDINGS, IMAGES, SEQ2SEQ, TEXTS, TOKENS
 from trainer.core.kits.supervised.layers import as_float
-from trainer.core.kits.vision.processor import Processor
-
-_USUAL_CONTEXT = {TEXTS: 128, CAUSAL: 1024}
-_OTHER_CONTEXT = 512
-_LABELS = {"id2label", "label2id", "problem_type"}
-_GEOMETRY = {"size", "crop", "stretch", "resample"}
 
 
 class Transformers:
@@ -50,6 +43,13 @@ class Transformers:
     """
 
     torch_module: Any = None
+
+    pinned_arguments = staticmethod(transformers_defaults.pinned_arguments)
+    recipe_defaults = staticmethod(transformers_defaults.recipe_defaults)
+    class_names = staticmethod(transformers_defaults.class_names)
+    pretrained_weights = staticmethod(transformers_weights.pretrained_weights)
+    transformers_layers = staticmethod(transformers_weights.transformers_layers)
+    to_transformers = staticmethod(transformers_weights.to_transformers)
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Transformers:
         if self.head in (IMAGES, TEXTS, TOKENS) and spec and spec.outputs:
             settings.num_labels = spec.outputs
         if self.head == TEXTS:
-            _set_pad_token(settings)
+            transformers_weights.set_pad_token(settings)
         settings.get_text_config().use_cache = False
         self.remat = remat
         self._settings = settings
@@ -91,7 +91,7 @@ class Transformers:
         self._mean = np.array(mean or 0, np.float32)
         self._std = np.array(std or 1, np.float32)
         self._bgr = bgr
-        self.torch_module = _unallocated(self.head, settings, arguments)
+        self.torch_module = transformers_weights.unallocated(self.head, settings, arguments)
         self.members = self._members((config or {}).get("use_cache", True))
         self.quantized_layers = _quantized_layers(self.torch_module) if quantize else None
         if spec:
@@ -244,130 +244,10 @@ class Transformers:
         x = x[..., ::-1] if self._bgr else x
         return ((x - self._mean) / self._std).transpose(0, 3, 1, 2)
 
-    @staticmethod
-    def pinned_arguments(arguments: Arguments) -> Arguments:
-        source = None if "architecture" in arguments else hub.source_of(arguments)
-        commit = source and hub.commit_of(source, "model.pretrained")
-        return {"revision": commit} if commit else {}
-
-    @staticmethod
-    def recipe_defaults(arguments: Arguments, data: Arguments | None = None) -> Arguments:
-        from trainer.core.kits.pytorch import decoding
-
-        source = hub.source_of(arguments)
-        if "architecture" in arguments or source is None:
-            return {}
-        data = data or {}
-        fields = library.read_architecture(source, bool(arguments.get("trust_remote_code")))
-        settings = library.configuration({**arguments, "architecture": json.dumps(fields)})
-        head = arguments.get("head") or heads.head_for_table(
-            data, record_files.job_of(data), settings
-        )
-        if not (arguments.get("head") and heads.is_arrays(data)):  # The data names its classes.
-            fields = {name: value for name, value in fields.items() if name not in _LABELS}
-        if head in EMBEDDINGS:
-            fields[library.SENTENCES] = sentences.read_files(source, settings.hidden_size)
-        suggested: dict[str, Json] = {"model.architecture": json.dumps(fields), "model.head": head}
-        arguments = {**arguments, "architecture": json.dumps(fields)}
-        module = _unallocated(head, settings, arguments)
-        if "Classification" in head or "QuestionAnswering" in head:
-            suggested["lora.train"] = [f"^(?!{module.base_model_prefix}/)"]
-        if head == IMAGES:
-            return suggested | _image_defaults(source, arguments, data)
-        if module.main_input_name != "input_ids":
-            return suggested
-        usual = sentences.longest(fields.get(library.SENTENCES, {}))
-        usual = usual or _USUAL_CONTEXT.get(head, _OTHER_CONTEXT)
-        context = min(library.most_positions(module) or usual, usual)
-        suggested |= {"data.tokenizer": source, "data.context": context}
-        if head == CAUSAL:
-            suggested["data.kind"] = "text"
-            suggested |= {} if decoding.has_plain_attention(module) else {"data.pack": False}
-        return suggested | ({"data.kind": "records"} if heads.reads_records(data, head) else {})
-
-    @staticmethod
-    def class_names(arguments: Arguments) -> list[str]:
-        path = hub.fetch(str(hub.source_of(arguments)), "config.json", "model.pretrained")
-        names = hub.read_settings(path, "model.pretrained").get("id2label") or {}
-        return [str(names[number]) for number in sorted(names, key=int)]
-
-    @staticmethod
-    def pretrained_weights(arguments: Arguments) -> HostWeights:
-        settings = library.configuration(arguments)
-        head = arguments.get("head") or heads.usual_head(settings)
-        weights = library.pretrained_weights(head, settings, arguments)
-        if files := library.sentence_files(arguments):
-            weights |= sentences.pretrained_weights(str(hub.source_of(arguments)), files)
-        return weights
-
-    @staticmethod
-    def transformers_layers(arguments: Arguments) -> tuple[dict[str, str], bool]:
-        module = _unallocated(arguments["head"], library.configuration(arguments), arguments)
-        return {name.replace(".", "/"): name for name, _ in module.named_modules()}, False
-
-    @staticmethod
-    def to_transformers(
-        arguments: Arguments, weights: HostWeights, end_token: int | None
-    ) -> tuple[dict[str, Json], HostWeights]:
-        """`arguments` also has the `labels`' names, and for a quantity its `center` and `scale`."""
-        module = library.holding(weights, arguments["head"], labelled(arguments), arguments)
-        if "scale" in arguments:
-            library.rescale_output(module, arguments["center"], arguments["scale"])
-        with tempfile.TemporaryDirectory() as folder, library.quiet():
-            module.save_pretrained(folder, max_shard_size="100TB")  # It knows the files' names.
-            config = json.loads(Path(folder, "config.json").read_bytes())
-            arrays = read_safetensors(Path(folder, "model.safetensors"))
-        # The code that the run computed with goes into the export's folder, and no other is named.
-        config.pop("custom_pipelines", None)
-        classes = config.pop("auto_map", {})
-        if classes and arguments.get("trust_remote_code"):
-            config["auto_map"] = {
-                auto: name.rpartition("--")[2]
-                for auto, name in classes.items()
-                if type(name) is str
-            }
-        return config, arrays
-
-
-def labelled(arguments: Arguments) -> Any:
-    """The configuration for an export."""
-    settings = library.configuration(arguments)
-    if arguments["head"] == TEXTS:
-        _set_pad_token(settings)
-    if labels := arguments.get("labels"):
-        settings.id2label = dict(enumerate(labels))
-        settings.label2id = {name: number for number, name in enumerate(labels)}
-        settings.problem_type = arguments.get("problem_type")
-    elif arguments.get("has_float_labels") and not settings.problem_type:  # As its loss infers.
-        is_one = settings.num_labels == 1
-        settings.problem_type = "regression" if is_one else "multi_label_classification"
-    return settings
-
-
-def _unallocated(head: str, settings: Any, arguments: Arguments) -> Any:
-    module = library.unallocated(head, settings, arguments)
-    if files := library.sentence_files(arguments):
-        sentences.attach(module, files)
-    return module
-
 
 def _empty_cache(first_call: Callable[[int], Any], module: Any, capacity: int) -> Any:
     _, forms = jax.eval_shape(lambda: module.frozen().within(*first_call(capacity)))
     return jax.tree.map(lambda form: jnp.zeros(form.shape, form.dtype), forms)
-
-
-def _image_defaults(source: str, arguments: Arguments, data: Arguments) -> dict[str, Json]:
-    if not (processor := library.image_processor(source, arguments)):
-        return {}
-    settings = library.portable(processor)
-    mean, std, bgr, _ = Processor(settings).effect
-    suggested = {"model.mean": mean, "model.std": std, "model.bgr": bgr or None}
-    return suggested | ({} if _GEOMETRY & data.keys() else {"data.processor": settings})
-
-
-def _set_pad_token(settings: Any) -> None:
-    if getattr(settings, "pad_token_id", None) is None:  # A decoder finds a text's end by it.
-        settings.pad_token_id = np.ravel(getattr(settings, "eos_token_id", 0) or 0)[0].item()
 
 
 def _quantized_layers(module: Any) -> str:

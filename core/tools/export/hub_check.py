@@ -78,9 +78,8 @@ def _run_ours(trained: TrainedModel, weights: HostWeights, dtype: str) -> tuple[
     on_device = {name: jax.device_put(weights.pop(name)) for name in list(weights)}
     if "x" not in batch:
         if "anchor" in batch:  # The library reads text, so both get that of these tokens.
-            batch = next(iter(Predictor(trained, {}).read(_texts(trained, batch["anchor"])).parts))[
-                1
-            ]
+            texts = _texts(trained, batch["anchor"])
+            _, batch = next(iter(Predictor(trained, {}).read(texts).parts))
 
         def outputs(weights: Weights, batch: Batch) -> jax.Array:
             model: Any = trained.network.bind(weights, jax.random.key(0))

@@ -27,7 +27,8 @@ from trainer.core.engine.protocols.model import (
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.language.models.llama_format import keeping_its_tokenizer
 from trainer.core.kits.pytorch import heads, sentences, subwords, transformers_library
-from trainer.core.kits.pytorch.transformers import Transformers, labelled
+from trainer.core.kits.pytorch.transformers import Transformers
+from trainer.core.kits.pytorch.transformers_weights import labelled
 
 BASE = "base"  # The subfolder for the model that an adapter fits, where no published one does.
 BASE_CONFIG = "base_config.json"
