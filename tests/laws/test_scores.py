@@ -19,6 +19,7 @@ from trainer.core.engine.assembly.resolve import open_data, resolve
 from trainer.core.engine.protocols.data import DataSchema
 from trainer.core.engine.protocols.spec import DataSpec
 from trainer.core.engine.storage.folder import RunFolder
+from trainer.core.tools.commands import watching
 from trainer.core.tools.sweeps import comparability
 from trainer.core.tools.sweeps.comparability import differences, meaning_of
 
@@ -334,6 +335,15 @@ def test_any_kind_of_number_is_a_metric(sh):
     assert {k[5:]: v for k, v in last.items() if k.startswith("eval/")} == expected
     sh("eval", "runs/r", "--watch")
     assert json.loads(Path("runs/r/scores/watched/20.json").read_text())["metrics"] == expected
+
+
+@pytest.mark.slow
+def test_watching_ends_when_the_run_has_failed(sh, monkeypatch):
+    Path("log.py").write_text("def log(record): assert record['step'] < 10, 'the logger broke'")
+    with pytest.raises(AssertionError, match="the logger broke"):
+        sh("run", sh.recipe(log={"logger": "log.py:log"}, eval={"every": 5}))
+    monkeypatch.setattr(watching, "_SECONDS", None)  # To wait would raise.
+    assert sh.json("eval", "runs/r", "--watch")["scores"][-1]["step"] == 10
 
 
 @pytest.mark.slow

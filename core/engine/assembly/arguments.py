@@ -135,9 +135,8 @@ def type_of(factory: Any, parameter: inspect.Parameter, types: Mapping[str, Any]
         function = factory.__init__ if inspect.isclass(factory) else factory
         namespace = vars(sys.modules.get(factory.__module__, typing))
         try:
-            annotation = typing.get_type_hints(function, namespace, include_extras=True)[
-                parameter.name
-            ]
+            hints = typing.get_type_hints(function, namespace, include_extras=True)
+            annotation = hints[parameter.name]
         except (NameError, TypeError, KeyError):
             annotation = parameter.empty
     # JAX's and Optax's own annotations are unions of array types, which say little about TOML.

@@ -22,9 +22,8 @@ GROUP_BUCKETS = 2**18
 def group_buckets(block: Block, options: TableOptions, seed: int) -> np.ndarray:
     """A random bucket for each row, the same for all rows of a group."""
     values, rows = cells.categories(block.columns[str(options.group)], options.absent)
-    return (mix(stable_hashes(values) + np.uint64(seed)) % np.uint64(GROUP_BUCKETS)).astype(int)[
-        rows
-    ]
+    buckets = mix(stable_hashes(values) + np.uint64(seed)) % np.uint64(GROUP_BUCKETS)
+    return buckets.astype(int)[rows]
 
 
 def plan_split(
