@@ -68,4 +68,9 @@ def _image_defaults(source: str, arguments: Arguments, data: Arguments) -> dict[
     settings = library.portable(processor)
     mean, std, bgr, _ = Processor(settings).effect
     suggested = {"model.mean": mean, "model.std": std, "model.bgr": bgr or None}
-    return suggested | ({} if _GEOMETRY & data.keys() else {"data.processor": settings})
+    if not _GEOMETRY & data.keys():
+        return suggested | {"data.processor": settings}
+    resizing = Processor(settings).resizing
+    if "crop" in data or "stretch" in data:
+        resizing = {name: resizing[name] for name in ("size", "resample")}
+    return suggested | {f"data.{name}": value for name, value in resizing.items()}

@@ -36,7 +36,7 @@ from trainer.core.engine.protocols.data import (
 )
 from trainer.core.engine.protocols.spec import DataSpec, Json
 from trainer.core.kits.vision import decoding
-from trainer.core.kits.vision.processor import Processor
+from trainer.core.kits.vision.processor import FILTERS, Processor
 
 _DEFAULT_SIZE = (64, 64)
 _LARGEST_KEPT = 256
@@ -174,7 +174,7 @@ class ImageData:
             "do_convert_rgb": True,
             "do_resize": True,
             "size": {"shortest_edge": fit.edge(height, width)} if fit.crop else size,
-            "resample": ["nearest", "lanczos", "bilinear", "bicubic"].index(fit.resample),
+            "resample": FILTERS.index(fit.resample),
             "do_center_crop": bool(fit.crop),
             "crop_size": size,
             "do_rescale": True,

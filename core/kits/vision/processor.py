@@ -11,6 +11,8 @@ import numpy as np
 from trainer.config.errors import RecipeError
 from trainer.core.engine.host import files, notices
 
+FILTERS = ("nearest", "lanczos", "bilinear", "bicubic")  # In the order of Pillow's numbers.
+
 
 class Effect(NamedTuple):
     """What a processor does to values from 0 to 1, and the size that it gives a square image."""
@@ -27,6 +29,21 @@ class Processor(NamedTuple):
     @property
     def effect(self) -> Effect:
         return _loaded(self.settings)[1]
+
+    @property
+    def resizing(self) -> dict[str, Any]:
+        """The `size`, `resample` and `crop` or `stretch` that come nearest to what it does."""
+        library, effect = _loaded(self.settings)
+        resample = dict(enumerate(FILTERS)).get(library.resample, "bilinear")
+        keys = {"size": effect.size, "resample": resample}
+        size = json.loads(library.to_json_string()).get("size") or {}
+        edge = size.get("shortest_edge")
+        share = getattr(library, "crop_pct", None)
+        if library.do_center_crop and size:
+            return keys | {"crop": min(max(effect.size) / (edge or size["height"]), 1.0)}
+        if edge is None or (share and edge >= 384):  # From there on, ConvNeXt's does not crop.
+            return keys | {"stretch": True}
+        return keys | {"crop": share or 1.0}
 
     def __call__(self, image: Any, height: int, width: int) -> Any:
         """The image as the processor cuts it, but still in bytes, which the model normalizes."""

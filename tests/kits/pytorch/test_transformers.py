@@ -16,6 +16,9 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import trainer
+from trainer.core.engine.inference.predictor import Predictor
+from trainer.core.engine.inference.trained import TrainedModel
+from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.pytorch.transformers import Transformers
 
 torch = pytest.importorskip("torch")
@@ -108,6 +111,24 @@ def test_a_processor_and_the_order_of_a_heads_classes_are_followed(sh, name):
     assert (
         sh.json("export", "runs/r", "--format", "transformers", "--out", "o")["difference"] < 1e-4
     )
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "resnet"])
+def test_a_resizing_key_leaves_the_others_to_the_processor(sh, kind):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(4, 40, 50, 3))):
+        Path("pets", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype("u1")).save(f"pets/{'ab'[number % 2]}/{number}.png")
+    model = {"kind": "transformers", "pretrained": published(kind), "hidden": None}
+    image = Image.open("pets/a/0.png")
+    theirs = transformers.AutoImageProcessor.from_pretrained(kind, backend="pil")
+    theirs = theirs(image, resample=1, do_rescale=False, do_normalize=False)["pixel_values"][0]
+    recipe = sh.recipe(model=model, data={"kind": "images", "path": "pets", "resample": "lanczos"})
+    sh("run", recipe, "--stop-at", 0)
+    ((_, ours),) = (
+        Predictor(TrainedModel(StoredRun.open("runs/r"), 0), {}).read("pets/a/0.png").parts
+    )
+    assert_allclose(ours["x"][0], np.moveaxis(theirs, 0, -1))
 
 
 def test_from_pictures_to_a_pipeline(sh):
