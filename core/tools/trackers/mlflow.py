@@ -41,9 +41,11 @@ class MLflow:
         from mlflow.entities import Param, RunTag, ViewType
 
         self._client = client = MlflowClient(settings.get("tracking_uri"))
-        title = settings.get("experiment_name", os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default"))
-        known = client.get_experiment_by_name(title)
-        experiment = known.experiment_id if known else client.create_experiment(title)
+        title = settings.get("experiment_name", os.environ.get("MLFLOW_EXPERIMENT_NAME"))
+        if title or not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID", "")):
+            title = title or "Default"
+            known = client.get_experiment_by_name(title)
+            experiment = known.experiment_id if known else client.create_experiment(title)
 
         def find(id: str) -> Any:
             query = f"tags.`trainer.id` = '{id}'"

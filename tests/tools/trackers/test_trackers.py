@@ -237,3 +237,13 @@ def test_real_clients_whose_servers_never_answer(sh, user):
 def test_a_wrong_setting_is_refused_before_any_folder_is_made(sh, key, words):
     assert words in sh("run", sh.recipe(), "--set", f"log.{key}", status=2).err
     assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_mlflow_takes_its_experiments_id_from_the_environment(sh, monkeypatch):
+    uri = f"sqlite:///{Path('mlflow.db').absolute()}"
+    client = pytest.importorskip("mlflow").MlflowClient(uri)
+    experiment = client.create_experiment("ads")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment)
+    sh("run", sh.recipe(log={"mlflow": {"tracking_uri": uri}}))
+    assert len(client.search_runs([experiment])) == 1
