@@ -406,12 +406,12 @@ class Recipe(Table):
         return secrets.conceal((), text)
 
     def hashes_of_environment(self) -> dict[str, str]:
-        """By dotted key, for the values from there that decide what the run computes."""
-        tables = ("model", "task", "losses", "augment", "optimizer", "schedules", "lora", "params")
+        """By dotted key, but for secrets, the log, and data files, which go by their content."""
         return {
             ".".join(at): hashlib.sha256(ascii(value).encode()).hexdigest()
             for at, value in self._written
-            if at[0] in tables and not (at[-1] == "pretrained" or secrets.secrets_in(at, value))
+            if at[0] != "log" and not (at[0] == "data" and at[-1] in ("path", "eval_path"))
+            if not secrets.secrets_in(at, value)
         }
 
     def written_as(self, *others: "Recipe") -> "Recipe":

@@ -30,6 +30,8 @@ from trainer.core.engine.storage.start import blended
 from trainer.core.engine.storage.weights import read_weights
 
 Step = int | str | None
+# Their environment variables may name places, which differ from machine to machine.
+_MAY_MOVE = ("data.", "eval.", "warm_start.", "targets.", "run.", "checkpoint.", "devices.")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class StoredRun:
         """The recipe that the run trained with, whatever recipe.toml now says."""
         recipe = self.trusted(self.recipe_text, self.overrides)
         for key, digest in recipe.hashes_of_environment().items():
-            if digest != self.metadata.environment.get(key, digest):
+            may_move = key.startswith(_MAY_MOVE) or key.endswith(".pretrained")
+            if not may_move and digest != self.metadata.environment.get(key, digest):
                 raise InputError(
                     f"{self.source}: {key}: its environment variable is not what it was when the "
                     "run trained. Set it back."

@@ -169,8 +169,12 @@ class RunSummary:
 
     def _with_environment(self, keys: dict[str, Any]) -> dict[str, Any]:
         """A `${env:NAME}` is stored as written, so only the hash of its value tells runs apart."""
-        hashes = self.metadata.environment.items()
-        return keys | {key: f"{keys[key]} ({digest[:6]})" for key, digest in hashes if key in keys}
+        found = dict(keys)
+        for place, digest in self.metadata.environment.items():
+            for key in keys:
+                if is_under(place, [key]) and "${env:" in str(keys[key]):
+                    found[key] = f"{found[key]} ({digest[:6]})"
+        return found
 
 
 def find_runs(paths: Sequence[Path]) -> list[RunSummary]:

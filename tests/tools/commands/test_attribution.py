@@ -1,5 +1,6 @@
 """A score or an export is shown under the name of what made it."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,19 @@ def test_compare_ranks_all_that_ls_lists_and_tells_environments_apart(sh, monkey
 
     code = "import sys, trainer.core.tools.commands.ls; assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_runs_from_other_starts_in_the_environment_are_no_repeats(sh, monkeypatch):
+    sh("run", sh.recipe(), "--dir", "a")
+    sh("run", "r.toml", "--dir", "b", "--set=run.seed=1")
+    sh.recipe(warm_start={"path": "${env:BASE}"}, data={"path": "${env:DATA}"})
+    for seed, base in enumerate("aab"):
+        monkeypatch.setenv("BASE", base)
+        monkeypatch.setenv("DATA", shutil.copy("blobs.npz", f"{seed}.npz"))
+        sh("run", "r.toml", "--dir", f"runs/{seed}", f"--set=run.seed={seed}")
+    assert sorted(row["seeds"] for row in sh.json("compare", "runs")["rows"]) == [[0, 1], [2]]
+    sh("eval", "runs/0")
 
 
 def test_the_report_that_a_sweep_advises_replaces_no_file(sh):
