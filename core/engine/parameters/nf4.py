@@ -21,7 +21,7 @@ from trainer.core.engine.host.tensors import Tensor
 from trainer.core.engine.parameters.names import Parameter
 
 BLOCK = 64
-MERGED = "merged_into_nf4"  # In the metadata of a file whose weights are NF4's plus adapters.
+MERGED = "merged_into_nf4"  # In the metadata of a file with adapters merged into its weights.
 _BYTES = 36
 # Quantiles of a normal distribution, scaled to end at -1 and 1.
 _LEVELS = np.array(

@@ -121,7 +121,9 @@ def read_source(
         weights = open_safetensors(path)
         is_kept = lora and _has_adapters_of(weights, path, lora)
         merges = not is_kept and any(map(is_adapter, weights))
-        if is_quantized and (merges or nf4.MERGED in metadata_of(path)):
+        if is_quantized and nf4.MERGED in metadata_of(path):
+            raise InputError(f"{ROUNDED_AWAY} Start from one run, or unset model.quantize.")
+        if is_quantized and merges:
             raise InputError(refusal)
         if is_kept:
             return weights

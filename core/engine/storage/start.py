@@ -14,6 +14,7 @@ from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.checkpoint import Checkpoint
 from trainer.core.engine.storage.folder import RunFolder
 from trainer.core.engine.storage.history import read_history
+from trainer.core.engine.storage.weights import round_mean
 
 
 class Change(NamedTuple):
@@ -88,5 +89,5 @@ def blended(
             was, now = before[name][loaded].astype(np.float32), blend[name][loaded]
             with np.errstate(invalid="ignore"):  # A mask may hold infinities.
                 blend[name][loaded] = np.where(was == now, now, (1 - share) * was + share * now)
-            blend[name] = blend[name].astype(trained[name].dtype)
+            blend[name] = round_mean(name, blend[name], trained[name].dtype)
     return blend

@@ -1,9 +1,11 @@
 """A model's weights on their own, out of a checkpoint."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from trainer.config.errors import InputError, listing, suggestion
 from trainer.core.engine.host.tensors import read_safetensors
@@ -12,6 +14,7 @@ from trainer.core.engine.parameters.names import Parameter
 from trainer.core.engine.parameters.tables import overlay
 from trainer.core.engine.protocols.model import HostWeights
 from trainer.core.engine.sparse.lazy_ema import LazyEMA
+from trainer.core.engine.sparse.rows import round_stochastically
 from trainer.core.engine.storage import arrays
 from trainer.core.engine.storage.checkpoint import Checkpoint
 
@@ -48,6 +51,17 @@ def read_weights(
     loaded = read_safetensors(Path(which))
     check_alike(nf4.expanded(model, parameters), loaded, str(checkpoint.folder), which)
     return loaded
+
+
+def round_mean(name: str, mean: np.ndarray, dtype: Any) -> np.ndarray:
+    """A mean of weights, which may lie nearer to one of them than 16 bits can tell.
+
+    Rounding to the nearest would lose that difference. This keeps it on average, and is repeatable.
+    """
+    if np.dtype(dtype).itemsize < mean.dtype.itemsize:
+        key = jax.random.key(zlib.crc32(name.encode()))
+        mean = np.asarray(round_stochastically(jax.numpy.asarray(mean), dtype, key))
+    return mean.astype(dtype, copy=False)
 
 
 def check_alike(a: HostWeights, b: HostWeights, a_source: str, b_source: str) -> None:

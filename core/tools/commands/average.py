@@ -10,12 +10,12 @@ import numpy as np
 
 from trainer.config.errors import InputError
 from trainer.core.engine.data.inheriting import check_encoding
-from trainer.core.engine.host.tensors import write_safetensors
-from trainer.core.engine.parameters import lora
+from trainer.core.engine.host.tensors import metadata_of, write_safetensors
+from trainer.core.engine.parameters import lora, nf4
 from trainer.core.engine.protocols.data import Dataset, Inherited
 from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.storage.stored import weights_at
-from trainer.core.engine.storage.weights import check_alike
+from trainer.core.engine.storage.weights import check_alike, round_mean
 
 
 def average(
@@ -33,7 +33,7 @@ def average(
     found = weights_at(sources[0], weights)
     first, _, scale, known = found
     floats = [name for name, array in first.items() if jnp.issubdtype(array.dtype, jnp.floating)]
-    total = {name: np.zeros(first[name].shape, np.float32) for name in floats}
+    total = {name: first[name].astype(np.float32) for name in floats}
     for source, share in zip(sources, shares, strict=True):
         other, _, own_scale, schema = found if source == sources[0] else weights_at(source, weights)
         check_alike(first, other, sources[0], source)
@@ -42,12 +42,18 @@ def average(
             inherited = Inherited(known.encoder, True, "average", spec=known.spec)
             check_encoding(Dataset(None, None, schema), inherited, lambda misfit: [])
         for name in floats:
-            total[name] += share * other[name].astype(np.float32)
+            differs = other[name] != first[name]  # The rest stay exact, infinities too.
+            theirs, ours = (each[name][differs].astype(np.float32) for each in (other, first))
+            total[name][differs] += share * (theirs - ours)
         for name, change in lora.changes(other, own_scale):
             total[name] += share * change
     # The mean of products is not the product of the means, so the kernels take the difference.
     for name, change in lora.changes(total, scale):
         total[name] -= change
-    mean = first | {name: total[name].astype(first[name].dtype) for name in floats}
-    write_safetensors(out, mean, weights=f"mean of {len(sources)}", **lora.file_metadata(scale))
+    mean = first | {name: round_mean(name, total[name], first[name].dtype) for name in floats}
+    metadata = lora.file_metadata(scale)
+    files = [Path(source) for source in sources if source.endswith(".safetensors")]
+    if scale or any(nf4.MERGED in metadata_of(file) for file in files):
+        metadata[nf4.MERGED] = "true"
+    write_safetensors(out, mean, weights=f"mean of {len(sources)}", **metadata)
     return {"out": out, "sources": list(sources), "shares": shares, "arrays": len(first)}

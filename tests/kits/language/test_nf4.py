@@ -263,3 +263,42 @@ def test_an_export_is_not_rounded_back_to_its_base(sh):
     blend = sh.weights("runs/r", "--weights", "w.safetensors", "--blend", 0.5)
     for name, array in sh.weights("runs/r", "--blend", 0.5).items():
         assert_array_equal(blend[name], array)
+
+
+@pytest.mark.slow
+def test_an_average_is_not_rounded_back_to_its_base(sh):
+    sh("run", recipe(sh))
+    sh("run", "r.toml", "--dir", "other", "--set=run.seed=1")
+    sh("average", "runs/r", "other", "--out", "mean.safetensors")
+    sh("export", "runs/r", "--weights", "mean.safetensors", "--out", "again.safetensors")
+    for name in ("mean", "again"):
+        start = f"--set=warm_start.path={name}.safetensors"
+        assert "round away" in sh("run", "r.toml", "--dir", "f", start, status=2).err
+
+
+@pytest.mark.slow
+def test_bfloat16_keeps_a_blend_and_an_average_of_small_changes(sh):
+    name = "blocks/1/mlp/down/kernel"
+
+    def kernel(*source):
+        weights = {n: a.astype("f") for n, a in sh.weights(*source).items()}
+        adapter = [weights.get(name.replace("kernel", part)) for part in ("lora_a", "lora_b")]
+        return weights[name] + (0 if adapter[0] is None else 3 * adapter[0] @ adapter[1])
+
+    def share(found, change):
+        return np.sum((found - start) * change) / np.sum(change**2)
+
+    model = {"quantize": None, "param_dtype": "bfloat16"}
+    sh("run", recipe(sh, model, optimizer={"learning_rate": 1e-4}, lora=None))
+    start = load_file("base/model.safetensors")["model.layers.1.mlp.down_proj.weight"].T
+    start = start.astype("bfloat16").astype("f")
+    assert_array_equal(kernel("runs/r", "--blend", 0), start)
+    blend = kernel("runs/r", "--blend", 0.25)
+    assert share(blend, kernel("runs/r") - start) == pytest.approx(0.25, abs=0.03)
+
+    for seed in "01":
+        keys = f"--set=run.seed={seed}", "--set=lora={match='down', rank=2, alpha=6}"
+        sh("run", "r.toml", "--dir", seed, *keys)
+    sh("average", "0", "1", "--out", "mean.safetensors")
+    change = (kernel("0") + kernel("1")) / 2 - start
+    assert share(kernel("0", "--weights", "mean.safetensors"), change) == pytest.approx(1, abs=0.1)
