@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax.extend.core import get_opaque_trace_state
 from torch.utils import _pytree as pytree
 
@@ -99,11 +100,33 @@ def prove_module(run: Run, loaded: Loaded) -> None:
         reference.prove(call)
         before = _host_random_state()
         reference.run(call)
+        numbers = _plain_numbers(adapter.module)
+        reference.run(call)
+        for name, value in _plain_numbers(adapter.module).items():
+            if value != numbers.get(name, value):
+                raise RecipeError(
+                    f"model.kind: its attribute {name} changes with each call, and a compiled step "
+                    "would keep one value for the whole run. Make it a tensor with register_buffer."
+                )
         if _host_random_state() != before:
             raise RecipeError(
                 "model.kind: it draws from Python's or NumPy's random numbers, and a compiled step "
                 "would repeat one draw for the whole run. Use torch.rand, with torch.where."
             )
+
+
+def _plain_numbers(module: Any) -> dict[str, str]:
+    """Its layers' attributes that hold one number, and are neither parameters nor buffers."""
+    return {
+        f"{path}.{name}".lstrip("."): repr(value.item() if hasattr(value, "item") else value)
+        for path, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, int | float | np.number) or _is_eager_scalar(value)
+    }
+
+
+def _is_eager_scalar(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta
 
 
 def _host_random_state() -> bytes:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import trainer
@@ -65,6 +66,26 @@ def test_a_module_that_draws_from_pythons_random_numbers_is_refused(sh):
     )
     sh.recipe(model={"kind": "net.py:Net", "hidden": None}, run={"steps": 1})
     assert "one draw for the whole run" in sh("run", "r.toml", status=2).err
+
+
+@pytest.mark.parametrize("zero", ["0", "torch.zeros(())", "torch.nn.Buffer(torch.zeros(()))"])
+def test_a_module_counts_its_steps_in_a_buffer_or_is_refused(sh, zero):
+    Path("net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        f"    def __init__(self): super().__init__(4, 3); self.steps = {zero}\n"
+        "    def forward(self, x):\n"
+        "        self.steps += 1\n"
+        "        self.size = x.detach().norm()\n"
+        "        return super().forward(x) * (self.steps > 2)\n"
+    )
+    sh.recipe(model={"kind": "net.py:Net", "hidden": None}, run={"steps": 3}, log={"every": 1})
+    if "Buffer" not in zero:
+        assert "attribute steps changes" in sh("run", "r.toml", status=2).err
+        return
+    sh("run", "r.toml")
+    is_uniform = [r["train/loss"] == pytest.approx(np.log(3)) for r in sh.history("runs/r")]
+    assert is_uniform == [True, True, False]
 
 
 def test_a_language_model_that_sees_its_labels_is_refused(sh):
