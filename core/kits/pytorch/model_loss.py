@@ -12,10 +12,10 @@ import optax
 from trainer.config.errors import RecipeError
 from trainer.core.engine.protocols.spec import Batch, DataSpec
 from trainer.core.engine.protocols.task import Loss, Metrics
+from trainer.core.kits.pytorch.record_files import NEGATIVE
 from trainer.core.kits.pytorch.records import UNREAD
 
 _SCALE = 20  # Of a cosine, in sentence-transformers' MultipleNegativesRankingLoss.
-_TEXTS = ("anchor", "positive", "negative")
 _PREFIXED = re.compile(r"([BIESLU])-(.+)")
 
 
@@ -68,7 +68,7 @@ class ModelLoss:
 
 def _ranking(model: Any, batch: Batch) -> tuple[Loss, Batch]:
     """A text that repeats the anchor, or answers it in any row, is no negative."""
-    names = [name for name in _TEXTS if name in batch]
+    names = ["anchor", "positive", *sorted(filter(NEGATIVE.fullmatch, batch))]
     vectors = {name: model.embed(batch[name]) for name in names}
     vectors = {n: v / jnp.linalg.norm(v, axis=1, keepdims=True) for n, v in vectors.items()}
     ids = {name: _fingerprints(batch[name]) for name in names}
@@ -97,12 +97,12 @@ def retrieval_scores(kept: Mapping[str, np.ndarray]) -> Metrics:
     """Each distinct anchor searches all the distinct held-out texts. A tie counts against it."""
 
     def distinct(*names: str) -> tuple[np.ndarray, np.ndarray]:
-        ids = np.concatenate([kept[f"{name}_id"] for name in names if name in kept])
+        ids = np.concatenate([kept[f"{name}_id"] for name in names])
         _, firsts, numbers = np.unique(ids, True, True, axis=0)
-        return np.concatenate([kept[name] for name in names if name in kept])[firsts], numbers
+        return np.concatenate([kept[name] for name in names])[firsts], numbers
 
     anchors, asks = distinct("anchor")
-    texts, answers = distinct("positive", "negative")
+    texts, answers = distinct("positive", *filter(NEGATIVE.fullmatch, kept))
     scores = []
     for number, anchor in enumerate(anchors):
         similarities = texts @ anchor

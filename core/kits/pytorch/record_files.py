@@ -19,6 +19,7 @@ FIELDS = {
     SEQ2SEQ: ("prompt", "completion"),
     EMBEDDINGS: ("anchor", "positive"),
 }
+NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_?\d+)?")
 _SYNONYMS = {"words": ("tokens",), "tags": ("ner_tags", "labels")}
 _CONLL = (".conll", ".iob", ".iob2", ".bio")
 _TAGGED_LINE = re.compile(r"\S.*\s(O|[BIESLU]-\S+)\s*")

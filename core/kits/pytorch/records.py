@@ -34,7 +34,7 @@ from trainer.core.engine.protocols.spec import DataSpec, Json
 from trainer.core.engine.protocols.text import TextCodec
 from trainer.core.kits.language.data.chat_forms import hash_messages
 from trainer.core.kits.language.data.tokenizer import identity, load_tokenizer
-from trainer.core.kits.pytorch import record_files, subwords
+from trainer.core.kits.pytorch import record_files, sentences, subwords
 from trainer.core.kits.pytorch.record_files import EMBEDDINGS, FIELDS, SEQ2SEQ, TAGGING, Placed
 
 UNREAD = -2  # In `starts`, a word that has no token.
@@ -209,21 +209,25 @@ class RecordData:
         stored = subwords.read_tokenizer(self._tokenizer, self._context, job)
         special = json.loads(stored["files"]["tokenizer_config.json"])
         definition = json.loads(stored["files"]["tokenizer.json"]) | {"truncation": None}
-        encoder = {
+        encoder: dict[str, Json] = {
             "job": job,
             "tokenizer": stored,
             "definition": json.dumps(definition),
             "special": {name: special.get(name) for name in ("eos_token", "pad_token")},
-            "has_negatives": job == EMBEDDINGS and self._has_negatives(),
         }
+        if job == EMBEDDINGS:
+            encoder["negatives"] = self._negatives()
+            encoder["prompt"] = sentences.default_prompt(self._tokenizer)
         return encoder | ({"tags": self._all_tags(request)} if job == TAGGING else {})
 
-    def _has_negatives(self) -> bool:
-        def survey() -> bool:
-            return any("negative" in record for _, record in self.records(self._path))
+    def _negatives(self) -> list[str]:
+        def survey() -> list[str]:
+            names = {name for _, record in self.records(self._path) for name in record}
+            names -= {name for ours, name in (self._reading[1] or {}).items() if name != ours}
+            return sorted(filter(record_files.NEGATIVE.fullmatch, names))
 
         content = inputs.Fingerprint.of(self._path)
-        return cached_json("negatives", [content, self._reading], survey, content.check)
+        return cached_json("negative-fields", [content, self._reading], survey, content.check)
 
     def _all_tags(self, request: DataRequest) -> list[str]:
         def survey() -> list[str]:
@@ -254,11 +258,13 @@ class RecordData:
         tokenizer = subwords.backend(encoder["tokenizer"])
         job = encoder["job"]
         names = list(FIELDS[job][: 2 if is_labelled and job != TAGGING else 1])
-        names += ["negative"] if is_labelled and encoder["has_negatives"] else []
+        names += encoder.get("negatives", []) if is_labelled else []
+        prompt = encoder.get("prompt")
         placed = None
         for placed in records:
             texts = [record_files.field_of(placed, name) for name in names]
-            found = [tokenizer.encode(text, is_pretokenized=job == TAGGING) for text in texts]
+            given = [prompt + text for text in texts] if prompt else texts
+            found = [tokenizer.encode(text, is_pretokenized=job == TAGGING) for text in given]
             rows = {name: each.ids for name, each in zip(names, found, strict=True)}
             if job != EMBEDDINGS:
                 rows = {"input_ids": found[0].ids, "attention_mask": found[0].attention_mask}

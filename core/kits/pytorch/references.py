@@ -194,9 +194,10 @@ def _raw_examples(run: Run, head: str) -> Iterator[tuple[str, Arrays, dict[str, 
                 if head == heads.SEQ2SEQ
                 else {}
             )
-            theirs = _tokenized(
-                tokenizer, data["context"], record_files.field_of(placed, read), **named
-            )
+            text = record_files.field_of(placed, read)
+            if prompt := schema.encoder.get("prompt"):
+                text = prompt + text
+            theirs = _tokenized(tokenizer, data["context"], text, **named)
             yield "data.tokenizer", source[np.array([number])], theirs
         return
     with notices.hushed():

@@ -38,7 +38,26 @@ def read_files(source: str, width: int) -> dict[str, Json]:
     for path, kind in _layers(files):
         if kind not in _KNOWN or not path.replace("_", "").isalnum():
             raise RecipeError(f"{_KEY}: its layer {kind} in {path!r} cannot be trained here.")
-    return files | read(_SETTINGS, _ABOUT, *(f"{path}/config.json" for path, _ in _layers(files)))
+    layers = read(*(f"{path}/config.json" for path, _ in _layers(files)))
+    files |= layers | read(_SETTINGS, _ABOUT)
+    includes_prompt = all(each.get("include_prompt", True) for each in layers.values())
+    if _prompt(files.get(_ABOUT, {})) and not includes_prompt:
+        raise RecipeError(
+            f"{_KEY}: its pooling leaves out its default prompt, which cannot be trained here. "
+            f"In a copy of it, remove default_prompt_name from {_ABOUT}."
+        )
+    return files
+
+
+def default_prompt(source: str) -> str:
+    """What the library puts before every text that it encodes."""
+    key = "data.tokenizer"
+    path = hub.find(source, _ABOUT, key)
+    return _prompt(hub.read_settings(path, key) if path else {})
+
+
+def _prompt(about: Json) -> str:
+    return (about.get("prompts") or {}).get(about.get("default_prompt_name")) or ""
 
 
 def longest(files: Files) -> int | None:
@@ -82,14 +101,17 @@ def pretrained_weights(source: str, files: Files) -> HostWeights:
     }
 
 
-def exported(files: Files, weights: HostWeights, context: int) -> dict[str, Any]:
-    """By file name, JSON or arrays. The model was trained on texts with no prompt before them."""
+def exported(files: Files, weights: HostWeights, context: int, prompt: str) -> dict[str, Any]:
+    """By file name, JSON or arrays. The model was trained with this `prompt` before each text."""
     found = dict(files)
     found[_SETTINGS] = files.get(_SETTINGS, {}) | {
         "max_seq_length": context,
         "do_lower_case": False,
     }
-    found[_ABOUT] = files.get(_ABOUT, {}) | {"default_prompt_name": None}
+    about = found[_ABOUT] = dict(files.get(_ABOUT, {}))
+    if prompt != _prompt(about):
+        about["prompts"] = about.get("prompts", {}) | {"default": prompt}
+        about["default_prompt_name"] = "default"
     for name, array in weights.items():
         if name.startswith(f"{NAME}/"):
             _, path, *rest = name.split("/")

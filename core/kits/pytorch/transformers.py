@@ -25,6 +25,7 @@ from trainer.core.kits.pytorch import (
 )
 from trainer.core.kits.pytorch import transformers_library as library
 from trainer.core.kits.pytorch.heads import CAUSAL, EMBEDDINGS, IMAGES, SEQ2SEQ, TEXTS, TOKENS
+from trainer.core.kits.pytorch.record_files import NEGATIVE
 from trainer.core.kits.supervised.layers import as_float
 
 
@@ -278,7 +279,14 @@ def _check_data(spec: DataSpec, head: str, module: Any) -> None:
         )
     if (bool(spec.tags) and head != TOKENS) or ("anchor" in spec.example) > (head in EMBEDDINGS):
         raise RecipeError(f"model.head: {head} is not for these records. Remove the key.")
-    names = ("x", "words", "input_ids", "anchor", "positive", "negative")
+    names = (
+        "x",
+        "words",
+        "input_ids",
+        "anchor",
+        "positive",
+        *filter(NEGATIVE.fullmatch, spec.example),
+    )
     length = max((spec.example[n].shape[-1] for n in names if n in spec.example), default=0)
     if length > (longest := library.most_positions(module) or length):
         raise RecipeError(f"data.context: is {length}, but the model reads {longest} at most.")

@@ -77,15 +77,16 @@ def _run_ours(trained: TrainedModel, weights: HostWeights, dtype: str) -> tuple[
     check_weights(trained.network, weights, trained.recipe)
     on_device = {name: jax.device_put(weights.pop(name)) for name in list(weights)}
     if "x" not in batch:
+        given = batch
         if "anchor" in batch:  # The library reads text, so both get that of these tokens.
             texts = _texts(trained, batch["anchor"])
-            _, batch = next(iter(Predictor(trained, {}).read(texts).parts))
+            _, given = next(iter(Predictor(trained, {}).read(texts).parts))
 
         def outputs(weights: Weights, batch: Batch) -> jax.Array:
             model: Any = trained.network.bind(weights, jax.random.key(0))
             return model.embed(batch["anchor"]) if "anchor" in batch else model.outputs(batch)
 
-        return batch, Expected({"prediction": np.asarray(jax.jit(outputs)(on_device, batch))})
+        return batch, Expected({"prediction": np.asarray(jax.jit(outputs)(on_device, given))})
     if head_of(trained.run) != heads.CAUSAL:
         predictor = Predictor(trained, on_device)
         return batch, Expected.of(predictor, predictor.outputs(batch))

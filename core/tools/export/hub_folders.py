@@ -213,7 +213,8 @@ def _write_preprocessing(
         files.write_text(out / name, text)
     if layers := transformers_library.sentence_files(arguments):
         context = run.recipe.as_dict()["data"].get("context")
-        for name, content in sentences.exported(layers, weights, context).items():
+        prompt = run.data_schema.encoder.get("prompt", "")
+        for name, content in sentences.exported(layers, weights, context, prompt).items():
             (out / name).parent.mkdir(exist_ok=True)
             (files.write_json if name.endswith(".json") else write_safetensors)(out / name, content)
 

@@ -148,21 +148,25 @@ def test_sequence_to_sequence(sh, kind):
     assert [record["completion"] for record in read_records("p.jsonl")] == written
 
 
-def test_embeddings(sh):
+@pytest.mark.parametrize(
+    ("prompt", "negatives"), [("", ["negative"]), ("red bird ", ["negative_1", "negative_2"])]
+)
+def test_embeddings(sh, prompt, negatives):
     library = pytest.importorskip("sentence_transformers")
     from sentence_transformers.sentence_transformer import evaluation, losses, modules
 
     published("bert", "AutoModel")
     layers = modules.Transformer("base"), modules.Pooling(16, "cls"), modules.Dense(16, 8)
-    library.SentenceTransformer(modules=layers).save("base")
+    prompts = {"prompts": {"own": prompt}, "default_prompt_name": "own"} if prompt else {}
+    library.SentenceTransformer(modules=layers, **prompts).save("base")
     Path("base/sentence_bert_config.json").write_text('{"do_lower_case": true}')
     model = library.SentenceTransformer("base")
-    columns = {name: texts(16, n) for n, name in enumerate(["anchor", "positive", "negative"])}
+    columns = {name: texts(16, n) for n, name in enumerate(["anchor", "positive", *negatives])}
     columns["anchor"] = [text.title() for text in columns["anchor"]]
     write_records("r.jsonl", ({name: columns[name][n] for name in columns} for n in range(16)))
     sh("init", "r.jsonl", *WHOLE)
     sh("run", "r.toml")
-    features = [model.preprocess(column[:12]) for column in columns.values()]
+    features = [model.preprocess(column[:12], prompt=prompt) for column in columns.values()]
     first = losses.MultipleNegativesRankingLoss(model)(features, None).item()
     assert logged(sh, "train/loss")[0] == pytest.approx(first, rel=1e-4)
 
@@ -172,13 +176,17 @@ def test_embeddings(sh):
     ours = [record["prediction"] for record in read_records("p.jsonl")]
     assert_allclose(ours, model.encode(columns["anchor"]), atol=1e-5)
     queries = {str(n): text for n, text in enumerate(columns["anchor"][12:])}
-    corpus = {
-        str(n): text for n, text in enumerate(columns["positive"][12:] + columns["negative"][12:])
-    }
-    scores = evaluation.InformationRetrievalEvaluator(queries, corpus, {n: {n} for n in queries})(
-        model
-    )
-    for name, theirs in (("recall_at_1", "recall@1"), ("mrr", "mrr@10")):
+    held_out = [text for name in ["positive", *negatives] for text in columns[name][12:]]
+    corpus = {str(n): text for n, text in enumerate(held_out)}
+    scores = evaluation.InformationRetrievalEvaluator(
+        queries,
+        corpus,
+        {n: {n} for n in queries},
+        query_prompt=prompt,
+        corpus_prompt=prompt,
+        mrr_at_k=[12],
+    )(model)
+    for name, theirs in (("recall_at_1", "recall@1"), ("mrr", "mrr@12")):
         assert logged(sh, f"eval/{name}")[-1] == pytest.approx(scores[f"cosine_{theirs}"])
     halves = ["--set", "run.microbatches=2", "--dir", "halves"]
     assert "compares those of a batch" in sh("run", "r.toml", *halves, status=2).err
