@@ -1,6 +1,7 @@
 """Lines and tables for a terminal, in which a user's text is only ever shown."""
 
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -67,7 +68,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: int | Non
 
 def unused(name: str) -> str:
     """A pasted command must not replace a file."""
-    names = itertools.chain(
-        [name], (name.replace(".", f"-{count}.") for count in itertools.count(2))
-    )
+    stem, ending = os.path.splitext(name)
+    names = itertools.chain([name], (f"{stem}-{count}{ending}" for count in itertools.count(2)))
     return next(each for each in names if not Path(each).exists())

@@ -126,8 +126,11 @@ def show_outcome(result: Result) -> None:
 
 def _next_command(result: Result, is_over: bool) -> list[str]:
     from trainer.core.engine.inference.trained import text_codec
+    from trainer.core.engine.loop.diagnostics import BEHIND
     from trainer.core.engine.storage.stored import StoredRun
 
+    if result["doubts"] and all(BEHIND in doubt for doubt in result["doubts"]):
+        return ["eval", "--weights", "model"]
     if result["doubts"] or not is_over:
         return ["explain" if result["doubts"] else "resume"]
     run = StoredRun.open(result["dir"])

@@ -3,6 +3,7 @@
 import difflib
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -65,6 +66,11 @@ def printable(text: object) -> str:
 def command_line(*words: object) -> str:
     """A command for a message to advise, quoted so that it can be pasted into a shell."""
     return shlex.join(["trainer", *map(str, words)])
+
+
+def install_line(package: str) -> str:
+    """It names this very Python. Another's pip would fetch the unrelated project `trainer`."""
+    return shlex.join([sys.executable, "-m", "pip", "install", package])
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:

@@ -59,7 +59,9 @@ def show(result: Result) -> None:
     else:
         compare.show(result)
         if winner := result["winner"]:
-            words = [winner["dir"], *(word for key in winner["set"] for word in ("--set", key))]
+            # As a fork, so that the trial still compares with the others.
+            words = [winner["dir"], "--dir", text.unused(f"{result['dir']}-winner")]
+            words += [word for key in winner["set"] for word in ("--set", key)]
             text.say(f"To train the winner on: {command_line('resume', *words)}")
         out = text.unused("report.html")
         text.say(f"Next: {command_line('report', result['dir'], '--out', out)}")

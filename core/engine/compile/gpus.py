@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.config.errors import InputError, listing
+from trainer.config.errors import InputError, install_line, listing
 from trainer.core.engine.devices.peaks import peak_of
 
 PER_HOST = 8
@@ -61,7 +61,7 @@ class GPU:
         if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12)):
             raise InputError(
                 "--on needs NVIDIA's compiler, though no GPU or driver. Install the `cuda` extra, "
-                'or run: pip install "jax[cuda13]"'
+                f"or run: {install_line('jax[cuda13]')}"
             )
         # JAX would ask this machine's own device which kinds of attention cuDNN has.
         vars(fused_attention_stablehlo)["check_compute_capability"] = self._is_at_least

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from trainer.config.errors import InputError
+from trainer.config.errors import InputError, install_line
 from trainer.core.engine.devices import cards
 
 AUTO = "auto"
@@ -90,7 +90,7 @@ def _kubernetes(address: str | None) -> Place:
     if not importlib.util.find_spec("kubernetes"):
         raise InputError(
             "This is one pod of an indexed Kubernetes job. To train one run on all of them, run: "
-            'pip install "jax[k8s]". For each to train a run of its own, add --processes 1.'
+            f"{install_line('jax[k8s]')}. For each to train a run of its own, add --processes 1."
         )
     return Place(None, address)  # JAX has no name for this method, and tries each in turn.
 

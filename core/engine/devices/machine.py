@@ -2,14 +2,12 @@
 
 import math
 import os
-import shlex
-import sys
 from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from trainer.config.errors import RecipeError
+from trainer.config.errors import RecipeError, install_line
 from trainer.config.schema import Devices
 from trainer.core.engine.devices import cluster
 from trainer.core.engine.devices.cards import cuda_extra, has_gpu
@@ -159,7 +157,7 @@ def find_devices(settings: Devices) -> list[Any]:
 def _install(platform: str) -> str:
     """The command that gives this very Python and this version of JAX their plug-in."""
     extra = "tpu" if platform == "tpu" else {"cuda": "cuda13", "cuda12": "cuda12"}[cuda_extra()]
-    return f'{shlex.quote(sys.executable)} -m pip install "jax[{extra}]=={jax.__version__}"'
+    return install_line(f"jax[{extra}]=={jax.__version__}")
 
 
 def find_layout(settings: Devices, is_fused: bool = False) -> Layout:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
 
-from trainer.config.errors import InputError, printable
+from trainer.config.errors import InputError, install_line, printable
 
 Meter = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
 
@@ -84,7 +84,7 @@ def import_extra(module: str, purpose: str, package: str | None = None) -> Modul
     except ModuleNotFoundError as error:
         package = package or module.partition(".")[0]
         raise InputError(
-            f"{purpose} needs the {package} package ({error}). Install it: pip install {package}"
+            f"{purpose} needs {package} ({error}). Install it: {install_line(package)}"
         ) from None
 
 

@@ -8,6 +8,7 @@ from trainer.core.engine.loop.spikes import Spike
 from trainer.core.engine.protocols.task import Metrics
 
 NO_BETTER = "no better than"
+BEHIND = "far behind the raw weights"
 _FEWEST_STEPS = 32  # A shorter run is a trial of the recipe, unless its loss has blown up.
 
 
@@ -45,7 +46,7 @@ def about_average(target: str, averaged: Metrics, raw: Metrics, began: float) ->
     gap = averaged["loss"] - raw["loss"]
     if gap > 0.2 * max(abs(began - raw["loss"]), abs(raw["loss"])):
         yield (
-            f"The average {target!r} is far behind the raw weights: its held-out loss is "
+            f"The average {target!r} is {BEHIND}: its held-out loss is "
             f"{averaged['loss']:.4g} against {raw['loss']:.4g}. Lower targets.{target}.decay, set "
             "its warmup = true, or use --weights model."
         )

@@ -25,6 +25,7 @@ from trainer.core.kits.tables.data.options import AmbiguousError, TableOptions
 from trainer.core.kits.tables.data.profile import Values, profile
 from trainer.core.kits.tables.data.reader import TableFiles
 from trainer.core.kits.tables.data.roles import Roles, assign_roles, choose_task
+from trainer.core.kits.tables.data.summary import TableSummary
 
 _FEWEST_TO_VALIDATE = 20
 
@@ -68,6 +69,8 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
             if s.name in used and not set(values[s.name].counts) & set(roles.missing)
         ]
         survey.settle(checked, table.separator, {})
+        if not encoding.classes:
+            ambiguities.check_quantity(summary, options)
         table.describe_skipped()
     if wants_encoder(overrides, by_default=False):
         texts = options.text or roles.texts or _wordiest(values, label)
@@ -83,6 +86,12 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
         )
 
     raw = _recipe(options, task, sizes, roles)
+    if (date := _ordering_date(summary)) and not (options.group or "data.split" in overrides):
+        raw["data"]["split"] = "order"
+        roles.notes.append(
+            f"The rows are in the order of {date!r}, so the latest are held out. If new rows will "
+            "be no later than these, add --set data.split=random."
+        )
     replaced = [
         t
         for t in ("model", "optimizer")
@@ -123,6 +132,12 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
         "columns": roles.types,
         "dropped": roles.dropped,
     }
+
+
+def _ordering_date(summary: TableSummary) -> str | None:
+    """A random split would let the model see the rows before and after each held-out one."""
+    dates = (column for column in summary.surveys.values() if column.type == "date")
+    return next((c.name for c in dates if c.best.is_rising and len(c.best.ends) > 4), None)
 
 
 def _wordiest(values: Mapping[str, Values], label: str) -> list[str]:

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
-from trainer.config.errors import InputError, RunError
+from trainer.config.errors import InputError, RunError, install_line
 from trainer.core.engine.host import files, notices
 
 Result = TypeVar("Result")
@@ -63,7 +63,7 @@ class Bucket:
             self._store = connect(url)
             self._uploads = connect(url, uploads=True)
         except ModuleNotFoundError as error:
-            raise InputError(f"{url}: {error}. Run: pip install trainer[buckets]") from None
+            raise InputError(f"{url}: {error}. Run: {install_line('trainer[buckets]')}") from None
         except Exception as error:
             reason = type(error).__name__
             raise InputError(

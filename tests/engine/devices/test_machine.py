@@ -47,7 +47,7 @@ def test_a_missing_gpu_is_an_error_and_an_unused_one_a_warning(sh, monkeypatch):
     monkeypatch.setattr(machine, "has_gpu", lambda: True)
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.setattr(machine, "cuda_extra", lambda: "cuda12")
-    advice = f'{sys.executable} -m pip install "jax[cuda12]=={jax.__version__}"'
+    advice = f"{sys.executable} -m pip install 'jax[cuda12]=={jax.__version__}'"
     assert advice in " ".join(sh("run", sh.recipe(), "--dry-run").err.split())
 
 

@@ -133,6 +133,32 @@ def test_a_row_of_totals_is_refused_and_the_draft_leaves_it_out(sh, word):
     assert drafted(sh)[0]["skip_last"] == 2
 
 
+@pytest.mark.parametrize("marker", [-200, -999.0, 9999, -99.9])
+def test_a_label_that_stands_for_a_missing_one(sh, marker):
+    rows = [(x, round(3 + x, 3)) for x in X]
+    write("x,y", rows, "clean.csv")
+    write("x,y", [(0.5, marker), *rows, (0.7, marker)])
+    assert "in 2 rows" in refusal(sh) and f'data.missing = ["{marker:g}"]' in refusal(sh)
+    missing = drafted(sh)[0]["missing"]
+    clean = opened("clean.csv")
+    assert str(everything(opened(missing=missing).train)) == str(everything(clean.train))
+    assert len(opened(not_missing=missing).train) == 62
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2.5, 100], [-200, -150, 0.5, 300], [1, 2.5, 500, 999]])
+def test_a_round_or_a_highest_label_is_a_label(sh, labels):
+    write("x,y", zip(X, labels * 15, strict=True))
+    assert len(opened().train) == 60
+
+
+@pytest.mark.parametrize(("stride", "split"), [(1, "order"), (7, None)])
+def test_rows_in_order_of_time_are_split_by_it(sh, stride, split):
+    days = [datetime.date(2024, 12, 1 + row * stride // 2 % 30) for row in range(60)]
+    write("day,x,y", zip(days, X, X + 1, strict=True))
+    sh("init", "t.csv", "--label", "y", "--out", "d.toml")
+    assert tomli.loads(Path("d.toml").read_text())["data"].get("split") == split
+
+
 @pytest.mark.parametrize("days", [23, 31])
 def test_a_dotted_date_with_a_short_year_is_a_date(sh, days):
     dates = [datetime.date(2024, 12, day + 1) for day in range(days)]

@@ -15,6 +15,7 @@ _SUMMARY = re.compile(
     r"(grand |sub-? ?)?(totals?|sum|summe|gesamt|totale|totaal|mean|average)\W*", re.I
 )
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*\s?((?:[^\W\d_]|°)[^\d]{0,11})")
+_PLACEHOLDER = re.compile(r"-?9+(\.9+)?|-\d00+")
 MOST_NUMBERED_CLASSES = 20
 _FEW_VALUES = 100
 _MOST_UNITS = 5
@@ -47,6 +48,24 @@ def check_last_row(summary: TableSummary, options: TableOptions) -> None:
             {"skip_last": count},
             "Left it out.",
         )
+
+
+def check_quantity(summary: TableSummary, options: TableOptions) -> None:
+    """A label such as -999 that recurs, and lies further from the others than those are apart."""
+    ends = summary.surveys[options.label].best.ends
+    if len(ends) < 4 or options.weight:  # A row of weight 0 may hold anything.
+        return
+    for value, nearest, *_, furthest in (list(ends), list(reversed(ends))):
+        text = f"{value:.15g}"
+        is_apart = abs(value - nearest) > abs(nearest - furthest) and ends[value] > 1
+        if is_apart and _PLACEHOLDER.fullmatch(text) and text not in (options.not_missing or ()):
+            raise AmbiguousError(
+                f"The label {text}, in {ends[value]:,} rows, is far from all the others, and could "
+                "stand for a missing one.",
+                f'Set data.missing = ["{text}"] if so, or else data.not_missing = ["{text}"].',
+                {"missing": [*options.missing, text]},
+                "Listed it in data.missing.",
+            )
 
 
 def check_classes(classes: list[str], summary: TableSummary, options: TableOptions) -> None:

@@ -81,6 +81,8 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     ambiguities.check_classes(label.classes, summary, options)
     surveys = [s for s in summary.surveys.values() if s.name != label.name or not label.classes]
     readings = survey.settle(surveys, table.separator, {})
+    if not label.classes:
+        ambiguities.check_quantity(summary, options)
     plan = plan_split(request, sizes, summary.buckets)
 
     lists = _pooled(summary, request)

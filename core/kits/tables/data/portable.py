@@ -39,7 +39,7 @@ def preprocessing(encoder: Encoder, options: TableOptions) -> Preprocessing:
     ]
     if refused:
         advice = (
-            "Use --format transformers." if encoder.tokenizer else "Train without such columns."
+            "Use --format transformers." if encoder.tokenizer else "Train with them in data.drop."
         )
         raise InputError(
             f"An export reads numbers and categories, but {listing(refused)}. {advice}"

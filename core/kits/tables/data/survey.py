@@ -1,7 +1,9 @@
 """Deciding how to read each column, by trying every reading on all of its cells."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from trainer.core.kits.tables.data.options import AmbiguousError
 # A reading is a decimal mark, an order of day and month, or "clock" for a time of day.
 TYPES = {".": "number", ",": "number", "dmy": "date", "mdy": "date", "clock": "time"}
 _PROBE_ROWS = 1000
+_ENDS = 3
 
 
 def parse(
@@ -27,7 +30,10 @@ def parse(
 class Trial:
     """How one reading has fared on a column. `stray` shows the first cell that did not fit.
 
-    `total` is the sum of the values, and `last` that of the last row.
+    Attributes:
+        total, last: The sum of the values, and the last row's.
+        ends: How often each of the few lowest and highest values occurs, in rising order.
+        is_rising: Whether no value is below an earlier one.
     """
 
     fits: int = 0
@@ -35,6 +41,24 @@ class Trial:
     stray: Cell | None = None
     total: float = 0.0
     last: float = 0.0
+    ends: dict[float, int] = field(default_factory=dict)
+    is_rising: bool = True
+
+    def add(self, values: np.ndarray) -> None:
+        present = values[~np.isnan(values)]
+        self.fits += len(present)
+        self.total += float(present.sum())
+        self.last = float(values[-1])
+        highest = max(self.ends, default=-np.inf)
+        self.is_rising &= bool((np.diff(present, prepend=highest) >= 0).all())
+        counts = Counter(self.ends)
+        for value, count in _ends(np.stack(np.unique(present, return_counts=True), axis=1)):
+            counts[float(value)] += int(count)
+        self.ends = dict(_ends(sorted(counts.items())))
+
+
+def _ends(rising: Any) -> list[Any]:
+    return [*rising[:_ENDS], *rising[_ENDS:][-_ENDS:]]
 
 
 @dataclass
@@ -76,10 +100,8 @@ class ColumnSurvey:
         readings = {}
         for reading, trial in self.trials.items():
             values, stray = readings[reading] = parse(block, self.name, reading, missing)
-            trial.fits += int((~np.isnan(values)).sum())
+            trial.add(values)
             trial.strays += int(stray.sum())
-            trial.total = trial.total + float(np.nansum(values))
-            trial.last = float(values[-1])
             if trial.stray is None and stray.any():
                 trial.stray = block.cell(self.name, int(stray.argmax()))
         fewest = min((trial.strays for trial in self.trials.values()), default=0)
