@@ -353,8 +353,8 @@ def test_a_changed_key_does_what_it_does_in_a_new_run(sh, files, tables, key, an
         for seed, name in enumerate(["first", "second"]):
             sh("run", "base.toml", "--dir", name, "--stop-at", 0, f"--set=run.seed={seed + 1}")
     Path("r.toml").write_text(tomli_w.dumps({k: v for k, v in (BASE | tables).items() if v}))
-    if key == "data.tokenizer" and tables is TABLE:
-        pytest.skip("Only a transformers model reads a table with a tokenizer.")
+    if key == "data.processor" or (key == "data.tokenizer" and tables is TABLE):
+        pytest.skip("Only a transformers model has this key.")
     if key == "data.workers" and tables.get("data", {}).get("kind") == "stream":
         pytest.skip("Only a Grain data set can be shared among workers.")
     needs = [f"--set={k}={written(v)}" for k, v in NEEDS.get(key, {}).items()]

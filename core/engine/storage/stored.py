@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer.config import schema, secrets
 from trainer.config.errors import InputError, RunError
-from trainer.config.overrides import Overrides, parse_overrides, plain
+from trainer.config.overrides import Overrides, flatten, parse_overrides, plain
 from trainer.config.places import Place, absolute, as_url, user_path
 from trainer.config.recipe import read_recipe
 from trainer.core.engine.host import notices, trust
@@ -30,8 +30,6 @@ from trainer.core.engine.storage.start import blended
 from trainer.core.engine.storage.weights import read_weights
 
 Step = int | str | None
-# Their environment variables may name places, which differ from machine to machine.
-_MAY_MOVE = ("data.", "eval.", "warm_start.", "targets.", "run.", "checkpoint.", "devices.")
 
 
 @dataclass(frozen=True)
@@ -84,8 +82,7 @@ class StoredRun:
         """The recipe that the run trained with, whatever recipe.toml now says."""
         recipe = self.trusted(self.recipe_text, self.overrides)
         for key, digest in recipe.hashes_of_environment().items():
-            may_move = key.startswith(_MAY_MOVE) or key.endswith(".pretrained")
-            if not may_move and digest != self.metadata.environment.get(key, digest):
+            if digest != self.metadata.environment.get(key, digest) and not _may_move(key, recipe):
                 raise InputError(
                     f"{self.source}: {key}: its environment variable is not what it was when the "
                     "run trained. Set it back."
@@ -292,3 +289,15 @@ def lora_scale_in(file: Path, names: Iterable[str]) -> float | None:
             "to start from it, give [lora] with that run's match, rank and alpha."
         )
     return float(scale)
+
+
+def _may_move(key: str, recipe: schema.Recipe) -> bool:
+    """Whether this key's variable may name a place, which differs from machine to machine."""
+    keys = flatten(recipe.as_dict())
+    table, *_, name = key.split(".")
+    if table != "data":
+        placing = ("eval", "warm_start", "targets", "run", "checkpoint", "devices")
+        return table in placing or name == "pretrained"
+    kinds = [kind for at, kind in keys.items() if at.startswith("data.") and at.endswith(".kind")]
+    is_plugin = any(":" in str(kind) for kind in kinds)
+    return is_plugin or name in ("path", "eval_path") or "/" in str(keys.get(key))

@@ -63,6 +63,16 @@ def test_runs_from_other_starts_in_the_environment_are_no_repeats(sh, monkeypatc
     sh("eval", "runs/0")
 
 
+@pytest.mark.slow
+def test_a_column_that_the_environment_names_must_stay(sh, monkeypatch):
+    Path("t.csv").write_text("x,a,b\n" + "".join(f"{n},{n % 2},{n % 3}\n" for n in range(40)))
+    monkeypatch.setenv("LABEL", "a")
+    data = {"kind": "table", "path": "t.csv", "label": "${env:LABEL}"}
+    sh("run", sh.recipe(data=data), "--stop-at", 0)
+    monkeypatch.setenv("LABEL", "b")
+    assert "data.label: its environment variable" in sh("resume", "runs/r", status=2).err
+
+
 def test_the_report_that_a_sweep_advises_replaces_no_file(sh):
     Path("report.html").write_text("mine")
     assert "--out report-2.html" in sh("sweep", sh.recipe(), "run.steps=5").out
