@@ -24,7 +24,7 @@ from trainer.core.engine.host import files, notices
 from trainer.core.engine.protocols.data import Arrays
 
 # Raise this when a change to reading or encoding makes earlier entries wrong.
-_VERSION = 8
+_VERSION = 9
 _INDEX = "index.json"
 _DEFAULT_GIB = 10
 

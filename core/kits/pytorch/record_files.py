@@ -68,6 +68,11 @@ def field_of(placed: Placed, name: str) -> Any:
     """Text or, for words and tags, a list."""
     place, record = placed
     value = record.get(name)
+    if NEGATIVE.fullmatch(name) and (isinstance(value, list) or value in (None, "")):
+        raise InputError(
+            f"{place}: its {name!r} must be one text. Give every record the same number of "
+            "negatives, in fields such as negative_1 and negative_2."
+        )
     if value is None or (name != "tags" and not str(value).strip()) or value == []:
         key = "data.label" if name == "tags" else f"data.fields.{name}"
         raise InputError(

@@ -136,8 +136,11 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
 
 def _ordering_date(summary: TableSummary) -> str | None:
     """A random split would let the model see the rows before and after each held-out one."""
-    dates = (column for column in summary.surveys.values() if column.type == "date")
-    return next((c.name for c in dates if c.best.is_rising and len(c.best.ends) > 4), None)
+    for column in summary.surveys.values():
+        is_filled = column.best.fits > 0.9 * summary.rows and len(column.best.ends) > 4
+        if column.type == "date" and is_filled and column.best.is_rising:
+            return column.name
+    return None
 
 
 def _wordiest(values: Mapping[str, Values], label: str) -> list[str]:

@@ -196,7 +196,7 @@ def test_negatives_that_the_first_record_lacks_are_not_passed_over(sh):
     published("bert", "AutoModel")
     rows = [{"anchor": text, "positive": "cat", "negative": "dog"} for text in texts(16)]
     write_records("r.jsonl", [{"anchor": "a", "positive": "cat"}, *rows])
-    assert "line 1: it has no 'negative'" in sh("init", "r.jsonl", *WHOLE, status=2).err
+    assert "line 1: its 'negative' must be" in sh("init", "r.jsonl", *WHOLE, status=2).err
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_a_row_of_totals_is_refused_and_the_draft_leaves_it_out(sh, word):
     assert drafted(sh)[0]["skip_last"] == 2
 
 
-@pytest.mark.parametrize("marker", [-200, -999.0, 9999, -99.9])
+@pytest.mark.parametrize("marker", [-200, -999.0, -99.9])
 def test_a_label_that_stands_for_a_missing_one(sh, marker):
     rows = [(x, round(3 + x, 3)) for x in X]
     write("x,y", rows, "clean.csv")
@@ -145,7 +145,15 @@ def test_a_label_that_stands_for_a_missing_one(sh, marker):
     assert len(opened(not_missing=missing).train) == 62
 
 
-@pytest.mark.parametrize("labels", [[0, 1, 2.5, 100], [-200, -150, 0.5, 300], [1, 2.5, 500, 999]])
+def test_a_high_label_is_left_to_the_user(sh):
+    write("x,y", [(0.5, -999), *zip(X, X, strict=True), (0.7, -999), (1, 999), (2, 999)])
+    said = sh("init", "t.csv", "--label", "y", "--out", "d.toml", status=2).err
+    assert "The label -999" in said and 'data.not_missing = ["999"]' in said
+
+
+@pytest.mark.parametrize(
+    "labels", [[9.99, 19.99, 29.99, 99.99], [-200, -150, 0.5, 300], [1, 2.5, 500, 999]]
+)
 def test_a_round_or_a_highest_label_is_a_label(sh, labels):
     write("x,y", zip(X, labels * 15, strict=True))
     assert len(opened().train) == 60

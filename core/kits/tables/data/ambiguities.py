@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from trainer.config.errors import listing
+from trainer.config.errors import InputError, listing
 from trainer.core.kits.tables.data import cells
 from trainer.core.kits.tables.data.block import Block, Cell
 from trainer.core.kits.tables.data.options import AmbiguousError, TableOptions
@@ -15,7 +15,7 @@ _SUMMARY = re.compile(
     r"(grand |sub-? ?)?(totals?|sum|summe|gesamt|totale|totaal|mean|average)\W*", re.I
 )
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*\s?((?:[^\W\d_]|°)[^\d]{0,11})")
-_PLACEHOLDER = re.compile(r"-?9+(\.9+)?|-\d00+")
+_PLACEHOLDER = re.compile(r"99+|-99+(\.9+)?|-\d00+")
 MOST_NUMBERED_CLASSES = 20
 _FEW_VALUES = 100
 _MOST_UNITS = 5
@@ -52,20 +52,22 @@ def check_last_row(summary: TableSummary, options: TableOptions) -> None:
 
 def check_quantity(summary: TableSummary, options: TableOptions) -> None:
     """A label such as -999 that recurs, and lies further from the others than those are apart."""
+    if options.weight and 0 in summary.surveys[options.weight].best.ends:
+        return  # A row of weight 0 may hold anything.
     ends = summary.surveys[options.label].best.ends
-    if len(ends) < 4 or options.weight:  # A row of weight 0 may hold anything.
-        return
-    for value, nearest, *_, furthest in (list(ends), list(reversed(ends))):
-        text = f"{value:.15g}"
-        is_apart = abs(value - nearest) > abs(nearest - furthest) and ends[value] > 1
-        if is_apart and _PLACEHOLDER.fullmatch(text) and text not in (options.not_missing or ()):
-            raise AmbiguousError(
-                f"The label {text}, in {ends[value]:,} rows, is far from all the others, and could "
-                "stand for a missing one.",
-                f'Set data.missing = ["{text}"] if so, or else data.not_missing = ["{text}"].',
-                {"missing": [*options.missing, text]},
-                "Listed it in data.missing.",
-            )
+    texts = {value: f"{value:.15g}" for value in ends}
+    others = [value for value in ends if not _PLACEHOLDER.fullmatch(texts[value])]
+    for value, count in ends.items() if len(others) > 2 else ():
+        text = texts[value]
+        gap = max(others[0] - value, value - others[-1])
+        if count < 2 or gap <= others[-1] - others[0] or text in (options.not_missing or ()):
+            continue
+        doubt = f"The label {text}, in {count:,} rows, lies far out, and could mean missing."
+        remedy = f'Set data.missing = ["{text}"] if so, or else data.not_missing = ["{text}"].'
+        if value > 0:  # It is as likely to be a price.
+            raise InputError(f"{doubt} {remedy}")
+        keys = {"missing": [*options.missing, text]}
+        raise AmbiguousError(doubt, remedy, keys, "Listed it in data.missing.")
 
 
 def check_classes(classes: list[str], summary: TableSummary, options: TableOptions) -> None:
