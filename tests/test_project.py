@@ -1,5 +1,6 @@
 """The wheel, the public surface, and the docs that must follow the code."""
 
+import ast
 import os
 import re
 import shutil
@@ -68,6 +69,24 @@ def test_the_launch_and_the_loop_read_no_key_of_the_recipe():
     sources = [engine / "runs/launch.py", engine / "runs/training.py", *engine.glob("loop/*.py")]
     tables = "|".join(schema.Recipe.model_fields)
     assert [p.name for p in sources if re.search(rf"recipe\.({tables})\b", p.read_text())] == []
+
+
+def test_no_annotation_names_a_member_of_its_class():
+    """From Python 3.14 on they are evaluated late, and would find the member, not the import."""
+    found = []
+    for path in (
+        p for top in ("cli", "config", "core", "recipes") for p in ROOT.glob(f"{top}/**/*.py")
+    ):
+        classes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ClassDef)]
+        for body in (each.body for each in classes):
+            methods = [n for n in body if isinstance(n, ast.FunctionDef)]
+            fields = [n for n in body if isinstance(n, ast.AnnAssign)]
+            members = {n.name for n in methods} | {n.target.id for n in fields if n.value}
+            arguments = [a for n in methods for a in ast.walk(n.args) if isinstance(a, ast.arg)]
+            annotations = [n.annotation for n in fields + arguments] + [n.returns for n in methods]
+            used = (n for each in filter(None, annotations) for n in ast.walk(each))
+            found += [f"{path}:{n.lineno}" for n in used if getattr(n, "id", None) in members]
+    assert found == []
 
 
 def test_only_the_migration_compares_the_number_of_a_format():

@@ -17,6 +17,7 @@ from trainer.core.engine.data import inputs
 from trainer.core.engine.data.cache import cached_arrays, cached_json
 from trainer.core.engine.data.hashing import Hashes
 from trainer.core.engine.data.inheriting import Misfit, class_misfits, in_heads_order, keep_places
+from trainer.core.engine.data.inputs import known_encoding
 from trainer.core.engine.data.labels import IGNORED
 from trainer.core.engine.data.sources import example_of
 from trainer.core.engine.data.splitting import split
@@ -108,7 +109,7 @@ class RecordData:
         fields: Mapping[record_files.Field, str] | None = None,
         label: str | int | None = None,
         tags: list[str] | None = None,
-        encoding: Annotated[str, AfterValidator(inputs.known_encoding)] | None = None,
+        encoding: Annotated[str, AfterValidator(known_encoding)] | None = None,
     ) -> None:
         self._path = path
         self._tokenizer = tokenizer

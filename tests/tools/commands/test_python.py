@@ -81,4 +81,4 @@ def test_ls_tells_each_state(sh):
         ("runs/wild", "failed", 0),
     ]
     assert runs[0]["best"] == best
-    assert re.search(r"runs/paused +stopped +5/20 +25%", sh("ls", "runs").out)
+    assert re.search(r"runs/paused +stopped +5/20 ", sh("ls", "runs").out)

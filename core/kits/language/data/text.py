@@ -17,7 +17,7 @@ from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.arrays import array_inputs
 from trainer.core.engine.data.cache import cached_arrays, cached_json
 from trainer.core.engine.data.inheriting import keep_places
-from trainer.core.engine.data.inputs import Fingerprint
+from trainer.core.engine.data.inputs import Fingerprint, known_encoding
 from trainer.core.engine.host import files, notices
 from trainer.core.engine.protocols.data import (
     Arrays,
@@ -55,7 +55,7 @@ class TextData:
         tokenizer: str = "characters",
         context: Count = 256,
         field: str = "text",
-        encoding: Annotated[str | None, AfterValidator(inputs.known_encoding)] = None,
+        encoding: Annotated[str | None, AfterValidator(known_encoding)] = None,
         end_token: str | None = None,
         plain: bool | None = None,
         skip_missing: bool | None = None,
