@@ -12,8 +12,8 @@ from pydantic import AfterValidator
 
 from trainer.config.errors import InputError, listing
 from trainer.config.schema import Count, Regex
-from trainer.core.engine.data import inputs
 from trainer.core.engine.data.hashing import Hashes
+from trainer.core.engine.data.inputs import known_encoding
 from trainer.core.engine.protocols.data import Arrays
 from trainer.core.engine.protocols.model import HasContext, Model, call_parameters
 from trainer.core.engine.protocols.scores import Subject
@@ -27,7 +27,7 @@ from trainer.core.kits.language.tasks import rewards, sampling
 from trainer.core.kits.language.tasks.language import next_token_losses
 from trainer.core.kits.supervised.statistics import clopper_pearson
 
-Encoding = Annotated[str, AfterValidator(inputs.known_encoding)]
+Encoding = Annotated[str, AfterValidator(known_encoding)]
 _PACKED_WIDTH = 256
 _SHOWN = 5
 

@@ -204,7 +204,9 @@ def test_the_weights_equal_bitsandbytes_and_the_first_losses_pefts(sh, online):
         values = bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
         assert_array_equal(ours[f"{name}/kernel"].T, values)
 
-    model = peft.PeftModel.from_pretrained(base, "first", is_trainable=True).train()
+    model = peft.PeftModel.from_pretrained(
+        base, "first", is_trainable=True, torch_device="cpu"
+    ).train()
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-3)
     expected = []
     for start in range(0, 160, 32):

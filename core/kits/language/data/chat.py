@@ -18,6 +18,7 @@ from trainer.config.schema import Count
 from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.cache import cached_arrays
 from trainer.core.engine.data.hashing import Hashes
+from trainer.core.engine.data.inputs import known_encoding
 from trainer.core.engine.data.order import permute
 from trainer.core.engine.data.splitting import choose
 from trainer.core.engine.host import notices
@@ -129,7 +130,7 @@ class ChatData:
         pack: bool = True,
         template: str | bool = True,
         end_token: str | None = None,
-        encoding: Annotated[str, AfterValidator(inputs.known_encoding)] = "utf-8",
+        encoding: Annotated[str, AfterValidator(known_encoding)] = "utf-8",
         fields: Fields | None = None,
         may_drop: list[Part] | None = None,
         truncate: bool | None = None,

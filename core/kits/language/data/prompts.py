@@ -17,6 +17,7 @@ from trainer.config.schema import Count
 from trainer.core.engine.data import inputs, records
 from trainer.core.engine.data.cache import cached_arrays
 from trainer.core.engine.data.hashing import Hashes
+from trainer.core.engine.data.inputs import known_encoding
 from trainer.core.engine.data.splitting import split
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import (
@@ -145,7 +146,7 @@ class PromptData:
         longest: Count | None = None,
         template: bool = True,
         end_token: str | None = None,
-        encoding: Annotated[str, AfterValidator(inputs.known_encoding)] = "utf-8",
+        encoding: Annotated[str, AfterValidator(known_encoding)] = "utf-8",
         fields: Fields | None = None,
         may_drop: list[Part] | None = None,
         plain: bool | None = None,
