@@ -85,7 +85,9 @@ def trained_beside_trl(user, method, steps, records, *keys):
     user("resume", "runs/r")
     load = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained
     theirs = getattr(trl, f"{method}Trainer")(
-        peft.PeftModel.from_pretrained(load(SMOL, dtype="float32"), "start", is_trainable=True),
+        peft.PeftModel.from_pretrained(
+            load(SMOL, dtype="float32"), "start", is_trainable=True, torch_device="cpu"
+        ),
         args=getattr(trl, f"{method}Config")("trl", max_steps=steps, **SAME_IN_TRL),
         train_dataset=datasets.Dataset.from_list(records),
     )
