@@ -48,20 +48,21 @@ class Lease:
 
     def take(self, waits: bool) -> None:
         """Raises InUseError if its holder lives, or may live and this is not to wait."""
-        first = None
+        beats: set[bytes] = set()
         while not repeated(self._try_to_take):
             seen = _watched.get(self._place, (b"",))[0]
-            if not waits or first not in (None, seen):
+            # One change proves no life, as a dead writer's last renewal may arrive late.
+            if not waits or len(beats | {seen}) > 2:
                 raise InUseError(
                     f"{self._place} is in use: another process is writing to it. Wait for that one "
                     "to end, or stop it."
                 )
-            if first is None:
+            if not beats:
                 notices.say(
                     f"Waiting up to {json.loads(seen or '{}').get('seconds', self._term):g} s to "
                     f"see whether the last writer of {self._place} is alive."
                 )
-            first = seen
+            beats.add(seen)
             time.sleep(self._term / 30)
         repeated(self._check_conditions)
         threading.Thread(target=self._keep, daemon=True).start()

@@ -266,6 +266,18 @@ def test_a_writer_that_has_lost_its_lease_changes_nothing(place, wire):
     assert root.names() == ["file"]
 
 
+@in_buckets
+def test_a_dead_writers_last_renewal_may_arrive_late(place, monkeypatch):
+    monkeypatch.setenv("TRAINER_LEASE_SECONDS", "0.3")
+    dead, second = (lease.Lease(*bucket_and_key(f"{place}/{LEASE}"), place) for _ in range(2))
+    dead.renew()
+    monkeypatch.setattr(lease.notices, "say", lambda waiting: dead.renew())
+    second.take(waits=True)
+    with pytest.raises(lease.LostError, match="taken over"):
+        dead.renew()
+    second.release()
+
+
 def delete_objects(place, below):
     """As a user or a lifecycle rule would, behind the writer's back."""
     bucket, prefix = bucket_and_key(place)
