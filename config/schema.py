@@ -174,7 +174,7 @@ class Data(Component):
     kind: str | None = None
     holdout: BelowOne | None = None
     eval_path: str | None = None
-    split: Literal["random", "order", "group"] | None = None
+    split: Literal["random", "order", "reverse", "group"] | None = None
     split_seed: Seed = 0
     shuffle: bool = True
     assume_unseen: bool | None = None

@@ -38,11 +38,18 @@ def choose(count: int, hashes: Hashes | None, request: DataRequest) -> np.ndarra
     """Whether each of so many examples is held out."""
     if request.split == "group":
         raise RecipeError('data.split: "group" needs a table. Use "random" or "order".')
-    ranks = np.arange(count)
-    if request.split != "order" and request.holdout:
-        ranks = permute(ranks, count, request.split_seed)
-    usual = ranks >= count - held_out(request.holdout, count)
+    usual = set_apart(count, request.holdout, request.split, request.split_seed)
     return choose_held_out(hashes, usual, request) if hashes and request.ancestors else usual
+
+
+def set_apart(count: int, share: float, split: str, seed: int) -> np.ndarray:
+    """Whether each of so many examples is in the share that this kind of split takes."""
+    ranks = np.arange(count)
+    if split == "reverse":
+        ranks = ranks[::-1]
+    elif split != "order" and share:
+        ranks = permute(ranks, count, seed)
+    return ranks >= count - held_out(share, count)
 
 
 def _compact(rows: np.ndarray) -> np.ndarray | range:

@@ -74,7 +74,7 @@ def choose_held_out(
         groups = np.arange(len(values)) if hashes.are_draws else values
     _, firsts, members, sizes = np.unique(groups, True, True, True)
     is_free = np.bincount(members, is_seen) == 0
-    if request.split == "order":
+    if request.split in ("order", "reverse"):
         is_free &= np.bincount(members, ~usual) == 0
     was_held = np.zeros(len(values), bool)
     if held_before.size and (is_seen.any() or not hashes.are_draws):

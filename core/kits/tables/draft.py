@@ -87,9 +87,9 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
 
     raw = _recipe(options, task, sizes, roles)
     if (date := _ordering_date(summary)) and not (options.group or "data.split" in overrides):
-        raw["data"]["split"] = "order"
+        raw["data"]["split"] = "order" if date.best.is_rising else "reverse"
         roles.notes.append(
-            f"The rows are in the order of {date!r}, so the latest are held out. If new rows will "
+            f"The rows are sorted by {date.name!r}, so the latest are held out. If new rows will "
             "be no later than these, add --set data.split=random."
         )
     replaced = [
@@ -134,12 +134,13 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
     }
 
 
-def _ordering_date(summary: TableSummary) -> str | None:
+def _ordering_date(summary: TableSummary) -> survey.ColumnSurvey | None:
     """A random split would let the model see the rows before and after each held-out one."""
     for column in summary.surveys.values():
         is_filled = column.best.fits > 0.9 * summary.rows and len(column.best.ends) > 4
-        if column.type == "date" and is_filled and column.best.is_rising:
-            return column.name
+        is_sorted = column.best.is_rising or column.best.is_falling
+        if column.type == "date" and is_filled and is_sorted:
+            return column
     return None
 
 

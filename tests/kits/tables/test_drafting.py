@@ -67,7 +67,7 @@ def test_an_outlier_does_not_spoil_the_draft_and_the_summary_is_of_untouched_row
     assert re.search(r"rmse .*95% interval .* a constant guess", shown)
 
 
-@pytest.mark.parametrize("split", ["random", "order", "group"])
+@pytest.mark.parametrize("split", ["random", "order", "reverse", "group"])
 def test_validation_rows_are_apart_from_the_training_and_the_held_out_ones(sh, split):
     write(a=A, shop=np.arange(300) // 10, y=np.arange(300.0))
     options = TableData("t.csv", "y", validation=0.25, group="shop" if split == "group" else None)
@@ -77,6 +77,8 @@ def test_validation_rows_are_apart_from_the_training_and_the_held_out_ones(sh, s
     assert_allclose([len(part) for part in parts], [180, 60, 60], atol=10 * (split == "group"))
     if split == "order":
         assert np.concatenate(parts).tolist() == list(range(300))
+    if split == "reverse":
+        assert np.concatenate(parts[::-1]).tolist() == list(range(300))
     if split == "group":
         assert sum(len(set(part // 10)) for part in parts) == 30
 

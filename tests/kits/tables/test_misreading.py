@@ -1,6 +1,7 @@
 """An awkward table gives the clean table's result, or a message that names the cause."""
 
 import datetime
+from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import trainer
 from trainer.core.engine.protocols.data import DataRequest
 from trainer.core.kits.tables.data.data import TableData
+from trainer.core.kits.tables.data.survey import Trial
 
 X = np.random.default_rng(0).normal(size=60).round(3)
 TINY = ("--set", "run.steps=1")
@@ -159,12 +161,24 @@ def test_a_round_or_a_highest_label_is_a_label(sh, labels):
     assert len(opened().train) == 60
 
 
-@pytest.mark.parametrize(("stride", "split"), [(1, "order"), (7, None)])
+@pytest.mark.parametrize(("stride", "split"), [(1, "order"), (59, "reverse"), (7, None)])
 def test_rows_in_order_of_time_are_split_by_it(sh, stride, split):
-    days = [datetime.date(2024, 12, 1 + row * stride // 2 % 30) for row in range(60)]
-    write("day,x,y", zip(days, X, X + 1, strict=True))
+    days = [datetime.date(2024, 12, 1 + row * stride // 2 % 30) for row in range(1, 60)]
+    write("day,x,y", zip(days, X[1:], X[1:] + 1, strict=True))
     sh("init", "t.csv", "--label", "y", "--out", "d.toml")
     assert tomli.loads(Path("d.toml").read_text())["data"].get("split") == split
+
+
+@pytest.mark.parametrize("arrange", [np.sort, lambda x: -np.sort(-x), np.array])
+def test_the_ends_and_order_of_a_column_do_not_depend_on_its_blocks(arrange):
+    values = arrange(X.round(1))
+    trial = Trial()
+    for block in np.split(values, [1, 20, 30, 45]):
+        trial.add(np.append(block, np.nan))
+    counts = sorted(Counter(values.tolist()).items())
+    assert trial.ends == dict(counts[:3] + counts[-3:])
+    assert trial.is_rising == (list(values) == sorted(values))
+    assert trial.is_falling == (list(values) == sorted(values, reverse=True))
 
 
 @pytest.mark.parametrize("days", [23, 31])

@@ -14,9 +14,8 @@ from trainer.core.engine.data import inputs
 from trainer.core.engine.data.cache import cached_arrays, cached_json
 from trainer.core.engine.data.hashing import Hashes, Part, hashes_of
 from trainer.core.engine.data.mixing import Joined
-from trainer.core.engine.data.order import permute
 from trainer.core.engine.data.sources import Subset, example_of
-from trainer.core.engine.data.splitting import held_out
+from trainer.core.engine.data.splitting import held_out, set_apart
 from trainer.core.engine.data.unseen import choose_held_out
 from trainer.core.engine.host import notices
 from trainer.core.engine.protocols.data import (
@@ -147,17 +146,15 @@ class TableData(TableOptions):
             raise RecipeError(
                 "data.validation: one training row is too few to split. Remove the key."
             )
-        ranks = np.arange(count)
-        kept = count - held_out(self.validation or 0, count)
-        if groups is not None:
-            if (is_apart := groups >= np.sort(groups)[kept]).all():
-                is_apart = groups > groups.min()
-            if not is_apart.any():
-                raise RecipeError("data.validation: the training rows are all of one group.")
-            return is_apart
-        return (
-            ranks if request.split == "order" else permute(ranks, count, request.split_seed + 1)
-        ) >= kept
+        share = self.validation or 0
+        if groups is None:
+            return set_apart(count, share, request.split, request.split_seed + 1)
+        kept = count - held_out(share, count)
+        if (is_apart := groups >= np.sort(groups)[kept]).all():
+            is_apart = groups > groups.min()
+        if not is_apart.any():
+            raise RecipeError("data.validation: the training rows are all of one group.")
+        return is_apart
 
     def column_places(self, schema: DataSchema) -> dict[str, tuple[str, slice | np.ndarray]]:
         return Encoder.from_json(schema.encoder["encoder"]).places

@@ -48,6 +48,8 @@ def plan_split(
         }
     if request.split == "order" or not wanted:
         return {"from_row": total - wanted}
+    if request.split == "reverse":
+        return {"to_row": wanted}
     # Largest remainders make the strata add up, and each class keeps a row to train on.
     exact = np.array(sizes) * wanted / total
     most = np.maximum(np.array(sizes) - 1, 0)
@@ -96,6 +98,8 @@ def labelled_blocks(
             held = group_buckets(block, options, seed) >= plan["from_bucket"]
         elif "from_row" in plan:
             held = seen.sum() + np.arange(len(values)) >= plan["from_row"]
+        elif "to_row" in plan:
+            held = seen.sum() + np.arange(len(values)) < plan["to_row"]
         elif plan:
             sizes = np.array(plan["sizes"])[strata]
             quotas = np.array(plan["held"])[strata]

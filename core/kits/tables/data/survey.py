@@ -33,7 +33,7 @@ class Trial:
     Attributes:
         total, last: The sum of the values, and the last row's.
         ends: How often each of the few lowest and highest values occurs, in rising order.
-        is_rising: Whether no value is below an earlier one.
+        is_rising, is_falling: Whether no value is below an earlier one, or above it.
     """
 
     fits: int = 0
@@ -43,14 +43,20 @@ class Trial:
     last: float = 0.0
     ends: dict[float, int] = field(default_factory=dict)
     is_rising: bool = True
+    is_falling: bool = True
 
     def add(self, values: np.ndarray) -> None:
         present = values[~np.isnan(values)]
         self.fits += len(present)
         self.total += float(present.sum())
         self.last = float(values[-1])
-        highest = max(self.ends, default=-np.inf)
-        self.is_rising &= bool((np.diff(present, prepend=highest) >= 0).all())
+        known = list(self.ends)
+        if self.is_rising:
+            self.is_rising = bool((np.diff(np.append(known[-1:], present)) >= 0).all())
+        if self.is_falling:
+            self.is_falling = bool((np.diff(np.append(known[:1], present)) <= 0).all())
+        if len(known) == 2 * _ENDS:  # Sorting all values would cost as much as parsing them.
+            present = present[(present <= known[_ENDS - 1]) | (present >= known[_ENDS])]
         counts = Counter(self.ends)
         for value, count in _ends(np.stack(np.unique(present, return_counts=True), axis=1)):
             counts[float(value)] += int(count)
