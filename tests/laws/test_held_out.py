@@ -228,6 +228,9 @@ def test_equal_rows_of_a_few_categories_are_independent_draws(sh):
     assert (scores["examples"], scores["twins"]) == (80, 1) and "trained_on" not in scores
     assert sh.json("eval", "old", "--data", "other.csv")["trained_on"] == 0
     assert sh.json("eval", "old", "--data", "monday.csv")["trained_on"] == 0.8
+    sh("export", "old", "--out", "w.safetensors")  # A file could come from any run.
+    of_file = sh.json("eval", "old", "--data", "other.csv", "--weights", "w.safetensors")
+    assert "trained_on" not in of_file
 
     def held(run):
         stored = StoredRun.open(run)

@@ -300,4 +300,4 @@ def _may_move(key: str, recipe: schema.Recipe) -> bool:
         return table in placing or name == "pretrained"
     kinds = [kind for at, kind in keys.items() if at.startswith("data.") and at.endswith(".kind")]
     is_plugin = any(":" in str(kind) for kind in kinds)
-    return is_plugin or name in ("path", "eval_path", "tokenizer", "template")
+    return is_plugin or name in ("tokenizer", "template")

@@ -74,7 +74,7 @@ def evaluate_run(
             del state
     _keep(shown, media, path, data)
     scores = {"rows": rows} if rows[1:] else rows[0]
-    return {"step": step, "weights": name, **scores, **_overlap(run, scorer, data)}
+    return {"step": step, "weights": name, **scores, **_overlap(run, scorer, data, name)}
 
 
 def evaluate_start(source: Path, overrides: Overrides | None, media: Path | None) -> dict[str, Any]:
@@ -102,19 +102,23 @@ def _keep(shown: dict[str, Any], media: Path | None, *read: Path | str | None) -
         notices.say(f"To keep the images and text ({listing(shown)}), add --media FOLDER.")
 
 
-def _overlap(run: StoredRun, scorer: Scorer, data: str | None) -> dict[str, float]:
+def _overlap(run: StoredRun, scorer: Scorer, data: str | None, weights: str) -> dict[str, float]:
     """The shares of the scored examples that were `trained_on`, and that have `twins` there."""
     if not (scorer.data.heldout and run.stored_recipe.data):
         return {}
     lineage = lineage_of_run(run, [str(absolute(data))] if data else [])
     shares = shares_seen(scorer.data.heldout, lineage)
-    if data and not (shares["trained_on"] or lineage.is_complete):
-        notices.say(f"There is no telling whether the run was trained on any of {data}.")
-        return {}
+    is_file = weights not in ("model", *run.stored_recipe.targets)
     if data and shares["trained_on"]:
         notices.say(
             f"{shares['trained_on']:.1%} of {data} is training data, so this is no held-out score."
         )
+    elif is_file and not shares["trained_on"]:
+        notices.say(f"There is no telling whether {weights} was trained on these examples.")
+        del shares["trained_on"]
+    elif data and not lineage.is_complete:
+        notices.say(f"There is no telling whether the run was trained on any of {data}.")
+        return {}
     return {name: share for name, share in shares.items() if data or share}
 
 
