@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from trainer.config.errors import RecipeError
 from trainer.core.engine.protocols.hardware import DATA, Hardware
+from trainer.core.kits.language.models.attention import on_each_device
 from trainer.core.kits.pytorch import aten_rules
 
 Array = jax.Array
@@ -140,17 +141,14 @@ def scaled_dot_product_attention(
     scale = 1 / math.sqrt(size) if scale is None else scale
     is_plain = query.ndim == 4 and attn_mask is None and not dropout_p
     fits_cudnn = value.dtype == jnp.bfloat16 and size % 8 == 0 and size == value.shape[-1] <= 128
-    has_whole_rows = not hardware.model_axes and len(query) % hardware.size(DATA) == 0
+    has_whole_rows = len(query) % hardware.size(DATA) == 0
     if is_plain and fits_cudnn and hardware.compute_capability >= 8 and has_whole_rows:
         q, k, v = (part.swapaxes(1, 2) for part in (query, key, value))
         attend = partial(
             jax.nn.dot_product_attention, scale=scale, is_causal=is_causal, implementation="cudnn"
         )
         if hardware.mesh is not None:
-            rows = jax.P(DATA)
-            attend = jax.shard_map(  # type: ignore[assignment]
-                attend, mesh=hardware.mesh, in_specs=rows, out_specs=rows, check_vma=False
-            )
+            return on_each_device(attend, hardware, q, k, v).swapaxes(1, 2)
         return attend(q, k, v).swapaxes(1, 2)
     if enable_gqa:
         key, value = (jnp.repeat(a, query.shape[-3] // a.shape[-3], -3) for a in (key, value))

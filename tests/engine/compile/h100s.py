@@ -108,7 +108,7 @@ def language_recipe(features: list[str], count: int) -> Recipe:
     return recipe_from(raw, overrides)
 
 
-def transformers_recipe(precision: str, count: int) -> Recipe:
+def transformers_recipe(precision: str, features: list[str], count: int) -> Recipe:
     """The same Llama as a PyTorch module."""
     import transformers
 
@@ -122,7 +122,13 @@ def transformers_recipe(precision: str, count: int) -> Recipe:
     )
     transformers.LlamaForCausalLM(config).save_pretrained("llama")
     model = {"kind": "transformers", "pretrained": str(Path("llama").absolute())}
-    return language_recipe([], count).with_values({"model": model, "run.precision": precision})
+    values = {"model": model, "run.precision": precision}
+    if "mesh" in features and count > 1:
+        values["devices.rules"] = [
+            {"match": "(q|k|v|gate|up)_proj|lm_head", "axes": ["model", ""]},
+            {"match": "(o|down)_proj", "axes": ["", "model"]},
+        ]
+    return language_recipe(features, count).with_values(values)
 
 
 def shipped_recipe(name: str, precision: str, count: int) -> Recipe:
@@ -189,7 +195,7 @@ def check(case: str) -> list[tuple[str, str]]:
     if first == "llama":
         make = partial(language_recipe, rest)
     elif first == "transformers":
-        make = partial(transformers_recipe, *rest)
+        make = partial(transformers_recipe, rest[0], rest[1:])
     else:
         make = partial(shipped_recipe, first, *rest)
     with tempfile.TemporaryDirectory() as folder:
@@ -203,6 +209,7 @@ def main() -> None:
     names = ["transformers", *(path.stem for path in SHIPPED.glob("*.toml"))]
     cases = [" ".join(("llama", *features)) for features in covering()]
     cases += [f"{name} {precision}" for name in names for precision in ("float32", "bfloat16")]
+    cases.append("transformers bfloat16 mesh")
     cases = [case for case in cases if set(sys.argv[1:]) <= set(case.split())]
     with ProcessPoolExecutor(min(len(cases), os.cpu_count()), get_context("spawn")) as pool:
         print(json.dumps(dict(zip(cases, pool.map(check, cases), strict=True))))

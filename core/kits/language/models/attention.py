@@ -64,18 +64,30 @@ def attend(
     if cache is not None:
         return _with_cache(q, k, v, positions.positions[0], cache, hardware, window)
     window = window if window and window < q.shape[1] else None
-    kernel = _whole_rows if hardware.mesh is None else _on_each_device
+    kernel = _whole_rows if hardware.mesh is None else _split_rows
     return kernel(q, k, v, positions.segments, hardware, window), None
 
 
 @partial(jax.jit, static_argnums=(4, 5))
-def _on_each_device(
+def _split_rows(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     segments: jax.Array | None,
     hardware: Hardware,
     window: int | None,
+) -> jax.Array:
+    kernel = partial(_whole_rows, hardware=hardware, window=window)
+    return on_each_device(kernel, hardware, q, k, v, segments)
+
+
+def on_each_device(
+    kernel: Callable[..., jax.Array],
+    hardware: Hardware,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *by_row: jax.Array | None,
 ) -> jax.Array:
     """Rows and heads are independent, so each device attends over its own with no communication."""
     rows: tuple[str, ...] = (DATA,)
@@ -88,12 +100,12 @@ def _on_each_device(
     k, v = (jnp.repeat(part, copies, axis=2) for part in (k, v))
     split = jax.P(rows, None, heads)
     return jax.shard_map(
-        partial(_whole_rows, hardware=hardware, window=window),
+        kernel,
         mesh=hardware.mesh,
-        in_specs=(split, split, split, jax.P(rows)),
+        in_specs=(split, split, split, *[jax.P(rows)] * len(by_row)),
         out_specs=split,
         check_vma=False,
-    )(q, k, v, segments)
+    )(q, k, v, *by_row)
 
 
 def _whole_rows(
