@@ -245,6 +245,21 @@ def test_equal_rows_of_a_few_categories_are_independent_draws(sh):
     assert len(held("other")) == 40
 
 
+def test_a_table_that_grows_at_its_top_is_split_as_its_mirror_image(sh):
+    rows = categories("unused.csv", 0, 500)
+    found = {}
+    for split, step in ("order", 1), ("reverse", -1):
+        for count in 400, 500:
+            Path(f"{split}{count}.csv").write_text("c,y\n" + "".join(rows[:count][::step]))
+        data = {"kind": "table", "path": f"{split}400.csv", "label": "y", "split": split}
+        start(sh, split, {"data": data})
+        sh("resume", split, "--dir", f"{split}2", f"--set=data.path={split}500.csv", "--stop-at", 2)
+        stored = StoredRun.open(f"{split}2")
+        source = build(stored.recipe, stored).data.heldout
+        found[split] = source[np.arange(len(source))]["y"][::step].tolist()
+    assert found["reverse"] == found["order"] == ["ab".index(row[2]) for row in rows[400:]]
+
+
 def test_a_fork_that_has_nothing_unseen_or_cannot_tell_is_refused(sh):
     tables = arrays("monday", OLD)
     start(sh, "old", tables, "--set=data.holdout=0")

@@ -59,6 +59,11 @@ def choose_held_out(
     No ancestor has trained on one, those that an ancestor held out come first, and the `groups`
     stay whole.
     """
+    if request.split == "reverse":  # Among equal rows, the earliest count as the trained ones.
+        back = np.arange(len(usual))[::-1]
+        groups = None if groups is None else groups[back]
+        request = replace(request, split="order")
+        return choose_held_out(hashes.of(back), usual[back], request, groups, for_validation)[back]
     ancestors = request.ancestors
     assert ancestors is not None
     if for_validation:
@@ -74,7 +79,7 @@ def choose_held_out(
         groups = np.arange(len(values)) if hashes.are_draws else values
     _, firsts, members, sizes = np.unique(groups, True, True, True)
     is_free = np.bincount(members, is_seen) == 0
-    if request.split in ("order", "reverse"):
+    if request.split == "order":
         is_free &= np.bincount(members, ~usual) == 0
     was_held = np.zeros(len(values), bool)
     if held_before.size and (is_seen.any() or not hashes.are_draws):
