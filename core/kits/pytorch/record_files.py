@@ -19,7 +19,7 @@ FIELDS = {
     SEQ2SEQ: ("prompt", "completion"),
     EMBEDDINGS: ("anchor", "positive"),
 }
-NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_?\d+)?")
+NEGATIVE = re.compile(r"(hard[_ -])?neg(ative)?s?([_ -]?(\d+|passages?|texts?))?", re.I)
 _SYNONYMS = {"words": ("tokens",), "tags": ("ner_tags", "labels")}
 _CONLL = (".conll", ".iob", ".iob2", ".bio")
 _TAGGED_LINE = re.compile(r"\S.*\s(O|[BIESLU]-\S+)\s*")

@@ -138,7 +138,10 @@ class RecordData:
 
     def read(self, path: str, schema: DataSchema) -> Records:
         def encode() -> Iterator[Arrays]:
-            return self._encode(self.records(path), schema.encoder, is_labelled=True)
+            encoder = dict(schema.encoder)
+            if encoder["job"] == EMBEDDINGS:  # Triplets may score a model that trained on pairs.
+                encoder["negatives"] = self._negatives(path)
+            return self._encode(self.records(path), encoder, is_labelled=True)
 
         content = inputs.Fingerprint.of(path)
         key = [content, schema.encoder, self._reading, self._tags]
@@ -217,18 +220,13 @@ class RecordData:
             "special": {name: special.get(name) for name in ("eos_token", "pad_token")},
         }
         if job == EMBEDDINGS:
-            encoder["negatives"] = self._negatives()
             encoder["prompt"] = sentences.default_prompt(self._tokenizer)
         return encoder | ({"tags": self._all_tags(request)} if job == TAGGING else {})
 
-    def _negatives(self) -> list[str]:
-        def survey() -> list[str]:
-            names = {name for _, record in self.records(self._path) for name in record}
-            names -= {name for ours, name in (self._reading[1] or {}).items() if name != ours}
-            return sorted(filter(record_files.NEGATIVE.fullmatch, names))
-
-        content = inputs.Fingerprint.of(self._path)
-        return cached_json("negative-fields", [content, self._reading], survey, content.check)
+    def _negatives(self, path: str) -> list[str]:
+        names = {name for _, record in self.records(path) for name in record}
+        names -= {name for ours, name in (self._reading[1] or {}).items() if name != ours}
+        return sorted(filter(record_files.NEGATIVE.fullmatch, names))
 
     def _all_tags(self, request: DataRequest) -> list[str]:
         def survey() -> list[str]:

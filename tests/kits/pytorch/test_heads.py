@@ -192,6 +192,24 @@ def test_embeddings(sh, prompt, negatives):
     assert "compares those of a batch" in sh("run", "r.toml", *halves, status=2).err
 
 
+@pytest.mark.parametrize("field", ["negative", "Negative-1"])
+def test_a_scored_file_keeps_its_negatives_whatever_the_training_file_has(sh, field):
+    published("bert", "AutoModel")
+    columns = {name: texts(16, n) for n, name in enumerate(["anchor", "positive", field])}
+    rows = [{name: columns[name][n] for name in columns} for n in range(16)]
+    pairs = [{"anchor": row["anchor"], "positive": row["positive"]} for row in rows]
+    for name, records in ("triplets", rows[:12]), ("pairs", pairs[:12]), ("test", rows[12:]):
+        write_records(f"{name}.jsonl", records)
+    write_records("fewer.jsonl", pairs[12:])
+    sh("init", "triplets.jsonl", "--out", "r.toml", *settings(model__pretrained="base"))
+
+    def loss(path, scored):
+        paths = f"--set=data.path={path}.jsonl", f"--set=data.eval_path={scored}.jsonl"
+        return sh.json("eval", "r.toml", *paths)["loss"]
+
+    assert loss("pairs", "test") == loss("triplets", "test") > loss("triplets", "fewer")
+
+
 def test_negatives_that_the_first_record_lacks_are_not_passed_over(sh):
     published("bert", "AutoModel")
     rows = [{"anchor": text, "positive": "cat", "negative": "dog"} for text in texts(16)]
