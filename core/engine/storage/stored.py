@@ -293,11 +293,12 @@ def lora_scale_in(file: Path, names: Iterable[str]) -> float | None:
 
 def _may_move(key: str, recipe: schema.Recipe) -> bool:
     """Whether this key's variable may name a place, which differs from machine to machine."""
+    parts = key.split(".")
+    if parts[0] in ("run", "checkpoint", "devices", "warm_start") or parts[-1] == "pretrained":
+        return True
+    if parts[0] not in ("data", "eval", "targets"):
+        return False
     keys = flatten(recipe.as_dict())
-    table, *_, name = key.split(".")
-    if table != "data":
-        placing = ("eval", "warm_start", "targets", "run", "checkpoint", "devices")
-        return table in placing or name == "pretrained"
-    kinds = [kind for at, kind in keys.items() if at.startswith("data.") and at.endswith(".kind")]
-    is_plugin = any(":" in str(kind) for kind in kinds)
-    return is_plugin or name in ("tokenizer", "template")
+    kinds = (keys.get(".".join([*parts[:depth], "kind"])) for depth in range(1, len(parts)))
+    is_plugins = any(":" in str(kind) for kind in kinds)
+    return is_plugins or parts[-1] in ("path", "tokenizer", "template")

@@ -73,6 +73,14 @@ def test_a_column_that_the_environment_names_must_stay(sh, monkeypatch):
     assert "data.label: its environment variable" in sh("resume", "runs/r", status=2).err
 
 
+@pytest.mark.slow
+def test_so_must_the_metric_that_ranks_the_steps(sh, monkeypatch):
+    monkeypatch.setenv("METRIC", "accuracy")
+    sh("run", sh.recipe(eval={"metric": "${env:METRIC}"}), "--stop-at", 0)
+    monkeypatch.setenv("METRIC", "loss")
+    assert "eval.metric: its environment variable" in sh("resume", "runs/r", status=2).err
+
+
 def test_the_report_that_a_sweep_advises_replaces_no_file(sh):
     Path("report.html").write_text("mine")
     assert "--out report-2.html" in sh("sweep", sh.recipe(), "run.steps=5").out
