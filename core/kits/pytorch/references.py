@@ -114,13 +114,26 @@ def prove_module(run: Run, loaded: Loaded) -> None:
 
 
 def _plain_numbers(module: Any) -> dict[str, str]:
-    """Its layers' attributes that hold one number, and are neither parameters nor buffers."""
-    return {
-        f"{path}.{name}".lstrip("."): repr(value.item() if hasattr(value, "item") else value)
+    """The numbers in its layers' attributes, apart from parameters and buffers."""
+    torchs_own = vars(torch.nn.Module())
+    attributes = {
+        f"{path}.{name}".lstrip("."): value if torch.is_tensor(value) else _fields(value)
         for path, layer in module.named_modules()
         for name, value in vars(layer).items()
+        if name not in torchs_own
+    }
+    return {
+        name + pytree.keystr(place): repr(value.item() if hasattr(value, "item") else value)
+        for name, attribute in attributes.items()
+        for place, value in pytree.tree_leaves_with_path(attribute)
         if isinstance(value, int | float | np.number) or _is_eager_scalar(value)
     }
+
+
+def _fields(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(value)
+    return dict(vars(value)) if hasattr(value, "__dict__") else value
 
 
 def _is_eager_scalar(value: Any) -> bool:

@@ -88,6 +88,23 @@ def test_a_module_counts_its_steps_in_a_buffer_or_is_refused(sh, zero):
     assert is_uniform == [True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("state", "steps"),
+    [("{'n': 0}", "['n']"), ("[0]", "[0]"), ("types.SimpleNamespace(n=0)", ".n")],
+)
+def test_a_count_inside_an_attribute_is_refused_too(sh, state, steps):
+    Path("net.py").write_text(
+        "import torch, types\n"
+        "class Net(torch.nn.Linear):\n"
+        f"    def __init__(self): super().__init__(4, 3); self.state = {state}\n"
+        "    def forward(self, x):\n"
+        f"        self.state{steps} += 1\n"
+        f"        return super().forward(x) * (self.state{steps} > 2)\n"
+    )
+    sh.recipe(model={"kind": "net.py:Net", "hidden": None})
+    assert "changes with each call" in sh("run", "r.toml", status=2).err
+
+
 def test_a_language_model_that_sees_its_labels_is_refused(sh):
     published("bert", "AutoModelForMaskedLM", num_hidden_layers=1)
     Path("t.txt").write_text(" ".join(texts(20)))
