@@ -39,7 +39,8 @@ class Processor(NamedTuple):
         size = json.loads(library.to_json_string()).get("size") or {}
         edge = size.get("shortest_edge")
         share = getattr(library, "crop_pct", None)
-        if library.do_center_crop and size:
+        is_uncut = [size.get("height"), size.get("width")] == effect.size
+        if library.do_center_crop and size and not is_uncut:
             return keys | {"crop": min(max(effect.size) / (edge or size["height"]), 1.0)}
         if edge is None or (share and edge >= 384):  # From there on, ConvNeXt's does not crop.
             return keys | {"stretch": True}

@@ -20,6 +20,7 @@ from trainer.core.engine.inference.predictor import Predictor
 from trainer.core.engine.inference.trained import TrainedModel
 from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.kits.pytorch.transformers import Transformers
+from trainer.core.kits.vision.processor import Processor
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("torchax")
@@ -129,6 +130,14 @@ def test_a_resizing_key_leaves_the_others_to_the_processor(sh, kind):
         Predictor(TrainedModel(StoredRun.open("runs/r"), 0), {}).read("pets/a/0.png").parts
     )
     assert_allclose(ours["x"][0], np.moveaxis(theirs, 0, -1))
+
+
+def test_a_processor_that_crops_nothing_off_stretches():
+    settings = {"image_processor_type": "BeitImageProcessor", "do_center_crop": True}
+    processor = Processor(json.dumps(settings | {"size": 32, "crop_size": 32}))
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype="u1"))
+    assert_allclose(processor(image, 32, 32), image.resize((32, 32), Image.BICUBIC), atol=1)
+    assert processor.resizing == {"size": [32, 32], "resample": "bicubic", "stretch": True}
 
 
 def test_from_pictures_to_a_pipeline(sh):
