@@ -25,7 +25,6 @@ from trainer.core.kits.tables.data.options import AmbiguousError, TableOptions
 from trainer.core.kits.tables.data.profile import Values, profile
 from trainer.core.kits.tables.data.reader import TableFiles
 from trainer.core.kits.tables.data.roles import Roles, assign_roles, choose_task
-from trainer.core.kits.tables.data.summary import TableSummary
 
 _FEWEST_TO_VALIDATE = 20
 
@@ -51,7 +50,7 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
             TableOptions, asked.data.arguments, "data", fields=type(asked.data).model_fields
         )()
         table = TableFiles(data, options.hints())
-        summary, values, sampled = profile(table, options)
+        summary, values, sampled, date = profile(table, options)
         ambiguities.check_last_row(summary, options)
         roles = assign_roles(summary, values, sampled, options, SPARSE_FROM)
         task = asked.task.kind or choose_task(summary, values[label], options, roles)
@@ -70,11 +69,13 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
         ]
         survey.settle(checked, table.separator, {})
         if not encoding.classes:
-            ambiguities.check_quantity(summary, options)
+            ambiguities.check_quantity(summary.surveys, options)
         table.describe_skipped()
+    split = _split_by(date) if date and not (options.group or "data.split" in overrides) else {}
     if wants_encoder(overrides, by_default=False):
         texts = options.text or roles.texts or _wordiest(values, label)
-        return draft_text({"path": data, "label": label, "text": texts}, task, out, overrides)
+        keys = {"path": data, "label": label, "text": texts, **split}
+        return draft_text(keys, task, out, overrides)
     if roles.texts and "model.kind" not in overrides:
         roles.notes.append(
             f"To fine-tune a pretrained model on the text, add --set model.pretrained={TEXT_MODEL}."
@@ -86,12 +87,7 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
         )
 
     raw = _recipe(options, task, sizes, roles)
-    if (date := _ordering_date(summary)) and not (options.group or "data.split" in overrides):
-        raw["data"]["split"] = "order" if date.best.is_rising else "reverse"
-        roles.notes.append(
-            f"The rows are sorted by {date.name!r}, so the latest are held out. If new rows will "
-            "be no later than these, add --set data.split=random."
-        )
+    raw["data"] |= split
     replaced = [
         t
         for t in ("model", "optimizer")
@@ -134,14 +130,13 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
     }
 
 
-def _ordering_date(summary: TableSummary) -> survey.ColumnSurvey | None:
+def _split_by(date: survey.ColumnSurvey) -> dict[str, str]:
     """A random split would let the model see the rows before and after each held-out one."""
-    for column in summary.surveys.values():
-        is_filled = column.best.fits > 0.9 * summary.rows and len(column.best.ends) > 4
-        is_sorted = column.best.is_rising or column.best.is_falling
-        if column.type == "date" and is_filled and is_sorted:
-            return column
-    return None
+    notices.say(
+        f"The rows are sorted by {date.name!r}, so the latest are held out. If new rows will "
+        "be no later than these, add --set data.split=random."
+    )
+    return {"split": "order" if date.best.is_rising else "reverse"}
 
 
 def _wordiest(values: Mapping[str, Values], label: str) -> list[str]:

@@ -14,6 +14,7 @@ import tomli
 from numpy.testing import assert_allclose, assert_array_equal
 
 import trainer
+from trainer.config.errors import InputError
 from trainer.core.engine.protocols.data import DataRequest
 from trainer.core.kits.tables.data.data import TableData
 from trainer.core.kits.tables.data.survey import Trial
@@ -145,6 +146,15 @@ def test_a_label_that_stands_for_a_missing_one(sh, marker):
     clean = opened("clean.csv")
     assert str(everything(opened(missing=missing).train)) == str(everything(clean.train))
     assert len(opened(not_missing=missing).train) == 62
+    with pytest.raises(InputError, match="could mean missing"):
+        TableData("clean.csv", "y").read("t.csv", clean.schema)
+
+
+@pytest.mark.parametrize(("marker", "scale"), [(-999, 1e5), (999.9, 1)])
+def test_such_a_label_among_prices_or_beside_a_row_of_no_weight(sh, marker, scale):
+    rows = [(x, round(scale * (3 + x), 3), 1) for x in X]
+    write("x,y,w", [(0.5, marker, 1)] * 3 + rows + [(0.5, 3, 0)])
+    assert f"The label {marker}, in 3 rows" in refusal(sh, weight="w")
 
 
 def test_a_high_label_is_left_to_the_user(sh):
@@ -165,8 +175,9 @@ def test_a_round_or_a_highest_label_is_a_label(sh, labels):
 def test_rows_in_order_of_time_are_split_by_it(sh, stride, split):
     days = [datetime.date(2024, 12, 1 + row * stride // 2 % 30) for row in range(1, 60)]
     write("day,x,y", zip(days, X[1:], X[1:] + 1, strict=True))
-    sh("init", "t.csv", "--label", "y", "--out", "d.toml")
-    assert tomli.loads(Path("d.toml").read_text())["data"].get("split") == split
+    for out, options in ("d.toml", ()), ("dropped.toml", ('--set=data.drop=["day"]',)):
+        sh("init", "t.csv", "--label", "y", "--out", out, *options)
+        assert tomli.loads(Path(out).read_text())["data"].get("split") == split
 
 
 @pytest.mark.parametrize("arrange", [np.sort, lambda x: -np.sort(-x), np.array])

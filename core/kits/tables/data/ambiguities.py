@@ -15,7 +15,7 @@ _SUMMARY = re.compile(
     r"(grand |sub-? ?)?(totals?|sum|summe|gesamt|totale|totaal|mean|average)\W*", re.I
 )
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*\s?((?:[^\W\d_]|°)[^\d]{0,11})")
-_PLACEHOLDER = re.compile(r"99+|-99+(\.9+)?|-\d00+")
+_PLACEHOLDER = re.compile(r"99+|999+\.9+|-99+(\.9+)?|-\d00+")
 MOST_NUMBERED_CLASSES = 20
 _FEW_VALUES = 100
 _MOST_UNITS = 5
@@ -50,17 +50,18 @@ def check_last_row(summary: TableSummary, options: TableOptions) -> None:
         )
 
 
-def check_quantity(summary: TableSummary, options: TableOptions) -> None:
-    """A label such as -999 that recurs, and lies further from the others than those are apart."""
-    if options.weight and 0 in summary.surveys[options.weight].best.ends:
-        return  # A row of weight 0 may hold anything.
-    ends = summary.surveys[options.label].best.ends
+def check_quantity(surveys: Mapping[str, ColumnSurvey], options: TableOptions) -> None:
+    """A label such as -999 that recurs, and lies far from the others, or alone below 0."""
+    weights = surveys.get(options.weight or "")
+    weightless = weights.best.ends.get(0, 0) if weights else 0  # These may hold anything.
+    ends = surveys[options.label].best.ends
     texts = {value: f"{value:.15g}" for value in ends}
     others = [value for value in ends if not _PLACEHOLDER.fullmatch(texts[value])]
     for value, count in ends.items() if len(others) > 2 else ():
         text = texts[value]
         gap = max(others[0] - value, value - others[-1])
-        if count < 2 or gap <= others[-1] - others[0] or text in (options.not_missing or ()):
+        is_apart = gap > others[-1] - others[0] or (text.startswith("-99") and others[0] >= 0)
+        if count - weightless < 2 or not is_apart or text in (options.not_missing or ()):
             continue
         doubt = f"The label {text}, in {count:,} rows, lies far out, and could mean missing."
         remedy = f'Set data.missing = ["{text}"] if so, or else data.not_missing = ["{text}"].'

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from trainer.core.engine.protocols.data import (
 )
 from trainer.core.engine.protocols.spec import Json
 from trainer.core.kits.tables.data import labels, portable, survey
-from trainer.core.kits.tables.data.ambiguities import total_row
+from trainer.core.kits.tables.data.ambiguities import check_quantity, total_row
 from trainer.core.kits.tables.data.block import Cell
 from trainer.core.kits.tables.data.drift import Drift
 from trainer.core.kits.tables.data.encoder import Encoder
@@ -78,6 +78,15 @@ class Encoded:
 
     def __getitem__(self, indices: np.ndarray) -> Arrays:
         return self.encoder.present({n: a.take(indices, axis=0) for n, a in self.arrays.items()})
+
+
+class _Surveyed(NamedTuple):
+    """How to read some columns of another table, its number of rows, and any row of totals."""
+
+    readings: dict[str, str]
+    rows: int
+    total: Cell | None
+    surveys: dict[str, survey.ColumnSurvey]
 
 
 class TableData(TableOptions):
@@ -128,7 +137,7 @@ class TableData(TableOptions):
         train, heldout, groups = _resplit(parts, arrays, request)
         scored = heldout or None
         if request.eval_path:
-            scored = self.read(request.eval_path, schema)
+            scored = self._read(request.eval_path, schema, is_new=request.schema is None)
             fingerprint["data.eval_path"].check()
         if not self.validation:
             return Dataset(train, scored, schema, keeps_ids=True)
@@ -160,13 +169,19 @@ class TableData(TableOptions):
         return Encoder.from_json(schema.encoder["encoder"]).places
 
     def read(self, path: str, schema: DataSchema) -> Source:
+        return self._read(path, schema, is_new=True)
+
+    def _read(self, path: str, schema: DataSchema, is_new: bool) -> Source:
+        """The labels are doubted only in a file that `is_new` to the run."""
         encoder = Encoder.from_json(schema.encoder["encoder"])
 
         def encode() -> Iterator[Arrays]:
             table = self._files(path, encoder)
             has_weight = encoder.weight in table.names
             wanted = [*encoder.features, self.label, *([str(encoder.weight)] if has_weight else [])]
-            readings, rows, total = self._survey(table, encoder, wanted)
+            readings, rows, total, surveys = self._survey(table, encoder, wanted)
+            if is_new and not encoder.label.classes:
+                check_quantity(surveys, self)
             if total and self.skip_last != 0:
                 notices.say(f"{total.place()}: left out this row of totals.")
                 rows -= 1
@@ -216,7 +231,7 @@ class TableData(TableOptions):
         self, table: Rows, encoder: Encoder, unseen: Counter[str]
     ) -> Iterator[tuple[Mapping[str, Any], Arrays]]:
         """Every row's features as the model takes them, with the columns that they came from."""
-        readings, _, _ = self._survey(table, encoder, encoder.features)
+        readings, *_ = self._survey(table, encoder, encoder.features)
         drift = Drift(encoder, readings, self)
         for block in table.blocks("Predicting"):
             bare = labels.mapped(block, self)
@@ -233,10 +248,7 @@ class TableData(TableOptions):
     def _key(self, fingerprint: str) -> dict[str, Any]:
         return asdict(self) | {"path": fingerprint}
 
-    def _survey(
-        self, table: Rows, encoder: Encoder, names: list[str]
-    ) -> tuple[dict[str, str], int, Cell | None]:
-        """How to read the `names` in another table, its number of rows, and any row of totals."""
+    def _survey(self, table: Rows, encoder: Encoder, names: list[str]) -> _Surveyed:
         present = set(table.names)
         if lacking := [name for name in names if name not in present]:
             more = f" It also lacks {listing(map(repr, lacking[1:]))}." if lacking[1:] else ""
@@ -255,10 +267,11 @@ class TableData(TableOptions):
             for column in surveys:
                 column.add(block, self.absent)
         before = {name: r for name, r in encoder.readings.items() if r in encoder.proven}
-        return (
+        return _Surveyed(
             survey.settle(surveys, table.separator, before),
             rows,
             total_row(block, surveys, rows),
+            {column.name: column for column in surveys},
         )
 
     def _encode(

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
-from trainer.core.kits.tables.data import cells, labels
+from trainer.core.kits.tables.data import cells, labels, survey
 from trainer.core.kits.tables.data.block import Block
 from trainer.core.kits.tables.data.options import TableOptions
 from trainer.core.kits.tables.data.reader import Rows
@@ -46,16 +47,40 @@ class Values:
         return [int(text) for text in self.counts] if whole and self.counts else None
 
 
-def profile(table: Rows, options: TableOptions) -> tuple[TableSummary, dict[str, Values], int]:
-    """The summary of the whole table, each column's sampled values, and the rows sampled."""
+class Profile(NamedTuple):
+    """The summary of the whole table, each column's sampled values, and the rows sampled.
+
+    Attributes:
+        sorted_by: A column of dates that is in order, whether or not the model reads it.
+    """
+
+    summary: TableSummary
+    values: dict[str, Values]
+    sampled: int
+    sorted_by: survey.ColumnSurvey | None
+
+
+def profile(table: Rows, options: TableOptions) -> Profile:
     summary = TableSummary(table, options, None)
+    forced = options.decimal, options.date_order
+    unread = [survey.start(n, None, forced) for n in table.names if n not in summary.surveys]
     values = {name: Values() for name in table.names}
     sampled = 0
     for block in table.blocks("Surveying"):
         summary.add(block)
+        for other in unread:
+            other.add(block, options.absent)
         if sampled * len(values) < _SAMPLED_CELLS:
             sampled += block.length
             block = labels.mapped(block, options)
             for name, column in values.items():
                 column.add(block, name, options.absent)
-    return summary, values, sampled
+    columns = [*summary.surveys.values(), *unread]
+    sorted_by = next((each for each in columns if _are_sorted_dates(each, summary.rows)), None)
+    return Profile(summary, values, sampled, sorted_by)
+
+
+def _are_sorted_dates(column: survey.ColumnSurvey, rows: int) -> bool:
+    trial = column.best
+    is_filled = trial.fits > 0.9 * rows and len(trial.ends) > 4
+    return column.type == "date" and is_filled and (trial.is_rising or trial.is_falling)
