@@ -43,7 +43,7 @@ def main() -> None:
         RECORD.write_text(json.dumps({"versions": report["versions"], **found}, indent=1) + "\n")
     recorded = json.loads(RECORD.read_text())
     for name, digest in found.items():
-        print(f"{name:<14}{'unchanged' if digest == recorded[name] else 'CHANGED'}")
+        print(f"{name:<18}{'unchanged' if digest == recorded[name] else 'CHANGED'}")
     sys.exit(any(digest != recorded[name] for name, digest in found.items()))
 
 
