@@ -53,7 +53,9 @@ def test_no_recipe_raises_an_alarm(train, real_data, online, name):
     reads_text = name in ("distill", "shakespeare", "shakespeare_fast")
     ended = train(name, *([f"data.path={real_data('tinyshakespeare.txt')}"] if reads_text else []))
     said = ended.out + ended.err
-    assert "Finished" in said and "spike" not in said and "Something is wrong" not in said
+    has_patience = "patience" in (SHIPPED / f"{name}.toml").read_text()
+    assert "Finished" in said or (has_patience and "Stopped early" in said)
+    assert "spike" not in said and "Something is wrong" not in said
 
 
 def test_diffusion_makes_digits_and_gains_from_its_average(user, train, mnist):
