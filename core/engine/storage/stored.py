@@ -199,6 +199,10 @@ class StoredRun:
         checkpoint, weights = self.folder.read(self.choose(step), lambda c: (c, read(c)))
         return checkpoint, weights if packed else nf4.expanded(weights, self.parameters)
 
+    def names_a_file(self, which: str | None) -> bool:
+        """Whether this value of `--weights` is none of the checkpoints' own weights."""
+        return which not in (None, "model", *self.stored_recipe.targets)
+
     def weights_in(self, checkpoint: Checkpoint, which: str | None) -> HostWeights:
         name = which or self.stored_recipe.eval.weights
         targets = self.stored_recipe.targets
@@ -207,7 +211,7 @@ class StoredRun:
                 f"--weights {name}: that is a model of its own, from {targets[name].path}."
             )
         weights = read_weights(checkpoint, name, list(targets), self.parameters)
-        is_file = name not in ("model", *targets)
+        is_file = self.names_a_file(name)
         if is_file and self.lora_scale:
             scale = float(metadata_of(Path(name)).get(lora.SCALE, self.lora_scale))
             if scale != self.lora_scale:

@@ -108,12 +108,11 @@ def _overlap(run: StoredRun, scorer: Scorer, data: str | None, weights: str) -> 
         return {}
     lineage = lineage_of_run(run, [str(absolute(data))] if data else [])
     shares = shares_seen(scorer.data.heldout, lineage)
-    is_file = weights not in ("model", *run.stored_recipe.targets)
     if data and shares["trained_on"]:
         notices.say(
             f"{shares['trained_on']:.1%} of {data} is training data, so this is no held-out score."
         )
-    elif is_file and not shares["trained_on"]:
+    elif run.names_a_file(weights) and not shares["trained_on"]:
         notices.say(f"There is no telling whether {weights} was trained on these examples.")
         del shares["trained_on"]
     elif data and not lineage.is_complete:

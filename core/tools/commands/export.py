@@ -49,7 +49,7 @@ def export_run(
     result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
     origin = {"id": run.metadata.id, "step": str(checkpoint.step), "weights": public_name}
     metadata = lora.file_metadata(run.lora_scale)
-    if weights not in (None, "model", *run.stored_recipe.targets):  # A file has its own origin.
+    if run.names_a_file(weights):  # A file has its own origin.
         own = metadata_of(Path(str(weights)))
         origin = {key: own[key] for key in ("id", "step") if key in own} | {"weights": public_name}
         metadata |= {key: own[key] for key in own.keys() & {nf4.MERGED}}

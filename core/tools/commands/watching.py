@@ -62,7 +62,7 @@ def watch_run(
 
 def _name(run: StoredRun, data: str | None, weights: str) -> str:
     """Scores share a name only if they are of the same weights, on the same data read alike."""
-    if weights not in ("model", *run.recipe.targets):
+    if run.names_a_file(weights):
         raise InputError(
             f"--weights {weights}: --watch scores each checkpoint's own weights, so name model or "
             "a target."

@@ -2,6 +2,7 @@
 
 import datetime
 from collections import Counter
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import trainer
 from trainer.config.errors import InputError
+from trainer.core.engine.data.inputs import Fingerprint
 from trainer.core.engine.protocols.data import DataRequest
 from trainer.core.kits.tables.data.data import TableData
 from trainer.core.kits.tables.data.survey import Trial
@@ -146,6 +148,9 @@ def test_a_label_that_stands_for_a_missing_one(sh, marker):
     clean = opened("clean.csv")
     assert str(everything(opened(missing=missing).train)) == str(everything(clean.train))
     assert len(opened(not_missing=missing).train) == 62
+    earlier = clean.schema.fingerprint | {"data.eval_path": Fingerprint.of("t.csv")}
+    resumed = DataRequest(eval_path="t.csv", schema=replace(clean.schema, fingerprint=earlier))
+    assert len(TableData("clean.csv", "y").open(resumed).heldout) == 62
     with pytest.raises(InputError, match="could mean missing"):
         TableData("clean.csv", "y").read("t.csv", clean.schema)
 

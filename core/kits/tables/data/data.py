@@ -191,7 +191,8 @@ class TableData(TableOptions):
                 yield {name: array[numbers < rows] for name, array in arrays.items()}
 
         content = inputs.Fingerprint.of(path)
-        arrays = cached_arrays("table", [self._key(content), schema.encoder], encode, content.check)
+        key = [self._key(content), schema.encoder, is_new]
+        arrays = cached_arrays("table", key, encode, content.check)
         if "train.x" not in arrays:
             raise InputError(f"{path} has no row with a label in {self.label!r}.")
         source = _part(arrays, "train", encoder, partial(self._files, path, encoder))
