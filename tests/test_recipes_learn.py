@@ -11,7 +11,13 @@ import trainer
 from trainer.config.recipe import SHIPPED
 from trainer.recipes.diffusion import sample, sliced_wasserstein
 
-pytestmark = [pytest.mark.quality, pytest.mark.parametrize("seed", range(3))]
+pytestmark = pytest.mark.quality
+once = pytest.mark.parametrize("seed", [0])
+
+
+@pytest.fixture(params=range(3))
+def seed(request):
+    return request.param
 
 
 @pytest.fixture
@@ -82,10 +88,42 @@ def test_byol_beats_its_untrained_encoder(user, train, mnist):
     assert scores["neighbour_accuracy"] > scores["untrained_accuracy"] + 0.02
 
 
-def test_sac_swings_the_pendulum_up(user, train):
-    train("sac")
-    print(scores := user.json("eval", "run", "--step", "best"))
-    assert scores["return"] > -250
+@pytest.mark.parametrize(
+    ("recipe", "least"), [("cartpole", 475), ("ppo", 475), ("sac", -250), ("pendulum", -250)]
+)
+def test_an_agent_does_well_in_fresh_episodes(user, train, recipe, least):
+    """Gymnasium counts CartPole as solved at 475."""
+    train(recipe)
+    print(recipe, scores := user.json("eval", "run", "--step", "best"))
+    assert scores["return"] > least
+
+
+def test_digits_are_recognized(user, train):
+    train("digits")
+    print(scores := user.json("eval", "run", "--step", "latest"))
+    assert scores["accuracy"] > 0.97
+
+
+@once
+def test_images_are_recognized(user, train, mnist):
+    train("images", "data.path=mnist.npz", "data.holdout=0.2")
+    print(scores := user.json("eval", "run", "--step", "latest"))
+    assert scores["accuracy"] > 0.98
+
+
+@once
+@pytest.mark.parametrize("recipe", ["shakespeare", "shakespeare_fast"])
+def test_shakespeare_comes_near_nanogpts_published_loss(user, train, real_data, recipe):
+    train(recipe, f"data.path={real_data('tinyshakespeare.txt')}")
+    print(recipe, scores := user.json("eval", "run", "--step", "latest"))
+    assert scores["loss"] < 1.88 + 0.05
+
+
+@once
+def test_a_reward_teaches_sorting(user, train):
+    train("sorting")
+    print(scores := user.json("eval", "run", "--step", "latest"))
+    assert scores["reward"] > 0.95
 
 
 def test_the_mean_teacher_helps(user, train):
