@@ -70,6 +70,11 @@ PARTS = {
         "table": "trainer.core.kits.tables.data.misfits:misfits",
         "images": "trainer.core.kits.vision.misfits:misfits",
     },
+    "meaning": {  # Here too.
+        "records": "trainer.core.kits.pytorch.records:meaning",
+        "text": "trainer.core.kits.language.data.misfits:meaning",
+        "table": "trainer.core.kits.tables.data.misfits:meaning",
+    },
     "tokenizer": {
         "identity": "trainer.core.kits.language.data.tokenizer:identity",
         "read": "trainer.core.kits.language.data.declared:read_tokenizer",

@@ -344,3 +344,25 @@ def test_weights_with_other_classes_are_not_averaged(sh):
         sh("run", sh.recipe(data=data), "--dir", name, "--stop-at", 0)
     sh("average", "a", "a", "--out", "same.safetensors")
     assert "be averaged" in sh("average", "a", "b", "--out", "mean.safetensors", status=2).err
+
+
+@pytest.mark.parametrize("kind", ["table", "text"])
+def test_a_file_of_weights_serves_only_runs_that_encode_as_its_own_did(sh, kind):
+    own, more, other = KINDS[kind]()
+    if kind == "table":
+        more = table("b.csv", "n,colour,shape,y", ["1,green,o,dog", "7,red,x,emu"], 12)
+        other = table("c.csv", "n,colour,shape,y", ["1,red,o,dog", "2,white,x,emu"])
+    else:
+        Path("b.txt").write_text("dcb" * 40)
+        Path("c.txt").write_text("xyz" * 30)
+        other = own | {"path": "c.txt"}
+    for name, data in ("own", own), ("other", other):
+        sh("run", sh.recipe(data=data, **TABLES.get(kind, {})), "--dir", name, "--stop-at", 0)
+        sh("export", name, "--out", f"{name}.safetensors")
+    sh("resume", "own", "--dir", "fork", "--set", f"data.path={more['path']}", "--stop-at", 0)
+    sh("average", "fork", "own.safetensors", "--out", "mean.safetensors")
+    sh("export", "fork", "--weights", "mean.safetensors", "--out", "again.safetensors")
+    said = sh("eval", "other", "--weights", "again.safetensors", status=2).err
+    assert "would mean something else" in said
+    said = sh("average", "own", "other.safetensors", "--out", "no.safetensors", status=2).err
+    assert "cannot be averaged" in said

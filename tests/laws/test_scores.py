@@ -381,3 +381,10 @@ def test_compare_and_report_execute_nothing_from_a_run(sh):
     sh("compare", "strangers")
     sh("report", "strangers", "--out", "r.html")
     assert not Path("ran").exists()
+
+
+def test_a_metric_from_a_variable_leaves_the_ranking_to_the_loss(sh, monkeypatch):
+    monkeypatch.setenv("METRIC", "accuracy")
+    sh("run", sh.recipe(eval={"metric": "${env:METRIC}"}))
+    (row,) = sh.json("compare", "runs")["rows"]
+    assert row["values"] == [sh.history("runs/r")[-1]["eval/loss"]]

@@ -5,6 +5,8 @@ A kind of data adopts what it can of `request.inherited`, and puts new ids after
 names its own comparison under "misfits" in the table of built-ins.
 """
 
+import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -106,6 +108,13 @@ def check_encoding(
             raise refusal(inherited, misfit.why)
         if names := dependents(misfit):
             raise refusal(inherited, misfit.why, listing(names, 6))
+
+
+def encoding_digest(encoder: Mapping[str, Json]) -> str:
+    """For a file of weights, which may be published and so must not hold the data's values."""
+    meanings = (built_in("meaning", kit)(encoder) for kit in PARTS["meaning"])
+    meaning = next(filter(None, meanings), encoder)
+    return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
 
 
 def refusal(inherited: Inherited, why: str, weights: str = "those that it concerns") -> RecipeError:

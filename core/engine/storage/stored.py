@@ -14,6 +14,7 @@ from trainer.config.errors import InputError, RunError
 from trainer.config.overrides import Overrides, flatten, parse_overrides, plain
 from trainer.config.places import Place, absolute, as_url, user_path
 from trainer.config.recipe import read_recipe
+from trainer.core.engine.data.inheriting import encoding_digest
 from trainer.core.engine.host import notices, trust
 from trainer.core.engine.host.tensors import metadata_of, read_safetensors
 from trainer.core.engine.parameters import lora, nf4
@@ -30,6 +31,7 @@ from trainer.core.engine.storage.start import blended
 from trainer.core.engine.storage.weights import read_weights
 
 Step = int | str | None
+ENCODING = "encoding"  # In the metadata of a file of weights.
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,14 @@ class StoredRun:
         checkpoint, weights = self.folder.read(self.choose(step), lambda c: (c, read(c)))
         return checkpoint, weights if packed else nf4.expanded(weights, self.parameters)
 
+    @cached_property
+    def file_metadata(self) -> dict[str, str]:
+        """What a file of its weights records about their meaning. A damaged run gives them too."""
+        found = lora.file_metadata(self.lora_scale)
+        with suppress(RunError):
+            found[ENCODING] = encoding_digest(self.data_schema.encoder)
+        return found
+
     def names_a_file(self, which: str | None) -> bool:
         """Whether this value of `--weights` is none of the checkpoints' own weights."""
         return which not in (None, "model", *self.stored_recipe.targets)
@@ -212,17 +222,26 @@ class StoredRun:
             )
         weights = read_weights(checkpoint, name, list(targets), self.parameters)
         is_file = self.names_a_file(name)
-        if is_file and self.lora_scale:
-            scale = float(metadata_of(Path(name)).get(lora.SCALE, self.lora_scale))
-            if scale != self.lora_scale:
-                raise InputError(
-                    f"--weights {name}: its adapters have the scale {scale:g}, and this run's "
-                    f"lora.alpha gives {self.lora_scale:g}. Name the run that it came from."
-                )
+        if is_file:
+            self._check_file(name)
         if self.blend is None:
             return weights
         source = None if is_file else checkpoint
         return blended(self.folder, source, weights, self.blend, self.parameters)
+
+    def _check_file(self, name: str) -> None:
+        theirs = metadata_of(Path(name))
+        scale = float(theirs.get(lora.SCALE, self.lora_scale or 0))
+        if self.lora_scale and scale != self.lora_scale:
+            raise InputError(
+                f"--weights {name}: its adapters have the scale {scale:g}, and this run's "
+                f"lora.alpha gives {self.lora_scale:g}. Name the run that it came from."
+            )
+        if ENCODING in theirs and theirs[ENCODING] != self.file_metadata.get(ENCODING):
+            raise InputError(
+                f"--weights {name}: its run had other categories, scales, classes or tokens, so "
+                "these weights would mean something else here. Name the run that it came from."
+            )
 
     def report_changes(self, resuming: bool = False) -> None:
         """Warn of edits to the run's recipe and plug-ins, and to the plug-ins' originals."""
@@ -259,7 +278,8 @@ class FoundWeights(NamedTuple):
     arrays: HostWeights
     names: dict[str, list[str]] | None
     lora_scale: float | None
-    schema: DataSchema | None = None
+    schema: DataSchema | None
+    encoding: str | None
 
 
 def weights_at(source: str, weights: str | None) -> FoundWeights:
@@ -270,12 +290,12 @@ def weights_at(source: str, weights: str | None) -> FoundWeights:
         name = ""
     if path.endswith(".safetensors") or _is_file(path):
         arrays = read_safetensors(Path(path))
-        return FoundWeights(arrays, None, lora_scale_in(Path(path), arrays))
+        scale = lora_scale_in(Path(path), arrays)
+        return FoundWeights(arrays, None, scale, None, metadata_of(Path(path)).get(ENCODING))
     run = StoredRun.open(path)
     names = {name: each.names for name, each in run.metadata.parameters.items()}
-    return FoundWeights(
-        run.weights(name or weights or "model")[1], names, run.lora_scale, run.data_schema
-    )
+    arrays = run.weights(name or weights or "model")[1]
+    return FoundWeights(arrays, names, run.lora_scale, run.data_schema, run.file_metadata[ENCODING])
 
 
 def _is_file(path: str) -> bool:

@@ -310,6 +310,10 @@ def misfits(data: Dataset, inherited: Inherited) -> list[Misfit] | None:
     return class_misfits(*({"classes": each.get("tags", [])} for each in (before, now)))
 
 
+def meaning(encoder: Mapping[str, Json]) -> Json:
+    return [identity(encoder), encoder.get("tags")] if "job" in encoder else None
+
+
 def _source(stored: Arrays, encoder: Mapping[str, Json], path: str) -> Records:
     lengths = {name: stored[f"{name}.length"] for name in stored if f"{name}.length" in stored}
     ends = {name: np.append(0, np.cumsum(each)) for name, each in lengths.items()}

@@ -1,12 +1,15 @@
 """For each kind of model, the calls on real data that are compared with PyTorch's."""
 
+import hashlib
 import json
 import pickle
 import random
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -36,6 +39,7 @@ from trainer.core.kits.pytorch.raw_examples import raw_examples
 _ROWS = 2
 _ROWS_FOR_A_LOSS = 8
 _TOKENS = 64
+_DEPTH = 4  # Of the objects within an attribute, which may refer to each other.
 Loaded = Callable[[], HostWeights]
 
 
@@ -101,7 +105,7 @@ def prove_module(run: Run, loaded: Loaded) -> None:
         numbers = _plain_numbers(adapter.module)
         reference.run(call)
         for name, value in _plain_numbers(adapter.module).items():
-            if value != numbers.get(name, value):
+            if value != numbers.get(name):
                 raise RecipeError(
                     f"model.kind: its attribute {name} changes with each call, and a compiled step "
                     "would keep one value for the whole run. Make it a tensor with register_buffer."
@@ -116,24 +120,28 @@ def prove_module(run: Run, loaded: Loaded) -> None:
 def _plain_numbers(module: Any) -> dict[str, str]:
     """The numbers in its layers' attributes, apart from parameters and buffers."""
     torchs_own = vars(torch.nn.Module())
-    attributes = {
-        f"{path}.{name}".lstrip("."): value if torch.is_tensor(value) else _fields(value)
+    return {
+        place: number
         for path, layer in module.named_modules()
         for name, value in vars(layer).items()
         if name not in torchs_own
-    }
-    return {
-        name + pytree.keystr(place): repr(value.item() if hasattr(value, "item") else value)
-        for name, attribute in attributes.items()
-        for place, value in pytree.tree_leaves_with_path(attribute)
-        if isinstance(value, int | float | np.number) or _is_eager_scalar(value)
+        for place, number in _numbers_in(value, f"{path}.{name}".lstrip("."), _DEPTH)
     }
 
 
-def _fields(value: Any) -> Any:
-    if isinstance(value, dict):
-        return dict(value)
-    return dict(vars(value)) if hasattr(value, "__dict__") else value
+def _numbers_in(value: Any, place: str, depth: int) -> Iterator[tuple[str, str]]:
+    """The length of a collection is one too."""
+    if isinstance(value, int | float | np.number) or _is_eager_scalar(value):
+        yield place, repr(value.item() if hasattr(value, "item") else value)
+    elif isinstance(value, np.ndarray):
+        yield place, hashlib.sha256(value.tobytes()).hexdigest()
+    elif depth and isinstance(value, dict | list | tuple | set | deque):
+        yield place, f"{len(value)} items"
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _numbers_in(item, f"{place}[{key!r}]", depth - 1)
+    elif depth and not isinstance(value, torch.Tensor | torch.nn.Module | ModuleType):
+        for name, item in getattr(value, "__dict__", {}).items():
+            yield from _numbers_in(item, f"{place}.{name}", depth - 1)
 
 
 def _is_eager_scalar(value: Any) -> bool:

@@ -22,7 +22,7 @@ from trainer.core.kits.pytorch.draft import TEXT_MODEL, draft_text, wants_encode
 from trainer.core.kits.supervised.mlp import SPARSE_FROM
 from trainer.core.kits.tables.data import ambiguities, survey
 from trainer.core.kits.tables.data.options import AmbiguousError, TableOptions
-from trainer.core.kits.tables.data.profile import Values, profile
+from trainer.core.kits.tables.data.profile import Sorting, Values, profile
 from trainer.core.kits.tables.data.reader import TableFiles
 from trainer.core.kits.tables.data.roles import Roles, assign_roles, choose_task
 
@@ -69,7 +69,7 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
         ]
         survey.settle(checked, table.separator, {})
         if not encoding.classes:
-            ambiguities.check_quantity(summary.surveys, options)
+            ambiguities.check_quantity(summary.quantities, options)
         table.describe_skipped()
     split = _split_by(date) if date and not (options.group or "data.split" in overrides) else {}
     if wants_encoder(overrides, by_default=False):
@@ -130,13 +130,13 @@ def _draft(data: str, label: str, out: Path, overrides: Mapping[str, Any]) -> di
     }
 
 
-def _split_by(date: survey.ColumnSurvey) -> dict[str, str]:
+def _split_by(date: Sorting) -> dict[str, str]:
     """A random split would let the model see the rows before and after each held-out one."""
     notices.say(
         f"The rows are sorted by {date.name!r}, so the latest are held out. If new rows will "
         "be no later than these, add --set data.split=random."
     )
-    return {"split": "order" if date.best.is_rising else "reverse"}
+    return {"split": "order" if date.is_rising else "reverse"}
 
 
 def _wordiest(values: Mapping[str, Values], label: str) -> list[str]:

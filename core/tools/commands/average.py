@@ -14,7 +14,7 @@ from trainer.core.engine.host.tensors import metadata_of, write_safetensors
 from trainer.core.engine.parameters import lora, nf4
 from trainer.core.engine.protocols.data import Dataset, Inherited
 from trainer.core.engine.storage.outputs import check_output
-from trainer.core.engine.storage.stored import weights_at
+from trainer.core.engine.storage.stored import ENCODING, weights_at
 from trainer.core.engine.storage.weights import check_alike, round_mean
 
 
@@ -31,19 +31,26 @@ def average(
         raise InputError(f"--shares: give {len(sources)} numbers, none negative and not all 0.")
     shares = [share / sum(shares) for share in shares]
     found = weights_at(sources[0], weights)
-    first, _, scale, known = found
+    first, _, scale, known, encoding = found
     floats = [name for name, array in first.items() if jnp.issubdtype(array.dtype, jnp.floating)]
     total = {name: first[name].astype(np.float32) for name in floats}
     for source, share in zip(sources, shares, strict=True):
-        other, _, own_scale, schema = found if source == sources[0] else weights_at(source, weights)
+        each = found if source == sources[0] else weights_at(source, weights)
+        other, _, own_scale, schema, own_encoding = each
         check_alike(first, other, sources[0], source)
         known = known or schema
         if known and schema:
             inherited = Inherited(known.encoder, True, "average", spec=known.spec)
             check_encoding(Dataset(None, None, schema), inherited, lambda misfit: [])
+        encoding = encoding or own_encoding
+        if own_encoding not in (None, encoding):
+            raise InputError(
+                f"{source} cannot be averaged with those before it, as its run had other "
+                "categories, scales, classes or tokens."
+            )
         for name in floats:
             differs = other[name] != first[name]  # The rest stay exact, infinities too.
-            theirs, ours = (each[name][differs].astype(np.float32) for each in (other, first))
+            theirs, ours = (arrays[name][differs].astype(np.float32) for arrays in (other, first))
             total[name][differs] += share * (theirs - ours)
         for name, change in lora.changes(other, own_scale):
             total[name] += share * change
@@ -51,7 +58,7 @@ def average(
     for name, change in lora.changes(total, scale):
         total[name] -= change
     mean = first | {name: round_mean(name, total[name], first[name].dtype) for name in floats}
-    metadata = lora.file_metadata(scale)
+    metadata = lora.file_metadata(scale) | ({ENCODING: encoding} if encoding else {})
     files = [Path(source) for source in sources if source.endswith(".safetensors")]
     if scale or any(nf4.MERGED in metadata_of(file) for file in files):
         metadata[nf4.MERGED] = "true"

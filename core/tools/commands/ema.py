@@ -20,7 +20,7 @@ from trainer.core.engine.host import notices
 from trainer.core.engine.host.tensors import write_safetensors
 from trainer.core.engine.inference.posthoc_ema import TOLERANCE, Averages
 from trainer.core.engine.inference.scoring import load_eval_state, scorer_of
-from trainer.core.engine.parameters import lora, nf4
+from trainer.core.engine.parameters import nf4
 from trainer.core.engine.storage.outputs import check_output
 from trainer.core.engine.storage.stored import StoredRun
 
@@ -63,7 +63,7 @@ def choose_width(
         elif out:
             about = {"id": run.metadata.id, "step": str(averages.step), "width": str(best)}
             about["weights"] = f"average of width {best:g}"
-            about |= lora.file_metadata(run.lora_scale)
+            about |= run.file_metadata
             write_safetensors(out, nf4.expanded(averages.rebuild(best), run.parameters), **about)
     return {
         "step": averages.step,

@@ -14,7 +14,7 @@ from trainer.core.engine.assembly import components
 from trainer.core.engine.host import files
 from trainer.core.engine.host.tensors import metadata_of, write_safetensors
 from trainer.core.engine.inference.trained import TrainedModel, check_weights
-from trainer.core.engine.parameters import lora, nf4
+from trainer.core.engine.parameters import nf4
 from trainer.core.engine.protocols.model import Exportable, HostWeights
 from trainer.core.engine.storage.outputs import check_empty_folder, check_output
 from trainer.core.engine.storage.stored import Step, StoredRun
@@ -48,7 +48,7 @@ def export_run(
     public_name = Path(name).name  # A file's folder is no one else's business.
     result = {"out": out, "step": checkpoint.step, "weights": name, "arrays": len(arrays)}
     origin = {"id": run.metadata.id, "step": str(checkpoint.step), "weights": public_name}
-    metadata = lora.file_metadata(run.lora_scale)
+    metadata = dict(run.file_metadata)
     if run.names_a_file(weights):  # A file has its own origin.
         own = metadata_of(Path(str(weights)))
         origin = {key: own[key] for key in ("id", "step") if key in own} | {"weights": public_name}

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer.config.errors import listing
 from trainer.config.overrides import flatten
+from trainer.config.secrets import VARIABLE
 from trainer.core.engine.host import notices
 from trainer.core.tools.sweeps.comparability import differences
 from trainer.core.tools.sweeps.scores import Ranking, RunSummary, Score
@@ -23,7 +24,7 @@ def ranking_of(runs: Sequence[RunSummary]) -> Ranking:
     """The recipes' metric, else the held-out loss, else the training loss (the first one)."""
     goals = {(each.recipe.eval.metric, each.recipe.eval.mode) for each in runs}
     metric, mode = next(iter(goals))
-    if len(goals) == 1 and metric:
+    if len(goals) == 1 and metric and not VARIABLE.search(metric):  # Its value is not stored.
         return Ranking(f"eval/{metric}", mode or "min", best=True)
     finished = [run for run in runs if run.status == "finished" and not run.damage] or runs
     losses = runs[0].recipe.losses

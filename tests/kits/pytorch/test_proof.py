@@ -90,7 +90,11 @@ def test_a_module_counts_its_steps_in_a_buffer_or_is_refused(sh, zero):
 
 @pytest.mark.parametrize(
     ("state", "steps"),
-    [("{'n': 0}", "['n']"), ("[0]", "[0]"), ("types.SimpleNamespace(n=0)", ".n")],
+    [
+        ("{'n': 0}", "['n']"),
+        ("[types.SimpleNamespace(inner=types.SimpleNamespace(n=0))]", "[0].inner.n"),
+        ("torch.zeros(1).numpy()", "[0]"),
+    ],
 )
 def test_a_count_inside_an_attribute_is_refused_too(sh, state, steps):
     Path("net.py").write_text(

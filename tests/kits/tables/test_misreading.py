@@ -143,7 +143,7 @@ def test_a_label_that_stands_for_a_missing_one(sh, marker):
     rows = [(x, round(3 + x, 3)) for x in X]
     write("x,y", rows, "clean.csv")
     write("x,y", [(0.5, marker), *rows, (0.7, marker)])
-    assert "in 2 rows" in refusal(sh) and f'data.missing = ["{marker:g}"]' in refusal(sh)
+    assert "in 2 row" in refusal(sh) and f'data.missing = ["{marker:g}"]' in refusal(sh)
     missing = drafted(sh)[0]["missing"]
     clean = opened("clean.csv")
     assert str(everything(opened(missing=missing).train)) == str(everything(clean.train))
@@ -158,8 +158,19 @@ def test_a_label_that_stands_for_a_missing_one(sh, marker):
 @pytest.mark.parametrize(("marker", "scale"), [(-999, 1e5), (999.9, 1)])
 def test_such_a_label_among_prices_or_beside_a_row_of_no_weight(sh, marker, scale):
     rows = [(x, round(scale * (3 + x), 3), 1) for x in X]
-    write("x,y,w", [(0.5, marker, 1)] * 3 + rows + [(0.5, 3, 0)])
-    assert f"The label {marker}, in 3 rows" in refusal(sh, weight="w")
+    write("x,y,w", [(0.5, marker, 1)] * 3 + rows + [(0.5, 3, 0), (0.5, marker, 0)] * 5)
+    assert f"The label {marker}, in 3 row" in refusal(sh, weight="w")
+    write("x,y,w", rows, "clean.csv")
+    with pytest.raises(InputError, match="in 3 row"):
+        TableData("clean.csv", "y", weight="w").read(
+            "t.csv", opened("clean.csv", weight="w").schema
+        )
+
+
+@pytest.mark.parametrize("labels", [X, [0, 1] * 30])
+def test_one_such_label_is_enough(sh, labels):
+    write("x,y", [(0.5, -999), *zip(X, labels, strict=True)])
+    assert drafted(sh)[0]["missing"] == ["-999"]
 
 
 def test_a_high_label_is_left_to_the_user(sh):
@@ -169,10 +180,16 @@ def test_a_high_label_is_left_to_the_user(sh):
 
 
 @pytest.mark.parametrize(
-    "labels", [[9.99, 19.99, 29.99, 99.99], [-200, -150, 0.5, 300], [1, 2.5, 500, 999]]
+    "labels",
+    [
+        [9.99, 19.99, 29.99, 99.99],
+        [-200, -150, 0.5, 300],
+        [1, 2.5, 500, 999],
+        list(range(-300, 700, 100)),
+    ],
 )
 def test_a_round_or_a_highest_label_is_a_label(sh, labels):
-    write("x,y", zip(X, labels * 15, strict=True))
+    write("x,y", zip(X, labels * 15, strict=False))
     assert len(opened().train) == 60
 
 
@@ -183,6 +200,13 @@ def test_rows_in_order_of_time_are_split_by_it(sh, stride, split):
     for out, options in ("d.toml", ()), ("dropped.toml", ('--set=data.drop=["day"]',)):
         sh("init", "t.csv", "--label", "y", "--out", out, *options)
         assert tomli.loads(Path(out).read_text())["data"].get("split") == split
+
+
+def test_dates_may_be_sorted_only_with_the_month_first(sh):
+    days = [f"{1 + row // 10}/{1 + row % 10}/2024" for row in range(60)]
+    write("day,paid,x,y", zip(days, ["12/30/2024", "1/25/2024"] * 30, X, X + 1, strict=True))
+    sh("init", "t.csv", "--label", "y", "--out", "d.toml")
+    assert tomli.loads(Path("d.toml").read_text())["data"]["split"] == "order"
 
 
 @pytest.mark.parametrize("arrange", [np.sort, lambda x: -np.sort(-x), np.array])

@@ -19,6 +19,10 @@ def misfits(data: Dataset, inherited: Inherited) -> list[Misfit] | None:
     return [Misfit(_WHY, "y"), *array_misfits(inherited.spec, data.schema.spec)]
 
 
+def meaning(encoder: Mapping[str, Json]) -> Json:
+    return identity(encoder) if {"alphabet", "definition"} & encoder.keys() else None
+
+
 def check_same_tokenizer(encoder: Mapping[str, Json], inherited: Inherited | None) -> None:
     """The same refusal, for a reader to give before it tokenizes a large file."""
     if inherited and inherited.whole and not _is_same_tokenizer(encoder, inherited):

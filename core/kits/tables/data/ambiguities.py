@@ -50,20 +50,20 @@ def check_last_row(summary: TableSummary, options: TableOptions) -> None:
         )
 
 
-def check_quantity(surveys: Mapping[str, ColumnSurvey], options: TableOptions) -> None:
-    """A label such as -999 that recurs, and lies far from the others, or alone below 0."""
-    weights = surveys.get(options.weight or "")
-    weightless = weights.best.ends.get(0, 0) if weights else 0  # These may hold anything.
-    ends = surveys[options.label].best.ends
+def check_quantity(labels: ColumnSurvey, options: TableOptions) -> None:
+    """A label such as -999 that lies far from the others, or alone below 0."""
+    ends = labels.best.ends
     texts = {value: f"{value:.15g}" for value in ends}
     others = [value for value in ends if not _PLACEHOLDER.fullmatch(texts[value])]
-    for value, count in ends.items() if len(others) > 2 else ():
+    others = sorted({*others, *labels.best.innermost})
+    for value, count in ends.items() if len(others) > 1 else ():
         text = texts[value]
         gap = max(others[0] - value, value - others[-1])
-        is_apart = gap > others[-1] - others[0] or (text.startswith("-99") and others[0] >= 0)
-        if count - weightless < 2 or not is_apart or text in (options.not_missing or ()):
+        is_usual = text.startswith("-99")  # The others are doubted only where they recur.
+        is_apart = gap > others[-1] - others[0] or (is_usual and others[0] >= 0)
+        if not (is_apart and (is_usual or count > 1)) or text in (options.not_missing or ()):
             continue
-        doubt = f"The label {text}, in {count:,} rows, lies far out, and could mean missing."
+        doubt = f"The label {text}, in {count:,} row(s), lies far out, and could mean missing."
         remedy = f'Set data.missing = ["{text}"] if so, or else data.not_missing = ["{text}"].'
         if value > 0:  # It is as likely to be a price.
             raise InputError(f"{doubt} {remedy}")

@@ -86,7 +86,7 @@ class _Surveyed(NamedTuple):
     readings: dict[str, str]
     rows: int
     total: Cell | None
-    surveys: dict[str, survey.ColumnSurvey]
+    quantities: survey.ColumnSurvey
 
 
 class TableData(TableOptions):
@@ -179,9 +179,9 @@ class TableData(TableOptions):
             table = self._files(path, encoder)
             has_weight = encoder.weight in table.names
             wanted = [*encoder.features, self.label, *([str(encoder.weight)] if has_weight else [])]
-            readings, rows, total, surveys = self._survey(table, encoder, wanted)
+            readings, rows, total, quantities = self._survey(table, encoder, wanted)
             if is_new and not encoder.label.classes:
-                check_quantity(surveys, self)
+                check_quantity(quantities, self)
             if total and self.skip_last != 0:
                 notices.say(f"{total.place()}: left out this row of totals.")
                 rows -= 1
@@ -260,6 +260,7 @@ class TableData(TableOptions):
             for name in names
             if name in encoder.readings
         ]
+        quantities = survey.start(self.label, "number", forced)
         rows = 0
         block = None
         for block in table.blocks("Surveying"):
@@ -267,12 +268,14 @@ class TableData(TableOptions):
             block = labels.mapped(block, self)
             for column in surveys:
                 column.add(block, self.absent)
+            if self.label in names and not encoder.label.classes:
+                quantities.add_weighted(block, encoder.weight, self.absent)
         before = {name: r for name, r in encoder.readings.items() if r in encoder.proven}
         return _Surveyed(
             survey.settle(surveys, table.separator, before),
             rows,
             total_row(block, surveys, rows),
-            {column.name: column for column in surveys},
+            quantities,
         )
 
     def _encode(

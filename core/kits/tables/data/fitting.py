@@ -82,7 +82,7 @@ def fit(table: Rows, options: TableOptions, request: DataRequest) -> dict[str, A
     surveys = [s for s in summary.surveys.values() if s.name != label.name or not label.classes]
     readings = survey.settle(surveys, table.separator, {})
     if not label.classes:
-        ambiguities.check_quantity(summary.surveys, options)
+        ambiguities.check_quantity(summary.quantities, options)
     plan = plan_split(request, sizes, summary.buckets)
 
     lists = _pooled(summary, request)

@@ -1,7 +1,7 @@
 """The ways in which a table is not encoded as it was for some weights."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from trainer.config.errors import listing
 from trainer.core.engine.data.inheriting import Misfit, agree, array_misfits, class_misfits
@@ -21,6 +21,15 @@ def misfits(data: Dataset, inherited: Inherited) -> list[Misfit] | None:
         found = [Misfit("only one of the two is a table", name) for name in ("x", "ids", "y")]
     arrays = array_misfits(inherited.spec, data.schema.spec)
     return found + [misfit for misfit in arrays if not misfit.is_shape]
+
+
+def meaning(encoder: Mapping[str, Json]) -> Json:
+    """What `misfits` compares, or None if this is no table's."""
+    if not (table := encoder.get("encoder")):
+        return None
+    columns = [list(_columns(table, key).items()) for key in ("numeric", "categorical", "texts")]
+    label = [table["label"][key] for key in ("classes", "center", "scale")]
+    return [columns, _tokenizer_of(table), label]
 
 
 def _table_misfits(before: Json, now: Json) -> Iterator[Misfit]:

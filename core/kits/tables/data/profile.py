@@ -1,6 +1,7 @@
 """What `init` learns about a table, to choose its columns' roles."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,6 +48,11 @@ class Values:
         return [int(text) for text in self.counts] if whole and self.counts else None
 
 
+class Sorting(NamedTuple):
+    name: str
+    is_rising: bool
+
+
 class Profile(NamedTuple):
     """The summary of the whole table, each column's sampled values, and the rows sampled.
 
@@ -57,7 +63,7 @@ class Profile(NamedTuple):
     summary: TableSummary
     values: dict[str, Values]
     sampled: int
-    sorted_by: survey.ColumnSurvey | None
+    sorted_by: Sorting | None
 
 
 def profile(table: Rows, options: TableOptions) -> Profile:
@@ -76,11 +82,13 @@ def profile(table: Rows, options: TableOptions) -> Profile:
             for name, column in values.items():
                 column.add(block, name, options.absent)
     columns = [*summary.surveys.values(), *unread]
-    sorted_by = next((each for each in columns if _are_sorted_dates(each, summary.rows)), None)
-    return Profile(summary, values, sampled, sorted_by)
+    found = (each for column in columns for each in _sortings(column, summary.rows))
+    return Profile(summary, values, sampled, next(found, None))
 
 
-def _are_sorted_dates(column: survey.ColumnSurvey, rows: int) -> bool:
-    trial = column.best
-    is_filled = trial.fits > 0.9 * rows and len(trial.ends) > 4
-    return column.type == "date" and is_filled and (trial.is_rising or trial.is_falling)
+def _sortings(column: survey.ColumnSurvey, rows: int) -> Iterator[Sorting]:
+    """Dates that fit both orders of day and month may be sorted in only one."""
+    for trial in column.trials.values() if column.type == "date" else ():
+        is_filled = trial.fits > 0.9 * rows and len(trial.ends) > 4
+        if is_filled and (trial.is_rising or trial.is_falling):
+            yield Sorting(column.name, trial.is_rising)

@@ -20,7 +20,8 @@ class TableSummary:
     Attributes:
         features: The columns that the model may read.
         surveys: One for each column that the recipe does not declare categorical.
-        lists: For each of those that has had a value, whether it holds lists.
+        quantities: The label as a number, in the rows that have any weight.
+        lists: For each surveyed column that has had a value, whether it holds lists.
         classes: The rows under each label, until there are too many labels to be classes.
         unlabelled: The rows under each word that was taken for a missing label.
         buckets: The rows in each bucket of the group column.
@@ -55,6 +56,7 @@ class TableSummary:
             kinds[options.weight] = "number"
         forced = options.decimal, options.date_order
         self.surveys = {name: survey.start(name, kind, forced) for name, kind in kinds.items()}
+        self.quantities = survey.start(options.label, "number", forced)
         self.lists: dict[str, bool] = {}
         self.rows = 0
         self.last_block: Block | None = None
@@ -70,6 +72,9 @@ class TableSummary:
         self.last_block = block
         for column in self.surveys.values():
             column.add(block, options.absent)
+        label = self.surveys.get(options.label)
+        if label and label.type == "number" and self._label_type != "classes":
+            self.quantities.add_weighted(block, options.weight, options.absent)
         for name in self.surveys.keys() & set(self.features) - self.lists.keys():
             if (found := words.holds_lists(block.columns[name], options.absent)) is not None:
                 self.lists[name] = found

@@ -45,6 +45,11 @@ class Trial:
     is_rising: bool = True
     is_falling: bool = True
 
+    @property
+    def innermost(self) -> list[float]:
+        """The two `ends` between which any other values lie."""
+        return list(self.ends)[_ENDS - 1 : _ENDS + 1] if len(self.ends) == 2 * _ENDS else []
+
     def add(self, values: np.ndarray) -> None:
         present = values[~np.isnan(values)]
         self.fits += len(present)
@@ -117,6 +122,14 @@ class ColumnSurvey:
             differs = np.nan_to_num(rivals[0]) != np.nan_to_num(rivals[1])
             if differs.any():
                 self.ambiguous = block.cell(self.name, int(differs.argmax()))
+
+    def add_weighted(self, block: Block, weight: str | None, missing: cells.Missing) -> None:
+        """Without the rows of weight 0, which may hold anything."""
+        if weight and weight in block.columns:
+            with_point, with_comma = (parse(block, weight, mark, missing)[0] for mark in ".,")
+            block = block.keep((with_point != 0) & (with_comma != 0))
+        if block.length:
+            self.add(block, missing)
 
     def _probe(self, block: Block, missing: cells.Missing) -> None:
         """Drop the readings that fit none of a spread of cells, to save trying them on all."""
