@@ -11,6 +11,7 @@ from PIL import Image
 import trainer
 from trainer.config.recipe import read_recipe
 from trainer.core.engine.assembly.components import BUILT_IN
+from trainer.core.engine.data.inheriting import encoding_digest
 from trainer.core.engine.restoring.state import read_initialization
 from trainer.core.engine.runs.building import build
 from trainer.core.engine.storage.stored import StoredRun
@@ -335,6 +336,11 @@ def test_a_kind_of_ones_own_that_fits_its_encoder_anew_is_refused(sh):
     sh("run", sh.recipe(data={"kind": "own.py:Centred", "path": None, "mean": 1}), "--stop-at", 0)
     err = sh("resume", "runs/r", "--dir", "fork", "--set", "data.mean=2", status=2).err
     assert "fitted its 'mean' anew" in err
+
+
+@pytest.mark.parametrize("key", ["encoder", "job", "alphabet", "definition"])
+def test_an_encoder_of_ones_own_may_use_a_kits_keys(key):
+    assert encoding_digest({key: {"mean": 1}}) != encoding_digest({key: {"mean": 2}})
 
 
 def test_weights_with_other_classes_are_not_averaged(sh):

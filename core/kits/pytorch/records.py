@@ -311,7 +311,8 @@ def misfits(data: Dataset, inherited: Inherited) -> list[Misfit] | None:
 
 
 def meaning(encoder: Mapping[str, Json]) -> Json:
-    return [identity(encoder), encoder.get("tags")] if "job" in encoder else None
+    is_ours = {"job", "definition"} <= encoder.keys()
+    return [identity(encoder), encoder.get("tags")] if is_ours else None
 
 
 def _source(stored: Arrays, encoder: Mapping[str, Json], path: str) -> Records:

@@ -17,7 +17,7 @@ from trainer.core.engine.inference.trained import TrainedModel, check_weights
 from trainer.core.engine.parameters import nf4
 from trainer.core.engine.protocols.model import Exportable, HostWeights
 from trainer.core.engine.storage.outputs import check_empty_folder, check_output
-from trainer.core.engine.storage.stored import Step, StoredRun
+from trainer.core.engine.storage.stored import ENCODING, Step, StoredRun
 from trainer.core.tools.export import program
 from trainer.core.tools.export.jax_folder import write_jax
 from trainer.core.tools.export.origin import write_origin
@@ -52,7 +52,8 @@ def export_run(
     if run.names_a_file(weights):  # A file has its own origin.
         own = metadata_of(Path(str(weights)))
         origin = {key: own[key] for key in ("id", "step") if key in own} | {"weights": public_name}
-        metadata |= {key: own[key] for key in own.keys() & {nf4.MERGED}}
+        metadata.pop(ENCODING, None)
+        metadata |= {key: own[key] for key in own.keys() & {nf4.MERGED, ENCODING}}
     if form == "safetensors":
         write_safetensors(out, arrays, **origin, **metadata)
         return result

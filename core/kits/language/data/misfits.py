@@ -20,7 +20,8 @@ def misfits(data: Dataset, inherited: Inherited) -> list[Misfit] | None:
 
 
 def meaning(encoder: Mapping[str, Json]) -> Json:
-    return identity(encoder) if {"alphabet", "definition"} & encoder.keys() else None
+    has_tokenizer = isinstance(encoder.get("alphabet") or encoder.get("definition"), str)
+    return identity(encoder) if has_tokenizer else None
 
 
 def check_same_tokenizer(encoder: Mapping[str, Json], inherited: Inherited | None) -> None:

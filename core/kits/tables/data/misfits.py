@@ -25,7 +25,8 @@ def misfits(data: Dataset, inherited: Inherited) -> list[Misfit] | None:
 
 def meaning(encoder: Mapping[str, Json]) -> Json:
     """What `misfits` compares, or None if this is no table's."""
-    if not (table := encoder.get("encoder")):
+    table = encoder.get("encoder")
+    if not (isinstance(table, dict) and {"numeric", "categorical", "one_hot"} <= table.keys()):
         return None
     columns = [list(_columns(table, key).items()) for key in ("numeric", "categorical", "texts")]
     label = [table["label"][key] for key in ("classes", "center", "scale")]
