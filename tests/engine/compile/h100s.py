@@ -136,7 +136,7 @@ def shipped_recipe(name: str, precision: str, count: int) -> Recipe:
     overrides = {"data.path": "text.txt"} if name.startswith(("shakespeare", "distill")) else {}
     recipe = read_recipe(SHIPPED / f"{name}.toml", overrides | {"run.precision": precision})
     sizes = {"run.batch_size": recipe.run.batch_size * count, "eval.batch_size": 2 * count}
-    if recipe.task.kind.endswith("PPO"):  # Its batches are cut from a rollout.
+    if str(recipe.task.kind).endswith("PPO"):  # Its batches are cut from a rollout.
         sizes["task.envs"] = recipe.task.arguments.get("envs", 8) * count
     return recipe.with_values(sizes)
 

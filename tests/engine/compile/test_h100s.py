@@ -45,7 +45,7 @@ def python(sh, users_environment):
 @pytest.mark.parametrize(
     "name", ["llama", "transformers", *sorted(path.stem for path in SHIPPED.glob("*.toml"))]
 )
-def test_products_stay_short_and_more_devices_add_no_work_or_traffic(python, name):
+def test_products_stay_short_and_more_devices_add_no_work_or_traffic(online, python, name):
     if name == "transformers":
         pytest.importorskip("torchax")
     found = json.loads(python(Path(__file__).with_name("h100s.py"), name))
