@@ -22,13 +22,13 @@ log = {{ every = 1 }}
 """
 SAMPLE = """
 import sys, time
-from pathlib import Path
+from trainer.core.engine.storage.stored import StoredRun
 from trainer.core.tools.commands.sample import Question, sample_text
 from trainer.core.engine.protocols.text import SamplingParams
 times = []
 note = lambda text: times.append(time.perf_counter())
 params = SamplingParams(int(sys.argv[1]), 0)
-sample_text(Path("tuned"), Question("Once upon"), params, None, None, note)
+sample_text(StoredRun.open("tuned"), Question("Once upon"), params, None, None, note)
 print((len(times) - 5) / (times[-2] - times[3]))
 """
 
