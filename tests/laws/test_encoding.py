@@ -352,7 +352,7 @@ def test_weights_with_other_classes_are_not_averaged(sh):
     assert "be averaged" in sh("average", "a", "b", "--out", "mean.safetensors", status=2).err
 
 
-@pytest.mark.parametrize("kind", ["table", "text"])
+@pytest.mark.parametrize("kind", ["table", pytest.param("text", marks=pytest.mark.slow)])
 def test_a_file_of_weights_serves_only_runs_that_encode_as_its_own_did(sh, kind):
     own, more, other = KINDS[kind]()
     if kind == "table":
